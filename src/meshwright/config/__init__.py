@@ -1,0 +1,22 @@
+"""A run's settings: what they are, and how they are read from files and the command line."""
+
+from meshwright.config.load import build_config, load_config, parse_overrides, preset_names
+from meshwright.config.schema import (
+    ComputeConfig,
+    Config,
+    DataConfig,
+    LoraConfig,
+    OptimizerConfig,
+)
+
+__all__ = [
+    "ComputeConfig",
+    "Config",
+    "DataConfig",
+    "LoraConfig",
+    "OptimizerConfig",
+    "build_config",
+    "load_config",
+    "parse_overrides",
+    "preset_names",
+]

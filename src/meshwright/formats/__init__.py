@@ -1,0 +1,1 @@
+"""Other projects' weights and configs, in and out."""

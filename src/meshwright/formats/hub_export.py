@@ -1,0 +1,111 @@
+"""Writes weights as transformers and PEFT read them."""
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from meshwright.errors import InputError
+from meshwright.files import write_json
+from meshwright.formats.hub_names import HubTensor
+
+_FILE_BYTES = 2 * 10**9
+_METADATA = {"format": "pt"}
+
+
+def _storable(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
+    # safetensors writes the buffer as it lies, so a transposed view has to be copied into C order.
+    with np.errstate(over="ignore"):
+        result = np.ascontiguousarray(array, dtype)
+    if not np.isfinite(result).all():
+        raise InputError(f"{name} has values that are not finite in {np.dtype(dtype)}.", "Export with --dtype float32.")
+    return result
+
+
+def write_weights(
+    folder: Path,
+    tensors: Sequence[HubTensor],
+    fetch: Callable[[Sequence[str]], Mapping[str, np.ndarray]],
+    dtype: Any,
+    file_bytes: int = _FILE_BYTES,
+) -> None:
+    """`fetch` is asked for one kind of weight at a time, so the whole model is never in memory."""
+    written: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total_bytes = 0
+
+    def flush() -> None:
+        save_file(pending, folder / str(len(written)), _METADATA)
+        written.append(list(pending))
+        pending.clear()
+
+    for _, kind in itertools.groupby(tensors, key=lambda tensor: re.sub(r"\.\d+\.", ".", tensor.name)):
+        group = list(kind)
+        arrays = fetch([part for tensor in group for part in tensor.parts])
+        for tensor in group:
+            joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape))] for part in tensor.parts])
+            stored = _storable(tensor.name, joined.T if tensor.transposed else joined, dtype)
+            if pending and sum(each.nbytes for each in pending.values()) + stored.nbytes > file_bytes:
+                flush()
+            pending[tensor.name] = stored
+            total_bytes += stored.nbytes
+    flush()
+
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(written):
+        suffix = f"-{number + 1:05}-of-{len(written):05}" if len(written) > 1 else ""
+        file = (folder / str(number)).rename(folder / f"model{suffix}.safetensors")
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read.
+        weight_map.update(dict.fromkeys(names, file.name))
+    if len(written) > 1:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
+
+
+def write_adapter(
+    folder: Path,
+    tensors: Sequence[HubTensor],
+    adapters: Mapping[str, np.ndarray],
+    alpha: float,
+    base_model: str,
+    dtype: Any,
+) -> None:
+    """Where the hub fuses query, key and value, their adapters become one of their summed rank."""
+    rank = next(array.shape[1] for name, array in adapters.items() if name.endswith("lora_a"))
+    stored, ranks, transposed = {}, {}, True
+    for tensor in tensors:
+        layers = [part.removesuffix(".weight") for part in tensor.parts]
+        adapted = [layer for layer in layers if f"{layer}.lora_a" in adapters]
+        if not adapted:
+            continue
+        no_change = np.zeros((rank, tensor.shape[-1]), np.float32)
+        down = np.concatenate([adapters[f"{layer}.lora_a"] for layer in adapted], axis=1)
+        up = np.concatenate(
+            [tensor.join([adapters[f"{layer}.lora_b"] if each == layer else no_change for each in layers]) for layer in adapted]
+        )
+        module = tensor.name.removesuffix(".weight")
+        stored[f"base_model.model.{module}.lora_A.weight"] = _storable(module, down.T, dtype)
+        stored[f"base_model.model.{module}.lora_B.weight"] = _storable(module, up.T, dtype)
+        ranks[".".join(module.split(".")[-2:])] = rank * len(adapted)
+        transposed = tensor.transposed
+    file = folder / "adapter_model.safetensors"
+    save_file(stored, file, _METADATA)
+    file.chmod(folder.stat().st_mode & 0o666)
+    wider = {module: each for module, each in ranks.items() if each != rank}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "target_modules": sorted(ranks),
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": wider,
+        "alpha_pattern": {module: alpha * each / rank for module, each in wider.items()},
+        "fan_in_fan_out": not transposed,
+        "inference_mode": True,
+    }
+    write_json(folder / "adapter_config.json", config)

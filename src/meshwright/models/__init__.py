@@ -1,0 +1,1 @@
+"""Models: arithmetic only, no I/O."""

@@ -1,0 +1,267 @@
+"""One decoder for GPT-2, GPT-J, GPT-NeoX, Llama, Mistral, Qwen and Gemma.
+
+The model is written on whole arrays and calls no collective. Its blocks are either separate and
+unrolled, or stacked along a leading axis and scanned.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from meshwright.layers.attention import Pattern, attend
+from meshwright.layers.attention.plain import attend_where
+from meshwright.layers.head import Head
+from meshwright.layers.linear import Linear
+from meshwright.layers.norm import Norm
+from meshwright.layers.rotary import Angles, Rotary
+from meshwright.layers.weights import module, stack, static, weight
+from meshwright.models.decoder_config import DecoderConfig, LayerKind
+from meshwright.runtime.sharding import Axis, Execution
+
+Hidden = Float[Array, "batch seq embed"]
+
+_ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+}
+# What the forward pass keeps for the backward. Norms and activations are quicker to redo than to store.
+_KEPT = {"none": ("attention", "adapter", "mlp"), "mlp": ("attention", "adapter"), "full": ()}
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values of the tokens so far, each at its position."""
+
+    keys: Float[Array, "batch capacity kv_heads dim"]
+    values: Float[Array, "batch capacity kv_heads dim"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What every block of one call shares."""
+
+    config: DecoderConfig
+    execution: Execution
+    positions: Int[Array, "batch seq"]
+    segments: Int[Array, "batch seq"]
+    angles: Mapping[Rotary, Angles]
+    dropout: float
+    _calls: dict[LayerKind, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+
+    def block_call(self, kind: LayerKind) -> Callable[..., Any]:
+        """`Block.__call__` with rematerialisation, traced once for all layers of a kind."""
+        if kind not in self._calls:
+            policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[self.execution.remat])
+            call = functools.partial(Block.__call__, kind=kind, context=self)
+            self._calls[kind] = jax.jit(jax.checkpoint(call, policy=policy))
+        return self._calls[kind]
+
+
+@module
+class Attention:
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    query_norm: Norm | None
+    key_norm: Norm | None
+
+    @jax.named_scope("attention")
+    def __call__(
+        self, x: Hidden, kind: LayerKind, context: Context, cache: Cache | None
+    ) -> tuple[Hidden, Cache | None]:
+        config, execution = context.config, context.execution
+        query, key, value = (
+            layer(x, execution).reshape(*x.shape[:2], -1, config.head_dim)
+            for layer in (self.query, self.key, self.value)
+        )
+        if self.query_norm and self.key_norm:
+            query, key = checkpoint_name((query, key), "attention")
+            query, key = self.query_norm(query), self.key_norm(key)
+        if kind.rotary:
+            query, key = (kind.rotary(each, context.angles[kind.rotary]) for each in (query, key))
+        query *= config.attention_scale
+        pattern = Pattern(kind.window, config.attention_soft_cap)
+        if cache is None:
+            mixed = attend(query, key, value, context.segments, pattern, execution)
+        else:
+            slots = (jnp.arange(x.shape[0])[:, None], context.positions)
+            cache = Cache(cache.keys.at[slots].set(key), cache.values.at[slots].set(value))
+            visible = pattern.sees(context.positions[:, :, None], jnp.arange(cache.keys.shape[1])[None, None])
+            mixed = attend_where(query, cache.keys, cache.values, visible, pattern.soft_cap)
+        return checkpoint_name(self.output(mixed.reshape(*x.shape[:2], -1), execution), "attention"), cache
+
+
+@module
+class Mlp:
+    gate: Linear | None
+    up: Linear
+    down: Linear
+
+    @jax.named_scope("mlp")
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
+        activate, execution = _ACTIVATIONS[context.config.activation], context.execution
+        up = checkpoint_name(self.up(x, execution), "mlp")
+        inner = activate(checkpoint_name(self.gate(x, execution), "mlp")) * up if self.gate else activate(up)
+        return checkpoint_name(self.down(inner, execution), "mlp")
+
+
+@module
+class Block:
+    attention_norm: Norm
+    attention: Attention
+    attention_output_norm: Norm | None
+    mlp_norm: Norm | None
+    mlp: Mlp
+    mlp_output_norm: Norm | None
+
+    @classmethod
+    def blueprint(cls, config: DecoderConfig) -> Self:
+        embed, inner = Axis("embed", config.hidden_size), Axis("mlp", config.mlp_size)
+        heads = Axis("heads", config.num_heads, config.head_dim)
+        kv_heads = Axis("heads", config.num_kv_heads, config.head_dim)
+        norm = Norm.blueprint(embed, config.norm, config.norm_epsilon)
+        head_norm = Norm.blueprint(Axis("dim", config.head_dim), config.norm, config.norm_epsilon)
+        reading = functools.partial(Linear.blueprint, embed, std=config.init_std)
+        # Layers that write to the residual stream start smaller, so that depth leaves its size alone.
+        writing = functools.partial(Linear.blueprint, std=config.init_std / (2 * config.num_layers) ** 0.5)
+        return cls(
+            attention_norm=norm,
+            attention=Attention(
+                query=reading(heads, bias=config.query_key_value_bias),
+                key=reading(kv_heads, bias=config.query_key_value_bias),
+                value=reading(kv_heads, bias=config.query_key_value_bias),
+                output=writing(heads, embed, bias=config.attention_output_bias),
+                query_norm=head_norm if config.query_key_norm else None,
+                key_norm=head_norm if config.query_key_norm else None,
+            ),
+            attention_output_norm=norm if config.block == "sandwich" else None,
+            mlp_norm=None if config.block == "parallel_shared_norm" else norm,
+            mlp=Mlp(
+                gate=reading(inner, bias=config.mlp_bias) if config.gated_mlp else None,
+                up=reading(inner, bias=config.mlp_bias),
+                down=writing(inner, embed, bias=config.mlp_bias),
+            ),
+            mlp_output_norm=norm if config.block == "sandwich" else None,
+        )
+
+    def __call__(
+        self, x: Hidden, cache: Cache | None, key: PRNGKeyArray | None, *, kind: LayerKind, context: Context
+    ) -> tuple[Hidden, Cache | None]:
+        def finish(branch: Hidden, norm: Norm | None, index: int) -> Hidden:
+            branch = norm(branch) if norm else branch
+            if key is None:
+                return branch
+            kept = jax.random.bernoulli(jax.random.fold_in(key, index), 1 - context.dropout, branch.shape)
+            return jnp.where(kept, branch / (1 - context.dropout), 0)
+
+        normed = self.attention_norm(x)
+        attended, cache = self.attention(normed, kind, context, cache)
+        after_attention = x + finish(attended, self.attention_output_norm, 0)
+        if self.mlp_norm:
+            normed = self.mlp_norm(x if context.config.block == "parallel" else after_attention)
+        x = after_attention + finish(self.mlp(normed, context), self.mlp_output_norm, 1)
+        return context.execution.constrain(x, "batch", "seq", "embed"), cache
+
+
+@module
+class Decoder:
+    embedding: Float[Array, "vocab embed"]
+    position_embedding: Float[Array, "positions embed"] | None
+    blocks: Block | tuple[Block, ...]
+    final_norm: Norm
+    head_weight: Float[Array, "vocab embed"] | None
+    head_bias: Float[Array, " vocab"] | None
+    config: DecoderConfig = static()
+
+    @classmethod
+    def blueprint(
+        cls, config: DecoderConfig, *, scan: bool = False, adapted: Collection[str] = (), rank: int = 0, alpha: float = 0
+    ) -> Self:
+        """`adapted` names the linear layers (`query`, `down`, ...) that get a LoRA adapter."""
+
+        def adapt(path: Any, part: Any) -> Any:
+            return part.with_adapter(rank, alpha) if path[-1].name in adapted else part
+
+        block = jax.tree.map_with_path(adapt, Block.blueprint(config), is_leaf=lambda x: isinstance(x, Linear))
+        embed, vocab = Axis("embed", config.hidden_size), Axis("vocab", config.padded_vocab_size)
+        table = weight(vocab, embed, std=config.init_std)
+        positions = weight(Axis("positions", config.max_positions), embed, std=config.init_std)
+        return cls(
+            embedding=table,
+            position_embedding=positions if config.learned_positions else None,
+            blocks=stack(block, config.num_layers) if scan else (block,) * config.num_layers,
+            final_norm=Norm.blueprint(embed, config.norm, config.norm_epsilon),
+            head_weight=None if config.tied_head else table,
+            head_bias=weight(vocab) if config.head_bias else None,
+            config=config,
+        )
+
+    @property
+    def head(self) -> Head:
+        table = self.embedding if self.head_weight is None else self.head_weight
+        return Head(table, self.head_bias, self.config.vocab_size, self.config.logit_soft_cap)
+
+    def __call__(
+        self,
+        tokens: Int[Array, "batch seq"],
+        execution: Execution,
+        *,
+        positions: Int[Array, "batch seq"] | None = None,
+        segments: Int[Array, "batch seq"] | None = None,
+        caches: Sequence[Cache] | None = None,
+        dropout: float = 0.0,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Hidden, Sequence[Cache] | None]:
+        """The hidden states that `head` reads. By default each row is one text from its start."""
+        config = self.config
+        if positions is None:
+            positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        if segments is None:
+            segments = jnp.zeros_like(tokens)
+        angles = {kind.rotary: kind.rotary.angles(positions) for kind in dict.fromkeys(config.layers) if kind.rotary}
+        context = Context(config, execution, positions, segments, angles, dropout)
+        x = execution.constrain(self.embedding, "vocab", "gathered")[tokens].astype(execution.dtype)
+        x = execution.constrain(x, "batch", "seq", "embed") * config.embedding_scale
+        if self.position_embedding is not None:
+            x += execution.constrain(self.position_embedding, "positions", "gathered")[positions].astype(x.dtype)
+        keys = jax.random.split(key, config.num_layers) if dropout and key is not None else None
+        if isinstance(self.blocks, Block) and caches is None:
+            return self.final_norm(_scan(x, (self.blocks, keys), context)), None
+        blocks = _unstack(self.blocks) if isinstance(self.blocks, Block) else self.blocks
+        updated = []
+        for index, (kind, block) in enumerate(zip(config.layers, blocks, strict=True)):
+            cache, layer_key = caches[index] if caches else None, None if keys is None else keys[index]
+            x, cache = context.block_call(kind)(block, x, cache, layer_key)
+            updated.append(cache)
+        return self.final_norm(x), updated if caches else None
+
+
+def _unstack(stacked: Any) -> list[Any]:
+    leaves, structure = jax.tree.flatten(stacked)
+    return [structure.unflatten(arrays) for arrays in zip(*map(jnp.unstack, leaves), strict=True)]
+
+
+def _scan(x: Hidden, stacked: Any, context: Context) -> Hidden:
+    """Scans over whole periods of layer kinds and unrolls the rest, so that each window is a constant."""
+    config = context.config
+
+    def unrolled(x: Hidden, layers: Any) -> tuple[Hidden, None]:
+        for kind, (block, key) in zip(config.layers, _unstack(layers), strict=False):
+            x, _ = context.block_call(kind)(block, x, None, key)
+        return x, None
+
+    period = config.layer_period
+    num_scanned = config.num_layers // period * period
+    periods = jax.tree.map(lambda leaf: leaf[:num_scanned].reshape(-1, period, *leaf.shape[1:]), stacked)
+    x, _ = jax.lax.scan(unrolled, x, periods)
+    if num_scanned < config.num_layers:
+        x, _ = unrolled(x, jax.tree.map(lambda leaf: leaf[num_scanned:], stacked))
+    return x

@@ -1,0 +1,1 @@
+"""Devices, the mesh, sharding rules and the compile cache."""

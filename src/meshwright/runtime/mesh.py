@@ -1,0 +1,76 @@
+"""The mesh: how devices divide between data, FSDP and tensor parallelism."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AxisType, Mesh
+
+from meshwright.errors import InputError, suggest
+
+
+class MeshShape(NamedTuple):
+    """Devices along each axis. `model` is last, so that it gets the nearest neighbours."""
+
+    data: int = 1
+    fsdp: int = 1
+    model: int = 1
+
+    @property
+    def num_devices(self) -> int:
+        return math.prod(self)
+
+    @property
+    def batch_shards(self) -> int:
+        return self.data * self.fsdp
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={size}" for name, size in self._asdict().items())
+
+
+def parse_mesh(text: str, num_devices: int) -> MeshShape:
+    """Reads `data=2,fsdp=2,model=2`. An axis left out is 1; one axis may be -1, for the rest."""
+    sizes: dict[str, int] = {}
+    for part in re.sub(r"\s*=\s*", "=", text.lower()).replace(",", " ").split():
+        name, _, size = part.partition("=")
+        if name not in MeshShape._fields:
+            raise InputError(f"The mesh {text!r} has no axis {name!r}.", suggest(name, MeshShape._fields))
+        if name in sizes or not re.fullmatch(r"[1-9]\d{0,6}|-1", size):
+            raise InputError(
+                f"The mesh {text!r} should give {name!r} one positive size.",
+                f"Write it as in --mesh fsdp={num_devices}.",
+            )
+        sizes[name] = int(size)
+    rest = [name for name, size in sizes.items() if size == -1]
+    if len(rest) > 1:
+        raise InputError(f"The mesh {text!r} has more than one -1.", "Give all axes but one a size.")
+    if rest:
+        sizes[rest[0]] = max(1, num_devices // -math.prod(sizes.values()))
+    shape = MeshShape(**sizes)
+    if shape.num_devices != num_devices:
+        raise InputError(
+            f"The mesh {text} needs {shape.num_devices} devices, and this machine has {num_devices}.",
+            f"Make the sizes multiply to {num_devices}, leave --mesh out to have one chosen, "
+            f"or simulate the mesh with --cpu-devices {shape.num_devices}.",
+        )
+    return shape
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def all_shapes(num_devices: int) -> list[MeshShape]:
+    """Every mesh of these devices, the one that communicates least first."""
+    return [
+        MeshShape(num_devices // model // fsdp, fsdp, model)
+        for model in divisors(num_devices)
+        for fsdp in divisors(num_devices // model)
+    ]
+
+
+def build_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
+    return jax.make_mesh(tuple(shape), shape._fields, (AxisType.Auto,) * len(shape), devices=devices)

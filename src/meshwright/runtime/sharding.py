@@ -1,0 +1,86 @@
+"""Placement as data: one table from the logical axes of arrays to the axes of the mesh."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+RULES: Mapping[str, tuple[str, ...]] = {
+    "batch": ("data", "fsdp"),
+    "embed": ("fsdp",),
+    "heads": ("model",),
+    "mlp": ("model",),
+    "vocab": ("model",),
+}
+
+
+class Axis(NamedTuple):
+    """A logical axis of `count` units that may be split between devices, each `width` elements wide."""
+
+    name: str
+    units: int
+    width: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.units * self.width
+
+
+def mesh_axes(axes: Sequence[Axis], mesh_sizes: Mapping[str, int]) -> list[tuple[str, ...]]:
+    """The mesh axes that split each logical axis. One that does not divide evenly is replicated.
+
+    A mesh axis goes to the first logical axis that asks for it, so `fsdp` splits the batch of an
+    activation and the `embed` axis of a weight.
+    """
+    taken: set[str] = set()
+    result = []
+    for axis in axes:
+        wanted = tuple(name for name in RULES.get(axis.name, ()) if name not in taken)
+        divides = axis.units % math.prod(mesh_sizes[name] for name in wanted) == 0
+        result.append(tuple(name for name in wanted if divides and mesh_sizes[name] > 1))
+        if divides or axis.name == "batch":
+            taken.update(wanted)
+    return result
+
+
+def size_per_device(axes: Sequence[Axis], mesh_sizes: Mapping[str, int]) -> int:
+    shards = math.prod(mesh_sizes[name] for names in mesh_axes(axes, mesh_sizes) for name in names)
+    return math.prod(axis.size for axis in axes) // shards
+
+
+def sharding_for(axes: Sequence[Axis], mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*(names or None for names in mesh_axes(axes, mesh.shape))))
+
+
+# What the backward pass computes again, beyond elementwise work: nothing, the MLP, or the whole block.
+Remat = Literal["none", "mlp", "full"]
+AttentionKernel = Literal["plain", "blockwise", "cudnn", "splash"]
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a model is run. Up to rounding, none of it changes what the model computes."""
+
+    mesh: Mesh
+    dtype: DTypeLike = jnp.float32
+    platform: str = "cpu"
+    attention: AttentionKernel = "blockwise"
+    remat: Remat = "none"
+
+    def sharding(self, *axes: Axis) -> NamedSharding:
+        return sharding_for(axes, self.mesh)
+
+    def constrain(self, array: jax.Array, *axes: str | Axis) -> jax.Array:
+        """Tells the compiler where an activation lives, so that it never has to guess."""
+        if self.mesh.size == 1:
+            return array
+        sized = [
+            Axis(axis, size) if isinstance(axis, str) else axis
+            for axis, size in zip(axes, array.shape, strict=True)
+        ]
+        return jax.lax.with_sharding_constraint(array, self.sharding(*sized))

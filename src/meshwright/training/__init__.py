@@ -1,0 +1,1 @@
+"""The training loop and all that it owns: state, optimisers, checkpoints, metrics, the run folder."""
