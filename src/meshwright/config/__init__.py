@@ -1,6 +1,6 @@
 """A run's settings: what they are, and how they are read from files and the command line."""
 
-from meshwright.config.load import build_config, load_config, parse_overrides, preset_names
+from meshwright.config.load import build_config, finetune_config, load_config, parse_overrides, preset_names
 from meshwright.config.schema import (
     ComputeConfig,
     Config,
@@ -16,6 +16,7 @@ __all__ = [
     "LoraConfig",
     "OptimizerConfig",
     "build_config",
+    "finetune_config",
     "load_config",
     "parse_overrides",
     "preset_names",

@@ -3,7 +3,7 @@
 import copy
 import json
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000
 # A run's config.json holds these beside its settings, and can itself be trained from.
 RECORD_KEYS = ("format_version", "origin")
+_FLAG_KEYS = {"seq_len": "data.seq_len", "weights": "data.weights", "lr": "optimizer.lr", "lora": "lora.rank"}
 
 
 def preset_names() -> list[str]:
@@ -31,14 +32,35 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
     path = Path(source).expanduser()
     if not path.is_file():
         if str(source).lower() not in preset_names():
-            raise InputError(f"{source} is neither a config file nor a preset.", suggest(str(source), preset_names()))
+            raise InputError(
+                f"{source} is neither a config file nor a preset.", suggest(str(source), preset_names())
+            )
         path = _PRESETS / f"{str(source).lower()}.toml"
     values = {key: value for key, value in _read(path).items() if key not in RECORD_KEYS}
     return build_config(values, overrides, f"The config {source}")
 
 
+def finetune_config(
+    model: str | Path,
+    data: str | Path | Sequence[str | Path],
+    flags: Mapping[str, Any],
+    settings: Mapping[str, Any],
+) -> Config:
+    """`flags` are `finetune`'s short names for settings. Those that are None were not given."""
+    paths = [str(each) for each in ([data] if isinstance(data, str | Path) else data)]
+    given = {_FLAG_KEYS.get(flag, flag): value for flag, value in flags.items() if value is not None}
+    return build_config(
+        {"model": {"path": str(model)}, "data": {"path": paths}}, {**given, **settings}, "The command"
+    )
+
+
 def _read(path: Path) -> dict[str, Any]:
-    parsers: dict[str, Any] = {".toml": tomllib.loads, ".json": json.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}
+    parsers: dict[str, Any] = {
+        ".toml": tomllib.loads,
+        ".json": json.loads,
+        ".yaml": yaml.safe_load,
+        ".yml": yaml.safe_load,
+    }
     suffix = path.suffix.lower()
     if suffix not in parsers or path.stat().st_size > _MAX_BYTES:
         raise InputError(
@@ -59,7 +81,9 @@ def _read(path: Path) -> dict[str, Any]:
             return values
         value = pending.pop()
         pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    raise InputError(f"{path} holds more than {_MAX_VALUES:,} values.", "Name a folder in place of its files.")
+    raise InputError(
+        f"{path} holds more than {_MAX_VALUES:,} values.", "Name a folder in place of its files."
+    )
 
 
 def parse_overrides(items: Iterable[str]) -> dict[str, Any]:
@@ -96,7 +120,7 @@ def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], place:
             if not isinstance(target.get(parent), dict):
                 target[parent] = {}
             target = target[parent]
-        target[last] = value
+        target[last] = str(value) if isinstance(value, Path) else value
     try:
         return Config.model_validate(merged)
     except ValidationError as error:
@@ -123,7 +147,9 @@ def _explain(error: Mapping[str, Any], place: str) -> InputError:
         return InputError(f"{place} lacks {key}.", f"Add it to the file, or pass {key}=VALUE.")
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "model_type":
-        problem = "should be a section of keys, such as " + next(k for k in _keys(Config) if k.startswith(f"{key}."))
+        problem = "should be a section of keys, such as " + next(
+            k for k in _keys(Config) if k.startswith(f"{key}.")
+        )
     if not isinstance(error["input"], dict):
         problem += f", not {str(error['input'])[:80]!r}"
     return InputError(f"{place}: {key} {problem}." if key else f"{place} {problem}.", "Correct that setting.")

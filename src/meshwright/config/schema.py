@@ -96,7 +96,9 @@ class OptimizerConfig(Section):
 class LoraConfig(Section):
     rank: Annotated[int, Field(ge=0, le=4096), _NUMBER] = 0
     alpha: Positive | None = None
-    targets: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(_split_commas)] = None
+    targets: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(_split_commas)] = (
+        None
+    )
 
 
 class SamplesConfig(Section):
@@ -118,7 +120,7 @@ class Config(Section):
     data: DataConfig
     steps: Count | None = None
     epochs: Positive | None = None
-    batch_size: Annotated[int, Field(gt=0, le=2**20), _NUMBER] = 8
+    batch_size: Annotated[int, Field(gt=0, le=2**20), _NUMBER] | None = None
     seed: Whole = 0
     z_loss: NonNegative = 0.0
     dropout: Share = 0.0

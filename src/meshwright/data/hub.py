@@ -41,7 +41,9 @@ def _explained(repository: str, kind: str) -> Iterator[None]:
             f"Accept its terms at {page}, then run: hf auth login",
         ) from error
     except errors.RevisionNotFoundError as error:
-        raise InputError(f"The {kind} {repository} has no such revision.", f"Look it up at {page}.") from error
+        raise InputError(
+            f"The {kind} {repository} has no such revision.", f"Look it up at {page}."
+        ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(
             f"{repository} is neither a path on this machine nor a {kind} on the Hugging Face hub.",
@@ -69,7 +71,11 @@ def download_training_split(name: HubId) -> list[Path]:
     folder = download(name.repository, name.revision, ["README.md"], "dataset")
     patterns = _listed_in_card(folder / "README.md", name)
     for choice in [patterns] if patterns else [["train*", "*/train*", "*[-_.]train*"], ["*"]]:
-        choice = [f"{glob.escape(name.inner)}/{each}" for each in choice] if name.inner and not patterns else choice
+        choice = (
+            [f"{glob.escape(name.inner)}/{each}" for each in choice]
+            if name.inner and not patterns
+            else choice
+        )
         download(name.repository, folder.name, choice, "dataset")
         files = [
             path
@@ -88,11 +94,14 @@ def _listed_in_card(card: Path, name: HubId) -> list[str]:
     subsets = {each["config_name"]: each for each in (metadata or {}).get("configs") or []}
     if not subsets:
         return []
-    defaults = [key for key, each in subsets.items() if each.get("default") or key == "default" or len(subsets) == 1]
+    defaults = [
+        key for key, each in subsets.items() if each.get("default") or key == "default" or len(subsets) == 1
+    ]
     wanted = name.inner or next(iter(defaults), "")
     if wanted not in subsets:
         raise InputError(
-            f"The data set {name.repository} has several subsets" + (f", and none is {wanted!r}." if wanted else "."),
+            f"The data set {name.repository} has several subsets"
+            + (f", and none is {wanted!r}." if wanted else "."),
             f"Name one as {name.repository}:SUBSET. {suggest(wanted, subsets)}",
         )
     files = subsets[wanted].get("data_files") or []
@@ -102,6 +111,7 @@ def _listed_in_card(card: Path, name: HubId) -> list[str]:
         patterns += [path] if isinstance(path, str) else path
     if files and not patterns:
         raise InputError(
-            f"The data set {name.repository} has no train split.", "Download the split that you want, and name its files."
+            f"The data set {name.repository} has no train split.",
+            "Download the split that you want, and name its files.",
         )
     return patterns

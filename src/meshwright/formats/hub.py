@@ -61,9 +61,15 @@ def find_model(reference: str) -> ModelFiles:
     if path.is_dir():
         return ModelFiles(path.resolve())
     if path.is_file():
-        raise InputError(f"{reference} is a file, and a model is a folder or a hub id.", "Name the model first, by its folder.")
+        raise InputError(
+            f"{reference} is a file, and a model is a folder or a hub id.",
+            "Name the model first, by its folder.",
+        )
     found = hub_id(reference)
     if found is None or found.inner:
-        raise InputError(f"There is no model folder {reference}.", "Check the path, or give a hub id such as openai-community/gpt2.")
+        raise InputError(
+            f"There is no model folder {reference}.",
+            "Check the path, or give a hub id such as openai-community/gpt2.",
+        )
     patterns = ["config.json", "generation_config.json", "adapter_config.json", _INDEX, *TOKENIZER_FILES]
     return ModelFiles(download(found.repository, found.revision, patterns, "model"), found.repository)

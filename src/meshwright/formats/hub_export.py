@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,39 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
-from meshwright.files import write_json
+from meshwright.files import read_optional_json, write_json, write_text
+from meshwright.formats.hub import TOKENIZER_FILES
 from meshwright.formats.hub_names import HubTensor
 
 _FILE_BYTES = 2 * 10**9
 _METADATA = {"format": "pt"}
+
+
+def write_description(
+    folder: Path, config: Mapping[str, Any], tokenizer_folder: Path, tokenizer: Tokenizer
+) -> None:
+    """All but the weights: the config, the tokenizer with its chat template, and the tokens that stop it."""
+    for name in TOKENIZER_FILES:
+        if (tokenizer_folder / name).exists() and name != "chat_template.json":
+            shutil.copyfile(tokenizer_folder / name, folder / name)
+    write_json(folder / "config.json", config)
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    # Without a class, transformers would guess one from the architecture, which may be another model's.
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens, **settings}
+    if tokenizer.template_source:
+        # transformers 5 reads the file, and early releases of 4 only the key.
+        write_text(folder / "chat_template.jinja", tokenizer.template_source)
+        settings["chat_template"] = tokenizer.template_source
+    write_json(folder / "tokenizer_config.json", settings)
+    generation = read_optional_json(tokenizer_folder / "generation_config.json")
+    generation.pop("_from_model_config", None)  # Or transformers may rebuild it from config.json.
+    stops = tokenizer.stop_ids
+    write_json(
+        folder / "generation_config.json",
+        generation | {"eos_token_id": stops if len(stops) > 1 else stops[0]},
+    )
 
 
 def _storable(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
@@ -22,7 +50,9 @@ def _storable(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
     with np.errstate(over="ignore"):
         result = np.ascontiguousarray(array, dtype)
     if not np.isfinite(result).all():
-        raise InputError(f"{name} has values that are not finite in {np.dtype(dtype)}.", "Export with --dtype float32.")
+        raise InputError(
+            f"{name} has values that are not finite in {np.dtype(dtype)}.", "Export with --dtype float32."
+        )
     return result
 
 
@@ -85,7 +115,10 @@ def write_adapter(
         no_change = np.zeros((rank, tensor.shape[-1]), np.float32)
         down = np.concatenate([adapters[f"{layer}.lora_a"] for layer in adapted], axis=1)
         up = np.concatenate(
-            [tensor.join([adapters[f"{layer}.lora_b"] if each == layer else no_change for each in layers]) for layer in adapted]
+            [
+                tensor.join([adapters[f"{layer}.lora_b"] if each == layer else no_change for each in layers])
+                for layer in adapted
+            ]
         )
         module = tensor.name.removesuffix(".weight")
         stored[f"base_model.model.{module}.lora_A.weight"] = _storable(module, down.T, dtype)

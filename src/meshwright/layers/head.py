@@ -32,7 +32,9 @@ class Head:
         self, hidden: Float[Array, "batch seq embed"], execution: Execution
     ) -> Float[Array, "batch seq vocab"]:
         rows = hidden.reshape(-1, hidden.shape[-1])
-        logits = jnp.einsum("te,ve->tv", rows, self.weight.astype(rows.dtype), preferred_element_type=jnp.float32)
+        logits = jnp.einsum(
+            "te,ve->tv", rows, self.weight.astype(rows.dtype), preferred_element_type=jnp.float32
+        )
         logits = execution.constrain(logits, "batch", "vocab")
         if self.bias is not None:
             logits += self.bias.astype(jnp.float32)[None]

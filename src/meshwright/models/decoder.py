@@ -183,14 +183,22 @@ class Decoder:
 
     @classmethod
     def blueprint(
-        cls, config: DecoderConfig, *, scan: bool = False, adapted: Collection[str] = (), rank: int = 0, alpha: float = 0
+        cls,
+        config: DecoderConfig,
+        *,
+        scan: bool = False,
+        adapted: Collection[str] = (),
+        rank: int = 0,
+        alpha: float = 0,
     ) -> Self:
         """`adapted` names the linear layers (`query`, `down`, ...) that get a LoRA adapter."""
 
         def adapt(path: Any, part: Any) -> Any:
             return part.with_adapter(rank, alpha) if path[-1].name in adapted else part
 
-        block = jax.tree.map_with_path(adapt, Block.blueprint(config), is_leaf=lambda x: isinstance(x, Linear))
+        block = jax.tree.map_with_path(
+            adapt, Block.blueprint(config), is_leaf=lambda x: isinstance(x, Linear)
+        )
         embed, vocab = Axis("embed", config.hidden_size), Axis("vocab", config.padded_vocab_size)
         table = weight(vocab, embed, std=config.init_std)
         positions = weight(Axis("positions", config.max_positions), embed, std=config.init_std)
@@ -226,12 +234,16 @@ class Decoder:
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         if segments is None:
             segments = jnp.zeros_like(tokens)
-        angles = {kind.rotary: kind.rotary.angles(positions) for kind in dict.fromkeys(config.layers) if kind.rotary}
+        angles = {
+            kind.rotary: kind.rotary.angles(positions) for kind in dict.fromkeys(config.layers) if kind.rotary
+        }
         context = Context(config, execution, positions, segments, angles, dropout)
         x = execution.constrain(self.embedding, "vocab", "gathered")[tokens].astype(execution.dtype)
         x = execution.constrain(x, "batch", "seq", "embed") * config.embedding_scale
         if self.position_embedding is not None:
-            x += execution.constrain(self.position_embedding, "positions", "gathered")[positions].astype(x.dtype)
+            x += execution.constrain(self.position_embedding, "positions", "gathered")[positions].astype(
+                x.dtype
+            )
         keys = jax.random.split(key, config.num_layers) if dropout and key is not None else None
         if isinstance(self.blocks, Block) and caches is None:
             return self.final_norm(_scan(x, (self.blocks, keys), context)), None

@@ -1,9 +1,10 @@
 """Placement as data: one table from the logical axes of arrays to the axes of the mesh."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +72,11 @@ class Execution:
     platform: str = "cpu"
     attention: AttentionKernel = "blockwise"
     remat: Remat = "none"
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Trace under this. Left alone, accelerators multiply float32 in bfloat16 or TF32."""
+        exact = self.platform != "cpu" and self.dtype == jnp.float32
+        return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
 
     def sharding(self, *axes: Axis) -> NamedSharding:
         return sharding_for(axes, self.mesh)

@@ -1,1 +1,1 @@
-"""The training loop and all that it owns: state, optimisers, checkpoints, metrics, the run folder."""
+"""The one training loop, with its optimisers, layouts, checkpoints, metrics and run folder."""

@@ -32,8 +32,7 @@ def attend(
     implementation: str = "cudnn",
 ) -> Float[Array, "batch seq heads dim"]:
     """`implementation="xla"` runs the same call without a GPU."""
-    # This call takes no segment ids, so packing costs a dense mask. The window goes into that mask too,
-    # as cuDNN's own window does not combine with one.
+    # This call takes no segment ids, so packing costs a dense mask. The window goes into that mask too.
     index = jnp.arange(query.shape[1])
     mask = pattern.sees(index[None, :, None], index[None, None, :])
     mask &= segments[:, :, None] == segments[:, None, :]

@@ -1,0 +1,3 @@
+from meshwright.cli.main import main
+
+main()

@@ -1,0 +1,56 @@
+"""`meshwright finetune`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from meshwright.cli import options
+from meshwright.cli.train import run_config
+from meshwright.config import finetune_config, parse_overrides
+
+
+def finetune(
+    model: options.Model,
+    data: Annotated[
+        list[str],
+        Argument(
+            metavar="DATA...", help="Text, JSONL, JSON, CSV or Parquet files, folders, or hub data sets."
+        ),
+    ],
+    out: options.Out = None,
+    steps: Annotated[int | None, Option(help="Optimiser steps to take.")] = None,
+    epochs: Annotated[
+        float | None, Option(help="Passes over the data. By default 3, or 1 over much data.")
+    ] = None,
+    batch_size: Annotated[int | None, Option(help="Rows a step, over all devices. By default 8.")] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens a row. By default 512.")] = None,
+    lr: Annotated[
+        float | None, Option(help="Peak learning rate. By default 5e-5, or 2e-4 with LoRA.")
+    ] = None,
+    lora: Annotated[
+        int | None, Option(metavar="RANK", help="Train adapters of this rank, not the whole model.")
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="W,W...", help="Mix the DATA in these proportions.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Fixes the order of the data, and dropout.")] = None,
+    checkpoint_every: Annotated[
+        int | None, Option(metavar="STEPS", help="By default, every ten minutes.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any key of the config. Repeatable.")
+    ] = None,
+    overwrite: options.Overwrite = False,
+    show_batch: options.ShowBatch = False,
+    show_step: options.ShowStep = 1,
+    mesh: options.Mesh = None,
+    platform: options.Platform = None,
+    cpu_devices: options.CpuDevices = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Fine-tune a language model on your text, prompts or chats."""
+    flags = dict(steps=steps, epochs=epochs, batch_size=batch_size, seq_len=seq_len, lr=lr, lora=lora)  # noqa: C408
+    more = dict(weights=weights, seed=seed, checkpoint_every=checkpoint_every, mesh=mesh)  # noqa: C408
+    config = finetune_config(model, data, flags | more, parse_overrides(settings or []))
+    run_config(config, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)

@@ -1,0 +1,40 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_EVERYWHERE = "Every command"
+
+Json = Annotated[
+    bool,
+    Option(
+        "--json", help="Print one JSON value; all else goes to standard error.", rich_help_panel=_EVERYWHERE
+    ),
+]
+Debug = Annotated[bool, Option("--debug", help="Show a traceback on failure.", rich_help_panel=_EVERYWHERE)]
+Platform = Annotated[
+    str | None, Option(metavar="cpu|gpu|tpu", help="Use this platform, or fail.", rich_help_panel=_EVERYWHERE)
+]
+CpuDevices = Annotated[
+    int | None, Option(metavar="N", help="Simulate N devices on the CPU.", rich_help_panel=_EVERYWHERE)
+]
+Mesh = Annotated[
+    str | None,
+    Option(
+        metavar="AXES",
+        help="Such as data=2,fsdp=2,model=2. By default, one that fits.",
+        rich_help_panel=_EVERYWHERE,
+    ),
+]
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a Hugging Face folder, or a run folder.")]
+Out = Annotated[
+    Path | None, Option(metavar="RUN", help="The run's folder. The same command again resumes it.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Delete the run in --out, and start again.")]
+ShowBatch = Annotated[
+    bool, Option("--show-batch", help="Print a batch with its trained tokens marked, and stop.")
+]
+ShowStep = Annotated[int, Option(metavar="STEP", help="The step whose batch --show-batch prints.")]

@@ -1,0 +1,77 @@
+"""Results, on standard output: one JSON value, or text for people."""
+
+import dataclasses
+import json
+import shlex
+import sys
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.text import Text
+
+from meshwright.terminal import counted, printable
+
+if TYPE_CHECKING:
+    from meshwright.training.session import TrainResult
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, default=str), flush=True)
+
+
+def print_text(*parts: str | tuple[str, str]) -> None:
+    """A part is text, or text with its style."""
+    styled = [(part, "") if isinstance(part, str) else part for part in parts]
+    line = Text.assemble(*((printable(text), style) for text, style in styled))
+    Console(file=sys.stdout, soft_wrap=True).print(line)
+
+
+def print_result(result: "TrainResult", as_json: bool) -> None:
+    if as_json:
+        print_json(dataclasses.asdict(result))
+        return
+    for sample in result.samples:
+        for moment in ("before", "after"):
+            print_text(
+                (f"\n{moment.capitalize()} training\n", "cyan"),
+                (sample["prompt"], "bold"),
+                sample[moment].rstrip(),
+            )
+    print_text(
+        f"\nTrained {counted(result.steps, 'step')} at {result.tokens_per_second:,.0f} tokens/s; last loss {result.loss:.4f}."
+    )
+    if result.validation_loss is not None and result.validation_loss_before is not None:
+        print_text(
+            (
+                f"Held-out loss: {result.validation_loss_before:.4f} before, {result.validation_loss:.4f} after.",
+                "bold",
+            )
+        )
+        if result.validation_loss > result.validation_loss_before:
+            print_text(("It rose: train for fewer --epochs, or with a lower --lr.", "yellow"))
+    print_text(f"Report: {result.run / 'report.html'}")
+    print_text(f'Try it: meshwright generate {shlex.quote(str(result.run))} "Once upon"')
+
+
+def print_batch(batch: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(batch)
+        return
+    print_text(f"The batch of step {batch['step']}. The model is trained on what stands between ⟦ and ⟧.")
+    for row in batch["rows"]:
+        for number, spans in enumerate(row["examples"], 1):
+            padding = (
+                f", then {row['padding']} of padding"
+                if number == len(row["examples"]) and row["padding"]
+                else ""
+            )
+            size = counted(sum(len(span["tokens"]) for span in spans), "token")
+            print_text((f"\n{row['source']}, row {row['row']}, example {number}: {size}{padding}", "cyan"))
+            print_text(
+                *(
+                    (f"⟦{span['text']}⟧", "green") if span["trained"] else (span["text"], "dim")
+                    for span in spans
+                )
+            )
+    for note in batch["notes"]:
+        print_text((f"\n{note}", "yellow"))

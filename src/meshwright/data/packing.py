@@ -1,0 +1,134 @@
+"""Packs examples into rows of a fixed width.
+
+A row is `seq_len + 1` unsigned 32-bit words. Each holds a token's id, a bit that says that an example
+starts here, and a bit that says that the token is a target. Zeros pad the row.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from meshwright.data.examples import Exchange, Passage
+from meshwright.data.tokenizer import Tokenizer
+
+STARTS, TRAINED = np.uint32(1 << 31), np.uint32(1 << 30)
+ID_BITS = np.uint32((1 << 30) - 1)
+_OPEN_ROWS = 64
+_BATCH_CHARS, _BATCH_EXAMPLES = 2**20, 4096
+
+
+def unpack(rows: np.ndarray) -> dict[str, np.ndarray]:
+    """A model's inputs: no example sees another, each counts positions from 0, and none predicts the next."""
+    starts = (rows[..., :-1] & STARTS) != 0
+    index = np.arange(starts.shape[-1], dtype=np.int32)
+    ids = (rows & ID_BITS).astype(np.int32)
+    return {
+        "tokens": ids[..., :-1],
+        "targets": ids[..., 1:],
+        "weights": ((rows[..., 1:] & TRAINED) != 0).astype(np.float32),
+        "segments": starts.cumsum(-1, dtype=np.int32),
+        "positions": index - np.maximum.accumulate(np.where(starts, index, 0), axis=-1),
+    }
+
+
+def pack(pieces: Iterable[np.ndarray], width: int) -> Iterator[np.ndarray]:
+    """Best fit among a few open rows, so that memory does not grow with the data."""
+    rows = np.zeros((_OPEN_ROWS, width), np.uint32)
+    used = np.zeros(_OPEN_ROWS, np.int64)
+    for piece in pieces:
+        if len(piece) == width:
+            yield piece
+            continue
+        fits = used + len(piece) <= width
+        best = np.where(fits, used, -1).argmax() if fits.any() else used.argmax()
+        if not fits[best]:
+            yield rows[best].copy()
+            rows[best], used[best] = 0, 0
+        rows[best, used[best] : used[best] + len(piece)] = piece
+        used[best] += len(piece)
+    yield from rows[used > 0]
+
+
+def to_pieces(
+    examples: Iterable[Passage | Exchange], tokenizer: Tokenizer, width: int, counts: Counter[str]
+) -> Iterator[np.ndarray]:
+    """Tokenises examples into flagged words, at most `width` of them a piece."""
+    prefix = np.array(tokenizer.prefix, np.uint32)
+    held = prefix
+    for batch in _batches(examples):
+        passages = [each for each in batch if isinstance(each, Passage)]
+        encoded = {
+            opening: iter(
+                tokenizer.encode_many(
+                    [each.text for each in passages if each.opens == opening], opening=opening
+                )
+            )
+            for opening in (True, False)
+        }
+        marked = iter(
+            tokenizer.encode_marked(
+                [(each.text, each.replies) for each in batch if isinstance(each, Exchange)]
+            )
+        )
+        for example in batch:
+            if isinstance(example, Exchange):
+                counts["examples"] += 1
+                yield from _exchange(example, *next(marked), tokenizer, width, counts)
+                continue
+            ids = next(encoded[example.opens])
+            if example.opens:
+                counts["examples"] += 1
+                held, ids = prefix[:0], tokenizer.with_prefix(ids)
+            held = np.concatenate(
+                [held, np.array(ids + [tokenizer.eos] * example.closes, np.uint32) | TRAINED]
+            )
+            # A long document goes on in the next row, from the token that was this row's last target.
+            while len(held) > width:
+                yield _started(held[:width])
+                held = held[width - 1 - len(prefix) :]
+                held[: len(prefix)] = prefix
+                held[len(prefix)] &= ID_BITS
+            if example.closes and len(held) > 1:
+                yield _started(held)
+
+
+def _exchange(
+    example: Exchange,
+    ids: list[int],
+    marked: np.ndarray,
+    tokenizer: Tokenizer,
+    width: int,
+    counts: Counter[str],
+) -> Iterator[np.ndarray]:
+    if not example.is_chat:
+        ending = [] if ids[-1:] == [tokenizer.eos] and marked[-1] else [tokenizer.eos]
+        whole = tokenizer.with_prefix(ids)
+        marked = np.concatenate([np.zeros(len(whole) - len(ids), bool), marked, np.ones(len(ending), bool)])
+        ids = whole + ending
+    counts["chats"] += example.is_chat
+    counts["longest_exchange"] = max(counts["longest_exchange"], len(ids))
+    kept = np.flatnonzero(marked[1:width])
+    if not kept.size:
+        counts["cut_before_reply" if marked[width:].any() else "without_reply"] += 1
+        return
+    counts["cut_in_reply"] += bool(marked[width:].any())
+    length = kept[-1] + 2  # What follows the last target teaches nothing.
+    yield _started(np.array(ids[:length], np.uint32) | marked[:length] * TRAINED)
+
+
+def _started(words: np.ndarray) -> np.ndarray:
+    piece = words.copy()
+    piece[0] = piece[0] & ID_BITS | STARTS
+    return piece
+
+
+def _batches(examples: Iterable[Passage | Exchange]) -> Iterator[list[Passage | Exchange]]:
+    batch, size = [], 0
+    for example in examples:
+        batch.append(example)
+        size += len(example.text)
+        if size >= _BATCH_CHARS or len(batch) >= _BATCH_EXAMPLES:
+            yield batch
+            batch, size = [], 0
+    yield batch

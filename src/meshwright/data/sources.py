@@ -1,0 +1,113 @@
+"""Turns what the user named (a file, a folder, a pattern or a hub data set) into files, and opens them."""
+
+import contextlib
+import glob
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from xopen import xopen
+
+from meshwright.data.hub import download_training_split, hub_id
+from meshwright.errors import InputError
+from meshwright.terminal import counted, warn
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
+_KNOWN = "Meshwright reads .txt, .md, .jsonl, .json, .csv, .tsv and .parquet files"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # As the user wrote it.
+    reference: str  # Good from any working directory.
+    files: tuple[Path, ...]
+
+
+def format_of(path: Path) -> str | None:
+    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+    return _FORMATS.get(plain.suffix.lower())
+
+
+def find_source(name: str) -> Source:
+    path = Path(name).expanduser().absolute()
+    if path.is_file():
+        return Source(name, str(path), (path,))
+    if path.is_dir():
+        return Source(name, str(path), _readable(name, list(_walk(path))))
+    if path.exists():
+        raise InputError(
+            f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file first."
+        )
+    matches = tuple(
+        Path(each) for each in sorted(glob.glob(str(path), recursive=True)) if Path(each).is_file()
+    )
+    if matches:
+        return Source(name, str(path), matches)
+    dataset = hub_id(name)
+    if dataset is None or "/" not in dataset.repository or format_of(path):
+        raise InputError(
+            f"There is no file or folder {name}.", "Check the path. A hub data set is named owner/name."
+        )
+    return Source(name, name, _readable(name, download_training_split(dataset)))
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    for folder, children, names in os.walk(root):
+        # Runs and models often lie beside the data, and their JSON files are not examples.
+        children[:] = sorted(
+            child
+            for child in children
+            if not child.startswith((".", "__MACOSX")) and not Path(folder, child, "config.json").exists()
+        )
+        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+
+
+def _readable(name: str, files: list[Path]) -> tuple[Path, ...]:
+    known, others = (
+        tuple(each for each in files if format_of(each)),
+        [each for each in files if not format_of(each)],
+    )
+    if not known:
+        raise InputError(
+            f"{name} holds no data files.",
+            f"{_KNOWN}. To read others as text, name them with a pattern: 'code/**/*.py'",
+        )
+    if others:
+        warn(f"{name}: skipped {counted(len(others), 'file')} of unknown type, such as {others[0].name}.")
+    return known
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """Bytes that are not UTF-8 come through as surrogates, so that `check_text` can name their line."""
+    try:
+        with xopen(path, "rt", encoding="utf-8-sig", errors="surrogateescape", threads=0) as file:
+            yield file
+    except InputError:
+        raise
+    except Exception as error:  # Each decompressor has an error class of its own.
+        raise InputError(
+            f"Cannot read {path}: {error}.", "Check that the file is whole, and yours to read."
+        ) from error
+
+
+def check_text(text: str, path: Path, first_line: int) -> str:
+    try:
+        text.encode()
+        position = text.find("\0")
+    except UnicodeEncodeError as error:
+        position = error.start
+    if position >= 0:
+        line = first_line + text.count("\n", 0, position)
+        raise InputError(f"{path}, line {line}: not UTF-8 text.", f"Save it as UTF-8. {_KNOWN}.")
+    return text

@@ -1,0 +1,102 @@
+"""Next-token prediction on packed rows, with what it costs in arithmetic and memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshwright.config import Config
+from meshwright.data.packing import unpack
+from meshwright.errors import InputError
+from meshwright.layers.attention import cudnn, splash
+from meshwright.layers.head import logits_per_chunk
+from meshwright.layers.weights import Arrays, fill, named
+from meshwright.models.decoder import Decoder
+from meshwright.runtime.devices import Hardware
+from meshwright.runtime.mesh import MeshShape
+from meshwright.runtime.sharding import AttentionKernel, Execution, Remat
+from meshwright.training.recipe import HostBatch
+
+
+class NextToken:
+    def __init__(self, blueprint: Decoder, seq_len: int, config: Config) -> None:
+        self.blueprint, self.tokens_per_example = blueprint, seq_len
+        self._z_loss, self._dropout = config.z_loss, config.dropout
+        weights = named(blueprint)
+        self.trained = {
+            name: spec for name, spec in weights.items() if not config.lora.rank or ".lora_" in name
+        }
+        self.frozen = {name: spec for name, spec in weights.items() if name not in self.trained}
+
+        # Two operations a weight for each of: the forward pass, the input's gradient, and its own if trained.
+        # Attention counts only the keys that a query can see.
+        decoder = blueprint.config
+        multiplied = [name for name, spec in weights.items() if name.startswith("blocks.") and spec.is_matrix]
+        multiplied.append("embedding" if decoder.tied_head else "head_weight")
+        linear = sum(weights[name].size * (6 if name in self.trained else 4) for name in multiplied)
+        seen = sum(
+            int(np.minimum(np.arange(1, seq_len + 1), kind.window or seq_len).sum())
+            for kind in decoder.layers
+        )
+        self.flops_per_example = float(seq_len * linear + 12 * seen * decoder.num_heads * decoder.head_dim)
+
+    def blank(self, num_examples: int) -> HostBatch:
+        return unpack(np.zeros((num_examples, self.tokens_per_example + 1), np.uint32))
+
+    def count(self, batch: Arrays) -> jax.Array:
+        return batch["weights"].sum()
+
+    def loss(
+        self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
+    ) -> dict[str, jax.Array]:
+        model, z_loss = fill(self.blueprint, weights), 0.0 if key is None else self._z_loss
+        hidden, _ = model(
+            batch["tokens"],
+            execution,
+            positions=batch["positions"],
+            segments=batch["segments"],
+            dropout=self._dropout,
+            key=key,
+        )
+        total, z_part = model.head.loss(hidden, batch["targets"], batch["weights"] * scale, z_loss, execution)
+        return {"loss": total, "z_loss": z_part} if z_loss else {"loss": total}
+
+    def attention_kernel(
+        self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None
+    ) -> AttentionKernel:
+        decoder, seq_len = self.blueprint.config, self.tokens_per_example
+        obstacles: dict[AttentionKernel, str | None] = {
+            "cudnn": "it needs an NVIDIA GPU",
+            "splash": "it needs a TPU",
+        }
+        if hardware.platform == "gpu":
+            capped = decoder.attention_soft_cap is not None
+            obstacles["cudnn"] = cudnn.obstacle(
+                hardware.generation, jnp.dtype(dtype), decoder.head_dim, seq_len, capped
+            )
+        if hardware.platform == "tpu":
+            obstacles["splash"] = splash.obstacle(int(hardware.generation), seq_len)
+        if wanted and obstacles.get(wanted):
+            raise InputError(
+                f"compute.attention={wanted} cannot be used: {obstacles[wanted]}.", "Leave it to be chosen."
+            )
+        return wanted or next(
+            (kernel for kernel, obstacle in obstacles.items() if obstacle is None), "blockwise"
+        )
+
+    def activation_bytes(
+        self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str
+    ) -> int:
+        decoder, tokens = self.blueprint.config, num_examples * self.tokens_per_example
+
+        def local(units: int) -> int:
+            return units // mesh.model if units % mesh.model == 0 else units
+
+        attention = decoder.hidden_size + 2 * decoder.head_dim * (
+            local(decoder.num_heads) + local(decoder.num_kv_heads)
+        )
+        mlp = local(decoder.mlp_size) * (1 + decoder.gated_mlp)
+        kept = decoder.hidden_size + {"none": attention + mlp, "mlp": attention, "full": 0}[remat]
+        # What every layer keeps, one layer's backward pass, and a chunk of logits with its gradient.
+        values = tokens * (decoder.num_layers * kept + 3 * (attention + mlp))
+        logits = min(tokens * local(decoder.padded_vocab_size), logits_per_chunk(platform))
+        return values * jnp.dtype(dtype).itemsize + 8 * logits

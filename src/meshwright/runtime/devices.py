@@ -1,0 +1,172 @@
+"""Finds the devices, refuses to fall back to the CPU in silence, and knows what each can hold and do."""
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from meshwright.errors import InputError, MeshwrightError, suggest
+from meshwright.files import cache_folder, read_json, write_json
+from meshwright.terminal import counted, gibibytes
+
+_EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
+# Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.
+_PEAK_TFLOPS = {
+    "TPU v2": 22.5,
+    "TPU v3": 61.5,
+    "TPU v4$": 275,
+    "TPU v5 ?(lite|e)": 197,
+    "TPU v5": 459,
+    "TPU v6": 918,
+    "H100 PCIe": 756,
+    "H[12]00 NVL": 835,
+    "H[12]00": 989,
+    "A100": 312,
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    devices: tuple[Any, ...]
+    platform: str
+    kind: str
+    bytes_per_device: int
+
+    @property
+    def generation(self) -> float:
+        """A TPU's version, or an NVIDIA GPU's compute capability."""
+        text = (
+            self.kind if self.platform == "tpu" else str(getattr(self.devices[0], "compute_capability", ""))
+        )
+        match = re.search(r"\d+(\.\d+)?" if self.platform == "tpu" else r"^\d+\.\d+", text)
+        return float(match[0]) if match else 0.0
+
+    @property
+    def fastest_dtype(self) -> str:
+        return (
+            "bfloat16"
+            if self.platform == "tpu" or (self.platform == "gpu" and self.generation >= 8)
+            else "float32"
+        )
+
+    def __str__(self) -> str:
+        kind = "CPU" if self.platform == "cpu" else self.kind
+        each = " each" if len(self.devices) > 1 else ""
+        return f"{counted(len(self.devices), f'{kind} device')} with {gibibytes(self.bytes_per_device)}{each}"
+
+
+def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -> Hardware:
+    """Starts JAX on `platform`, by default the best one present."""
+    platform = platform and {"cuda": "gpu"}.get(platform.lower(), platform.lower())
+    if platform not in (None, "cpu", *_EXTRAS):
+        raise InputError(f"There is no platform {platform!r}.", suggest(str(platform), ["cpu", *_EXTRAS]))
+    if cpu_devices is not None:
+        if platform not in (None, "cpu") or not 1 <= cpu_devices <= 1024:
+            raise InputError(
+                "--cpu-devices simulates 1 to 1,024 devices on the CPU.", "Use it without --platform."
+            )
+        platform = "cpu"
+        with contextlib.suppress(RuntimeError):  # JAX has started already; the count is checked below.
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")  # Or JAX would claim the accelerators anyway.
+    _use_compile_cache()
+    try:
+        devices = jax.devices(platform)
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"JAX finds no {(platform or 'device').upper()} here: {reason}", _install_advice(platform)
+        ) from error
+    found = devices[0].platform
+    if (
+        found == "cpu"
+        and platform is None
+        and not jax.config.jax_platforms
+        and (unused := _attached_accelerator())
+    ):
+        raise MeshwrightError(
+            f"This machine has a {unused.upper()}, but JAX found only the CPU.", _install_advice(unused)
+        )
+    if cpu_devices is not None:
+        if len(devices) < cpu_devices:
+            raise InputError(
+                f"JAX has already started in this process, with {counted(len(devices), 'CPU device')}.",
+                "Ask for cpu_devices before anything else uses JAX.",
+            )
+        devices = devices[:cpu_devices]
+    limit = (jax.local_devices(backend=found)[0].memory_stats() or {}).get("bytes_limit")
+    return Hardware(tuple(devices), found, devices[0].device_kind, limit or _host_bytes() // len(devices))
+
+
+def _install_advice(platform: str | None) -> str:
+    install = f'pip install ".[{_EXTRAS.get(platform or "", "cuda")}]"'
+    return f"Check the driver and JAX_PLATFORMS, and in Meshwright's folder run: {install}. Or pass --platform cpu."
+
+
+def _attached_accelerator(root: Path = Path("/")) -> str | None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(root.glob("dev/nvidia[0-9]*")):
+        return "gpu"
+    for device in root.glob("sys/bus/pci/devices/*"):
+        with contextlib.suppress(OSError):
+            vendor, product = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
+            if vendor == 0x1AE0 and product in (
+                0x27,
+                0x56,
+                0x5E,
+                0x62,
+                0x63,
+                0x6F,
+                0x76,
+            ):  # Google's TPU chips.
+                return "tpu"
+    return None
+
+
+def _host_bytes() -> int:
+    """All of the memory, not what is free now: the same command must choose the same layout again."""
+    limits = [psutil.virtual_memory().total]
+    for container in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(container).read_text()))
+    return int(0.85 * min(limits))
+
+
+def _use_compile_cache() -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+
+
+def peak_flops(hardware: Hardware, dtype: str) -> float:
+    """Of all devices together: the published figure where there is one, or else a measured matmul's."""
+    for pattern, teraflops in _PEAK_TFLOPS.items():
+        if (dtype == "bfloat16" or hardware.platform == "tpu") and re.search(pattern, hardware.kind):
+            return teraflops * 1e12 * len(hardware.devices)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    name = re.sub(r"\W+", "-", f"{hardware.kind} {cores} {dtype} {importlib.metadata.version('jaxlib')}")
+    path = cache_folder("peaks") / f"{name}.json"
+    if not path.exists():
+        write_json(path, {"flops": measure_matmul_flops(hardware, dtype)})
+    # Simulated devices share the same cores.
+    return read_json(path)["flops"] * (1 if hardware.platform == "cpu" else len(hardware.devices))
+
+
+def measure_matmul_flops(hardware: Hardware, dtype: str, repeats: int = 6) -> float:
+    size = 2048 if hardware.platform == "cpu" else 8192
+    matrix = jnp.ones((size, size), dtype, device=jax.local_devices(backend=hardware.platform)[0])
+    multiply = functools.partial(jax.jit(jnp.matmul), matrix, matrix)
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        multiply().block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,154 @@
+"""Chooses the mesh, the micro-batch and the rematerialisation: the quickest choice that fits in memory.
+
+Arithmetic ranks the choices and rules out the hopeless ones; the compiler then has the last word.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+
+from meshwright.config import Config
+from meshwright.errors import InputError
+from meshwright.layers.weights import Weight
+from meshwright.runtime.devices import Hardware
+from meshwright.runtime.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
+from meshwright.runtime.sharding import Execution, Remat, size_per_device
+from meshwright.terminal import counted, gibibytes, warn
+from meshwright.training.optimizer import Optimizer
+from meshwright.training.recipe import Objective
+from meshwright.training.step import Program
+
+_MAX_COMPILES = 6
+# Tokens on a device at once, past which a larger micro-batch costs memory and gains no speed.
+_ENOUGH_TOKENS = {"cpu": 2048, "gpu": 32768, "tpu": 16384}
+_REMAT_COST = {"none": 1.0, "mlp": 1.2, "full": 1.33}
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: MeshShape
+    micro_batch_size: int
+    num_micro_batches: int
+    remat: Remat
+
+    def __str__(self) -> str:
+        batches = f"{self.num_micro_batches} x {counted(self.micro_batch_size, 'row')} a step"
+        return f"{self.mesh}; {batches}; remat={self.remat}"
+
+
+@dataclass(frozen=True)
+class CompiledStep:
+    layout: Layout
+    program: Program
+    executable: Any
+    bytes_per_device: int
+
+
+class Planner:
+    def __init__(self, objective: Objective, config: Config, hardware: Hardware) -> None:
+        assert config.steps and config.batch_size
+        self._objective, self._hardware, self._wanted = objective, hardware, config.compute
+        self._batch_size = config.batch_size
+        self._optimizer = Optimizer(config.optimizer, objective.trained, config.steps)
+        self.dtype = config.compute.dtype or hardware.fastest_dtype
+        self.attention = objective.attention_kernel(hardware, self.dtype, config.compute.attention)
+        num_devices = len(hardware.devices)
+        meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices)
+        layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
+        self._estimates = {layout: self._estimate_bytes(layout) for layout in layouts}
+        self.candidates = [
+            layout for layout in layouts if self._estimates[layout] <= hardware.bytes_per_device
+        ]
+        if not self.candidates:
+            raise self._does_not_fit(min(self._estimates.values()))
+
+    def _layouts(self, mesh: MeshShape) -> list[Layout]:
+        rows_needed = math.ceil(self._batch_size / mesh.batch_shards)
+        if self._wanted.micro_batch_size:
+            sizes = {min(rows_needed, math.ceil(self._wanted.micro_batch_size / mesh.batch_shards))}
+        else:
+            most = max(1, _ENOUGH_TOKENS[self._hardware.platform] // self._objective.tokens_per_example)
+            sizes = {
+                math.ceil(rows_needed / math.ceil(rows_needed / rows))
+                for rows in range(1, min(most, rows_needed) + 1)
+            }
+        return [
+            Layout(mesh, rows * mesh.batch_shards, math.ceil(rows_needed / rows), remat)
+            for rows in sorted(sizes)
+            for remat in ([self._wanted.remat] if self._wanted.remat else get_args(Remat))
+        ]
+
+    def _relative_time(self, layout: Layout) -> float:
+        """A rule of thumb. Padding, recomputing, small micro-batches and communication all cost time."""
+        mesh = layout.mesh
+        padding = layout.micro_batch_size * layout.num_micro_batches / self._batch_size
+        tokens = layout.micro_batch_size // mesh.batch_shards * self._objective.tokens_per_example
+        weight_traffic = 1 + (250 if mesh.fsdp > 1 else 100) / tokens
+        communication = (1 + 0.01 * math.log2(mesh.fsdp)) * (1 + 0.12 * math.log2(mesh.model))
+        return padding * _REMAT_COST[layout.remat] * weight_traffic * communication
+
+    def _estimate_bytes(self, layout: Layout) -> int:
+        def size(weights: Mapping[str, Weight]) -> int:
+            return sum(size_per_device(spec.axes, sizes) for spec in weights.values())
+
+        objective, sizes = self._objective, layout.mesh._asdict()
+        copies = 2 if layout.num_micro_batches == 1 else 3  # The weight, its gradient and the accumulator.
+        state = 4 * (copies * size(objective.trained) + size(self._optimizer.state))
+        rows = layout.micro_batch_size // layout.mesh.batch_shards
+        activations = objective.activation_bytes(
+            rows, layout.mesh, layout.remat, self.dtype, self._hardware.platform
+        )
+        return state + jnp.dtype(self.dtype).itemsize * size(objective.frozen) + activations
+
+    def _does_not_fit(self, num_bytes: int) -> InputError:
+        return InputError(
+            f"Training needs about {gibibytes(num_bytes)} a device, and there is room for "
+            f"{gibibytes(self._hardware.bytes_per_device)} on each of {len(self._hardware.devices)}.",
+            "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len, "
+            "leave --mesh and compute.* to be chosen, or use more devices.",
+        )
+
+    def program(self, layout: Layout) -> Program:
+        mesh = build_mesh(layout.mesh, self._hardware.devices)
+        execution = Execution(
+            mesh, jnp.dtype(self.dtype), self._hardware.platform, self.attention, layout.remat
+        )
+        return Program(
+            self._objective, self._optimizer, execution, layout.micro_batch_size, layout.num_micro_batches
+        )
+
+    def compile(self) -> CompiledStep:
+        candidates, needed = self.candidates, self._hardware.bytes_per_device
+        for _ in range(_MAX_COMPILES):
+            if not candidates:
+                break
+            layout = candidates[0]
+            program = self.program(layout)
+            try:
+                executable = program.lower().compile(_compiler_options(self._hardware.platform))
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+            else:
+                needed = _bytes_needed(executable)
+                if needed <= self._hardware.bytes_per_device:
+                    return CompiledStep(layout, program, executable, needed)
+            warn(f"{layout} does not fit in memory; trying a leaner layout.")
+            candidates = [
+                each for each in candidates if self._estimates[each] < 0.97 * self._estimates[layout]
+            ]
+        raise self._does_not_fit(max(needed, int(1.01 * self._hardware.bytes_per_device)))
+
+
+def _compiler_options(platform: str) -> dict[str, Any]:
+    return {}
+
+
+def _bytes_needed(executable: Any) -> int:
+    memory = executable.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes

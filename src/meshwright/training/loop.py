@@ -1,0 +1,229 @@
+"""The training loop. A recipe supplies the model, the batches and the loss; this owns the rest."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import signal
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshwright.errors import MeshwrightError
+from meshwright.layers.weights import Arrays
+from meshwright.terminal import duration, progress, say, warn
+from meshwright.training.feed import place, prefetched
+from meshwright.training.layout import CompiledStep
+from meshwright.training.metrics import MetricsLog
+from meshwright.training.recipe import Recipe
+from meshwright.training.run_folder import RunFolder
+from meshwright.training.step import State
+
+_CHECKPOINT_INTERVAL_S = 600
+
+
+class Loop:
+    def __init__(self, recipe: Recipe, compiled: CompiledStep, run: RunFolder, peak_flops: float) -> None:
+        config = recipe.config
+        assert config.steps and config.batch_size
+        self._recipe, self._config, self._run, self._peak_flops = recipe, config, run, peak_flops
+        self._program, self._step = compiled.program, compiled.executable
+        self._num_steps, self._batch_size = config.steps, config.batch_size
+        self._recent_s: collections.deque[float] = collections.deque(maxlen=20)
+        self._clock = 0.0
+
+        objective, execution = recipe.objective, self._program.execution
+        self.done = run.checkpoints.latest() or 0
+        self._frozen = recipe.load(objective.frozen, execution.mesh, execution.dtype)
+        if self.done:
+            say("Resuming", f"from step {self.done:,}")
+            self._state: State = run.checkpoints.restore(self.done, self._program.abstract_state())
+        else:
+            weights = recipe.load(objective.trained, execution.mesh, jnp.float32)
+            self._state = self._program.first_state(weights, config.seed)
+
+    def train(self) -> None:
+        with MetricsLog(self._run, self._config, self.done) as log:
+            if self.done == 0:
+                before = {"validation_loss": self._validate(), "samples": self._samples()}
+                self._run.update_summary(before=before)
+                if before["validation_loss"] is not None:
+                    say("Held out", f"loss {before['validation_loss']:.4f} before training")
+                    log.plot({"step": 0, "validation_loss": before["validation_loss"]})
+            try:
+                with _stop_requests() as stop, progress("Training", self._num_steps, announce=True) as update:
+                    self._take_steps(log, stop, update)
+                    self._run.checkpoints.wait()
+            finally:
+                self._run.checkpoints.wait()
+        if self.done < self._num_steps:
+            raise MeshwrightError(
+                f"Stopped on request, and saved at step {self.done:,}.", "Run the same command to resume."
+            )
+        self._run.update_summary(after={"samples": self._samples()})
+
+    def _take_steps(
+        self, log: MetricsLog, stop: threading.Event, update: Callable[[float, str], None]
+    ) -> None:
+        config = self._config
+        self._clock = saved_at = time.perf_counter()
+        pending: Arrays | None = None
+
+        def record(metrics: Arrays, validate: bool = False) -> None:
+            figures = self._read(metrics)
+            if validate and (loss := self._validate()) is not None:
+                figures["validation_loss"] = loss
+            log.write(figures)
+            update(self.done, self._status(figures))
+            if "validation_loss" in figures:
+                say("Held out", f"loss {figures['validation_loss']:.4f} at step {self.done:,}")
+
+        for step, batch in enumerate(
+            prefetched(self._batch, range(self.done, self._num_steps)), self.done + 1
+        ):
+            self._state, metrics = self._step(self._state, self._frozen, batch)
+            # A step's figures are read once the next is queued, so the devices never wait for the host.
+            if pending is not None:
+                record(pending)
+            pending = metrics
+
+            last, stopping = step == self._num_steps, stop.is_set()
+            validate = last or bool(config.validate_every and step % config.validate_every == 0)
+            overdue = time.perf_counter() - saved_at > _CHECKPOINT_INTERVAL_S
+            save = (
+                last
+                or stopping
+                or (step % config.checkpoint_every == 0 if config.checkpoint_every else overdue)
+            )
+            if save or (validate and self._recipe.num_validation_examples):
+                record(pending, validate)
+                if save:
+                    self._save(log)
+                    saved_at = time.perf_counter()
+                pending, self._clock = None, time.perf_counter()
+            if stopping:
+                return
+
+    def _positions(self, index: int) -> range:
+        return range(index * self._batch_size, (index + 1) * self._batch_size)
+
+    def _batch(self, index: int) -> Arrays:
+        return place(
+            self._recipe.training_batch,
+            self._positions(index),
+            self._program,
+            self._program.num_micro_batches,
+        )
+
+    def _read(self, metrics: Arrays) -> dict[str, Any]:
+        """Waits for the oldest step that is still unread."""
+        figures = {name: float(value) for name, value in jax.device_get(metrics).items()}
+        now = time.perf_counter()
+        seconds, self._clock = now - self._clock, now
+        self._recent_s.append(seconds)
+        self.done += 1
+        for name in ("loss", "grad_norm"):
+            self._require_finite(
+                f"The {name.replace('grad_', 'gradient ')} is {figures[name]}", math.isfinite(figures[name])
+            )
+        objective, rate = self._recipe.objective, self._batch_size / seconds
+        return {
+            "step": self.done,
+            "loss": figures.pop("loss"),
+            **figures,
+            "trained_tokens": round(figures["trained_tokens"]),
+            "tokens_per_second": round(rate * objective.tokens_per_example, 2),
+            "share_of_peak": round(rate * objective.flops_per_example / self._peak_flops, 4),
+            "time": round(time.time(), 3),
+        }
+
+    def _require_finite(self, finding: str, finite: bool) -> None:
+        if finite:
+            return
+        self._run.checkpoints.wait()
+        kept = self._run.checkpoints.latest()
+        raise MeshwrightError(
+            f"{finding} at step {self.done}, whose batch is {self._recipe.describe(self._positions(self.done - 1))}. "
+            + (f"The checkpoint of step {kept} is kept." if kept else "No checkpoint had been written."),
+            f"Start a new run with a lower --lr. To see the batch, add --show-batch --show-step {self.done} to this command.",
+        )
+
+    def _status(self, figures: dict[str, Any]) -> str:
+        seconds = statistics.median(self._recent_s)
+        objective, rate = self._recipe.objective, self._batch_size / seconds
+        return (
+            f"{self.done:,}/{self._num_steps:,}  loss {figures['loss']:.4f}  {rate * objective.tokens_per_example:,.0f} tok/s  "
+            f"{rate * objective.flops_per_example / self._peak_flops:.0%} of peak  "
+            f"{duration(seconds * (self._num_steps - self.done))} left"
+        )
+
+    def _save(self, log: MetricsLog) -> None:
+        self._require_finite(
+            "The weights are no longer finite", bool(jax.device_get(_all_finite(self._state["weights"])))
+        )
+        log.sync()
+        self._run.checkpoints.save(self.done, self._state, self._config.keep_checkpoints)
+
+    def _validate(self) -> float | None:
+        total, size = self._recipe.num_validation_examples, self._program.micro_batch_size
+        weights = self._state["weights"] | self._frozen
+
+        def batch(start: int) -> Arrays:
+            return place(
+                self._recipe.validation_batch, range(start, min(start + size, total)), self._program, 1
+            )
+
+        sums = jax.device_get(
+            [self._program.validate(weights, each) for each in prefetched(batch, range(0, total, size))]
+        )
+        if not sums:
+            return None
+        loss = sum(float(each) for each, _ in sums) / sum(float(count) for _, count in sums)
+        if self.done:
+            self._require_finite(f"The held-out loss is {loss}", math.isfinite(loss))
+        elif not math.isfinite(loss):
+            raise MeshwrightError(
+                f"The held-out loss is {loss} before step 1.",
+                "The model's weights are damaged; fetch them again.",
+            )
+        return loss
+
+    def _samples(self) -> list[dict[str, str]]:
+        samples = self._recipe.samples(self._state["weights"] | self._frozen, self._program.execution)
+        return [dataclasses.asdict(each) for each in samples]
+
+
+@jax.jit
+def _all_finite(weights: Arrays) -> jax.Array:
+    return jnp.isfinite(sum(each.sum() for each in weights.values()))
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM asks for a checkpoint and a clean stop; a second acts as usual."""
+    requested = threading.Event()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {
+        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread
+    }
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def request(*_: Any) -> None:
+        requested.set()
+        restore()
+        warn("Saving a checkpoint, then stopping. Ask again to stop at once.")
+
+    for number in previous:
+        signal.signal(number, request)
+    try:
+        yield requested
+    finally:
+        restore()

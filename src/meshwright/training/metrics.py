@@ -1,0 +1,80 @@
+"""Sends each step's figures to metrics.jsonl, TensorBoard and, if asked, Weights & Biases."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from tensorboardX import SummaryWriter
+
+from meshwright.config import Config
+from meshwright.errors import InputError
+from meshwright.training.run_folder import RunFolder
+
+
+def check_wandb(config: Config) -> None:
+    if config.wandb_project and importlib.util.find_spec("wandb") is None:
+        raise InputError(
+            "Logging to Weights & Biases needs its client.",
+            'In Meshwright\'s folder run: pip install ".[wandb]"',
+        )
+
+
+class MetricsLog(contextlib.ExitStack):
+    def __init__(self, run: RunFolder, config: Config, first_step: int) -> None:
+        """`first_step` steps are done already. Whatever was logged after them is dropped."""
+        super().__init__()
+        self._wandb = self.enter_context(_start_wandb(run, config)) if config.wandb_project else None
+        run.rewind_metrics(first_step)
+        self._file = self.enter_context(run.metrics_file.open("a", encoding="utf-8"))
+        # The suffix keeps a run that restarts within the same second from writing over its events.
+        writer = SummaryWriter(
+            str(run.events_folder),
+            purge_step=first_step + 1,
+            flush_secs=10,
+            filename_suffix=f".{os.getpid()}",
+        )
+        self._events = self.enter_context(writer)
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        self._file.write(json.dumps(record) + "\n")
+        self._file.flush()
+        self.plot(record)
+
+    def plot(self, record: Mapping[str, Any]) -> None:
+        for name, value in record.items():
+            if name != "step":
+                self._events.add_scalar(name, value, record["step"])
+        if self._wandb:
+            self._wandb.log(dict(record))
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that no checkpoint is ever ahead of the log."""
+        os.fsync(self._file.fileno())
+        self._events.flush()
+
+
+def _start_wandb(run: RunFolder, config: Config) -> Any:
+    import wandb
+
+    identity = run.read_summary().get("wandb_id") or uuid.uuid4().hex[:12]
+    run.update_summary(wandb_id=identity)
+    try:
+        session = wandb.init(
+            project=config.wandb_project,
+            name=run.path.resolve().name,
+            id=identity,
+            resume="allow",
+            dir=run.path,
+            config=config.model_dump(),
+        )
+    except wandb.Error as error:
+        raise InputError(
+            f"Weights & Biases did not start: {error}", "Run `wandb login`, or set WANDB_MODE=offline."
+        ) from error
+    # Its own counter cannot go back, and a resumed run repeats the steps after its checkpoint.
+    session.define_metric("*", step_metric="step")
+    return session

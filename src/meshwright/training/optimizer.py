@@ -1,0 +1,106 @@
+"""AdamW and Adafactor, with clipping and a schedule.
+
+The state is a flat mapping such as `mu.embedding`, so that checkpoints do not depend on how Optax
+nests its own.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from meshwright.config import OptimizerConfig
+from meshwright.layers.weights import Arrays, Weight
+from meshwright.runtime.sharding import Axis
+
+
+class Optimizer:
+    def __init__(self, config: OptimizerConfig, weights: Mapping[str, Weight], num_steps: int) -> None:
+        self._config, self._weights, self._num_steps = config, weights, num_steps
+        if config.name == "adamw":
+            self._scaling = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+        else:
+            self._scaling = optax.scale_by_factored_rms(min_dim_size_to_factor=1)
+        moments = {spec: self._moments(spec) for spec in set(weights.values())}
+        self._fields = list(next(iter(moments.values())))
+        self.state = {
+            f"{field}.{name}": each for name, spec in weights.items() for field, each in moments[spec].items()
+        }
+
+    def _moments(self, spec: Weight) -> dict[str, Weight]:
+        """A moment is sharded as its weight is. Adafactor's row and column means are small, and replicated."""
+        layers, shape = spec.axes[: spec.stacked], spec.shape[spec.stacked :]
+        blank = jax.eval_shape(self._scaling.init, jax.ShapeDtypeStruct(shape, jnp.float32))
+        return {
+            field: Weight(
+                spec.axes
+                if moment.shape == shape
+                else (*layers, *(Axis("mean", size) for size in moment.shape))
+            )
+            for field, moment in blank._asdict().items()
+            if field != "count"
+        }
+
+    def learning_rate(self, step: jax.Array) -> jax.Array:
+        """For the step after `step` finished ones. Warm-up starts above zero, so that no step is wasted."""
+        config, done = self._config, step.astype(jnp.float32)
+        assert config.lr is not None and config.warmup_steps is not None
+        progress = jnp.clip(
+            (done - config.warmup_steps) / max(1, self._num_steps - 1 - config.warmup_steps), 0, 1
+        )
+        left = {"cosine": (1 + jnp.cos(jnp.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}[
+            config.schedule
+        ]
+        warm = jnp.minimum(1, (done + 1) / max(1, config.warmup_steps))
+        return config.lr * warm * (config.final_lr_ratio + (1 - config.final_lr_ratio) * left)
+
+    @jax.named_scope("optimizer")
+    def update(
+        self, weights: Arrays, state: Arrays, gradients: Arrays, step: jax.Array
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        """The new weights, the new state, and figures to log."""
+        norm = jnp.sqrt(sum(jnp.square(each.astype(jnp.float32)).sum() for each in gradients.values()))
+        clip = (
+            jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6))
+            if self._config.clip_norm
+            else jnp.float32(1)
+        )
+        rate = self.learning_rate(step)
+        update_one = jax.jit(self._update_one, static_argnums=0)  # Traced once for each shape.
+        new_weights, new_state = {}, {}
+        for name, spec in self._weights.items():
+            moments = {field: state[f"{field}.{name}"] for field in self._fields}
+            new_weights[name], moments = update_one(
+                spec, weights[name], gradients[name], moments, step, rate, clip
+            )
+            new_state.update({f"{field}.{name}": moment for field, moment in moments.items()})
+        return new_weights, new_state, {"grad_norm": norm, "learning_rate": rate}
+
+    def _update_one(
+        self,
+        spec: Weight,
+        weight: jax.Array,
+        gradient: jax.Array,
+        moments: Arrays,
+        step: Any,
+        rate: Any,
+        clip: Any,
+    ) -> tuple[jax.Array, Arrays]:
+        direct = functools.partial(self._direction, step)
+        direction, moments = (jax.vmap(direct) if spec.stacked else direct)(
+            gradient.astype(jnp.float32) * clip, moments
+        )
+        if spec.is_matrix and self._config.weight_decay:
+            direction += self._config.weight_decay * weight
+        return weight - rate * direction, moments
+
+    def _direction(self, step: jax.Array, gradient: jax.Array, moments: Arrays) -> tuple[jax.Array, Arrays]:
+        state = type(jax.eval_shape(self._scaling.init, gradient))(count=step, **moments)
+        with jax.numpy_dtype_promotion("standard"):  # Optax raises floats to the power of its integer count.
+            direction, state = self._scaling.update(gradient, state, gradient)
+        if self._config.name == "adafactor":
+            direction /= jnp.maximum(1.0, jnp.sqrt(jnp.square(direction).mean()))
+        return direction, {field: getattr(state, field) for field in moments}

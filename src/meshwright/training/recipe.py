@@ -1,0 +1,80 @@
+"""What the loop needs from a recipe. The loop owns everything else."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from meshwright.config import Config
+from meshwright.layers.weights import Arrays, Weight
+from meshwright.runtime.devices import Hardware
+from meshwright.runtime.mesh import MeshShape
+from meshwright.runtime.sharding import AttentionKernel, Execution, Remat
+
+HostBatch = dict[str, np.ndarray]
+
+
+class Objective(Protocol):
+    """A model and its loss, without data or weights: enough to compile a step for any hardware."""
+
+    trained: Mapping[str, Weight]
+    frozen: Mapping[str, Weight]
+    tokens_per_example: int
+    flops_per_example: float  # Forward and backward, without rematerialisation.
+
+    def blank(self, num_examples: int) -> HostBatch:
+        """Examples that count for nothing, to pad a batch with."""
+
+    def count(self, batch: Arrays) -> jax.Array:
+        """The number of targets, which the loss is a mean over."""
+
+    def loss(
+        self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
+    ) -> dict[str, jax.Array]:
+        """`loss` and its parts, each summed over targets and times `scale`. Validation passes no key."""
+
+    def attention_kernel(
+        self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None
+    ) -> AttentionKernel: ...
+
+    def activation_bytes(
+        self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str
+    ) -> int:
+        """An estimate for a device that holds `num_examples`."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    text: str
+
+
+class Recipe(Protocol):
+    config: Config  # With every choice made.
+    objective: Objective
+    num_validation_examples: int
+    facts: dict[str, str]  # What to tell people about the model and the data.
+    notes: list[str]
+
+    def origin(self) -> dict[str, str]:
+        """Fingerprints of what the run starts from. This is where weights are downloaded and checked."""
+
+    def write_model_files(self, folder: Path) -> None:
+        """Whatever, beside the weights, is needed to use the model."""
+
+    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
+        """These weights as they are before the first step."""
+
+    def training_batch(self, positions: np.ndarray) -> HostBatch:
+        """A function of the positions alone."""
+
+    def validation_batch(self, positions: np.ndarray) -> HostBatch: ...
+
+    def describe(self, positions: range) -> str:
+        """Where the training examples at these positions come from."""
+
+    def samples(self, weights: Arrays, execution: Execution) -> list[Sample]: ...

@@ -1,0 +1,162 @@
+"""The run folder: what it holds, who may write to it, and whether a command continues it."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from meshwright.config import Config, build_config
+from meshwright.config.load import RECORD_KEYS
+from meshwright.errors import InputError
+from meshwright.files import read_json, read_optional_json, write_json, write_text
+from meshwright.training.checkpoints import Checkpoints
+
+FORMAT_VERSION = 1
+# These may change when a run resumes. Of the paths, what they hold is compared instead.
+_FREE_KEYS = (
+    *(
+        "mesh",
+        "compute.",
+        "checkpoint_every",
+        "keep_checkpoints",
+        "validate_every",
+        "samples.",
+        "wandb_project",
+    ),
+    *(
+        "model.path",
+        "model.tokenizer",
+        "data.path",
+        "data.validation_path",
+        "data.columns.",
+        "data.chat_template",
+    ),
+)
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    result = {}
+    for key, value in values.items():
+        result.update(_flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return result
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config_file, self.summary_file = self.path / "config.json", self.path / "summary.json"
+        self.metrics_file, self.report_file = self.path / "metrics.jsonl", self.path / "report.html"
+        self.model_folder, self.events_folder = self.path / "model", self.path / "tensorboard"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    def exists(self) -> bool:
+        return self.config_file.is_file() and all(key in read_json(self.config_file) for key in RECORD_KEYS)
+
+    def read(self) -> tuple[Config, dict[str, Any]]:
+        """The run's settings and its origin."""
+        values = read_json(self.config_file)
+        version, origin = (values.pop(key) for key in RECORD_KEYS)
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{self.config_file} has format version {version}, and this Meshwright reads up to {FORMAT_VERSION}.",
+                "Upgrade Meshwright.",
+            )
+        return build_config(values, {}, str(self.config_file)), origin
+
+    def write(self, config: Config, origin: Mapping[str, Any]) -> None:
+        write_json(
+            self.config_file, {"format_version": FORMAT_VERSION, **config.model_dump(), "origin": origin}
+        )
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other processes out. The system lifts the lock however this process ends."""
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if any(not each.name.startswith(".") for each in self.path.iterdir()) and not self.exists():
+                raise InputError(
+                    f"{self.path} holds other files, and is not a run.", "Give --out a new or empty folder."
+                )
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise InputError(
+                f"Another process is training in {self.path}.",
+                "Let it finish, stop it, or choose another --out.",
+            ) from error
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.path} as a run folder: {error.strerror}.", "Choose another --out."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+            if created and not self.config_file.exists():
+                with contextlib.suppress(OSError):
+                    Path(lock.lock_file).unlink(missing_ok=True)
+                    for folder in created:
+                        folder.rmdir()
+
+    def check_continues(self, config: Config, origin: Mapping[str, Any]) -> None:
+        stored, stored_origin = self.read()
+        before, now = _flat(stored.model_dump()), _flat(config.model_dump())
+        changes = [
+            f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
+            for key in now | before
+            if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(_FREE_KEYS))
+        ]
+        if before["data.seq_len"] == now["data.seq_len"]:
+            changes = [
+                f"the {key} has changed" for key in origin if origin[key] != stored_origin.get(key)
+            ] + changes
+        if changes:
+            raise InputError(
+                f"{self.path} holds a run of another config: {'; '.join(changes[:6])}.",
+                f"Choose another --out, or pass --overwrite to delete that run. To train its model further, "
+                f"name it as the model: meshwright finetune {self.path} DATA --out NEW",
+            )
+
+    def clear(self) -> None:
+        """Deletes what the run wrote. config.json stays, so that the folder is still known as a run."""
+        discarded = self.path / ".discarded"
+        shutil.rmtree(discarded, ignore_errors=True)
+        discarded.mkdir()
+        for name in (
+            "summary.json",
+            "checkpoints",
+            "metrics.jsonl",
+            "report.html",
+            "model",
+            "tensorboard",
+            "wandb",
+        ):
+            with contextlib.suppress(FileNotFoundError):
+                (self.path / name).rename(discarded / name)
+        shutil.rmtree(discarded)
+
+    def read_summary(self) -> dict[str, Any]:
+        return read_optional_json(self.summary_file)
+
+    def update_summary(self, **values: Any) -> None:
+        write_json(self.summary_file, {"format_version": FORMAT_VERSION} | self.read_summary() | values)
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        with contextlib.suppress(FileNotFoundError), self.metrics_file.open(encoding="utf-8") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):  # A crash can cut the last line short.
+                    yield json.loads(line)
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drops the lines after a checkpoint, as those steps are about to be taken again."""
+        if not self.metrics_file.exists():
+            write_text(self.metrics_file, "")
+        with self.metrics_file.open("rb") as file:
+            size = sum(len(line) for _, line in zip(range(step), file, strict=False) if line.endswith(b"\n"))
+        os.truncate(self.metrics_file, size)

@@ -1,0 +1,93 @@
+"""From a prepared recipe to a finished run: checks, compiling, training, the report."""
+
+import collections
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshwright.files import staged_folder
+from meshwright.runtime.devices import Hardware, peak_flops
+from meshwright.runtime.host_memory import release_freed_memory
+from meshwright.terminal import duration, gibibytes, say, warn
+from meshwright.training.layout import Planner
+from meshwright.training.loop import Loop
+from meshwright.training.recipe import Recipe
+from meshwright.training.report import write_report
+from meshwright.training.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """Each sample has a `prompt`, and the model's text `before` and `after` training."""
+
+    run: Path
+    steps: int
+    loss: float
+    validation_loss_before: float | None
+    validation_loss: float | None
+    tokens_per_second: float
+    samples: list[dict[str, str]]
+    notes: list[str]
+
+
+def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bool) -> TrainResult:
+    """Starts, resumes or merely reports the run. The caller holds the folder's lock."""
+    # A run that never took a step has nothing to lose.
+    resuming = (
+        run.exists() and not overwrite and (run.checkpoints.latest() is not None or any(run.read_metrics()))
+    )
+    if resuming:
+        run.check_continues(recipe.config, recipe.origin())
+        if "after" in run.read_summary() and run.checkpoints.latest() == recipe.config.steps:
+            say("Finished", f"{run.path} has taken all its steps already")
+            write_report(run)
+            return _result(run)
+    planner = Planner(recipe.objective, recipe.config, hardware)
+    facts = recipe.facts | {"Devices": f"{hardware}; {planner.dtype}; {planner.attention} attention"}
+    for topic, text in facts.items():
+        say(topic, text)
+    for note in recipe.notes:
+        warn(note)
+
+    origin = recipe.origin()
+    peak = peak_flops(hardware, planner.dtype)
+    say("Compiling", "the training step")
+    start = time.perf_counter()
+    compiled = planner.compile()
+    release_freed_memory()
+    facts["Mesh"] = f"{compiled.layout}; {gibibytes(compiled.bytes_per_device)} a device"
+    say("Mesh", f"{facts['Mesh']} (compiled in {duration(time.perf_counter() - start)})")
+
+    if not resuming:
+        run.clear()
+    run.write(recipe.config, origin)
+    if not run.model_folder.exists():
+        with staged_folder(run.model_folder) as folder:
+            recipe.write_model_files(folder)
+    run.update_summary(facts=facts, notes=recipe.notes)
+    try:
+        Loop(recipe, compiled, run, peak).train()
+    finally:
+        write_report(run)
+    return _result(run)
+
+
+def _result(run: RunFolder) -> TrainResult:
+    summary = run.read_summary()
+    recent: Any = collections.deque(run.read_metrics(), maxlen=100)
+    speeds = sorted(each["tokens_per_second"] for each in recent)
+    before = {each["prompt"]: each["text"] for each in summary["before"]["samples"]}
+    return TrainResult(
+        run=run.path,
+        steps=recent[-1]["step"],
+        loss=recent[-1]["loss"],
+        validation_loss_before=summary["before"]["validation_loss"],
+        validation_loss=recent[-1].get("validation_loss"),
+        tokens_per_second=speeds[len(speeds) // 2],
+        samples=[
+            {"prompt": each["prompt"], "before": before.get(each["prompt"], ""), "after": each["text"]}
+            for each in summary["after"]["samples"]
+        ],
+        notes=summary["notes"],
+    )

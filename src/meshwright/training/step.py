@@ -1,0 +1,127 @@
+"""The compiled programs of a run: one training step, and one validation step."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from meshwright.layers.weights import Arrays, Weight, initialise
+from meshwright.runtime.sharding import Axis, Execution
+from meshwright.training.optimizer import Optimizer
+from meshwright.training.recipe import Objective
+
+
+class State(TypedDict):
+    """All that a checkpoint holds. With the seed's key, `step` fixes the dropout and the data position."""
+
+    weights: Arrays
+    optimizer: Arrays
+    step: jax.Array
+    key: jax.Array
+
+
+@dataclass(frozen=True)
+class Program:
+    """A batch is `num_micro_batches` of `micro_batch_size` examples, padded with blank ones."""
+
+    objective: Objective
+    optimizer: Optimizer
+    execution: Execution
+    micro_batch_size: int
+    num_micro_batches: int
+
+    def _abstract(self, weights: Mapping[str, Weight], dtype: Any) -> dict[str, Any]:
+        return {
+            name: jax.ShapeDtypeStruct(spec.shape, dtype, sharding=self.execution.sharding(*spec.axes))
+            for name, spec in weights.items()
+        }
+
+    def abstract_state(self) -> Any:
+        everywhere = self.execution.sharding()
+        return {
+            "weights": self._abstract(self.objective.trained, jnp.float32),
+            "optimizer": self._abstract(self.optimizer.state, jnp.float32),
+            "step": jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere),
+            "key": jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=everywhere),
+        }
+
+    def first_state(self, weights: Arrays, seed: int) -> State:
+        step, key = jax.device_put((np.int32(0), np.array([0, seed], np.uint32)), self.execution.sharding())
+        return State(
+            weights=weights,
+            optimizer=initialise(self.optimizer.state, self.execution.mesh, 0),
+            step=step,
+            key=key,
+        )
+
+    @property
+    def batch_sharding(self) -> NamedSharding:
+        return self.execution.sharding(
+            Axis("micro", self.num_micro_batches), Axis("batch", self.micro_batch_size)
+        )
+
+    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+        """`step(state, frozen, batch) -> (state, metrics)`, which takes over the old state's memory."""
+        state, shape = self.abstract_state(), (self.num_micro_batches, self.micro_batch_size)
+        batch = {
+            name: jax.ShapeDtypeStruct((*shape, *blank.shape[1:]), blank.dtype, sharding=self.batch_sharding)
+            for name, blank in self.objective.blank(0).items()
+        }
+        placement = (jax.tree.map(lambda leaf: leaf.sharding, state), self.execution.sharding())
+        step = jax.jit(self._step, donate_argnums=0, out_shardings=placement)
+        with self.execution.precision():
+            traced = step.trace(state, self._abstract(self.objective.frozen, self.execution.dtype), batch)
+        return traced.lower(lowering_platforms=(platform,) if platform else None)
+
+    def _step(self, state: State, frozen: Arrays, batch: Arrays) -> tuple[State, Arrays]:
+        # Every micro-batch is divided by the whole step's count, so each target has the same weight.
+        count = self.objective.count(batch)
+        scale = 1 / jnp.maximum(count, 1)
+        step_key = jax.random.fold_in(
+            jax.random.wrap_key_data(state["key"], impl="threefry2x32"), state["step"]
+        )
+
+        def loss(weights: Arrays, micro_batch: Arrays, index: Any) -> tuple[jax.Array, Arrays]:
+            key = jax.random.fold_in(step_key, index)
+            terms = self.objective.loss(weights | frozen, micro_batch, scale, key, self.execution)
+            return terms["loss"], terms
+
+        def differentiate(micro_batch: Arrays, index: Any) -> tuple[Arrays, Arrays]:
+            gradients, terms = jax.grad(loss, has_aux=True)(state["weights"], micro_batch, index)
+            specs = self.objective.trained
+            return {
+                name: self.execution.constrain(each, *specs[name].axes) for name, each in gradients.items()
+            }, terms
+
+        def accumulate(sums: Arrays, micro: tuple[Arrays, jax.Array]) -> tuple[Arrays, Arrays]:
+            gradients, terms = differentiate(*micro)
+            return jax.tree.map(jnp.add, sums, gradients), terms
+
+        if self.num_micro_batches == 1:
+            gradients, terms = differentiate({name: each[0] for name, each in batch.items()}, 0)
+        else:
+            zeros = jax.tree.map(jnp.zeros_like, state["weights"])
+            gradients, terms = jax.lax.scan(accumulate, zeros, (batch, jnp.arange(self.num_micro_batches)))
+            terms = jax.tree.map(jnp.sum, terms)
+        weights, moments, figures = self.optimizer.update(
+            state["weights"], state["optimizer"], gradients, state["step"]
+        )
+        new_state = State(weights=weights, optimizer=moments, step=state["step"] + 1, key=state["key"])
+        return new_state, terms | figures | {"trained_tokens": count}
+
+    @functools.cached_property
+    def validate(self) -> Any:
+        """`validate(weights, batch) -> (summed loss, count)`, for one micro-batch."""
+
+        def validate(weights: Arrays, batch: Arrays) -> tuple[jax.Array, jax.Array]:
+            micro_batch = {name: each[0] for name, each in batch.items()}
+            with self.execution.precision():
+                terms = self.objective.loss(weights, micro_batch, jnp.float32(1), None, self.execution)
+            return terms["loss"], self.objective.count(batch)
+
+        return jax.jit(validate)
