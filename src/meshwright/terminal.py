@@ -21,9 +21,7 @@ def printable(text: str) -> str:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(
-            printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None
-        )
+        console.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
 
 
 log = logging.getLogger("meshwright")
@@ -49,9 +47,7 @@ def progress(topic: str, total: float, *, announce: bool = False) -> Iterator[Ca
     """
     if console.is_terminal and log.isEnabledFor(logging.INFO):
         label = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
-        with Progress(
-            BarColumn(None), label, console=console, transient=not announce, refresh_per_second=2
-        ) as bar:
+        with Progress(BarColumn(None), label, console=console, transient=not announce, refresh_per_second=2) as bar:
             task = bar.add_task(topic, total=total)
             yield lambda done, text: bar.update(task, completed=done, description=text)
         return

@@ -13,9 +13,7 @@ from meshwright.cli.output import print_json, print_text
 def export(
     model: options.Model,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
-    format: Annotated[
-        str, Option(metavar="hf|peft", help="The whole model, or a LoRA run's adapters.")
-    ] = "hf",
+    format: Annotated[str, Option(metavar="hf|peft", help="The whole model, or a LoRA run's adapters.")] = "hf",
     dtype: Annotated[str, Option(metavar="TYPE", help="float32, bfloat16 or float16.")] = "float32",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export in DIR.")] = False,
     mesh: options.Mesh = None,

@@ -13,30 +13,20 @@ def finetune(
     model: options.Model,
     data: Annotated[
         list[str],
-        Argument(
-            metavar="DATA...", help="Text, JSONL, JSON, CSV or Parquet files, folders, or hub data sets."
-        ),
+        Argument(metavar="DATA...", help="Text, JSONL, JSON, CSV or Parquet files, folders, or hub data sets."),
     ],
     out: options.Out = None,
     steps: Annotated[int | None, Option(help="Optimiser steps to take.")] = None,
-    epochs: Annotated[
-        float | None, Option(help="Passes over the data. By default 3, or 1 over much data.")
-    ] = None,
+    epochs: Annotated[float | None, Option(help="Passes over the data. By default 3, or 1 over much data.")] = None,
     batch_size: Annotated[int | None, Option(help="Rows a step, over all devices. By default 8.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens a row. By default 512.")] = None,
-    lr: Annotated[
-        float | None, Option(help="Peak learning rate. By default 5e-5, or 2e-4 with LoRA.")
-    ] = None,
+    lr: Annotated[float | None, Option(help="Peak learning rate. By default 5e-5, or 2e-4 with LoRA.")] = None,
     lora: Annotated[
         int | None, Option(metavar="RANK", help="Train adapters of this rank, not the whole model.")
     ] = None,
-    weights: Annotated[
-        str | None, Option(metavar="W,W...", help="Mix the DATA in these proportions.")
-    ] = None,
+    weights: Annotated[str | None, Option(metavar="W,W...", help="Mix the DATA in these proportions.")] = None,
     seed: Annotated[int | None, Option(help="Fixes the order of the data, and dropout.")] = None,
-    checkpoint_every: Annotated[
-        int | None, Option(metavar="STEPS", help="By default, every ten minutes.")
-    ] = None,
+    checkpoint_every: Annotated[int | None, Option(metavar="STEPS", help="By default, every ten minutes.")] = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any key of the config. Repeatable.")
     ] = None,

@@ -19,12 +19,8 @@ def generate(
     top_p: Annotated[float, Option(help="Draw from the likeliest tokens that make up this share.")] = 1.0,
     seed: Annotated[int | None, Option(help="Makes the text repeatable.")] = None,
     logprobs: Annotated[bool, Option("--logprobs", help="Also give each token's log-probability.")] = False,
-    chat: Annotated[
-        bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")
-    ] = False,
-    dtype: Annotated[
-        str | None, Option(metavar="float32|bfloat16", help="By default, the faster here.")
-    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
+    dtype: Annotated[str | None, Option(metavar="float32|bfloat16", help="By default, the faster here.")] = None,
     mesh: options.Mesh = None,
     platform: options.Platform = None,
     cpu_devices: options.CpuDevices = None,
@@ -42,9 +38,7 @@ def generate(
         seed=seed,
     )
     if json:
-        print_json(
-            {key: value for key, value in dataclasses.asdict(result).items() if logprobs or key != "logprobs"}
-        )
+        print_json({key: value for key, value in dataclasses.asdict(result).items() if logprobs or key != "logprobs"})
         return
     print_text(("" if chat else prompt, "bold"), result.text)
     if logprobs:

@@ -18,9 +18,7 @@ from meshwright.errors import MeshwrightError
 from meshwright.runtime.host_memory import restart_with_huge_pages
 from meshwright.terminal import console, printable
 
-_COMMANDS: dict[str, Callable[..., None]] = {
-    each.__name__: each for each in (demo, finetune, train, generate, export)
-}
+_COMMANDS: dict[str, Callable[..., None]] = {each.__name__: each for each in (demo, finetune, train, generate, export)}
 
 app = typer.Typer(
     add_completion=False,

@@ -9,9 +9,7 @@ _EVERYWHERE = "Every command"
 
 Json = Annotated[
     bool,
-    Option(
-        "--json", help="Print one JSON value; all else goes to standard error.", rich_help_panel=_EVERYWHERE
-    ),
+    Option("--json", help="Print one JSON value; all else goes to standard error.", rich_help_panel=_EVERYWHERE),
 ]
 Debug = Annotated[bool, Option("--debug", help="Show a traceback on failure.", rich_help_panel=_EVERYWHERE)]
 Platform = Annotated[
@@ -30,11 +28,7 @@ Mesh = Annotated[
 ]
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a Hugging Face folder, or a run folder.")]
-Out = Annotated[
-    Path | None, Option(metavar="RUN", help="The run's folder. The same command again resumes it.")
-]
+Out = Annotated[Path | None, Option(metavar="RUN", help="The run's folder. The same command again resumes it.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Delete the run in --out, and start again.")]
-ShowBatch = Annotated[
-    bool, Option("--show-batch", help="Print a batch with its trained tokens marked, and stop.")
-]
+ShowBatch = Annotated[bool, Option("--show-batch", help="Print a batch with its trained tokens marked, and stop.")]
 ShowStep = Annotated[int, Option(metavar="STEP", help="The step whose batch --show-batch prints.")]

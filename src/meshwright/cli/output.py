@@ -37,9 +37,8 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
                 (sample["prompt"], "bold"),
                 sample[moment].rstrip(),
             )
-    print_text(
-        f"\nTrained {counted(result.steps, 'step')} at {result.tokens_per_second:,.0f} tokens/s; last loss {result.loss:.4f}."
-    )
+    speed = f"{result.tokens_per_second:,.0f} tokens/s"
+    print_text(f"\nTrained {counted(result.steps, 'step')} at {speed}; last loss {result.loss:.4f}.")
     if result.validation_loss is not None and result.validation_loss_before is not None:
         print_text(
             (
@@ -60,18 +59,11 @@ def print_batch(batch: dict[str, Any], as_json: bool) -> None:
     print_text(f"The batch of step {batch['step']}. The model is trained on what stands between ⟦ and ⟧.")
     for row in batch["rows"]:
         for number, spans in enumerate(row["examples"], 1):
-            padding = (
-                f", then {row['padding']} of padding"
-                if number == len(row["examples"]) and row["padding"]
-                else ""
-            )
+            padding = f", then {row['padding']} of padding" if number == len(row["examples"]) and row["padding"] else ""
             size = counted(sum(len(span["tokens"]) for span in spans), "token")
             print_text((f"\n{row['source']}, row {row['row']}, example {number}: {size}{padding}", "cyan"))
             print_text(
-                *(
-                    (f"⟦{span['text']}⟧", "green") if span["trained"] else (span["text"], "dim")
-                    for span in spans
-                )
+                *((f"⟦{span['text']}⟧", "green") if span["trained"] else (span["text"], "dim") for span in spans)
             )
     for note in batch["notes"]:
         print_text((f"\n{note}", "yellow"))

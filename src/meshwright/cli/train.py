@@ -14,9 +14,7 @@ from meshwright.errors import InputError
 def train(
     config: Annotated[
         str,
-        Argument(
-            metavar="CONFIG", help=f"A TOML, YAML or JSON file, or one of: {', '.join(preset_names())}."
-        ),
+        Argument(metavar="CONFIG", help=f"A TOML, YAML or JSON file, or one of: {', '.join(preset_names())}."),
     ],
     settings: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.path=corpus/ steps=100.")

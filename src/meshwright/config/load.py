@@ -32,9 +32,7 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
     path = Path(source).expanduser()
     if not path.is_file():
         if str(source).lower() not in preset_names():
-            raise InputError(
-                f"{source} is neither a config file nor a preset.", suggest(str(source), preset_names())
-            )
+            raise InputError(f"{source} is neither a config file nor a preset.", suggest(str(source), preset_names()))
         path = _PRESETS / f"{str(source).lower()}.toml"
     values = {key: value for key, value in _read(path).items() if key not in RECORD_KEYS}
     return build_config(values, overrides, f"The config {source}")
@@ -49,9 +47,7 @@ def finetune_config(
     """`flags` are `finetune`'s short names for settings. Those that are None were not given."""
     paths = [str(each) for each in ([data] if isinstance(data, str | Path) else data)]
     given = {_FLAG_KEYS.get(flag, flag): value for flag, value in flags.items() if value is not None}
-    return build_config(
-        {"model": {"path": str(model)}, "data": {"path": paths}}, {**given, **settings}, "The command"
-    )
+    return build_config({"model": {"path": str(model)}, "data": {"path": paths}}, {**given, **settings}, "The command")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -81,9 +77,7 @@ def _read(path: Path) -> dict[str, Any]:
             return values
         value = pending.pop()
         pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    raise InputError(
-        f"{path} holds more than {_MAX_VALUES:,} values.", "Name a folder in place of its files."
-    )
+    raise InputError(f"{path} holds more than {_MAX_VALUES:,} values.", "Name a folder in place of its files.")
 
 
 def parse_overrides(items: Iterable[str]) -> dict[str, Any]:
@@ -147,9 +141,7 @@ def _explain(error: Mapping[str, Any], place: str) -> InputError:
         return InputError(f"{place} lacks {key}.", f"Add it to the file, or pass {key}=VALUE.")
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "model_type":
-        problem = "should be a section of keys, such as " + next(
-            k for k in _keys(Config) if k.startswith(f"{key}.")
-        )
+        problem = "should be a section of keys, such as " + next(k for k in _keys(Config) if k.startswith(f"{key}."))
     if not isinstance(error["input"], dict):
         problem += f", not {str(error['input'])[:80]!r}"
     return InputError(f"{place}: {key} {problem}." if key else f"{place} {problem}.", "Correct that setting.")

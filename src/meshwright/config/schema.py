@@ -96,9 +96,7 @@ class OptimizerConfig(Section):
 class LoraConfig(Section):
     rank: Annotated[int, Field(ge=0, le=4096), _NUMBER] = 0
     alpha: Positive | None = None
-    targets: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(_split_commas)] = (
-        None
-    )
+    targets: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(_split_commas)] = None
 
 
 class SamplesConfig(Section):

@@ -90,9 +90,7 @@ def _key(source: Source, tokenizer: Tokenizer, seq_len: int, columns: Columns) -
             with path.open("rb") as file:
                 digest.update(f"{format_of(path)}".encode() + hashlib.file_digest(file, "sha256").digest())
         except OSError as error:
-            raise InputError(
-                f"Cannot read {path}: {error.strerror}.", "Check that it is yours to read."
-            ) from error
+            raise InputError(f"Cannot read {path}: {error.strerror}.", "Check that it is yours to read.") from error
     return digest.hexdigest()[:32]
 
 

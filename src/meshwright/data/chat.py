@@ -44,9 +44,7 @@ def read_messages(value: Any) -> list[Message]:
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise InputError("the messages are not a list of objects.", _SHAPE)
     if len(value) > MAX_MESSAGES:
-        raise InputError(
-            f"the chat has {len(value):,} messages, and the limit is {MAX_MESSAGES:,}.", "Split it."
-        )
+        raise InputError(f"the chat has {len(value):,} messages, and the limit is {MAX_MESSAGES:,}.", "Split it.")
     return [_read_message(each) for each in value]
 
 
@@ -119,7 +117,8 @@ class ChatTemplate:
 
     def with_replies(self, messages: Sequence[Message], first: int = 0, tools: Any = None) -> RenderedChat:
         """The chat's text, and the span of each reply from message `first` on, with its end-of-turn token."""
-        text, replies, num_shortened = self.render(messages, tools=tools), [], 0
+        text, num_shortened = self.render(messages, tools=tools), 0
+        replies: list[Span] = []
         for index, message in enumerate(messages):
             if index < first or message["role"] != "assistant":
                 continue
@@ -140,11 +139,7 @@ class ChatTemplate:
         """Where a reply starts, and a place from which the next end-of-turn token is its own."""
         content = messages[index]["content"].strip()
         before = self.render(messages[:index], prompt=True, tools=tools) if index else None
-        if (
-            before is not None
-            and text.startswith(before)
-            and before != self.render(messages[:index], tools=tools)
-        ):
+        if before is not None and text.startswith(before) and before != self.render(messages[:index], tools=tools):
             start = len(before)
             quotes_the_token = self.end_of_turn in content and content in text[start:]
             return start, text.index(content, start) + len(content) if quotes_the_token else start

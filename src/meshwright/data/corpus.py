@@ -26,9 +26,7 @@ class Corpus:
         seed: int,
     ) -> None:
         self.seq_len = seq_len
-        self.parts = [
-            tokenise(source, tokenizer, seq_len, config.columns) for source in [*training, *validation]
-        ]
+        self.parts = [tokenise(source, tokenizer, seq_len, config.columns) for source in [*training, *validation]]
         self._training, given = self.parts[: len(training)], self.parts[len(training) :]
         self._held = _hold_out(self._training, 0.0 if given else config.validation_fraction)
         sizes = [len(part.rows) - len(held) for part, held in zip(self._training, self._held, strict=True)]

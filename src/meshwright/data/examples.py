@@ -89,9 +89,7 @@ class ExampleReader:
             self._counts["empty"] += 1
         elif kind == "text":
             text = _as_text(fields["text"], "text")
-            yield from self._documents(
-                text[start : start + BLOCK_CHARS] for start in range(0, len(text), BLOCK_CHARS)
-            )
+            yield from self._documents(text[start : start + BLOCK_CHARS] for start in range(0, len(text), BLOCK_CHARS))
         elif kind == "messages":
             yield self._chat([], fields["messages"], fields.get("tools"))
         elif isinstance(fields["prompt"], list):
@@ -112,9 +110,7 @@ class ExampleReader:
             if kind is None or (kind in fields and value is None):
                 continue
             if fields.get(kind) is not None:
-                raise InputError(
-                    f"both {names[kind]!r} and {name!r} could be the {kind}.", "Remove or rename one."
-                )
+                raise InputError(f"both {names[kind]!r} and {name!r} could be the {kind}.", "Remove or rename one.")
             fields[kind], names[kind] = value, name
         return fields
 
@@ -123,9 +119,7 @@ class ExampleReader:
             try:
                 tools = json.loads(tools or "null")
             except (ValueError, RecursionError) as error:
-                raise InputError(
-                    "the tools are not JSON.", "Write them as a list of function schemas."
-                ) from error
+                raise InputError("the tools are not JSON.", "Write them as a list of function schemas.") from error
         if context and isinstance(turns, str):
             turns = [{"role": "assistant", "content": turns}]
         earlier = read_messages(context)
@@ -136,16 +130,12 @@ class ExampleReader:
 
 def _as_text(value: Any, name: str) -> str:
     if isinstance(value, dict | list | bytes):
-        raise InputError(
-            f"the {name} is a {type(value).__name__}, and should be text.", "Give each record one string."
-        )
+        raise InputError(f"the {name} is a {type(value).__name__}, and should be text.", "Give each record one string.")
     text = "" if value is None else str(value)
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(
-            f"the {name} holds half a character, {text[error.start]!a}.", "Delete that escape."
-        ) from error
+        raise InputError(f"the {name} holds half a character, {text[error.start]!a}.", "Delete that escape.") from error
     return text
 
 

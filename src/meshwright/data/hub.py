@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, utils
 
 from meshwright.errors import InputError, suggest
 
@@ -41,9 +41,7 @@ def _explained(repository: str, kind: str) -> Iterator[None]:
             f"Accept its terms at {page}, then run: hf auth login",
         ) from error
     except errors.RevisionNotFoundError as error:
-        raise InputError(
-            f"The {kind} {repository} has no such revision.", f"Look it up at {page}."
-        ) from error
+        raise InputError(f"The {kind} {repository} has no such revision.", f"Look it up at {page}.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(
             f"{repository} is neither a path on this machine nor a {kind} on the Hugging Face hub.",
@@ -59,7 +57,12 @@ def _explained(repository: str, kind: str) -> Iterator[None]:
 
 def download(repository: str, revision: str | None, patterns: Sequence[str], kind: str) -> Path:
     """The cache folder, named after its commit, that holds the matching files. Works offline once cached."""
-    with _explained(repository, kind):
+    # Bars are for weights and data. The few small files that every command checks need none.
+    is_large = kind == "dataset" or any(each.endswith(".safetensors") for each in patterns)
+    quiet = (
+        contextlib.nullcontext() if is_large or utils.are_progress_bars_disabled() else utils.disable_progress_bars()
+    )
+    with _explained(repository, kind), quiet:
         folder = huggingface_hub.snapshot_download(
             repository, repo_type=kind, revision=revision, allow_patterns=list(patterns)
         )
@@ -71,11 +74,7 @@ def download_training_split(name: HubId) -> list[Path]:
     folder = download(name.repository, name.revision, ["README.md"], "dataset")
     patterns = _listed_in_card(folder / "README.md", name)
     for choice in [patterns] if patterns else [["train*", "*/train*", "*[-_.]train*"], ["*"]]:
-        choice = (
-            [f"{glob.escape(name.inner)}/{each}" for each in choice]
-            if name.inner and not patterns
-            else choice
-        )
+        choice = [f"{glob.escape(name.inner)}/{each}" for each in choice] if name.inner and not patterns else choice
         download(name.repository, folder.name, choice, "dataset")
         files = [
             path
@@ -94,14 +93,11 @@ def _listed_in_card(card: Path, name: HubId) -> list[str]:
     subsets = {each["config_name"]: each for each in (metadata or {}).get("configs") or []}
     if not subsets:
         return []
-    defaults = [
-        key for key, each in subsets.items() if each.get("default") or key == "default" or len(subsets) == 1
-    ]
+    defaults = [key for key, each in subsets.items() if each.get("default") or key == "default" or len(subsets) == 1]
     wanted = name.inner or next(iter(defaults), "")
     if wanted not in subsets:
         raise InputError(
-            f"The data set {name.repository} has several subsets"
-            + (f", and none is {wanted!r}." if wanted else "."),
+            f"The data set {name.repository} has several subsets" + (f", and none is {wanted!r}." if wanted else "."),
             f"Name one as {name.repository}:SUBSET. {suggest(wanted, subsets)}",
         )
     files = subsets[wanted].get("data_files") or []

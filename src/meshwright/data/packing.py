@@ -60,16 +60,12 @@ def to_pieces(
         passages = [each for each in batch if isinstance(each, Passage)]
         encoded = {
             opening: iter(
-                tokenizer.encode_many(
-                    [each.text for each in passages if each.opens == opening], opening=opening
-                )
+                tokenizer.encode_many([each.text for each in passages if each.opens == opening], opening=opening)
             )
             for opening in (True, False)
         }
         marked = iter(
-            tokenizer.encode_marked(
-                [(each.text, each.replies) for each in batch if isinstance(each, Exchange)]
-            )
+            tokenizer.encode_marked([(each.text, each.replies) for each in batch if isinstance(each, Exchange)])
         )
         for example in batch:
             if isinstance(example, Exchange):
@@ -80,9 +76,7 @@ def to_pieces(
             if example.opens:
                 counts["examples"] += 1
                 held, ids = prefix[:0], tokenizer.with_prefix(ids)
-            held = np.concatenate(
-                [held, np.array(ids + [tokenizer.eos] * example.closes, np.uint32) | TRAINED]
-            )
+            held = np.concatenate([held, np.array(ids + [tokenizer.eos] * example.closes, np.uint32) | TRAINED])
             # A long document goes on in the next row, from the token that was this row's last target.
             while len(held) > width:
                 yield _started(held[:width])

@@ -99,16 +99,12 @@ def _table(lines: Iterator[str], path: Path, separators: str, columns: Collectio
     line = skipped + 1
     try:
         header = next(reader)
-        if repeated := [
-            name for name in header if name.strip().lower() in columns and header.count(name) > 1
-        ]:
+        if repeated := [name for name in header if name.strip().lower() in columns and header.count(name) > 1]:
             raise InputError(f"{path}, line {line}: two columns are named {repeated[0]!r}.", "Rename one.")
         line = skipped + reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(
-                    f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}.", fix
-                )
+                raise InputError(f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}.", fix)
             if cells != header and any(cell.strip() for cell in cells):
                 yield (
                     f"line {line}",
@@ -116,9 +112,7 @@ def _table(lines: Iterator[str], path: Path, separators: str, columns: Collectio
                 )
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line}: a quote is not closed where it should be ({error}).", fix
-        ) from error
+        raise InputError(f"{path}, line {line}: a quote is not closed where it should be ({error}).", fix) from error
 
 
 def _find_header(lines: list[str], separators: str, columns: Collection[str]) -> tuple[int, str]:
@@ -126,9 +120,7 @@ def _find_header(lines: list[str], separators: str, columns: Collection[str]) ->
 
     def merit(choice: tuple[int, str]) -> tuple[int, int, int, bool]:
         skipped, separator = choice
-        header = next(
-            csv.reader(lines[skipped : skipped + 1], delimiter=separator, skipinitialspace=True), []
-        )
+        header = next(csv.reader(lines[skipped : skipped + 1], delimiter=separator, skipinitialspace=True), [])
         num_known = len({cell.strip().lower() for cell in header} & set(columns))
         rows = csv.reader(io.StringIO("".join(lines[skipped:])), delimiter=separator) if num_known else ()
         return (
@@ -154,6 +146,4 @@ def _parquet(path: Path, columns: Collection[str]) -> Records:
             for number, row in enumerate(rows, 1):
                 yield f"row {number}", others | row
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(
-            f"{path} is not a whole Parquet file ({error}).", "Fetch or write it again."
-        ) from error
+        raise InputError(f"{path} is not a whole Parquet file ({error}).", "Fetch or write it again.") from error

@@ -1,7 +1,6 @@
 """Turns what the user named (a file, a folder, a pattern or a hub data set) into files, and opens them."""
 
 import contextlib
-import glob
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,19 +44,13 @@ def find_source(name: str) -> Source:
     if path.is_dir():
         return Source(name, str(path), _readable(name, list(_walk(path))))
     if path.exists():
-        raise InputError(
-            f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file first."
-        )
-    matches = tuple(
-        Path(each) for each in sorted(glob.glob(str(path), recursive=True)) if Path(each).is_file()
-    )
+        raise InputError(f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file first.")
+    matches = tuple(filter(Path.is_file, sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))))
     if matches:
         return Source(name, str(path), matches)
     dataset = hub_id(name)
     if dataset is None or "/" not in dataset.repository or format_of(path):
-        raise InputError(
-            f"There is no file or folder {name}.", "Check the path. A hub data set is named owner/name."
-        )
+        raise InputError(f"There is no file or folder {name}.", "Check the path. A hub data set is named owner/name.")
     return Source(name, name, _readable(name, download_training_split(dataset)))
 
 
@@ -96,9 +89,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
     except InputError:
         raise
     except Exception as error:  # Each decompressor has an error class of its own.
-        raise InputError(
-            f"Cannot read {path}: {error}.", "Check that the file is whole, and yours to read."
-        ) from error
+        raise InputError(f"Cannot read {path}: {error}.", "Check that the file is whole, and yours to read.") from error
 
 
 def check_text(text: str, path: Path, first_line: int) -> str:

@@ -25,9 +25,7 @@ def _as_ids(value: Any) -> list[int]:
 def stored_template(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    settings = read_optional_json(folder / "chat_template.json") | read_optional_json(
-        folder / "tokenizer_config.json"
-    )
+    settings = read_optional_json(folder / "chat_template.json") | read_optional_json(folder / "tokenizer_config.json")
     template = settings.get("chat_template")
     if isinstance(template, list):
         return next((each["template"] for each in template if each["name"] == "default"), None)
@@ -53,9 +51,7 @@ class Tokenizer:
         settings = read_optional_json(folder / "special_tokens_map.json") | read_optional_json(
             folder / "tokenizer_config.json"
         )
-        model, generation = (
-            read_optional_json(folder / name) for name in ("config.json", "generation_config.json")
-        )
+        model, generation = (read_optional_json(folder / name) for name in ("config.json", "generation_config.json"))
         self._special = {
             key: text
             for key, value in settings.items()
@@ -65,9 +61,7 @@ class Tokenizer:
         self._listed_stops = _as_ids(generation.get("eos_token_id")) + _as_ids(model.get("eos_token_id"))
         eos = self._find("eos_token", self._listed_stops)
         if eos is None:
-            raise InputError(
-                f"{folder} names no end-of-text token.", "Set eos_token in tokenizer_config.json."
-            )
+            raise InputError(f"{folder} names no end-of-text token.", "Set eos_token in tokenizer_config.json.")
         self.eos: int = eos
         self.bos = self._find("bos_token", _as_ids(model.get("bos_token_id")))
 
@@ -143,18 +137,12 @@ class Tokenizer:
         """On all cores, and without BOS. `opening` says whether these start their documents."""
         if not texts:
             return []
-        return [
-            each.ids for each in (self._backend if opening else self._continuing).encode_batch_fast(texts)
-        ]
+        return [each.ids for each in (self._backend if opening else self._continuing).encode_batch_fast(texts)]
 
-    def encode_marked(
-        self, texts: Sequence[tuple[str, Sequence[Span]]]
-    ) -> list[tuple[list[int], np.ndarray]]:
+    def encode_marked(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[tuple[list[int], np.ndarray]]:
         """For each text its ids, and which of them spell its spans, exactly."""
         results = []
-        for (text, spans), whole in zip(
-            texts, self._backend.encode_batch([text for text, _ in texts]), strict=True
-        ):
+        for (text, spans), whole in zip(texts, self._backend.encode_batch([text for text, _ in texts]), strict=True):
             ids, offsets = whole.ids, whole.offsets
             edges = [edge for span in spans for edge in span]
             cuts = [bisect.bisect_left(offsets, (edge, 0)) for edge in edges]
@@ -198,9 +186,7 @@ def _without_opening_space(part: Any) -> Any:
     if part.get("type") == "Prepend":
         return None
     if part.get("type") == "Metaspace":
-        return {key: value for key, value in part.items() if key != "add_prefix_space"} | {
-            "prepend_scheme": "never"
-        }
+        return {key: value for key, value in part.items() if key != "add_prefix_space"} | {"prepend_scheme": "never"}
     if part.get("type") == "ByteLevel":
         return part | {"add_prefix_space": False}
     return {key: _without_opening_space(value) for key, value in part.items()}

@@ -66,9 +66,7 @@ def exported_config(values: Mapping[str, Any], config: DecoderConfig, dtype: str
 def _activation(keys: Keys, key: str, default: str) -> Activation:
     name = keys.text(key, default)
     if name not in _ACTIVATIONS:
-        raise InputError(
-            f"{keys.place}: the activation {name!r} is not supported.", suggest(name, _ACTIVATIONS)
-        )
+        raise InputError(f"{keys.place}: the activation {name!r} is not supported.", suggest(name, _ACTIVATIONS))
     return _ACTIVATIONS[name]
 
 
@@ -80,9 +78,7 @@ def _head_dim(keys: Keys, hidden_size: int, num_heads: int) -> int:
 
 def _gpt(keys: Keys) -> DecoderConfig:
     is_gptj = keys.family == "gptj"
-    vocab, positions, width, depth, heads = (
-        (50400, 2048, 4096, 28, 16) if is_gptj else (50257, 1024, 768, 12, 12)
-    )
+    vocab, positions, width, depth, heads = (50400, 2048, 4096, 28, 16) if is_gptj else (50257, 1024, 768, 12, 12)
     width, heads = keys.count("n_embd", width), keys.count("n_head", heads)
     head_dim = _head_dim(keys, width, heads)
     keys.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
@@ -127,8 +123,7 @@ def _gpt_neox(keys: Keys) -> DecoderConfig:
         num_heads=heads,
         num_kv_heads=heads,
         head_dim=head_dim,
-        layers=(LayerKind(rotary=read_rotary(keys, head_dim, positions)),)
-        * keys.depth("num_hidden_layers", 44),
+        layers=(LayerKind(rotary=read_rotary(keys, head_dim, positions)),) * keys.depth("num_hidden_layers", 44),
         norm="layer",
         norm_epsilon=keys.number("layer_norm_eps", 1e-5),
         activation=_activation(keys, "hidden_act", "gelu"),
@@ -195,9 +190,7 @@ def _llama_like(keys: Keys) -> DecoderConfig:
         mlp_bias=keys.switch("mlp_bias", False),
         tied_head=keys.switch("tie_word_embeddings", is_gemma),
         embedding_scale=width**0.5 if is_gemma else 1.0,
-        attention_soft_cap=keys.optional_number("attn_logit_softcapping", 50.0)
-        if family == "gemma2"
-        else None,
+        attention_soft_cap=keys.optional_number("attn_logit_softcapping", 50.0) if family == "gemma2" else None,
         logit_soft_cap=keys.optional_number("final_logit_softcapping", 30.0 if family == "gemma2" else None)
         if is_gemma
         else None,
@@ -222,9 +215,7 @@ def _windows(keys: Keys, depth: int) -> list[int | None]:
     listed = keys.read("layer_types", None, list[str] | None)
     if listed is not None:
         if len(listed) != depth or not set(listed) <= set(_LAYER_TYPES):
-            raise keys.error(
-                f"layer_types should list one of {' and '.join(_LAYER_TYPES)} for each of {depth} layers"
-            )
+            raise keys.error(f"layer_types should list one of {' and '.join(_LAYER_TYPES)} for each of {depth} layers")
         sliding = [kind == "sliding_attention" for kind in listed]
     return [window if each else None for each in sliding]
 

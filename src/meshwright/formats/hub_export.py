@@ -20,9 +20,7 @@ _FILE_BYTES = 2 * 10**9
 _METADATA = {"format": "pt"}
 
 
-def write_description(
-    folder: Path, config: Mapping[str, Any], tokenizer_folder: Path, tokenizer: Tokenizer
-) -> None:
+def write_description(folder: Path, config: Mapping[str, Any], tokenizer_folder: Path, tokenizer: Tokenizer) -> None:
     """All but the weights: the config, the tokenizer with its chat template, and the tokens that stop it."""
     for name in TOKENIZER_FILES:
         if (tokenizer_folder / name).exists() and name != "chat_template.json":
@@ -50,9 +48,7 @@ def _storable(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
     with np.errstate(over="ignore"):
         result = np.ascontiguousarray(array, dtype)
     if not np.isfinite(result).all():
-        raise InputError(
-            f"{name} has values that are not finite in {np.dtype(dtype)}.", "Export with --dtype float32."
-        )
+        raise InputError(f"{name} has values that are not finite in {np.dtype(dtype)}.", "Export with --dtype float32.")
     return result
 
 

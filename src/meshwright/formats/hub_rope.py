@@ -20,9 +20,7 @@ def _parameters(keys: Keys, layer_type: str) -> dict[str, Any]:
     defaults: dict[str, Any] = {"rope_type": "default", "rope_theta": 10_000.0}
     if keys.family == "gpt_neox":
         old["rope_theta"] = keys.optional_number("rotary_emb_base") or old["rope_theta"]
-        old["partial_rotary_factor"] = keys.optional_number(
-            "rotary_pct", keys.optional_number("partial_rotary_factor")
-        )
+        old["partial_rotary_factor"] = keys.optional_number("rotary_pct", keys.optional_number("partial_rotary_factor"))
         defaults["partial_rotary_factor"] = 0.25
     else:
         keys.require(partial_rotary_factor=1.0)
@@ -68,22 +66,16 @@ def read_rotary(keys: Keys, head_dim: int, max_positions: int, layer_type: str =
         if slow >= fast:
             raise rope.error(f"the slow bound {slow} should be below the fast bound {fast}")
         scaling: Any = kind
-        rotary = Rotary(
-            rotary.width, rotary.base, False, scaling, factor, original_length, slow, fast, amplitude
-        )
+        rotary = Rotary(rotary.width, rotary.base, False, scaling, factor, original_length, slow, fast, amplitude)
     elif kind != "default":
-        raise rope.error(
-            f"the rope type {kind!r} is not supported (default, linear, dynamic, llama3 and yarn are)"
-        )
+        raise rope.error(f"the rope type {kind!r} is not supported (default, linear, dynamic, llama3 and yarn are)")
     rope.refuse_unread()
     return rotary
 
 
 def spell_both_ways(keys: Keys) -> dict[str, Any]:
     full = _parameters(keys, "full_attention")
-    scaling = {
-        key: value for key, value in full.items() if key not in ("rope_theta", "partial_rotary_factor")
-    }
+    scaling = {key: value for key, value in full.items() if key not in ("rope_theta", "partial_rotary_factor")}
     result = {
         "rope_parameters": full,
         "rope_theta": full["rope_theta"],

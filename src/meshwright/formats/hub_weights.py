@@ -70,9 +70,7 @@ class HubWeights:
             )
         for name, stored in unused.items():
             if not _NOT_WEIGHTS.fullmatch(name):
-                raise InputError(
-                    f"{stored.file} holds {stored.name}, for which the config has no place.", _MISMATCH
-                )
+                raise InputError(f"{stored.file} holds {stored.name}, for which the config has no place.", _MISMATCH)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -102,9 +100,7 @@ class HubWeights:
 
     def _read_into(self, target: np.ndarray, name: str, spans: Sequence[range]) -> None:
         tensor, stored = self._parts[name]
-        index = [
-            slice(span.start, min(span.stop, size)) for span, size in zip(spans, tensor.shape, strict=True)
-        ]
+        index = [slice(span.start, min(span.stop, size)) for span, size in zip(spans, tensor.shape, strict=True)]
         if any(part.start >= part.stop for part in index):
             return  # Nothing here but the vocabulary's padding.
         place, num_parts, last = tensor.parts.index(name), len(tensor.parts), index[-1]
@@ -123,10 +119,7 @@ def _headers(path: Path) -> list[_Stored]:
     try:
         with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return [
-                _Stored(path, name, tuple(each.get_shape()), each.get_dtype())
-                for name, each in slices.items()
-            ]
+            return [_Stored(path, name, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()]
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is not a whole safetensors file ({error}).",

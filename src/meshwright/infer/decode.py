@@ -31,9 +31,7 @@ def score(model: Decoder, tokens: Sequence[int], execution: Execution) -> np.nda
     # Padding to a power of two bounds the number of compiles, and no earlier token can see it.
     padded = np.zeros((1, max(16, 1 << (len(tokens) - 1).bit_length())), np.int32)
     padded[0, : len(tokens)] = tokens
-    return jax.device_get(_score(model, jax.device_put(padded, execution.sharding()), execution))[
-        : len(tokens)
-    ]
+    return jax.device_get(_score(model, jax.device_put(padded, execution.sharding()), execution))[: len(tokens)]
 
 
 @functools.partial(jax.jit, static_argnames="execution", donate_argnames="caches")
@@ -77,9 +75,7 @@ def continue_text(
     while len(tokens) < len(prompt) + max_tokens:
         stop = num_fed + (_PREFILL_TOKENS if len(tokens) - num_fed >= _PREFILL_TOKENS else 1)
         inputs = (np.array([tokens[num_fed:stop]], np.int32), np.arange(num_fed, stop, dtype=np.int32)[None])
-        next_logprobs, caches = _advance(
-            model, *jax.device_put(inputs, execution.sharding()), caches, execution
-        )
+        next_logprobs, caches = _advance(model, *jax.device_put(inputs, execution.sharding()), caches, execution)
         num_fed = stop
         if num_fed == len(tokens):
             logprobs = jax.device_get(next_logprobs)

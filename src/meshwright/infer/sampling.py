@@ -18,9 +18,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.temperature) and self.temperature >= 0):
-            raise InputError(
-                f"The temperature is {self.temperature}.", "Give 0 for the likeliest text, or more."
-            )
+            raise InputError(f"The temperature is {self.temperature}.", "Give 0 for the likeliest text, or more.")
         if self.top_k < 0:
             raise InputError(f"top-k is {self.top_k}.", "Give a number of tokens, or 0 for all.")
         if not 0 < self.top_p <= 1:
@@ -30,11 +28,7 @@ class Sampling:
         if self.temperature == 0:
             return int(logprobs.argmax())
         filtered = self.top_k or self.top_p < 1
-        ids = (
-            np.argsort(-logprobs, kind="stable")[: self.top_k or None]
-            if filtered
-            else np.arange(len(logprobs))
-        )
+        ids = np.argsort(-logprobs, kind="stable")[: self.top_k or None] if filtered else np.arange(len(logprobs))
         with np.errstate(over="ignore"):
             totals = np.exp((logprobs[ids].astype(np.float64) - logprobs.max()) / self.temperature).cumsum()
         totals = totals[: np.searchsorted(totals, self.top_p * totals[-1]) + 1]

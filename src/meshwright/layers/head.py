@@ -28,19 +28,15 @@ class Head:
     soft_cap: float | None = static()
 
     @jax.named_scope("logits")
-    def logits(
-        self, hidden: Float[Array, "batch seq embed"], execution: Execution
-    ) -> Float[Array, "batch seq vocab"]:
+    def logits(self, hidden: Float[Array, "batch seq embed"], execution: Execution) -> Float[Array, "batch seq vocab"]:
         rows = hidden.reshape(-1, hidden.shape[-1])
-        logits = jnp.einsum(
-            "te,ve->tv", rows, self.weight.astype(rows.dtype), preferred_element_type=jnp.float32
-        )
+        logits = jnp.einsum("te,ve->tv", rows, self.weight.astype(rows.dtype), preferred_element_type=jnp.float32)
         logits = execution.constrain(logits, "batch", "vocab")
         if self.bias is not None:
             logits += self.bias.astype(jnp.float32)[None]
         logits = soft_cap(logits, self.soft_cap)
         if self.vocab_size < logits.shape[-1]:
-            logits = jnp.where(jnp.arange(logits.shape[-1])[None] < self.vocab_size, logits, HIDDEN_SCORE)
+            logits += jnp.where(jnp.arange(logits.shape[-1])[None] < self.vocab_size, 0.0, HIDDEN_SCORE)
         return logits.reshape(*hidden.shape[:2], -1)
 
     @jax.named_scope("cross_entropy")

@@ -33,9 +33,7 @@ class Linear:
             lora_scale=alpha / rank,
         )
 
-    def __call__(
-        self, x: Float[Array, "batch seq inputs"], execution: Execution
-    ) -> Float[Array, "batch seq outputs"]:
+    def __call__(self, x: Float[Array, "batch seq inputs"], execution: Execution) -> Float[Array, "batch seq outputs"]:
         y = _project(x, self.weight)
         if self.lora_a is not None and self.lora_b is not None:
             low = _project(x, self.lora_a)

@@ -52,9 +52,7 @@ class Rotary:
         radians = positions.astype(jnp.float32)[:, :, None, None] * self.frequencies()[None, None, None]
         return jnp.cos(radians) * self.amplitude, jnp.sin(radians) * self.amplitude
 
-    def __call__(
-        self, x: Float[Array, "batch seq heads dim"], angles: Angles
-    ) -> Float[Array, "batch seq heads dim"]:
+    def __call__(self, x: Float[Array, "batch seq heads dim"], angles: Angles) -> Float[Array, "batch seq heads dim"]:
         cos, sin = angles
         turning, still = jnp.split(x, [self.width], axis=-1)
         pair_axis = -1 if self.interleaved else -2

@@ -19,6 +19,7 @@ from meshwright.layers.attention.plain import attend_where
 from meshwright.layers.head import Head
 from meshwright.layers.linear import Linear
 from meshwright.layers.norm import Norm
+from meshwright.layers.ordering import finish_gradients_first
 from meshwright.layers.rotary import Angles, Rotary
 from meshwright.layers.weights import module, stack, static, weight
 from meshwright.models.decoder_config import DecoderConfig, LayerKind
@@ -59,8 +60,14 @@ class Context:
         """`Block.__call__` with rematerialisation, traced once for all layers of a kind."""
         if kind not in self._calls:
             policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[self.execution.remat])
-            call = functools.partial(Block.__call__, kind=kind, context=self)
-            self._calls[kind] = jax.jit(jax.checkpoint(call, policy=policy))
+            recomputing = jax.checkpoint(functools.partial(Block.__call__, kind=kind, context=self), policy=policy)
+
+            def call(block: Block, x: Hidden, cache: Cache | None, key: PRNGKeyArray | None) -> Any:
+                if self.execution.platform == "cpu" and self.execution.mesh.size == 1:
+                    x, block = finish_gradients_first(x, block)
+                return recomputing(block, x, cache, key)
+
+            self._calls[kind] = jax.jit(call)
         return self._calls[kind]
 
 
@@ -196,9 +203,7 @@ class Decoder:
         def adapt(path: Any, part: Any) -> Any:
             return part.with_adapter(rank, alpha) if path[-1].name in adapted else part
 
-        block = jax.tree.map_with_path(
-            adapt, Block.blueprint(config), is_leaf=lambda x: isinstance(x, Linear)
-        )
+        block = jax.tree.map_with_path(adapt, Block.blueprint(config), is_leaf=lambda x: isinstance(x, Linear))
         embed, vocab = Axis("embed", config.hidden_size), Axis("vocab", config.padded_vocab_size)
         table = weight(vocab, embed, std=config.init_std)
         positions = weight(Axis("positions", config.max_positions), embed, std=config.init_std)
@@ -234,16 +239,12 @@ class Decoder:
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         if segments is None:
             segments = jnp.zeros_like(tokens)
-        angles = {
-            kind.rotary: kind.rotary.angles(positions) for kind in dict.fromkeys(config.layers) if kind.rotary
-        }
+        angles = {kind.rotary: kind.rotary.angles(positions) for kind in dict.fromkeys(config.layers) if kind.rotary}
         context = Context(config, execution, positions, segments, angles, dropout)
         x = execution.constrain(self.embedding, "vocab", "gathered")[tokens].astype(execution.dtype)
         x = execution.constrain(x, "batch", "seq", "embed") * config.embedding_scale
         if self.position_embedding is not None:
-            x += execution.constrain(self.position_embedding, "positions", "gathered")[positions].astype(
-                x.dtype
-            )
+            x += execution.constrain(self.position_embedding, "positions", "gathered")[positions].astype(x.dtype)
         keys = jax.random.split(key, config.num_layers) if dropout and key is not None else None
         if isinstance(self.blocks, Block) and caches is None:
             return self.final_norm(_scan(x, (self.blocks, keys), context)), None
@@ -258,7 +259,7 @@ class Decoder:
 
 def _unstack(stacked: Any) -> list[Any]:
     leaves, structure = jax.tree.flatten(stacked)
-    return [structure.unflatten(arrays) for arrays in zip(*map(jnp.unstack, leaves), strict=True)]
+    return [jax.tree.unflatten(structure, arrays) for arrays in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 def _scan(x: Hidden, stacked: Any, context: Context) -> Hidden:

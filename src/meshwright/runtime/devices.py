@@ -44,19 +44,13 @@ class Hardware:
     @property
     def generation(self) -> float:
         """A TPU's version, or an NVIDIA GPU's compute capability."""
-        text = (
-            self.kind if self.platform == "tpu" else str(getattr(self.devices[0], "compute_capability", ""))
-        )
+        text = self.kind if self.platform == "tpu" else str(getattr(self.devices[0], "compute_capability", ""))
         match = re.search(r"\d+(\.\d+)?" if self.platform == "tpu" else r"^\d+\.\d+", text)
         return float(match[0]) if match else 0.0
 
     @property
     def fastest_dtype(self) -> str:
-        return (
-            "bfloat16"
-            if self.platform == "tpu" or (self.platform == "gpu" and self.generation >= 8)
-            else "float32"
-        )
+        return "bfloat16" if self.platform == "tpu" or (self.platform == "gpu" and self.generation >= 8) else "float32"
 
     def __str__(self) -> str:
         kind = "CPU" if self.platform == "cpu" else self.kind
@@ -71,9 +65,7 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -
         raise InputError(f"There is no platform {platform!r}.", suggest(str(platform), ["cpu", *_EXTRAS]))
     if cpu_devices is not None:
         if platform not in (None, "cpu") or not 1 <= cpu_devices <= 1024:
-            raise InputError(
-                "--cpu-devices simulates 1 to 1,024 devices on the CPU.", "Use it without --platform."
-            )
+            raise InputError("--cpu-devices simulates 1 to 1,024 devices on the CPU.", "Use it without --platform.")
         platform = "cpu"
         with contextlib.suppress(RuntimeError):  # JAX has started already; the count is checked below.
             jax.config.update("jax_num_cpu_devices", cpu_devices)
@@ -91,7 +83,7 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -
     if (
         found == "cpu"
         and platform is None
-        and not jax.config.jax_platforms
+        and not jax.config.values["jax_platforms"]
         and (unused := _attached_accelerator())
     ):
         raise MeshwrightError(
@@ -142,7 +134,7 @@ def _host_bytes() -> int:
 
 
 def _use_compile_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
 
 

@@ -17,9 +17,7 @@ def restart_with_huge_pages() -> None:
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     if platform.libc_ver()[0] == "glibc" and _HUGE_PAGES not in tunables:
         setting = ":".join(filter(None, [tunables, f"{_HUGE_PAGES}=1"]))
-        os.execve(
-            sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": setting}
-        )
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": setting})
 
 
 def release_freed_memory() -> None:

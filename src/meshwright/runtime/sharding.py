@@ -86,7 +86,6 @@ class Execution:
         if self.mesh.size == 1:
             return array
         sized = [
-            Axis(axis, size) if isinstance(axis, str) else axis
-            for axis, size in zip(axes, array.shape, strict=True)
+            Axis(axis, size) if isinstance(axis, str) else axis for axis, size in zip(axes, array.shape, strict=True)
         ]
         return jax.lax.with_sharding_constraint(array, self.sharding(*sized))

@@ -65,9 +65,7 @@ class Checkpoints:
 
         path = self._folder.absolute() / str(step)
         placements = jax.tree.map(
-            lambda leaf: ocp.ArrayRestoreArgs(
-                sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype
-            ),
+            lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype),
             wanted,
         )
         try:

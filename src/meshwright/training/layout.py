@@ -60,9 +60,7 @@ class Planner:
         meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices)
         layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
         self._estimates = {layout: self._estimate_bytes(layout) for layout in layouts}
-        self.candidates = [
-            layout for layout in layouts if self._estimates[layout] <= hardware.bytes_per_device
-        ]
+        self.candidates = [layout for layout in layouts if self._estimates[layout] <= hardware.bytes_per_device]
         if not self.candidates:
             raise self._does_not_fit(min(self._estimates.values()))
 
@@ -73,8 +71,7 @@ class Planner:
         else:
             most = max(1, _ENOUGH_TOKENS[self._hardware.platform] // self._objective.tokens_per_example)
             sizes = {
-                math.ceil(rows_needed / math.ceil(rows_needed / rows))
-                for rows in range(1, min(most, rows_needed) + 1)
+                math.ceil(rows_needed / math.ceil(rows_needed / rows)) for rows in range(1, min(most, rows_needed) + 1)
             }
         return [
             Layout(mesh, rows * mesh.batch_shards, math.ceil(rows_needed / rows), remat)
@@ -99,9 +96,7 @@ class Planner:
         copies = 2 if layout.num_micro_batches == 1 else 3  # The weight, its gradient and the accumulator.
         state = 4 * (copies * size(objective.trained) + size(self._optimizer.state))
         rows = layout.micro_batch_size // layout.mesh.batch_shards
-        activations = objective.activation_bytes(
-            rows, layout.mesh, layout.remat, self.dtype, self._hardware.platform
-        )
+        activations = objective.activation_bytes(rows, layout.mesh, layout.remat, self.dtype, self._hardware.platform)
         return state + jnp.dtype(self.dtype).itemsize * size(objective.frozen) + activations
 
     def _does_not_fit(self, num_bytes: int) -> InputError:
@@ -114,12 +109,8 @@ class Planner:
 
     def program(self, layout: Layout) -> Program:
         mesh = build_mesh(layout.mesh, self._hardware.devices)
-        execution = Execution(
-            mesh, jnp.dtype(self.dtype), self._hardware.platform, self.attention, layout.remat
-        )
-        return Program(
-            self._objective, self._optimizer, execution, layout.micro_batch_size, layout.num_micro_batches
-        )
+        execution = Execution(mesh, jnp.dtype(self.dtype), self._hardware.platform, self.attention, layout.remat)
+        return Program(self._objective, self._optimizer, execution, layout.micro_batch_size, layout.num_micro_batches)
 
     def compile(self) -> CompiledStep:
         candidates, needed = self.candidates, self._hardware.bytes_per_device
@@ -138,14 +129,13 @@ class Planner:
                 if needed <= self._hardware.bytes_per_device:
                     return CompiledStep(layout, program, executable, needed)
             warn(f"{layout} does not fit in memory; trying a leaner layout.")
-            candidates = [
-                each for each in candidates if self._estimates[each] < 0.97 * self._estimates[layout]
-            ]
+            candidates = [each for each in candidates if self._estimates[each] < 0.97 * self._estimates[layout]]
         raise self._does_not_fit(max(needed, int(1.01 * self._hardware.bytes_per_device)))
 
 
 def _compiler_options(platform: str) -> dict[str, Any]:
-    return {}
+    # By default the CPU orders work for concurrency, which holds a quarter more scratch memory at no gain.
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if platform == "cpu" else {}
 
 
 def _bytes_needed(executable: Any) -> int:

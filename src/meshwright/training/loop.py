@@ -67,9 +67,7 @@ class Loop:
             )
         self._run.update_summary(after={"samples": self._samples()})
 
-    def _take_steps(
-        self, log: MetricsLog, stop: threading.Event, update: Callable[[float, str], None]
-    ) -> None:
+    def _take_steps(self, log: MetricsLog, stop: threading.Event, update: Callable[[float, str], None]) -> None:
         config = self._config
         self._clock = saved_at = time.perf_counter()
         pending: Arrays | None = None
@@ -83,9 +81,7 @@ class Loop:
             if "validation_loss" in figures:
                 say("Held out", f"loss {figures['validation_loss']:.4f} at step {self.done:,}")
 
-        for step, batch in enumerate(
-            prefetched(self._batch, range(self.done, self._num_steps)), self.done + 1
-        ):
+        for step, batch in enumerate(prefetched(self._batch, range(self.done, self._num_steps)), self.done + 1):
             self._state, metrics = self._step(self._state, self._frozen, batch)
             # A step's figures are read once the next is queued, so the devices never wait for the host.
             if pending is not None:
@@ -95,11 +91,7 @@ class Loop:
             last, stopping = step == self._num_steps, stop.is_set()
             validate = last or bool(config.validate_every and step % config.validate_every == 0)
             overdue = time.perf_counter() - saved_at > _CHECKPOINT_INTERVAL_S
-            save = (
-                last
-                or stopping
-                or (step % config.checkpoint_every == 0 if config.checkpoint_every else overdue)
-            )
+            save = last or stopping or (step % config.checkpoint_every == 0 if config.checkpoint_every else overdue)
             if save or (validate and self._recipe.num_validation_examples):
                 record(pending, validate)
                 if save:
@@ -150,14 +142,16 @@ class Loop:
         raise MeshwrightError(
             f"{finding} at step {self.done}, whose batch is {self._recipe.describe(self._positions(self.done - 1))}. "
             + (f"The checkpoint of step {kept} is kept." if kept else "No checkpoint had been written."),
-            f"Start a new run with a lower --lr. To see the batch, add --show-batch --show-step {self.done} to this command.",
+            f"Start a new run with a lower --lr. "
+            f"To see the batch, add --show-batch --show-step {self.done} to this command.",
         )
 
     def _status(self, figures: dict[str, Any]) -> str:
         seconds = statistics.median(self._recent_s)
         objective, rate = self._recipe.objective, self._batch_size / seconds
         return (
-            f"{self.done:,}/{self._num_steps:,}  loss {figures['loss']:.4f}  {rate * objective.tokens_per_example:,.0f} tok/s  "
+            f"{self.done:,}/{self._num_steps:,}  loss {figures['loss']:.4f}  "
+            f"{rate * objective.tokens_per_example:,.0f} tok/s  "
             f"{rate * objective.flops_per_example / self._peak_flops:.0%} of peak  "
             f"{duration(seconds * (self._num_steps - self.done))} left"
         )
@@ -174,9 +168,7 @@ class Loop:
         weights = self._state["weights"] | self._frozen
 
         def batch(start: int) -> Arrays:
-            return place(
-                self._recipe.validation_batch, range(start, min(start + size, total)), self._program, 1
-            )
+            return place(self._recipe.validation_batch, range(start, min(start + size, total)), self._program, 1)
 
         sums = jax.device_get(
             [self._program.validate(weights, each) for each in prefetched(batch, range(0, total, size))]
@@ -208,9 +200,7 @@ def _stop_requests() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM asks for a checkpoint and a clean stop; a second acts as usual."""
     requested = threading.Event()
     in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {
-        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread
-    }
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
 
     def restore() -> None:
         for number, handler in previous.items():

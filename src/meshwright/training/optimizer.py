@@ -36,9 +36,7 @@ class Optimizer:
         blank = jax.eval_shape(self._scaling.init, jax.ShapeDtypeStruct(shape, jnp.float32))
         return {
             field: Weight(
-                spec.axes
-                if moment.shape == shape
-                else (*layers, *(Axis("mean", size) for size in moment.shape))
+                spec.axes if moment.shape == shape else (*layers, *(Axis("mean", size) for size in moment.shape))
             )
             for field, moment in blank._asdict().items()
             if field != "count"
@@ -48,14 +46,11 @@ class Optimizer:
         """For the step after `step` finished ones. Warm-up starts above zero, so that no step is wasted."""
         config, done = self._config, step.astype(jnp.float32)
         assert config.lr is not None and config.warmup_steps is not None
-        progress = jnp.clip(
-            (done - config.warmup_steps) / max(1, self._num_steps - 1 - config.warmup_steps), 0, 1
-        )
-        left = {"cosine": (1 + jnp.cos(jnp.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}[
-            config.schedule
-        ]
+        progress = jnp.clip((done - config.warmup_steps) / max(1, self._num_steps - 1 - config.warmup_steps), 0, 1)
+        left = (1 + jnp.cos(jnp.pi * progress)) / 2 if config.schedule == "cosine" else 1 - progress
+        floor = 1.0 if config.schedule == "constant" else config.final_lr_ratio
         warm = jnp.minimum(1, (done + 1) / max(1, config.warmup_steps))
-        return config.lr * warm * (config.final_lr_ratio + (1 - config.final_lr_ratio) * left)
+        return config.lr * warm * (floor + (1 - floor) * left)
 
     @jax.named_scope("optimizer")
     def update(
@@ -63,19 +58,13 @@ class Optimizer:
     ) -> tuple[Arrays, Arrays, Arrays]:
         """The new weights, the new state, and figures to log."""
         norm = jnp.sqrt(sum(jnp.square(each.astype(jnp.float32)).sum() for each in gradients.values()))
-        clip = (
-            jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6))
-            if self._config.clip_norm
-            else jnp.float32(1)
-        )
+        clip = jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6)) if self._config.clip_norm else jnp.float32(1)
         rate = self.learning_rate(step)
         update_one = jax.jit(self._update_one, static_argnums=0)  # Traced once for each shape.
         new_weights, new_state = {}, {}
         for name, spec in self._weights.items():
             moments = {field: state[f"{field}.{name}"] for field in self._fields}
-            new_weights[name], moments = update_one(
-                spec, weights[name], gradients[name], moments, step, rate, clip
-            )
+            new_weights[name], moments = update_one(spec, weights[name], gradients[name], moments, step, rate, clip)
             new_state.update({f"{field}.{name}": moment for field, moment in moments.items()})
         return new_weights, new_state, {"grad_norm": norm, "learning_rate": rate}
 

@@ -37,13 +37,9 @@ class Objective(Protocol):
     ) -> dict[str, jax.Array]:
         """`loss` and its parts, each summed over targets and times `scale`. Validation passes no key."""
 
-    def attention_kernel(
-        self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None
-    ) -> AttentionKernel: ...
+    def attention_kernel(self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None) -> AttentionKernel: ...
 
-    def activation_bytes(
-        self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str
-    ) -> int:
+    def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         """An estimate for a device that holds `num_examples`."""
 
 
@@ -55,10 +51,12 @@ class Sample:
 
 class Recipe(Protocol):
     config: Config  # With every choice made.
-    objective: Objective
     num_validation_examples: int
     facts: dict[str, str]  # What to tell people about the model and the data.
     notes: list[str]
+
+    @property
+    def objective(self) -> Objective: ...
 
     def origin(self) -> dict[str, str]:
         """Fingerprints of what the run starts from. This is where weights are downloaded and checked."""

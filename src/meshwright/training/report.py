@@ -55,9 +55,7 @@ class _Scale:
 
 def _thinned(points: Sequence[tuple[float, float]]) -> np.ndarray:
     """A long run is drawn as means over neighbouring steps."""
-    return np.array(
-        [part.mean(0) for part in np.array_split(np.array(points), min(len(points), _MAX_POINTS))]
-    )
+    return np.array([part.mean(0) for part in np.array_split(np.array(points), min(len(points), _MAX_POINTS))])
 
 
 def _chart(title: str, lines: dict[str, np.ndarray], last_step: int) -> dict[str, Any]:
@@ -65,8 +63,7 @@ def _chart(title: str, lines: dict[str, np.ndarray], last_step: int) -> dict[str
     x = _Scale.covering(0, last_step, _LEFT, _RIGHT, finest=1)
     y = _Scale.covering(values.min() if title == "Loss" else 0, values.max(), _BOTTOM, _TOP)
     drawn = [
-        {"label": label, "points": [(x(step), y(value)) for step, value in points]}
-        for label, points in lines.items()
+        {"label": label, "points": [(x(step), y(value)) for step, value in points]} for label, points in lines.items()
     ]
     return {"title": title, "lines": drawn, "x": x.labels(), "y": y.labels()}
 

@@ -69,9 +69,7 @@ class RunFolder:
         return build_config(values, {}, str(self.config_file)), origin
 
     def write(self, config: Config, origin: Mapping[str, Any]) -> None:
-        write_json(
-            self.config_file, {"format_version": FORMAT_VERSION, **config.model_dump(), "origin": origin}
-        )
+        write_json(self.config_file, {"format_version": FORMAT_VERSION, **config.model_dump(), "origin": origin})
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -113,9 +111,7 @@ class RunFolder:
             if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(_FREE_KEYS))
         ]
         if before["data.seq_len"] == now["data.seq_len"]:
-            changes = [
-                f"the {key} has changed" for key in origin if origin[key] != stored_origin.get(key)
-            ] + changes
+            changes = [f"the {key} has changed" for key in origin if origin[key] != stored_origin.get(key)] + changes
         if changes:
             raise InputError(
                 f"{self.path} holds a run of another config: {'; '.join(changes[:6])}.",

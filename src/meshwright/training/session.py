@@ -34,9 +34,7 @@ class TrainResult:
 def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bool) -> TrainResult:
     """Starts, resumes or merely reports the run. The caller holds the folder's lock."""
     # A run that never took a step has nothing to lose.
-    resuming = (
-        run.exists() and not overwrite and (run.checkpoints.latest() is not None or any(run.read_metrics()))
-    )
+    resuming = run.exists() and not overwrite and (run.checkpoints.latest() is not None or any(run.read_metrics()))
     if resuming:
         run.check_continues(recipe.config, recipe.origin())
         if "after" in run.read_summary() and run.checkpoints.latest() == recipe.config.steps:

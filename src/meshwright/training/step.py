@@ -61,9 +61,7 @@ class Program:
 
     @property
     def batch_sharding(self) -> NamedSharding:
-        return self.execution.sharding(
-            Axis("micro", self.num_micro_batches), Axis("batch", self.micro_batch_size)
-        )
+        return self.execution.sharding(Axis("micro", self.num_micro_batches), Axis("batch", self.micro_batch_size))
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """`step(state, frozen, batch) -> (state, metrics)`, which takes over the old state's memory."""
@@ -82,9 +80,7 @@ class Program:
         # Every micro-batch is divided by the whole step's count, so each target has the same weight.
         count = self.objective.count(batch)
         scale = 1 / jnp.maximum(count, 1)
-        step_key = jax.random.fold_in(
-            jax.random.wrap_key_data(state["key"], impl="threefry2x32"), state["step"]
-        )
+        step_key = jax.random.fold_in(jax.random.wrap_key_data(state["key"], impl="threefry2x32"), state["step"])
 
         def loss(weights: Arrays, micro_batch: Arrays, index: Any) -> tuple[jax.Array, Arrays]:
             key = jax.random.fold_in(step_key, index)
@@ -94,9 +90,7 @@ class Program:
         def differentiate(micro_batch: Arrays, index: Any) -> tuple[Arrays, Arrays]:
             gradients, terms = jax.grad(loss, has_aux=True)(state["weights"], micro_batch, index)
             specs = self.objective.trained
-            return {
-                name: self.execution.constrain(each, *specs[name].axes) for name, each in gradients.items()
-            }, terms
+            return {name: self.execution.constrain(each, *specs[name].axes) for name, each in gradients.items()}, terms
 
         def accumulate(sums: Arrays, micro: tuple[Arrays, jax.Array]) -> tuple[Arrays, Arrays]:
             gradients, terms = differentiate(*micro)

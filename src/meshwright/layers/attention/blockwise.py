@@ -107,12 +107,13 @@ def _attend_heads(heads: Head, pattern: Pattern, in_turn: bool) -> jax.Array:
 
 def _forward(heads: Head, pattern: Pattern, in_turn: bool) -> tuple[jax.Array, tuple]:
     one = functools.partial(_forward_head, pattern=pattern)
-    heads = (*checkpoint_name(heads[:3], "attention"), heads[3])
+    query, key, value = checkpoint_name(heads[:3], "attention")
+    heads = (query, key, value, heads[3])
     out, log_sum = checkpoint_name(jax.lax.map(one, heads) if in_turn else jax.vmap(one)(heads), "attention")
     return out, (heads, out, log_sum)
 
 
-def _backward(pattern: Pattern, in_turn: bool, saved: tuple, d_out: jax.Array) -> tuple:
+def _backward(pattern: Pattern, in_turn: bool, saved: tuple[Head, jax.Array, jax.Array], d_out: jax.Array) -> tuple:
     one = functools.partial(_backward_head, pattern=pattern)
     gradients = jax.lax.map(one, (*saved, d_out)) if in_turn else jax.vmap(one)((*saved, d_out))
     return ((*gradients, None),)

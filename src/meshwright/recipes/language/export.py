@@ -49,9 +49,7 @@ def export_model(source: ModelSource, folder: Path, file_format: str, dtype: str
         return jax.device_get(source.load({name: specs[name] for name in names}, mesh, jnp.float32))
 
     with staged_folder(folder) as staging:
-        write_description(
-            staging, exported_config(source.values, source.config, dtype), source.folder, tokenizer
-        )
+        write_description(staging, exported_config(source.values, source.config, dtype), source.folder, tokenizer)
         if file_format == "hf":
             write_weights(staging, tensors, fetch, jnp.dtype(dtype))
             return
@@ -59,9 +57,7 @@ def export_model(source: ModelSource, folder: Path, file_format: str, dtype: str
         lora, base = source.settings.lora, str(source.settings.model.path)
         (staging / "config.json").unlink()  # With one, transformers would look for whole weights here.
         adapted = named(Decoder.blueprint(source.config, adapted=lora.targets or (), rank=lora.rank))
-        adapters = source.read(
-            {name: spec for name, spec in adapted.items() if name not in specs}, mesh, jnp.float32
-        )
+        adapters = source.read({name: spec for name, spec in adapted.items() if name not in specs}, mesh, jnp.float32)
         name = base if Path(base).is_absolute() else base.partition("@")[0]
         write_adapter(staging, tensors, jax.device_get(adapters), lora.alpha or 0, name, jnp.dtype(dtype))
 

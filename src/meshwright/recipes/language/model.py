@@ -58,9 +58,7 @@ def complete(
     kept = list(itertools.takewhile(lambda each: each[0] not in tokenizer.stop_ids, drawn))
     tokens = [token for token, _ in kept]
     text = tokenizer.decode(tokens, after=prompt[-8:])
-    return Generation(
-        text, tokens, [logprob for _, logprob in kept], "stop" if len(kept) < room else "length"
-    )
+    return Generation(text, tokens, [logprob for _, logprob in kept], "stop" if len(kept) < room else "length")
 
 
 class LanguageModel:
@@ -82,13 +80,12 @@ class LanguageModel:
         """One device if the weights fit on it; otherwise all, by tensor parallelism where that divides."""
         specs, sizes = named(self._blueprint).values(), []
         for shape in [MeshShape(), *reversed(all_shapes(len(hardware.devices)))]:
-            sizes.append(
-                jnp.dtype(dtype).itemsize * sum(size_per_device(spec.axes, shape._asdict()) for spec in specs)
-            )
+            sizes.append(jnp.dtype(dtype).itemsize * sum(size_per_device(spec.axes, shape._asdict()) for spec in specs))
             if sizes[-1] <= 0.9 * hardware.bytes_per_device:
                 return shape
         raise InputError(
-            f"The weights take {gibibytes(min(sizes))} a device in {dtype}, and there is room for {gibibytes(hardware.bytes_per_device)}.",
+            f"The weights take {gibibytes(min(sizes))} a device in {dtype}, "
+            f"and there is room for {gibibytes(hardware.bytes_per_device)}.",
             "Use --dtype bfloat16, a smaller model, or more devices.",
         )
 

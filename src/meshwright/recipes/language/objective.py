@@ -1,5 +1,7 @@
 """Next-token prediction on packed rows, with what it costs in arithmetic and memory."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from meshwright.data.packing import unpack
 from meshwright.errors import InputError
 from meshwright.layers.attention import cudnn, splash
 from meshwright.layers.head import logits_per_chunk
-from meshwright.layers.weights import Arrays, fill, named
+from meshwright.layers.weights import Arrays, Weight, fill, named
 from meshwright.models.decoder import Decoder
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape
@@ -18,13 +20,14 @@ from meshwright.training.recipe import HostBatch
 
 
 class NextToken:
+    trained: Mapping[str, Weight]
+    frozen: Mapping[str, Weight]
+
     def __init__(self, blueprint: Decoder, seq_len: int, config: Config) -> None:
         self.blueprint, self.tokens_per_example = blueprint, seq_len
         self._z_loss, self._dropout = config.z_loss, config.dropout
         weights = named(blueprint)
-        self.trained = {
-            name: spec for name, spec in weights.items() if not config.lora.rank or ".lora_" in name
-        }
+        self.trained = {name: spec for name, spec in weights.items() if not config.lora.rank or ".lora_" in name}
         self.frozen = {name: spec for name, spec in weights.items() if name not in self.trained}
 
         # Two operations a weight for each of: the forward pass, the input's gradient, and its own if trained.
@@ -33,10 +36,7 @@ class NextToken:
         multiplied = [name for name, spec in weights.items() if name.startswith("blocks.") and spec.is_matrix]
         multiplied.append("embedding" if decoder.tied_head else "head_weight")
         linear = sum(weights[name].size * (6 if name in self.trained else 4) for name in multiplied)
-        seen = sum(
-            int(np.minimum(np.arange(1, seq_len + 1), kind.window or seq_len).sum())
-            for kind in decoder.layers
-        )
+        seen = sum(int(np.minimum(np.arange(1, seq_len + 1), kind.window or seq_len).sum()) for kind in decoder.layers)
         self.flops_per_example = float(seq_len * linear + 12 * seen * decoder.num_heads * decoder.head_dim)
 
     def blank(self, num_examples: int) -> HostBatch:
@@ -60,9 +60,7 @@ class NextToken:
         total, z_part = model.head.loss(hidden, batch["targets"], batch["weights"] * scale, z_loss, execution)
         return {"loss": total, "z_loss": z_part} if z_loss else {"loss": total}
 
-    def attention_kernel(
-        self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None
-    ) -> AttentionKernel:
+    def attention_kernel(self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None) -> AttentionKernel:
         decoder, seq_len = self.blueprint.config, self.tokens_per_example
         obstacles: dict[AttentionKernel, str | None] = {
             "cudnn": "it needs an NVIDIA GPU",
@@ -79,13 +77,9 @@ class NextToken:
             raise InputError(
                 f"compute.attention={wanted} cannot be used: {obstacles[wanted]}.", "Leave it to be chosen."
             )
-        return wanted or next(
-            (kernel for kernel, obstacle in obstacles.items() if obstacle is None), "blockwise"
-        )
+        return wanted or next((kernel for kernel, obstacle in obstacles.items() if obstacle is None), "blockwise")
 
-    def activation_bytes(
-        self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str
-    ) -> int:
+    def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         decoder, tokens = self.blueprint.config, num_examples * self.tokens_per_example
 
         def local(units: int) -> int:

@@ -47,15 +47,14 @@ _PEFT_NAMES = dict(
 class LanguageRecipe:
     def __init__(self, config: Config, scan: bool) -> None:
         """`scan` is the default for `compute.scan`."""
-        sources = [
-            [find_source(name) for name in names] for names in (config.data.path, config.data.validation_path)
-        ]
+        sources = [[find_source(name) for name in names] for names in (config.data.path, config.data.validation_path)]
         self._open_model(config)
         decoder = self._source.config
         targets = _lora_targets(config.lora, decoder.gated_mlp)
         if (config.data.seq_len or 0) > decoder.max_positions:
             raise InputError(
-                f"The sequence length is {config.data.seq_len:,}, and the model has {decoder.max_positions:,} positions.",
+                f"The sequence length is {config.data.seq_len:,}, "
+                f"and the model has {decoder.max_positions:,} positions.",
                 f"Use --seq-len {decoder.max_positions} or less.",
             )
         if Path(self._source.reference).is_dir():
@@ -122,11 +121,7 @@ class LanguageRecipe:
             return Corpus(config.data, training, validation, self.tokenizer, seq_len, config.seed)
 
         corpus = read(config.data.seq_len or min(_SEQ_LEN, self._source.config.max_positions))
-        while (
-            not config.data.seq_len
-            and corpus.num_rows < _FEW_ROWS
-            and corpus.seq_len >= 2 * _SHORTEST_SEQ_LEN
-        ):
+        while not config.data.seq_len and corpus.num_rows < _FEW_ROWS and corpus.seq_len >= 2 * _SHORTEST_SEQ_LEN:
             if any(part.longest_exchange > corpus.seq_len // 2 for part in corpus.parts):
                 break
             corpus = read(corpus.seq_len // 2)
@@ -135,14 +130,15 @@ class LanguageRecipe:
     def _facts(self, name: str, steps: int, batch_size: int) -> dict[str, str]:
         corpus, config = self.corpus, self.config
         trained, frozen = (
-            sum(spec.size for spec in each.values())
-            for each in (self.objective.trained, self.objective.frozen)
+            sum(spec.size for spec in each.values()) for each in (self.objective.trained, self.objective.frozen)
         )
         method = f"LoRA of rank {config.lora.rank} trains {abbreviated(trained)}" if frozen else "all trained"
         return {
             "Model": f"{name}: {self._source.family}, {abbreviated(frozen or trained)} parameters, {method}",
-            "Data": f"{counted(corpus.total('examples'), 'example')}, {counted(corpus.total('trained_tokens'), 'target token')}; "
-            f"{counted(corpus.num_rows, 'row')} of {corpus.seq_len:,} to train on, {corpus.num_validation_rows:,} held out",
+            "Data": f"{counted(corpus.total('examples'), 'example')}, "
+            f"{counted(corpus.total('trained_tokens'), 'target token')}; "
+            f"{counted(corpus.num_rows, 'row')} of {corpus.seq_len:,} to train on, "
+            f"{corpus.num_validation_rows:,} held out",
             "Schedule": f"{counted(steps, 'step')} of {counted(batch_size, 'row')} "
             f"({steps * batch_size / corpus.num_rows:,.2f} epochs); {config.optimizer.name} at {config.optimizer.lr:g}",
         }
@@ -160,9 +156,7 @@ class LanguageRecipe:
     def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
         adapters = {name: spec for name, spec in weights.items() if ".lora_" in name}
         stored = {name: spec for name, spec in weights.items() if name not in adapters}
-        return initialise(adapters, mesh, self.config.seed) | (
-            self._source.load(stored, mesh, dtype) if stored else {}
-        )
+        return initialise(adapters, mesh, self.config.seed) | (self._source.load(stored, mesh, dtype) if stored else {})
 
     def training_batch(self, positions: np.ndarray) -> HostBatch:
         return unpack(self.corpus.training_rows(positions))
@@ -183,9 +177,7 @@ class LanguageRecipe:
         sampling, result = Sampling(DEFAULT_TEMPERATURE), []
         for prompt in self._sample_prompts() if max_tokens else []:
             if 0 < len(prompt) < model.config.max_positions:
-                text = complete(
-                    model, self.tokenizer, execution, prompt, max_tokens, sampling, self.config.seed
-                ).text
+                text = complete(model, self.tokenizer, execution, prompt, max_tokens, sampling, self.config.seed).text
                 result.append(
                     Sample(
                         self.tokenizer.decode(prompt[1:] if prompt[:1] == self.tokenizer.prefix else prompt),
@@ -200,23 +192,18 @@ class LanguageRecipe:
         if self.config.samples.prompts is not None:
             as_chat = corpus.total("chats") > 0
             return [
-                tokenizer.encode_chat([{"role": "user", "content": text}])
-                if as_chat
-                else tokenizer.encode(text)
+                tokenizer.encode_chat([{"role": "user", "content": text}]) if as_chat else tokenizer.encode(text)
                 for text in self.config.samples.prompts
             ]
         held_out = corpus.validation_rows(np.arange(min(2, corpus.num_validation_rows)))
         prompts = []
         for row in held_out if len(held_out) else corpus.training_rows(np.arange(1)):
             first_target = int(np.flatnonzero(row & TRAINED)[0])
-            length = next(
-                (index for index in range(1, len(row)) if row[index] & STARTS or not row[index]), len(row)
-            )
+            length = next((index for index in range(1, len(row)) if row[index] & STARTS or not row[index]), len(row))
             prompts.append(
                 tuple(
                     (
-                        row[: first_target if first_target > 2 else max(first_target, min(8, length // 2))]
-                        & ID_BITS
+                        row[: first_target if first_target > 2 else max(first_target, min(8, length // 2))] & ID_BITS
                     ).tolist()
                 )
             )
@@ -237,9 +224,7 @@ def _read_template(reference: str) -> str:
         else stored_template(tokenizer_folder(reference))
     )
     if not template:
-        raise InputError(
-            f"{reference} has no chat template.", "Name a Jinja file, or an instruction-tuned model."
-        )
+        raise InputError(f"{reference} has no chat template.", "Name a Jinja file, or an instruction-tuned model.")
     return template
 
 

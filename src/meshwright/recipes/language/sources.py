@@ -60,9 +60,7 @@ class ModelSource(abc.ABC):
 
 
 class FreshModel(ModelSource):
-    def __init__(
-        self, architecture: Mapping[str, Any], tokenizer: Tokenizer, folder: Path, seed: int
-    ) -> None:
+    def __init__(self, architecture: Mapping[str, Any], tokenizer: Tokenizer, folder: Path, seed: int) -> None:
         from_tokenizer = {
             "vocab_size": tokenizer.vocab_size,
             "bos_token_id": tokenizer.bos,
@@ -83,16 +81,12 @@ class HubModel(ModelSource):
         if not (files.folder / "config.json").exists():
             is_adapter = (files.folder / "adapter_config.json").exists()
             raise InputError(
-                f"{name} is a PEFT adapter, not a whole model."
-                if is_adapter
-                else f"{name} has no config.json.",
+                f"{name} is a PEFT adapter, not a whole model." if is_adapter else f"{name} has no config.json.",
                 "Name the run that made it, or merge it into its base with PEFT's merge_and_unload."
                 if is_adapter
                 else "Name a run folder, or a folder that transformers saved.",
             )
-        super().__init__(
-            files.reference, files.folder, read_json(files.folder / "config.json"), f"{name}/config.json"
-        )
+        super().__init__(files.reference, files.folder, read_json(files.folder / "config.json"), f"{name}/config.json")
         self._files = files
 
     @functools.cached_property
@@ -114,9 +108,7 @@ class RunModel(ModelSource):
         self.settings, self._origin = run.read()
         step = run.checkpoints.latest()
         if step is None:
-            raise InputError(
-                f"The run {run.path} has no checkpoint yet.", "Let it train until it has saved one."
-            )
+            raise InputError(f"The run {run.path} has no checkpoint yet.", "Let it train until it has saved one.")
         self._step = step
         place = run.model_folder / "config.json"
         super().__init__(str(run.path.resolve()), run.model_folder, read_json(place), str(place))
@@ -135,9 +127,7 @@ class RunModel(ModelSource):
             raise InputError(f"The adapters of {self._run.path} belong to {path}, which is gone.", fix)
         base = open_model(path)
         if base.fingerprint() != self._origin["model"]:
-            raise InputError(
-                f"The adapters of {self._run.path} belong to {path}, whose weights have changed.", fix
-            )
+            raise InputError(f"The adapters of {self._run.path} belong to {path}, whose weights have changed.", fix)
         return base
 
     def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
@@ -159,9 +149,7 @@ class RunModel(ModelSource):
         adapters = self.read(factors, mesh, jnp.float32)
         for layer in layers:
             plain = arrays[f"{layer}.weight"]
-            merged = _merge(
-                plain, adapters[f"{layer}.lora_a"], adapters[f"{layer}.lora_b"], lora.alpha / lora.rank
-            )
+            merged = _merge(plain, adapters[f"{layer}.lora_a"], adapters[f"{layer}.lora_b"], lora.alpha / lora.rank)
             arrays[f"{layer}.weight"] = jax.device_put(merged, plain.sharding)
         return arrays
 
@@ -188,22 +176,14 @@ class RunModel(ModelSource):
         arrays = {}
         for name, spec in weights.items():
             parts = [held[each] for each in held_as(name)]
-            array = (
-                parts[0]
-                if name in held
-                else jnp.stack(parts)
-                if spec.stacked
-                else parts[0][stacked_name(name)[1]]
-            )
+            array = parts[0] if name in held else jnp.stack(parts) if spec.stacked else parts[0][stacked_name(name)[1]]
             arrays[name] = jax.device_put(array, sharding_for(spec.axes, mesh))
         return arrays
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _merge(weight: jax.Array, down: jax.Array, up: jax.Array, scale: float) -> jax.Array:
-    return (weight.astype(jnp.float32) + scale * jnp.matmul(down, up, precision="highest")).astype(
-        weight.dtype
-    )
+    return (weight.astype(jnp.float32) + scale * jnp.matmul(down, up, precision="highest")).astype(weight.dtype)
 
 
 def open_model(reference: str | Path) -> ModelSource:
