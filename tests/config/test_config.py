@@ -1,0 +1,59 @@
+import pytest
+
+from meshwright import InputError
+from meshwright.config import load_config, parse_overrides, preset_names
+from meshwright.formats.hub_config import read_config
+from meshwright.layers.weights import named
+from meshwright.models.decoder import Decoder
+
+BASE = {"model": {"path": "m"}, "data": {"path": "d"}}
+FILES = {
+    "a.toml": '[model]\npath = "m"\n[data]\npath = "d"\n[optimizer]\nlr = 1e-4\nname = "AdamW"',
+    "a.YAML": "\ufeffmodel: {path: m}\r\ndata:\r\n  path: [d]\r\noptimizer:\r\n  lr: 1e-4\r\n",
+    "a.json": '{"model": {"path": "m"}, "data": {"path": "d"}, "optimizer": {"lr": 0.0001}}',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_kind_of_file_equals_the_overrides(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name].encode())
+    assert load_config(tmp_path / name, {}) == load_config(BASE, parse_overrides(["optimizer.lr = 1e-4"]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["optimiser.lr=1"], "Did you mean 'optimizer'"),
+        (["lr=1"], "Did you mean 'optimizer.lr'"),
+        (["steps=0"], "steps should be greater than 0"),
+        (["steps=true"], "steps should be a number"),
+        (["optimizer.lr=NaN"], "finite"),
+        (["steps=1", "epochs=1"], "keep one"),
+        (["data.weights=1,2"], "1 paths but 2 weights"),
+        (["lora=8"], "lora.rank"),
+        (["steps"], "key=value"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(InputError, match=message):
+        load_config(BASE, parse_overrides(settings))
+
+
+def test_yaml_cannot_run_code_or_grow_without_end(tmp_path):
+    for text, message in (("a: !!python/name:os.getcwd", "cannot be read"), ("a: &a [*a, *a]", "more than 100,000")):
+        (tmp_path / "a.yaml").write_text(text)
+        with pytest.raises(InputError, match=message):
+            load_config(tmp_path / "a.yaml", {})
+
+
+def test_presets_have_their_sizes():
+    def millions(name):
+        architecture = {"vocab_size": 50257} | load_config(name, {"data.path": "d"}).model.architecture
+        return sum(each.size for each in named(Decoder.blueprint(read_config(architecture, name))).values()) // 10**6
+
+    assert {name: millions(name) for name in preset_names()} == {
+        "decoder-tiny": 7,
+        "gpt2-124m": 124,
+        "gptj-6b": 6051,
+        "llama-1b": 1076,
+    }

@@ -1,0 +1,55 @@
+import os
+import tempfile
+
+import pytest
+
+# Before anything imports JAX or a cloud client. Commands that tests start inherit these.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+_CACHE = tempfile.TemporaryDirectory(prefix="meshwright-tests-")
+os.environ.update(MESHWRIGHT_CACHE=_CACHE.name, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+
+from tests.support import references, tiny  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+jax.config.update("jax_compilation_cache_dir", os.path.join(_CACHE.name, "compiled"))  # noqa: PTH118
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_unconfigure():
+    _CACHE.cleanup()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU, and JAX_PLATFORMS=cuda,cpu")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A folder with a tiny random Llama, whose tokenizer adds BOS and has a chat template."""
+    return tiny.save_model(tmp_path_factory.mktemp("llama"), tiny.LLAMA)
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("gpt2"), tiny.GPT2, bos=False)
+
+
+@pytest.fixture(scope="session")
+def story(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "story.txt"
+    path.write_text(tiny.prose(600))
+    return path
+
+
+@pytest.fixture(scope="session")
+def peers(tmp_path_factory):
+    return references.Peers(tmp_path_factory.mktemp("references"))

@@ -1,0 +1,26 @@
+"""What the data pipeline makes of files, decoded again."""
+
+import numpy as np
+
+from meshwright.config.schema import Columns
+from meshwright.data.cache import tokenise
+from meshwright.data.packing import ID_BITS, STARTS, TRAINED
+from meshwright.data.sources import find_source
+
+
+def read(path, tokenizer, seq_len=256, **columns):
+    return tokenise(find_source(str(path)), tokenizer, seq_len, Columns(**columns))
+
+
+def pieces(part):
+    rows = [np.trim_zeros(np.array(row), "b") for row in part.rows]
+    return [piece for row in rows for piece in np.split(row, np.flatnonzero(row & STARTS)[1:])]
+
+
+def trained_spans(part, tokenizer):
+    spans = []
+    for piece in pieces(part):
+        edges = np.flatnonzero(np.diff(np.r_[False, (piece & TRAINED) != 0, False]))
+        ids = (piece & ID_BITS).tolist()
+        spans += [tokenizer.decode(ids[start:stop], after=ids[:start]) for start, stop in edges.reshape(-1, 2)]
+    return spans

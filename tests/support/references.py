@@ -1,0 +1,120 @@
+"""Models that transformers builds and saves, and what it computes with them.
+
+With MESHWRIGHT_TEST_REFERENCES set to a folder, they are kept there, so that an environment without
+torch can be checked against what another one computed.
+"""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import tiny
+
+_GPT = {"n_embd": 48, "n_head": 3, "n_layer": 2, "n_positions": 128}
+_BASE = {
+    "hidden_size": 48,
+    "intermediate_size": 56,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 128,
+}
+_GROUPED = {**_BASE, "num_key_value_heads": 2}
+_GEMMA = {**_GROUPED, "head_dim": 16, "sliding_window": 5, "query_pre_attn_scalar": 12}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+CONFIGS = {
+    "gpt2": ("gpt2", _GPT),
+    "gptj": ("gptj", {**_GPT, "rotary_dim": 8}),
+    "neox": ("gpt_neox", {**_BASE, "rotary_pct": 0.5, "rotary_emb_base": 300}),
+    "neox-sequential": ("gpt_neox", {**_BASE, "use_parallel_residual": False}),
+    "llama3": (
+        "llama",
+        {
+            **_GROUPED,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_parameters": {"rope_type": "llama3", "rope_theta": 500_000.0, **_LLAMA3},
+        },
+    ),
+    "mistral": ("mistral", {**_GROUPED, "sliding_window": 4, "head_dim": 16}),
+    "qwen2-window-on": ("qwen2", {**_GROUPED, "sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen2-window-off": (
+        "qwen2",
+        {**_GROUPED, "sliding_window": 4, "use_sliding_window": False, "max_window_layers": 1},
+    ),
+    "qwen3-yarn": (
+        "qwen3",
+        {
+            **_GROUPED,
+            "head_dim": 16,
+            "tie_word_embeddings": True,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1000.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 32,
+            },
+        },
+    ),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            **_GEMMA,
+            "num_hidden_layers": 3,
+            "sliding_window_pattern": 2,
+            "rope_theta": 5000.0,
+            "rope_local_base_freq": 100.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        },
+    ),
+}
+TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB_SIZE, 100).tolist()
+
+
+def require(name):
+    return pytest.importorskip(name, reason=f'{name} is not installed: pip install ".[peers]"')
+
+
+def torch_model(folder, **options):
+    model_class = require("transformers").AutoModelForCausalLM
+    return model_class.from_pretrained(
+        folder, dtype=require("torch").float32, attn_implementation="eager", **options
+    ).eval()
+
+
+def torch_logprobs(model, tokens):
+    torch = require("torch")
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
+
+
+class Peers:
+    def __init__(self, fallback):
+        self._root = Path(os.environ.get("MESHWRIGHT_TEST_REFERENCES", fallback))
+        self._root.mkdir(parents=True, exist_ok=True)
+
+    def kept(self, name, compute):
+        path = self._root / f"{name.replace('/', '--')}.npy"
+        if not path.exists():
+            np.save(path, compute())
+        return np.load(path)
+
+    def model(self, name):
+        """The folder that transformers saved, and its log-probabilities for `TOKENS`."""
+        folder = self._root / name
+        return folder, self.kept(name, lambda: torch_logprobs(torch_model(_save(folder, *CONFIGS[name])), TOKENS))
+
+
+def _save(folder, family, values):
+    torch, transformers = require("torch"), require("transformers")
+    special = {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, vocab_size=tiny.VOCAB_SIZE, **special, **values)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size="100KB" if family == "mistral" else "1GB")
+    return tiny.save_tokenizer(folder)

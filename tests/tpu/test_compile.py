@@ -1,0 +1,62 @@
+"""Compiles with the real TPU compiler. Nothing here runs on a TPU."""
+
+import importlib.util
+import math
+import re
+
+import jax
+import pytest
+
+from meshwright.runtime.topology import absent_tpu
+from tests.support import tiny
+from tests.support.steps import planner
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason='needs libtpu: pip install ".[tpu]"')
+
+WIDTH, SEQ_LEN, BATCH_SIZE = 2048, 384, 8
+GPTJ = {"model_type": "gptj", "n_embd": WIDTH, "n_head": 8, "n_layer": 2, "rotary_dim": 64, "vocab_size": 1000}
+_COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
+
+
+def collectives(target, architecture, settings):
+    """Each collective of the compiled step, with the shapes that it produces."""
+    plan = planner(architecture, BATCH_SIZE, SEQ_LEN, {"compute.scan": True} | settings, absent_tpu(target))
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):  # The splash kernel relies on both.
+        text = plan.compile().executable.as_text()
+    assert ("tpu_custom_call" in text) == (plan.attention == "splash")
+    return [
+        (kind, tuple(map(int, filter(None, shape.split(",")))))
+        for results, kind in _COLLECTIVE.findall(text)
+        for shape in re.findall(r"\w+\[([\d,]*)\]", results)
+    ]
+
+
+def moves_activations(shape):
+    """No size of a weight has the sequence length's factor of three."""
+    return math.prod(shape) % 3 == 0
+
+
+def test_data_parallelism_only_sums_gradients():
+    found = collectives("v5e-8", GPTJ, {"mesh": "data=8"})
+    assert {kind for kind, _ in found} == {"all-reduce"}
+    assert not [each for each in found if moves_activations(each[1])]
+
+
+def test_fsdp_gathers_weights_and_sums_gradients():
+    found = collectives("v3-8", GPTJ, {"mesh": "fsdp=8"})
+    assert "all-gather" in {kind for kind, _ in found} <= {"all-gather", "all-reduce", "reduce-scatter"}
+    assert not [each for each in found if moves_activations(each[1])]
+
+
+def test_tensor_parallelism_only_sums_activations():
+    found = collectives("v4-8", GPTJ, {"mesh": "model=4"})
+    assert {kind for kind, _ in found} == {"all-reduce"}
+    assert all(moves_activations(shape) or math.prod(shape) <= 2 * WIDTH for _, shape in found), found
+
+
+def test_a_mixed_mesh_with_windows_and_accumulation_never_reshuffles():
+    gemma = tiny.LLAMA | {"model_type": "gemma2", "hidden_size": 512, "intermediate_size": 1024, "sliding_window": 100}
+    gemma |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": 1000}
+    found = collectives("v5e-8", gemma, {"mesh": "data=2,fsdp=2,model=2", "compute.micro_batch_size": 4})
+    assert {"all-gather", "all-reduce"} <= {kind for kind, _ in found} <= {"all-gather", "all-reduce", "reduce-scatter"}
+    assert not [each for each in found if each[0] == "all-gather" and moves_activations(each[1])]
