@@ -50,6 +50,11 @@ class Weight:
     def is_matrix(self) -> bool:
         return len(self.axes) - self.stacked >= 2
 
+    @property
+    def is_projection(self) -> bool:
+        """A matrix that is multiplied, not a table whose rows are looked up."""
+        return self.is_matrix and self.axes[0].name not in ("vocab", "positions")
+
 
 def weight(*axes: Axis, mean: float = 0.0, std: float = 0.0) -> Any:
     """A `Weight`, typed so that it can stand where the array will."""

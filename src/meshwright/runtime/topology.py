@@ -25,5 +25,7 @@ def absent_tpu(name: str) -> Hardware:
     os.environ.update(_NO_METADATA_SERVER)
     jax.config.update("jax_platforms", "cpu")
     topology, gibibytes = _SLICES[name]
-    devices = topologies.get_topology_desc(topology_name=topology, platform="tpu").devices
+    # A v4 chip's two cores act as one device, as they do on Cloud TPU.
+    options = {"chip_config_name": "megacore"} if name.startswith("v4") else {}
+    devices = topologies.get_topology_desc(topology_name=topology, platform="tpu", **options).devices
     return Hardware(tuple(devices), "tpu", devices[0].device_kind, int(gibibytes * 2**30))

@@ -34,10 +34,12 @@ class Layout:
     micro_batch_size: int
     num_micro_batches: int
     remat: Remat
+    accumulator: str = "float32"
 
     def __str__(self) -> str:
         batches = f"{self.num_micro_batches} x {counted(self.micro_batch_size, 'row')} a step"
-        return f"{self.mesh}; {batches}; remat={self.remat}"
+        summed = "" if self.accumulator == "float32" else f", summed in {self.accumulator}"
+        return f"{self.mesh}; {batches}{summed}; remat={self.remat}"
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,11 @@ class Planner:
         meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices)
         layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
         self._estimates = {layout: self._estimate_bytes(layout) for layout in layouts}
-        self.candidates = [layout for layout in layouts if self._estimates[layout] <= hardware.bytes_per_device]
+        limit = hardware.bytes_per_device
+        doubtful = [each for each in layouts if limit < self._estimates[each] <= 1.1 * limit]
+        self.candidates = [each for each in layouts if self._estimates[each] <= limit] + doubtful
         if not self.candidates:
-            raise self._does_not_fit(min(self._estimates.values()))
+            raise self._does_not_fit(f"about {gibibytes(min(self._estimates.values()))}")
 
     def _layouts(self, mesh: MeshShape) -> list[Layout]:
         rows_needed = math.ceil(self._batch_size / mesh.batch_shards)
@@ -74,9 +78,10 @@ class Planner:
                 math.ceil(rows_needed / math.ceil(rows_needed / rows)) for rows in range(1, min(most, rows_needed) + 1)
             }
         return [
-            Layout(mesh, rows * mesh.batch_shards, math.ceil(rows_needed / rows), remat)
+            Layout(mesh, rows * mesh.batch_shards, math.ceil(rows_needed / rows), remat, accumulator)
             for rows in sorted(sizes)
             for remat in ([self._wanted.remat] if self._wanted.remat else get_args(Remat))
+            for accumulator in dict.fromkeys(["float32", self.dtype if rows < rows_needed else "float32"])
         ]
 
     def _relative_time(self, layout: Layout) -> float:
@@ -86,22 +91,27 @@ class Planner:
         tokens = layout.micro_batch_size // mesh.batch_shards * self._objective.tokens_per_example
         weight_traffic = 1 + (250 if mesh.fsdp > 1 else 100) / tokens
         communication = (1 + 0.01 * math.log2(mesh.fsdp)) * (1 + 0.12 * math.log2(mesh.model))
-        return padding * _REMAT_COST[layout.remat] * weight_traffic * communication
+        last_resort = 1 if layout.accumulator == "float32" else 4  # It rounds the gradient.
+        return last_resort * padding * _REMAT_COST[layout.remat] * weight_traffic * communication
 
     def _estimate_bytes(self, layout: Layout) -> int:
         def size(weights: Mapping[str, Weight]) -> int:
             return sum(size_per_device(spec.axes, sizes) for spec in weights.values())
 
         objective, sizes = self._objective, layout.mesh._asdict()
-        copies = 2 if layout.num_micro_batches == 1 else 3  # The weight, its gradient and the accumulator.
-        state = 4 * (copies * size(objective.trained) + size(self._optimizer.state))
+        narrow_bytes = jnp.dtype(self.dtype).itemsize
+        state = 4 * (2 * size(objective.trained) + size(self._optimizer.state))  # With the gradient.
+        if self.dtype != "float32":
+            state += narrow_bytes * size(objective.trained)  # The weights, cast for computing.
+        if layout.num_micro_batches > 1:
+            state += (narrow_bytes + jnp.dtype(layout.accumulator).itemsize - 4) * size(objective.trained)
         rows = layout.micro_batch_size // layout.mesh.batch_shards
         activations = objective.activation_bytes(rows, layout.mesh, layout.remat, self.dtype, self._hardware.platform)
-        return state + jnp.dtype(self.dtype).itemsize * size(objective.frozen) + activations
+        return state + narrow_bytes * size(objective.frozen) + activations
 
-    def _does_not_fit(self, num_bytes: int) -> InputError:
+    def _does_not_fit(self, amount: str) -> InputError:
         return InputError(
-            f"Training needs about {gibibytes(num_bytes)} a device, and there is room for "
+            f"Training needs {amount} a device, and there is room for "
             f"{gibibytes(self._hardware.bytes_per_device)} on each of {len(self._hardware.devices)}.",
             "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len, "
             "leave --mesh and compute.* to be chosen, or use more devices.",
@@ -110,10 +120,17 @@ class Planner:
     def program(self, layout: Layout) -> Program:
         mesh = build_mesh(layout.mesh, self._hardware.devices)
         execution = Execution(mesh, jnp.dtype(self.dtype), self._hardware.platform, self.attention, layout.remat)
-        return Program(self._objective, self._optimizer, execution, layout.micro_batch_size, layout.num_micro_batches)
+        return Program(
+            self._objective,
+            self._optimizer,
+            execution,
+            layout.micro_batch_size,
+            layout.num_micro_batches,
+            layout.accumulator,
+        )
 
     def compile(self) -> CompiledStep:
-        candidates, needed = self.candidates, self._hardware.bytes_per_device
+        candidates = self.candidates
         for _ in range(_MAX_COMPILES):
             if not candidates:
                 break
@@ -124,13 +141,15 @@ class Planner:
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
+                reason = str(error).removeprefix("RESOURCE_EXHAUSTED: ").partition("\n")[0][:200]
             else:
                 needed = _bytes_needed(executable)
                 if needed <= self._hardware.bytes_per_device:
                     return CompiledStep(layout, program, executable, needed)
-            warn(f"{layout} does not fit in memory; trying a leaner layout.")
-            candidates = [each for each in candidates if self._estimates[each] < 0.97 * self._estimates[layout]]
-        raise self._does_not_fit(max(needed, int(1.01 * self._hardware.bytes_per_device)))
+                reason = f"It needs {gibibytes(needed)} a device."
+            warn(f"{layout} does not fit. {reason}")
+            candidates = [each for each in candidates if self._estimates[each] < 0.99 * self._estimates[layout]]
+        raise self._does_not_fit(f"more than {gibibytes(self._hardware.bytes_per_device)}")
 
 
 def _compiler_options(platform: str) -> dict[str, Any]:

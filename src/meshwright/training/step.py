@@ -34,6 +34,7 @@ class Program:
     execution: Execution
     micro_batch_size: int
     num_micro_batches: int
+    accumulator: str  # The type in which the matrices' gradients are summed over micro-batches.
 
     def _abstract(self, weights: Mapping[str, Weight], dtype: Any) -> dict[str, Any]:
         return {
@@ -87,19 +88,29 @@ class Program:
             terms = self.objective.loss(weights | frozen, micro_batch, scale, key, self.execution)
             return terms["loss"], terms
 
+        # A matrix is only ever multiplied in the compute type, so its gradient loses nothing in that type.
+        specs = self.objective.trained
+        narrow = {name for name, spec in specs.items() if spec.is_projection and self.num_micro_batches > 1}
+        inputs = {
+            name: each.astype(self.execution.dtype) if name in narrow else each
+            for name, each in state["weights"].items()
+        }
+
         def differentiate(micro_batch: Arrays, index: Any) -> tuple[Arrays, Arrays]:
-            gradients, terms = jax.grad(loss, has_aux=True)(state["weights"], micro_batch, index)
-            specs = self.objective.trained
+            gradients, terms = jax.grad(loss, has_aux=True)(inputs, micro_batch, index)
             return {name: self.execution.constrain(each, *specs[name].axes) for name, each in gradients.items()}, terms
 
         def accumulate(sums: Arrays, micro: tuple[Arrays, jax.Array]) -> tuple[Arrays, Arrays]:
             gradients, terms = differentiate(*micro)
-            return jax.tree.map(jnp.add, sums, gradients), terms
+            return {name: each + gradients[name].astype(each.dtype) for name, each in sums.items()}, terms
 
         if self.num_micro_batches == 1:
             gradients, terms = differentiate({name: each[0] for name, each in batch.items()}, 0)
         else:
-            zeros = jax.tree.map(jnp.zeros_like, state["weights"])
+            zeros = {
+                name: jnp.zeros_like(each, self.accumulator if name in narrow else None)
+                for name, each in inputs.items()
+            }
             gradients, terms = jax.lax.scan(accumulate, zeros, (batch, jnp.arange(self.num_micro_batches)))
             terms = jax.tree.map(jnp.sum, terms)
         weights, moments, figures = self.optimizer.update(

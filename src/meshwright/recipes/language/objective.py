@@ -33,7 +33,7 @@ class NextToken:
         # Two operations a weight for each of: the forward pass, the input's gradient, and its own if trained.
         # Attention counts only the keys that a query can see.
         decoder = blueprint.config
-        multiplied = [name for name, spec in weights.items() if name.startswith("blocks.") and spec.is_matrix]
+        multiplied = [name for name, spec in weights.items() if spec.is_projection]
         multiplied.append("embedding" if decoder.tied_head else "head_weight")
         linear = sum(weights[name].size * (6 if name in self.trained else 4) for name in multiplied)
         seen = sum(int(np.minimum(np.arange(1, seq_len + 1), kind.window or seq_len).sum()) for kind in decoder.layers)
@@ -93,4 +93,6 @@ class NextToken:
         # What every layer keeps, one layer's backward pass, and a chunk of logits with its gradient.
         values = tokens * (decoder.num_layers * kept + 3 * (attention + mlp))
         logits = min(tokens * local(decoder.padded_vocab_size), logits_per_chunk(platform))
-        return values * jnp.dtype(dtype).itemsize + 8 * logits
+        # The head's table is gathered whole along `embed`, and so is a chunk's gradient of it.
+        table = local(decoder.padded_vocab_size) * decoder.hidden_size
+        return (values + table * (mesh.fsdp > 1)) * jnp.dtype(dtype).itemsize + 8 * logits + 4 * table

@@ -90,6 +90,8 @@ class LanguageRecipe:
             "steps": steps,
             "lora.targets": targets,
             "model.path": config.model.path and self._source.reference,
+            "model.tokenizer": _from_anywhere(config.model.tokenizer),
+            "data.chat_template": _from_anywhere(config.data.chat_template),
             "data.path": [source.reference for source in sources[0]],
             "data.validation_path": [source.reference for source in sources[1]],
         }
@@ -214,6 +216,11 @@ def _look_up(values: Any, key: str) -> Any:
     for part in key.split("."):
         values = values[part]
     return values
+
+
+def _from_anywhere(reference: str | None) -> str | None:
+    path = Path(reference or "").expanduser()
+    return str(path.absolute()) if reference and path.exists() else reference
 
 
 def _read_template(reference: str) -> str:
