@@ -5,6 +5,8 @@ import pytest
 
 # Before anything imports JAX or a cloud client. Commands that tests start inherit these.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Most of the suite's time is spent compiling tiny programs, which gain nothing from LLVM's optimiser.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" * (os.environ["JAX_PLATFORMS"] == "cpu"))
 _CACHE = tempfile.TemporaryDirectory(prefix="meshwright-tests-")
 os.environ.update(MESHWRIGHT_CACHE=_CACHE.name, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
@@ -19,6 +21,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 jax.config.update("jax_compilation_cache_dir", os.path.join(_CACHE.name, "compiled"))  # noqa: PTH118
+jax.devices()  # Fixes the count, whichever test comes first.
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 

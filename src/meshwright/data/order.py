@@ -12,20 +12,28 @@ import numpy as np
 _MIX_PERIOD = 10_000
 
 
-def shuffled(indices: np.ndarray, size: int, *salt: int | str) -> np.ndarray:
-    """Where a permutation of `range(size)` sends `indices`, without building it (a Feistel network)."""
+def _scrambled(values: np.ndarray) -> np.ndarray:
+    values = values * np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ values >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
+    return values ^ values >> np.uint64(32)
+
+
+def shuffled(positions: np.ndarray, size: int, *salt: int | str) -> np.ndarray:
+    """The row at each position of endless epochs, each a fresh permutation of `range(size)`.
+
+    No permutation is built: a Feistel network computes just these places of it.
+    """
     half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
+    epochs, values = np.divmod(np.array(positions, np.uint64), np.uint64(size))
     keys = np.frombuffer(hashlib.sha512("/".join(map(str, salt)).encode()).digest(), "<u8")
-    values = np.array(indices, np.uint64)
+    round_keys = _scrambled(keys[:, None] + epochs[None])
     outside = np.ones(len(values), bool)
     # The network permutes a power of four; going round again until inside keeps it a permutation.
     while outside.any():
         left, right = values[outside] >> half, values[outside] & mask
-        for key in keys:
-            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
-            left, right = right, left ^ (mixed >> np.uint64(32)) & mask
+        for key in round_keys[:, outside]:
+            left, right = right, left ^ _scrambled(right + key) & mask
         values[outside] = left << half | right
         outside = values >= size
     return values.astype(np.int64)
@@ -50,18 +58,12 @@ class Order:
         """The source and the row at each position."""
         if self._quotas is None:
             starts = np.cumsum([0, *self._sizes])
-            rows = self._by_epoch(positions, int(starts[-1]), "all")
+            rows = shuffled(positions, int(starts[-1]), self._seed, "all")
             sources = np.searchsorted(starts, rows, side="right") - 1
             return sources, rows - starts[sources]
         periods, places = np.divmod(positions, len(self._sources))
         sources = self._sources[places]
         rows = periods * self._quotas[sources] + self._turns[places]
         for source in np.unique(sources).tolist():
-            rows[sources == source] = self._by_epoch(rows[sources == source], self._sizes[source], source)
+            rows[sources == source] = shuffled(rows[sources == source], self._sizes[source], self._seed, source)
         return sources, rows
-
-    def _by_epoch(self, positions: np.ndarray, size: int, salt: int | str) -> np.ndarray:
-        epochs, rows = np.divmod(positions, size)
-        for epoch in np.unique(epochs).tolist():
-            rows[epochs == epoch] = shuffled(rows[epochs == epoch], size, self._seed, salt, epoch)
-        return rows

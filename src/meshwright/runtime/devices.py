@@ -16,7 +16,7 @@ import psutil
 
 from meshwright.errors import InputError, MeshwrightError, suggest
 from meshwright.files import cache_folder, read_json, write_json
-from meshwright.terminal import counted, gibibytes
+from meshwright.terminal import counted, memory_size
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
 # Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.
@@ -55,7 +55,7 @@ class Hardware:
     def __str__(self) -> str:
         kind = "CPU" if self.platform == "cpu" else self.kind
         each = " each" if len(self.devices) > 1 else ""
-        return f"{counted(len(self.devices), f'{kind} device')} with {gibibytes(self.bytes_per_device)}{each}"
+        return f"{counted(len(self.devices), f'{kind} device')} with {memory_size(self.bytes_per_device)}{each}"
 
 
 def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -> Hardware:

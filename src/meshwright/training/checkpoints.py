@@ -18,6 +18,7 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._writer: Any = None
+        self._keep = 0
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._folder.glob("[0-9]*") if path.name.isdigit())
@@ -35,16 +36,9 @@ class Checkpoints:
             if "orbax-checkpoint-tmp" in path.name or path.suffix == ".old":
                 shutil.rmtree(path)
 
-        def prune() -> None:
-            for old in self.steps()[:-keep]:
-                # Renamed first, so that a crash leaves no half of one under a step's name.
-                shutil.rmtree((self._folder / str(old)).rename(self._folder / f"{old}.old"))
-
         # Weights hardly compress, and trying costs a CPU seconds.
         handler = ocp.PyTreeCheckpointHandler(use_compression=False)
-        self._writer = ocp.AsyncCheckpointer(
-            handler, async_options=ocp.options.AsyncOptions(post_finalization_callback=prune)
-        )
+        self._writer, self._keep = ocp.AsyncCheckpointer(handler), keep
         self._writer.save(self._folder.absolute() / str(step), args=ocp.args.PyTreeSave(state))
 
     def wait(self) -> None:
@@ -52,12 +46,16 @@ class Checkpoints:
         if writer is None:
             return
         try:
+            writer.wait_until_finished()
             writer.close()
         except (OSError, ValueError) as error:
             raise MeshwrightError(
                 f"A checkpoint could not be written to {self._folder}: {_first_line(error)}",
                 "Free some disk space and run the same command again. Earlier checkpoints are whole.",
             ) from error
+        for old in self.steps()[: -self._keep]:
+            # Renamed first, so that a crash leaves no half of one under a step's name.
+            shutil.rmtree((self._folder / str(old)).rename(self._folder / f"{old}.old"))
 
     def restore(self, step: int, wanted: Any) -> Any:
         """`wanted` is all or part of the state, as shapes with their shardings."""

@@ -17,7 +17,7 @@ from meshwright.layers.weights import Weight
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.runtime.sharding import Execution, Remat, size_per_device
-from meshwright.terminal import counted, gibibytes, warn
+from meshwright.terminal import counted, memory_size, warn
 from meshwright.training.optimizer import Optimizer
 from meshwright.training.recipe import Objective
 from meshwright.training.step import Program
@@ -66,7 +66,7 @@ class Planner:
         doubtful = [each for each in layouts if limit < self._estimates[each] <= 1.1 * limit]
         self.candidates = [each for each in layouts if self._estimates[each] <= limit] + doubtful
         if not self.candidates:
-            raise self._does_not_fit(f"about {gibibytes(min(self._estimates.values()))}")
+            raise self._does_not_fit(f"about {memory_size(min(self._estimates.values()))}")
 
     def _layouts(self, mesh: MeshShape) -> list[Layout]:
         rows_needed = math.ceil(self._batch_size / mesh.batch_shards)
@@ -90,7 +90,7 @@ class Planner:
         padding = layout.micro_batch_size * layout.num_micro_batches / self._batch_size
         tokens = layout.micro_batch_size // mesh.batch_shards * self._objective.tokens_per_example
         weight_traffic = 1 + (250 if mesh.fsdp > 1 else 100) / tokens
-        communication = (1 + 0.01 * math.log2(mesh.fsdp)) * (1 + 0.12 * math.log2(mesh.model))
+        communication = (1 + 0.01 * math.log2(mesh.fsdp)) * (1 + 0.25 * math.log2(mesh.model))
         last_resort = 1 if layout.accumulator == "float32" else 4  # It rounds the gradient.
         return last_resort * padding * _REMAT_COST[layout.remat] * weight_traffic * communication
 
@@ -112,7 +112,7 @@ class Planner:
     def _does_not_fit(self, amount: str) -> InputError:
         return InputError(
             f"Training needs {amount} a device, and there is room for "
-            f"{gibibytes(self._hardware.bytes_per_device)} on each of {len(self._hardware.devices)}.",
+            f"{memory_size(self._hardware.bytes_per_device)} on each of {len(self._hardware.devices)}.",
             "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len, "
             "leave --mesh and compute.* to be chosen, or use more devices.",
         )
@@ -146,10 +146,10 @@ class Planner:
                 needed = _bytes_needed(executable)
                 if needed <= self._hardware.bytes_per_device:
                     return CompiledStep(layout, program, executable, needed)
-                reason = f"It needs {gibibytes(needed)} a device."
+                reason = f"It needs {memory_size(needed)} a device."
             warn(f"{layout} does not fit. {reason}")
             candidates = [each for each in candidates if self._estimates[each] < 0.99 * self._estimates[layout]]
-        raise self._does_not_fit(f"more than {gibibytes(self._hardware.bytes_per_device)}")
+        raise self._does_not_fit(f"more than {memory_size(self._hardware.bytes_per_device)}")
 
 
 def _compiler_options(platform: str) -> dict[str, Any]:

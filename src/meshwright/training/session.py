@@ -9,7 +9,7 @@ from typing import Any
 from meshwright.files import staged_folder
 from meshwright.runtime.devices import Hardware, peak_flops
 from meshwright.runtime.host_memory import release_freed_memory
-from meshwright.terminal import duration, gibibytes, say, warn
+from meshwright.terminal import duration, memory_size, say, warn
 from meshwright.training.layout import Planner
 from meshwright.training.loop import Loop
 from meshwright.training.recipe import Recipe
@@ -54,7 +54,7 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
     start = time.perf_counter()
     compiled = planner.compile()
     release_freed_memory()
-    facts["Mesh"] = f"{compiled.layout}; {gibibytes(compiled.bytes_per_device)} a device"
+    facts["Mesh"] = f"{compiled.layout}; {memory_size(compiled.bytes_per_device)} a device"
     say("Mesh", f"{facts['Mesh']} (compiled in {duration(time.perf_counter() - start)})")
 
     if not resuming:

@@ -19,7 +19,7 @@ from meshwright.recipes.language.sources import ModelSource
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.runtime.sharding import Execution, size_per_device
-from meshwright.terminal import gibibytes
+from meshwright.terminal import memory_size
 
 DEFAULT_TEMPERATURE = 0.7
 
@@ -84,8 +84,8 @@ class LanguageModel:
             if sizes[-1] <= 0.9 * hardware.bytes_per_device:
                 return shape
         raise InputError(
-            f"The weights take {gibibytes(min(sizes))} a device in {dtype}, "
-            f"and there is room for {gibibytes(hardware.bytes_per_device)}.",
+            f"The weights take {memory_size(min(sizes))} a device in {dtype}, "
+            f"and there is room for {memory_size(hardware.bytes_per_device)}.",
             "Use --dtype bfloat16, a smaller model, or more devices.",
         )
 

@@ -47,8 +47,8 @@ _PEFT_NAMES = dict(
 class LanguageRecipe:
     def __init__(self, config: Config, scan: bool) -> None:
         """`scan` is the default for `compute.scan`."""
-        sources = [[find_source(name) for name in names] for names in (config.data.path, config.data.validation_path)]
         self._open_model(config)
+        sources = [[find_source(name) for name in names] for names in (config.data.path, config.data.validation_path)]
         decoder = self._source.config
         targets = _lora_targets(config.lora, decoder.gated_mlp)
         if (config.data.seq_len or 0) > decoder.max_positions:
