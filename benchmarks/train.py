@@ -1,7 +1,7 @@
 """Meshwright's `finetune` command against transformers on torch, side by side. Prints a Markdown table.
 
-Each contender runs twice, in turn: with empty compile caches, then with them warm. Its speed is the
-median over both runs of every step but the first. Needs the `peers` extra.
+The contenders take turns. Those that compile run twice: with empty compile caches, then with them warm.
+A speed is the median of every step but each run's first. Needs the `peers` extra.
 
     python benchmarks/train.py
     python benchmarks/train.py --platform gpu --dtype bfloat16 --tokens 16384 --steps 20
@@ -81,7 +81,7 @@ def share_of_peak(trials: list[Trial]) -> float:
 def compare(model: str, rank: int, seq_len: int, text: Path, options: argparse.Namespace) -> str:
     trials: dict[str, list[Trial]] = {"ours": [], "eager": [], "compile": []}
     with tempfile.TemporaryDirectory() as folder:
-        for _, name in itertools.product(("cold", "warm"), trials):
+        for name in ("ours", "compile", "eager", "ours", "compile"):
             trials[name].append(
                 ours(["finetune", model, text, "--lora", rank], seq_len, options, Path(folder))
                 if name == "ours"
@@ -96,7 +96,7 @@ def compare(model: str, rank: int, seq_len: int, text: Path, options: argparse.N
         " / ".join(f"{each:,.0f}" for each in speeds.values()),
         f"{speeds['ours'] / max(speeds['eager'], speeds['compile']):.2f}x",
         " / ".join(f"{each:.2f}" for each in memory),
-        *(" / ".join(f"{each[run].first_step_s:.0f}" for each in trials.values()) for run in (0, 1)),
+        *(" / ".join(f"{each[run].first_step_s:.0f}" for each in trials.values()) for run in (0, -1)),
         f"{share_of_peak(trials['ours']):.0%}",
     ]
     return f"| {' | '.join(cells)} |"

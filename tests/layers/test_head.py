@@ -13,7 +13,7 @@ VOCAB = 101
 
 @pytest.mark.parametrize(("shape", "cap"), [(MeshShape(), None), (MeshShape(), 2.0), (MeshShape(2, 2, 2), 2.0)])
 def test_trap_18_the_chunked_loss_is_the_plain_one_whatever_pads_the_table(monkeypatch, shape, cap):
-    monkeypatch.setattr(head_module, "logits_per_chunk", lambda platform: 400)
+    monkeypatch.setattr(head_module, "logits_per_chunk", lambda platform, table_size: 400)
     execution = Execution(build_mesh(shape, jax.devices("cpu")[: shape.num_devices]))
     generator = np.random.default_rng(0)
     table, bias, hidden = (generator.standard_normal(each, np.float32) for each in ((128, 8), (128,), (4, 13, 8)))

@@ -13,9 +13,9 @@ from meshwright.runtime.sharding import Axis, Execution, size_per_device
 Scalar = Float[Array, ""]
 
 
-def logits_per_chunk(platform: str) -> int:
-    """How many logits a device holds at once. Each chunk reads the whole table, so more is faster."""
-    return 2**25 if platform == "cpu" else 2**27
+def logits_per_chunk(platform: str, table_size: int) -> int:
+    """How many logits a device holds at once. Each chunk passes over the whole table, so more is faster."""
+    return max(2**25, table_size) if platform == "cpu" else 2**27
 
 
 @module
@@ -39,6 +39,11 @@ class Head:
             logits += jnp.where(jnp.arange(logits.shape[-1])[None] < self.vocab_size, 0.0, HIDDEN_SCORE)
         return logits.reshape(*hidden.shape[:2], -1)
 
+    def logit_of(self, hidden: Float[Array, "tokens embed"], ids: Int[Array, " tokens"]) -> Float[Array, " tokens"]:
+        """Computed afresh, not looked up, so that the logits' memory is free for their gradient."""
+        logits = (hidden.astype(jnp.float32) * self.weight[ids].astype(jnp.float32)).sum(-1)
+        return soft_cap(logits if self.bias is None else logits + self.bias[ids].astype(jnp.float32), self.soft_cap)
+
     @jax.named_scope("cross_entropy")
     def loss(
         self,
@@ -55,7 +60,7 @@ class Head:
         batch, seq = targets.shape
         axes = (Axis("batch", batch), Axis("seq", seq), Axis("vocab", self.weight.shape[0]))
         num_logits = size_per_device(axes, execution.mesh.shape)
-        num_chunks = min(seq, -(-num_logits // logits_per_chunk(execution.platform)))
+        num_chunks = min(seq, -(-num_logits // logits_per_chunk(execution.platform, self.weight.size)))
 
         def chunked(x: jax.Array) -> jax.Array:
             # Along the sequence, so that every chunk is spread over the devices as the batch is.
@@ -92,11 +97,10 @@ def _forward(
         normaliser = odds.sum(-1, keepdims=True)
         log_sum = top + jnp.log(normaliser)
         z_part = (weight * z_loss * jnp.square(log_sum)).sum()
-        picked = (
-            jnp.take_along_axis(logits, target, axis=-1)
-            if execution.mesh.size == 1
-            else jnp.where(is_target, logits, 0.0).sum(-1, keepdims=True)
-        )
+        if execution.mesh.size == 1:
+            picked = cast.logit_of(x.reshape(target.size, -1), target[:, 0])[:, None]
+        else:
+            picked = jnp.where(is_target, logits, 0.0).sum(-1, keepdims=True)
         total = (weight * (log_sum - picked)).sum() + z_part
 
         d_logits = odds * (weight * (1 + 2 * z_loss * log_sum) / normaliser)

@@ -1,6 +1,7 @@
 """Two adjustments to glibc's allocator that matter when the CPU is the device. Imports no JAX."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -22,5 +23,6 @@ def restart_with_huge_pages() -> None:
 
 def release_freed_memory() -> None:
     """Hands back to the system the hundreds of megabytes that the compiler has used and freed."""
+    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

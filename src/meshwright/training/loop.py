@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from meshwright.errors import MeshwrightError
 from meshwright.layers.weights import Arrays
+from meshwright.runtime.host_memory import release_freed_memory
 from meshwright.terminal import duration, progress, say, warn
 from meshwright.training.feed import place, prefetched
 from meshwright.training.layout import CompiledStep
@@ -55,6 +56,7 @@ class Loop:
                 if before["validation_loss"] is not None:
                     say("Held out", f"loss {before['validation_loss']:.4f} before training")
                     log.plot({"step": 0, "validation_loss": before["validation_loss"]})
+            release_freed_memory()
             try:
                 with _stop_requests() as stop, progress("Training", self._num_steps, announce=True) as update:
                     self._take_steps(log, stop, update)

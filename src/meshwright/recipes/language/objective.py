@@ -92,7 +92,10 @@ class NextToken:
         kept = decoder.hidden_size + {"none": attention + mlp, "mlp": attention, "full": 0}[remat]
         # What every layer keeps, one layer's backward pass, and a chunk of logits with its gradient.
         values = tokens * (decoder.num_layers * kept + 3 * (attention + mlp))
-        logits = min(tokens * local(decoder.padded_vocab_size), logits_per_chunk(platform))
+        logits = min(
+            tokens * local(decoder.padded_vocab_size),
+            logits_per_chunk(platform, decoder.padded_vocab_size * decoder.hidden_size),
+        )
         # The head's table is gathered whole along `embed`, and so is a chunk's gradient of it.
         table = local(decoder.padded_vocab_size) * decoder.hidden_size
         return (values + table * (mesh.fsdp > 1)) * jnp.dtype(dtype).itemsize + 8 * logits + 4 * table
