@@ -21,7 +21,7 @@ from meshwright.training.layout import Planner
 
 
 def main(target: str, settings: list[str]) -> None:
-    chosen = {"data.path": "unread", "optimizer.warmup_steps": 100, "compute.scan": True}
+    chosen = {"data.path": "unread", "compute.scan": True}
     if target == "cuda":
         # cuDNN's attention can be traced only where cuDNN is installed.
         chosen |= {"compute.dtype": "bfloat16", "compute.attention": "blockwise"}

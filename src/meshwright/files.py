@@ -60,13 +60,19 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextlib.contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` only if the block ends well."""
-    staging = path.with_name(f".{path.name}.partial-{uuid.uuid4().hex[:8]}")
+    """Yields an empty folder whose files take the place of those in `path` only if the block ends well."""
+    # A folder that exists may be a mount point or someone's working directory, so it is filled in place.
+    exists = path.exists()
+    staging = (path if exists else path.parent) / f".{path.name}.partial-{uuid.uuid4().hex[:8]}"
     staging.mkdir(parents=True)
     try:
         yield staging
-        if path.exists():
-            shutil.rmtree(path)
-        staging.rename(path)
+        if not exists:
+            staging.rename(path)
+            return
+        for old in filter(Path.is_file, list(path.iterdir())):
+            old.unlink()
+        for new in list(staging.iterdir()):
+            new.rename(path / new.name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

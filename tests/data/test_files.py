@@ -99,7 +99,7 @@ def test_a_folder_is_read_in_order_and_what_is_skipped_is_reported(tokenizer, tm
         ("a.json", b'[\n{"text": "a"},\n{"text": }]', "line 3"),
         ("a.csv", b'text,id\n"open,1\nb,2\n', "line 2: a quote is not closed"),
         ("a.csv", b"prompt,completion\na,b\na,b,c\n", "line 3: 3 cells under a header of 2"),
-        ("a.csv", b"question,answer\na,b\n", "'question', 'answer'"),
+        ("a.csv", b"question,answer\nwhich format?,text\na,b\n", "'question', 'answer'"),
         ("a.csv", b"text,text\na,b\n", "two columns"),
         ("a.txt.gz", b"\x1f\x8b\x08\x00cut", "Cannot read"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),

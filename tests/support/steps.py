@@ -18,7 +18,7 @@ def cpus(count, bytes_per_device=2**31):
 
 
 def planner(architecture, batch_size, seq_len, settings, hardware):
-    fixed = {"steps": 10, "batch_size": batch_size, "optimizer.lr": 1e-3, "optimizer.warmup_steps": 0}
+    fixed = {"batch_size": batch_size}
     config = finetune_config("unread", "unread", {}, fixed | settings)
     return Planner(
         NextToken(blueprint_for(tiny.decoder_config(architecture), config), seq_len, config), config, hardware
@@ -40,7 +40,8 @@ def one_step(architecture, rows, settings):
     weights = jax.device_put(tiny.random_weights(program.objective.blueprint), program.execution.sharding())
     state = program.first_state(weights, 0)
     batch = place(lambda positions: unpack(rows[positions]), range(len(rows)), program, program.num_micro_batches)
+    rate = jax.device_put(np.float32(1e-3), program.execution.sharding())
     with jax.transfer_guard("disallow"):
-        result = compiled.executable(state, {}, batch)
+        result = compiled.executable(state, {}, batch, rate)
     assert all(each.is_deleted() for each in jax.tree.leaves(state["optimizer"])), "the state was not donated"
     return jax.device_get(result)

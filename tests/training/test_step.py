@@ -11,7 +11,7 @@ from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape, build_mesh
 from meshwright.runtime.sharding import Axis, Execution
 from meshwright.training import layout
-from meshwright.training.optimizer import Optimizer
+from meshwright.training.optimizer import Optimizer, learning_rate
 from tests.support import tiny
 from tests.support.references import require
 from tests.support.steps import cpus, one_step, planner, rows_with_targets
@@ -69,10 +69,8 @@ def test_trap_3_packed_examples_have_the_losses_that_they_have_alone():
     ("schedule", "at_step_4", "last"), [("cosine", 0.868198, 0.1), ("linear", 0.775, 0.1), ("constant", 1, 1)]
 )
 def test_schedules(schedule, at_step_4, last):
-    optimizer = Optimizer(
-        OptimizerConfig(lr=1, warmup_steps=2, schedule=schedule), {"w": Weight((Axis("mlp", 2),))}, 11
-    )
-    rates = [float(optimizer.learning_rate(np.int32(step))) for step in (0, 1, 2, 4, 10)]
+    config = OptimizerConfig(lr=1, warmup_steps=2, schedule=schedule)
+    rates = [learning_rate(config, done, 11) for done in (0, 1, 2, 4, 10)]
     assert rates == pytest.approx([0.5, 1, 1, at_step_4, last], abs=1e-5)
 
 
@@ -83,8 +81,8 @@ def test_adafactor_follows_transformers():
         "vector": Weight((Axis("mlp", 7),)),
         "stack": Weight((Axis("layers", 2), Axis("embed", 9), Axis("mlp", 3))),
     }
-    config = OptimizerConfig(name="adafactor", lr=0.1, warmup_steps=0, schedule="constant", clip_norm=0)
-    optimizer, generator = Optimizer(config, specs, 5), np.random.default_rng(0)
+    config = OptimizerConfig(name="adafactor", clip_norm=0)
+    optimizer, generator = Optimizer(config, specs), np.random.default_rng(0)
 
     def draw():
         return {name: generator.standard_normal(spec.shape, np.float32) for name, spec in specs.items()}
@@ -97,7 +95,7 @@ def test_adafactor_follows_transformers():
     peer = theirs(parameters, lr=0.1, scale_parameter=False, relative_step=False)
     for step in range(5):
         gradients = draw()
-        weights, state, _ = optimizer.update(weights, state, gradients, np.int32(step))
+        weights, state, _ = optimizer.update(weights, state, gradients, np.int32(step), np.float32(0.1))
         for parameter, gradient in zip(parameters, apart(gradients), strict=True):
             parameter.grad = gradient
         peer.step()
@@ -111,7 +109,7 @@ def test_less_memory_brings_sharding_and_accumulation_before_rematerialisation()
     assert chosen[0] == layout.Layout(MeshShape(data=8), 16, 1, "none")
     assert (chosen[1].mesh.fsdp > 1, chosen[1].remat) == (True, "none")
     assert chosen[2].remat != "none"
-    with pytest.raises(InputError, match=r"needs about .* --lora|needs about"):
+    with pytest.raises(InputError, match=r"needs about .*\n.*--lora"):
         planner(big, 16, 1024, {}, cpus(8, 2**29))
 
 
@@ -120,6 +118,27 @@ def test_the_compiler_overrules_an_estimate_that_was_too_low(monkeypatch):
     needs = iter([2**40, 2**20])
     monkeypatch.setattr(layout, "_bytes_needed", lambda executable: next(needs))
     assert plan.compile().layout in plan.candidates[1:]
+
+
+@pytest.mark.parametrize(("attention", "seq_len"), [("blockwise", 32), ("splash", 128)])
+def test_products_are_computed_again_only_as_asked(attention, seq_len):
+    def count(remat):
+        plan = planner(tiny.LLAMA, 2, seq_len, {"compute.remat": remat, "compute.scan": True}, cpus(1))
+        plan.attention = attention
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            text = plan.program(plan.candidates[0]).lower().as_text()
+        return sum(
+            "dot_general" in line and line.endswith(f"-> tensor<{2 * seq_len}x24xf32>") for line in text.splitlines()
+        )
+
+    assert (count("none"), count("full")) == (2, 4)  # The key and value projections.
+
+
+def test_bfloat16_accumulation_stays_close_to_one_whole_batch():
+    rows, settings = rows_with_targets([30, 3, 20, 17], 32), {"compute.dtype": "bfloat16"}
+    whole, summed = (one_step(tiny.LLAMA, rows, settings | {"compute.micro_batch_size": size})[0] for size in (4, 1))
+    for name, moment in whole["optimizer"].items():
+        assert np.linalg.norm(summed["optimizer"][name] - moment) < 0.03 * np.linalg.norm(moment), name
 
 
 def test_a_sharded_bfloat16_step_lowers_for_cuda():

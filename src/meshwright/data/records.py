@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from meshwright.data.sources import check_text, open_text
 from meshwright.errors import InputError
+from meshwright.terminal import counted, warn
 
 MAX_RECORD_CHARS = 2**26
 MAX_JSON_CHARS = 2**28
@@ -90,6 +91,8 @@ def _table(lines: Iterator[str], path: Path, separators: str, columns: Collectio
     if not "".join(start).strip():
         return
     skipped, separator = _find_header(start, separators, columns)
+    if title := [line for line in start[:skipped] if line.strip(separators + " \n") and not line.startswith("sep=")]:
+        warn(f"{path}: skipped {counted(len(title), 'line')} above the header, which is line {skipped + 1}.")
     # A space after each separator is layout if the header has it too; otherwise it belongs to the text.
     spaced = f"{separator} " in start[skipped]
     reader = csv.reader(
@@ -122,6 +125,10 @@ def _find_header(lines: list[str], separators: str, columns: Collection[str]) ->
         skipped, separator = choice
         header = next(csv.reader(lines[skipped : skipped + 1], delimiter=separator, skipinitialspace=True), [])
         num_known = len({cell.strip().lower() for cell in header} & set(columns))
+        if num_known == 1 and len(header) > 1:
+            # Below a row as full as itself, this is more likely data that happens to hold the word.
+            above = csv.reader(lines[:skipped], delimiter=separator)
+            num_known = int(all(sum(map(bool, row)) < len(header) for row in above))
         rows = csv.reader(io.StringIO("".join(lines[skipped:])), delimiter=separator) if num_known else ()
         return (
             num_known,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from meshwright.layers.attention import Pattern, attend
+from meshwright.layers.attention import Pattern, attend, cudnn
 from meshwright.layers.attention.plain import attend_where
 from meshwright.layers.head import Head
 from meshwright.layers.linear import Linear
@@ -60,6 +60,8 @@ class Context:
         """`Block.__call__` with rematerialisation, traced once for all layers of a kind."""
         if kind not in self._calls:
             policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[self.execution.remat])
+            if self.execution.attention == "cudnn" and self.execution.remat != "full":
+                policy = jax.checkpoint_policies.save_from_both_policies(policy, cudnn.keep_forward_pass)
             recomputing = jax.checkpoint(functools.partial(Block.__call__, kind=kind, context=self), policy=policy)
 
             def call(block: Block, x: Hidden, cache: Cache | None, key: PRNGKeyArray | None) -> Any:

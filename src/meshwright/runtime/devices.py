@@ -19,6 +19,7 @@ from meshwright.files import cache_folder, read_json, write_json
 from meshwright.terminal import counted, memory_size
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
+_GOOGLE_PCI_ID, _TPU_PCI_IDS = 0x1AE0, (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83)
 # Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.
 _PEAK_TFLOPS = {
     "TPU v2": 22.5,
@@ -111,15 +112,7 @@ def _attached_accelerator(root: Path = Path("/")) -> str | None:
     for device in root.glob("sys/bus/pci/devices/*"):
         with contextlib.suppress(OSError):
             vendor, product = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
-            if vendor == 0x1AE0 and product in (
-                0x27,
-                0x56,
-                0x5E,
-                0x62,
-                0x63,
-                0x6F,
-                0x76,
-            ):  # Google's TPU chips.
+            if vendor == _GOOGLE_PCI_ID and product in _TPU_PCI_IDS:
                 return "tpu"
     return None
 

@@ -4,6 +4,7 @@ import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from meshwright.layers.weights import Arrays
 from meshwright.training.recipe import HostBatch
 from meshwright.training.step import Program
 
+T = TypeVar("T")
 _DEPTH = 2
 
 
@@ -44,9 +46,9 @@ def place(
     }
 
 
-def prefetched(make: Callable[[int], Arrays], steps: Iterable[int]) -> Iterator[Arrays]:
+def prefetched(make: Callable[[int], T], steps: Iterable[int]) -> Iterator[T]:
     with ThreadPoolExecutor(1, "meshwright-feed") as pool:
-        pending: collections.deque[Future[Arrays]] = collections.deque()
+        pending: collections.deque[Future[T]] = collections.deque()
         for step in steps:
             pending.append(pool.submit(make, step))
             if len(pending) > _DEPTH:

@@ -52,10 +52,10 @@ class CompiledStep:
 
 class Planner:
     def __init__(self, objective: Objective, config: Config, hardware: Hardware) -> None:
-        assert config.steps and config.batch_size
+        assert config.batch_size
         self._objective, self._hardware, self._wanted = objective, hardware, config.compute
         self._batch_size = config.batch_size
-        self._optimizer = Optimizer(config.optimizer, objective.trained, config.steps)
+        self._optimizer = Optimizer(config.optimizer, objective.trained)
         self.dtype = config.compute.dtype or hardware.fastest_dtype
         self.attention = objective.attention_kernel(hardware, self.dtype, config.compute.attention)
         num_devices = len(hardware.devices)

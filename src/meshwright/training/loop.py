@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import math
+import os
 import signal
 import statistics
 import threading
@@ -13,14 +14,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from meshwright.errors import MeshwrightError
 from meshwright.layers.weights import Arrays
 from meshwright.runtime.host_memory import release_freed_memory
-from meshwright.terminal import duration, progress, say, warn
+from meshwright.terminal import duration, progress, say
 from meshwright.training.feed import place, prefetched
 from meshwright.training.layout import CompiledStep
 from meshwright.training.metrics import MetricsLog
+from meshwright.training.optimizer import learning_rate
 from meshwright.training.recipe import Recipe
 from meshwright.training.run_folder import RunFolder
 from meshwright.training.step import State
@@ -83,8 +86,8 @@ class Loop:
             if "validation_loss" in figures:
                 say("Held out", f"loss {figures['validation_loss']:.4f} at step {self.done:,}")
 
-        for step, batch in enumerate(prefetched(self._batch, range(self.done, self._num_steps)), self.done + 1):
-            self._state, metrics = self._step(self._state, self._frozen, batch)
+        for step, inputs in enumerate(prefetched(self._inputs, range(self.done, self._num_steps)), self.done + 1):
+            self._state, metrics = self._step(self._state, self._frozen, *inputs)
             # A step's figures are read once the next is queued, so the devices never wait for the host.
             if pending is not None:
                 record(pending)
@@ -106,13 +109,11 @@ class Loop:
     def _positions(self, index: int) -> range:
         return range(index * self._batch_size, (index + 1) * self._batch_size)
 
-    def _batch(self, index: int) -> Arrays:
-        return place(
-            self._recipe.training_batch,
-            self._positions(index),
-            self._program,
-            self._program.num_micro_batches,
-        )
+    def _inputs(self, index: int) -> tuple[Arrays, jax.Array]:
+        program = self._program
+        batch = place(self._recipe.training_batch, self._positions(index), program, program.num_micro_batches)
+        rate = np.float32(learning_rate(self._config.optimizer, index, self._num_steps))
+        return batch, jax.device_put(rate, program.execution.sharding())
 
     def _read(self, metrics: Arrays) -> dict[str, Any]:
         """Waits for the oldest step that is still unread."""
@@ -211,7 +212,8 @@ def _stop_requests() -> Iterator[threading.Event]:
     def request(*_: Any) -> None:
         requested.set()
         restore()
-        warn("Saving a checkpoint, then stopping. Ask again to stop at once.")
+        # Not through the console, which this handler may have interrupted.
+        os.write(2, b"\nSaving a checkpoint, then stopping. Ask again to stop at once.\n")
 
     for number in previous:
         signal.signal(number, request)

@@ -5,6 +5,7 @@ nests its own.
 """
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +18,18 @@ from meshwright.layers.weights import Arrays, Weight
 from meshwright.runtime.sharding import Axis
 
 
+def learning_rate(config: OptimizerConfig, done: int, num_steps: int) -> float:
+    """For the step after `done` finished ones. Warm-up starts above zero, so that no step is wasted."""
+    assert config.lr is not None and config.warmup_steps is not None
+    progress = max(0, done - config.warmup_steps) / max(1, num_steps - 1 - config.warmup_steps)
+    left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[config.schedule]
+    warm = min(1, (done + 1) / max(1, config.warmup_steps))
+    return config.lr * warm * (config.final_lr_ratio + (1 - config.final_lr_ratio) * left)
+
+
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, weights: Mapping[str, Weight], num_steps: int) -> None:
-        self._config, self._weights, self._num_steps = config, weights, num_steps
+    def __init__(self, config: OptimizerConfig, weights: Mapping[str, Weight]) -> None:
+        self._config, self._weights = config, weights
         if config.name == "adamw":
             self._scaling = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
         else:
@@ -42,24 +52,13 @@ class Optimizer:
             if field != "count"
         }
 
-    def learning_rate(self, step: jax.Array) -> jax.Array:
-        """For the step after `step` finished ones. Warm-up starts above zero, so that no step is wasted."""
-        config, done = self._config, step.astype(jnp.float32)
-        assert config.lr is not None and config.warmup_steps is not None
-        progress = jnp.clip((done - config.warmup_steps) / max(1, self._num_steps - 1 - config.warmup_steps), 0, 1)
-        left = (1 + jnp.cos(jnp.pi * progress)) / 2 if config.schedule == "cosine" else 1 - progress
-        floor = 1.0 if config.schedule == "constant" else config.final_lr_ratio
-        warm = jnp.minimum(1, (done + 1) / max(1, config.warmup_steps))
-        return config.lr * warm * (floor + (1 - floor) * left)
-
     @jax.named_scope("optimizer")
     def update(
-        self, weights: Arrays, state: Arrays, gradients: Arrays, step: jax.Array
+        self, weights: Arrays, state: Arrays, gradients: Arrays, step: jax.Array, rate: jax.Array
     ) -> tuple[Arrays, Arrays, Arrays]:
         """The new weights, the new state, and figures to log."""
         norm = jnp.sqrt(sum(jnp.square(each.astype(jnp.float32)).sum() for each in gradients.values()))
         clip = jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6)) if self._config.clip_norm else jnp.float32(1)
-        rate = self.learning_rate(step)
         update_one = jax.jit(self._update_one, static_argnums=0)  # Traced once for each shape.
         new_weights, new_state = {}, {}
         for name, spec in self._weights.items():

@@ -1,8 +1,8 @@
 """The run folder: what it holds, who may write to it, and whether a command continues it."""
 
 import contextlib
+import itertools
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -151,8 +151,5 @@ class RunFolder:
 
     def rewind_metrics(self, step: int) -> None:
         """Drops the lines after a checkpoint, as those steps are about to be taken again."""
-        if not self.metrics_file.exists():
-            write_text(self.metrics_file, "")
-        with self.metrics_file.open("rb") as file:
-            size = sum(len(line) for _, line in zip(range(step), file, strict=False) if line.endswith(b"\n"))
-        os.truncate(self.metrics_file, size)
+        kept = itertools.takewhile(lambda record: record["step"] <= step, self.read_metrics())
+        write_text(self.metrics_file, "".join(json.dumps(record) + "\n" for record in kept))

@@ -65,19 +65,23 @@ class Program:
         return self.execution.sharding(Axis("micro", self.num_micro_batches), Axis("batch", self.micro_batch_size))
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
-        """`step(state, frozen, batch) -> (state, metrics)`, which takes over the old state's memory."""
+        """`step(state, frozen, batch, learning_rate) -> (state, metrics)`, which reuses the old state's memory.
+
+        The rate is an argument so that runs which differ only in schedule or length share one cached program.
+        """
         state, shape = self.abstract_state(), (self.num_micro_batches, self.micro_batch_size)
         batch = {
             name: jax.ShapeDtypeStruct((*shape, *blank.shape[1:]), blank.dtype, sharding=self.batch_sharding)
             for name, blank in self.objective.blank(0).items()
         }
+        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.execution.sharding())
         placement = (jax.tree.map(lambda leaf: leaf.sharding, state), self.execution.sharding())
         step = jax.jit(self._step, donate_argnums=0, out_shardings=placement)
         with self.execution.precision():
-            traced = step.trace(state, self._abstract(self.objective.frozen, self.execution.dtype), batch)
+            traced = step.trace(state, self._abstract(self.objective.frozen, self.execution.dtype), batch, rate)
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
-    def _step(self, state: State, frozen: Arrays, batch: Arrays) -> tuple[State, Arrays]:
+    def _step(self, state: State, frozen: Arrays, batch: Arrays, rate: jax.Array) -> tuple[State, Arrays]:
         # Every micro-batch is divided by the whole step's count, so each target has the same weight.
         count = self.objective.count(batch)
         scale = 1 / jnp.maximum(count, 1)
@@ -114,7 +118,7 @@ class Program:
             gradients, terms = jax.lax.scan(accumulate, zeros, (batch, jnp.arange(self.num_micro_batches)))
             terms = jax.tree.map(jnp.sum, terms)
         weights, moments, figures = self.optimizer.update(
-            state["weights"], state["optimizer"], gradients, state["step"]
+            state["weights"], state["optimizer"], gradients, state["step"], rate
         )
         new_state = State(weights=weights, optimizer=moments, step=state["step"] + 1, key=state["key"])
         return new_state, terms | figures | {"trained_tokens": count}

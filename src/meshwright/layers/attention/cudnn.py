@@ -1,7 +1,10 @@
 """Fused attention on NVIDIA GPUs, through cuDNN."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -22,6 +25,11 @@ def obstacle(capability: float, dtype: DTypeLike, head_dim: int, seq_len: int, s
     return "it cannot soft-cap scores" if soft_cap else None
 
 
+def keep_forward_pass(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A rematerialisation policy. The kernel's residuals are out of reach of `checkpoint_name`."""
+    return primitive.name.startswith("dot_product_attention_fwd")
+
+
 def attend(
     query: Float[Array, "batch seq heads dim"],
     key: Float[Array, "batch seq kv_heads dim"],
@@ -37,9 +45,7 @@ def attend(
     mask = pattern.sees(index[None, :, None], index[None, None, :])
     mask &= segments[:, :, None] == segments[:, None, :]
     return jax.nn.dot_product_attention(
-        query,
-        key,
-        value,
+        *checkpoint_name((query, key, value), "attention"),
         mask=mask[:, None],
         scale=1.0,
         is_causal=True,

@@ -3,6 +3,7 @@
 import math
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from meshwright.layers.attention.plain import Pattern
@@ -12,7 +13,7 @@ _LANES = 128
 
 def obstacle(generation: int, seq_len: int) -> str | None:
     """Why the splash kernel cannot run this attention, if it cannot."""
-    if generation < 4:
+    if generation < 4:  # Mosaic cannot compile its matrix products for a v3 (AI-Hypercomputer/maxtext#791).
         return "it needs a TPU v4 or a later one"
     if seq_len % _LANES:
         return f"it needs a sequence length that is a multiple of {_LANES}"
@@ -52,7 +53,8 @@ def attend(
             block_kv_dq=block,
         ),
         attn_logits_soft_cap=pattern.soft_cap,
+        residual_checkpoint_name="attention",
         interpret=interpret,
     )
-    heads_first = (x.swapaxes(1, 2) for x in (query, key, value))
+    heads_first = checkpoint_name([x.swapaxes(1, 2) for x in (query, key, value)], "attention")
     return jax.vmap(kernel)(*heads_first, splash.SegmentIds(segments, segments)).swapaxes(1, 2)

@@ -65,12 +65,7 @@ def export_model(source: ModelSource, folder: Path, file_format: str, dtype: str
 def _check_destination(folder: Path, source: ModelSource, overwrite: bool) -> None:
     if folder.is_file():
         raise InputError(f"{folder} is a file.", "Name a new folder.")
-    held = sorted(folder.iterdir()) if folder.exists() else []
-    if folder == Path.cwd():
-        raise InputError(
-            "An export takes the place of its folder, and that is the current one.",
-            "Name a new folder inside it.",
-        )
+    held = [each for each in sorted(folder.glob("*")) if ".partial-" not in each.name]
     if held and not overwrite:
         raise InputError(
             f"{folder} is not empty.", "Name a new folder, or pass --overwrite to replace an earlier export."

@@ -23,6 +23,7 @@ from meshwright.recipes.language.model import DEFAULT_TEMPERATURE, complete
 from meshwright.recipes.language.objective import NextToken
 from meshwright.recipes.language.sources import (
     FreshModel,
+    HubModel,
     ModelSource,
     blueprint_for,
     digest,
@@ -57,7 +58,7 @@ class LanguageRecipe:
                 f"and the model has {decoder.max_positions:,} positions.",
                 f"Use --seq-len {decoder.max_positions} or less.",
             )
-        if Path(self._source.reference).is_dir():
+        if isinstance(self._source, HubModel) and Path(self._source.reference).is_dir():
             self._source.fingerprint()  # Checks local weights now; a download waits until the data is known to be good.
         self.corpus = corpus = self._read_corpus(config, *sources)
         for part in corpus.parts:

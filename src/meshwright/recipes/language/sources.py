@@ -22,6 +22,7 @@ from meshwright.formats.hub_weights import HubWeights
 from meshwright.layers.weights import Arrays, Weight, initialise, layer_name, named, stacked_name
 from meshwright.models.decoder import Decoder
 from meshwright.models.decoder_config import DecoderConfig
+from meshwright.runtime.mesh import MeshShape, build_mesh
 from meshwright.runtime.sharding import Axis, sharding_for
 from meshwright.training.run_folder import RunFolder
 
@@ -115,8 +116,13 @@ class RunModel(ModelSource):
         self._held = named(blueprint_for(self.config, self.settings))
 
     def fingerprint(self) -> str:
-        losses = [each["loss"] for each in self._run.read_metrics() if each["step"] <= self._step]
-        return digest([self._origin, self._step, losses])
+        """Any step of training moves the one small weight that this reads."""
+        name = min(
+            each for each in self._held if each.endswith("lora_b" if self.settings.lora.rank else "final_norm.weight")
+        )
+        mesh = build_mesh(MeshShape(), jax.local_devices()[:1])
+        weight = jax.device_get(self.read({name: self._held[name]}, mesh, jnp.float32)[name])
+        return digest([self._origin["model"], weight.tolist()])
 
     @functools.cached_property
     def base(self) -> ModelSource:
