@@ -80,4 +80,4 @@ def duration(seconds: float) -> str:
 
 
 def memory_size(num_bytes: float) -> str:
-    return f"{num_bytes / 2**30:,.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.0f} MiB"
+    return f"{num_bytes / 2**30:,.1f} GiB" if num_bytes >= 2**30 else f"{-(-num_bytes // 2**20):.0f} MiB"

@@ -4,6 +4,7 @@ It needs `jax[tpu]`, and is the only module that uses `jax.experimental.topologi
 """
 
 import os
+from typing import Any
 
 from meshwright.runtime.devices import Hardware
 
@@ -27,5 +28,5 @@ def absent_tpu(name: str) -> Hardware:
     topology, gibibytes = _SLICES[name]
     # A v4 chip's two cores act as one device, as they do on Cloud TPU.
     options = {"chip_config_name": "megacore"} if name.startswith("v4") else {}
-    devices = topologies.get_topology_desc(topology_name=topology, platform="tpu", **options).devices
+    devices: Any = topologies.get_topology_desc(topology_name=topology, platform="tpu", **options).devices
     return Hardware(tuple(devices), "tpu", devices[0].device_kind, int(gibibytes * 2**30))
