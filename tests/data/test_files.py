@@ -27,6 +27,8 @@ SEMICOLONS = 'prompt;completion\nwho, then?;" the ""keeper"""\ncafé;"one\ntwo; 
         ("A.JSONL", "\ufeff\n" + LINES.replace("\n", "\r\n\r\n").replace("prompt", " Prompt").rstrip()),
         ("lines.json", LINES),
         ("a.json", json.dumps(PAIRS, indent=2)),
+        ("list.jsonl", json.dumps(PAIRS, indent=2)),
+        ("compact.jsonl", json.dumps(PAIRS)),
         ("wrapped.json", json.dumps({"version": 1, "data": PAIRS})),
         ("response.ndjson", LINES.replace("completion", "response")),
         *((f"a.jsonl.{suffix}", LINES) for suffix in ("gz", "bz2", "xz", "zst")),

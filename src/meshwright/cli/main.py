@@ -91,4 +91,5 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     if {"demo", "finetune", "train"} & set(sys.argv) and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

@@ -24,14 +24,13 @@ def read_records(path: Path, file_format: str, columns: Collection[str]) -> Reco
     if file_format == "parquet":
         yield from _parquet(path, columns)
         return
-    # Many data sets name their JSON Lines files .json.
-    by_line = file_format == "jsonl" or (file_format == "json" and _has_a_record_a_line(path))
+    by_line = file_format in ("json", "jsonl") and _has_a_record_a_line(path, file_format == "jsonl")
     with open_text(path) as file:
         if by_line:
             for number, line in enumerate(_lines(file, path), 1):
                 if line.strip():
                     yield f"line {number}", _parse(line.rstrip(), path, number)
-        elif file_format == "json":
+        elif file_format in ("json", "jsonl"):
             yield from _json(file, path, columns)
         else:
             yield from _table(_lines(file, path), path, "\t,;|" if file_format == "tsv" else ",;\t|", columns)
@@ -61,11 +60,14 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         ) from error
 
 
-def _has_a_record_a_line(path: Path) -> bool:
+def _has_a_record_a_line(path: Path, named_so: bool) -> bool:
+    """Many data sets name their JSON Lines files .json, and some name a JSON list .jsonl."""
     with open_text(path) as file:
         lines = (line.strip() for line in iter(lambda: file.readline(MAX_RECORD_CHARS), ""))
         first, second = itertools.islice(itertools.chain(filter(None, lines), ["", ""]), 2)
-    return first.startswith("{") and first.endswith("}") and second.startswith("{")
+    if first[:1] + first[-1:] in ("{}", "[]") and second.startswith(("{", "[")):
+        return True
+    return named_so and not first.startswith("[")
 
 
 def _json(file: IO[str], path: Path, columns: Collection[str]) -> Records:
@@ -81,7 +83,10 @@ def _json(file: IO[str], path: Path, columns: Collection[str]) -> Records:
         lists = [each for each in value.values() if isinstance(each, list)]
         if not wanted and len(lists) == 1:
             value = lists[0]  # {"data": [...]}
-    for number, record in enumerate(value if isinstance(value, list) else [value], 1):
+    is_one_chat = isinstance(value, list) and all(
+        isinstance(each, dict) and "role" in each and "content" in each for each in value
+    )
+    for number, record in enumerate(value if isinstance(value, list) and not is_one_chat else [value], 1):
         yield f"record {number}", record
 
 

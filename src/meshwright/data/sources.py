@@ -100,5 +100,5 @@ def check_text(text: str, path: Path, first_line: int) -> str:
         position = error.start
     if position >= 0:
         line = first_line + text.count("\n", 0, position)
-        raise InputError(f"{path}, line {line}: not UTF-8 text.", f"Save it as UTF-8. {_KNOWN}.")
+        raise InputError(f"{path}, line {line}: not UTF-8 text, or a NUL byte.", f"Save it as UTF-8. {_KNOWN}.")
     return text
