@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
@@ -111,6 +112,13 @@ def test_help_imports_no_jax():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, "Fine-tune" in result.stdout) == (0, True)
+
+
+def test_training_imports_no_other_framework(llama, story, tmp_path):
+    script = "import sys; from tests.support import tiny; tiny.finetune(*sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", script, llama, story, tmp_path]
+    modules = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2]).stdout.split()
+    assert {"tensorboardX", "torch", "transformers", "tensorflow"} & set(modules) == {"tensorboardX"}
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text(llama, story, tmp_path):

@@ -4,11 +4,10 @@ import contextlib
 import importlib.util
 import json
 import os
+import sys
 import uuid
 from collections.abc import Mapping
 from typing import Any
-
-from tensorboardX import SummaryWriter
 
 from meshwright.config import Config
 from meshwright.errors import InputError
@@ -31,7 +30,7 @@ class MetricsLog(contextlib.ExitStack):
         run.rewind_metrics(first_step)
         self._file = self.enter_context(run.metrics_file.open("a", encoding="utf-8"))
         # The suffix keeps a run that restarts within the same second from writing over its events.
-        writer = SummaryWriter(
+        writer = _tensorboard().SummaryWriter(
             str(run.events_folder),
             purge_step=first_step + 1,
             flush_secs=10,
@@ -55,6 +54,18 @@ class MetricsLog(contextlib.ExitStack):
         """Before a checkpoint, so that no checkpoint is ever ahead of the log."""
         os.fsync(self._file.fileno())
         self._events.flush()
+
+
+def _tensorboard() -> Any:
+    """Where torch is installed, tensorboardX imports it for one type hint, at 200 MB and some seconds."""
+    hidden = "torch" not in sys.modules
+    if hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("tensorboardX")
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
 
 def _start_wandb(run: RunFolder, config: Config) -> Any:
