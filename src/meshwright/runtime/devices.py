@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import re
 import time
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import psutil
 
 from meshwright.errors import InputError, MeshwrightError, suggest
-from meshwright.files import cache_folder, read_json, write_json
+from meshwright.files import cache_folder
 from meshwright.terminal import counted, memory_size
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
@@ -136,15 +135,11 @@ def peak_flops(hardware: Hardware, dtype: str) -> float:
     for pattern, teraflops in _PEAK_TFLOPS.items():
         if (dtype == "bfloat16" or hardware.platform == "tpu") and re.search(pattern, hardware.kind):
             return teraflops * 1e12 * len(hardware.devices)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    name = re.sub(r"\W+", "-", f"{hardware.kind} {cores} {dtype} {importlib.metadata.version('jaxlib')}")
-    path = cache_folder("peaks") / f"{name}.json"
-    if not path.exists():
-        write_json(path, {"flops": measure_matmul_flops(hardware, dtype)})
     # Simulated devices share the same cores.
-    return read_json(path)["flops"] * (1 if hardware.platform == "cpu" else len(hardware.devices))
+    return measure_matmul_flops(hardware, dtype) * (1 if hardware.platform == "cpu" else len(hardware.devices))
 
 
+@functools.cache
 def measure_matmul_flops(hardware: Hardware, dtype: str, repeats: int = 6) -> float:
     size = 2048 if hardware.platform == "cpu" else 8192
     matrix = jnp.ones((size, size), dtype, device=jax.local_devices(backend=hardware.platform)[0])
