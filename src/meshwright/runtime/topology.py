@@ -23,7 +23,7 @@ def absent_tpu(name: str) -> Hardware:
     import jax
     from jax.experimental import topologies
 
-    os.environ.update(_NO_METADATA_SERVER)
+    os.environ.update(_NO_METADATA_SERVER, ALLOW_MULTIPLE_LIBTPU_LOAD="1")  # Compiling holds no chip.
     jax.config.update("jax_platforms", "cpu")
     topology, gibibytes = _SLICES[name]
     # A v4 chip's two cores act as one device, as they do on Cloud TPU.

@@ -22,7 +22,7 @@ from meshwright.training.optimizer import Optimizer
 from meshwright.training.recipe import Objective
 from meshwright.training.step import Program
 
-_MAX_COMPILES = 6
+_MAX_COMPILES = 8
 # Tokens on a device at once, past which a larger micro-batch costs memory and gains no speed.
 _ENOUGH_TOKENS = {"cpu": 2048, "gpu": 32768, "tpu": 16384}
 _REMAT_COST = {"none": 1.0, "mlp": 1.2, "full": 1.33}
@@ -63,8 +63,11 @@ class Planner:
         layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
         self._estimates = {layout: self._estimate_bytes(layout) for layout in layouts}
         limit = hardware.bytes_per_device
-        doubtful = [each for each in layouts if limit < self._estimates[each] <= 1.1 * limit]
-        self.candidates = [each for each in layouts if self._estimates[each] <= limit] + doubtful
+        # Those that are too close to call come after the others, but before any that rounds the gradient.
+        self.candidates = sorted(
+            (each for each in layouts if self._estimates[each] <= 1.1 * limit),
+            key=lambda each: (each.accumulator != "float32", self._estimates[each] > limit),
+        )
         if not self.candidates:
             raise self._does_not_fit(f"about {memory_size(min(self._estimates.values()))}")
 
@@ -91,8 +94,7 @@ class Planner:
         tokens = layout.micro_batch_size // mesh.batch_shards * self._objective.tokens_per_example
         weight_traffic = 1 + (250 if mesh.fsdp > 1 else 100) / tokens
         communication = (1 + 0.01 * math.log2(mesh.fsdp)) * (1 + 0.25 * math.log2(mesh.model))
-        last_resort = 1 if layout.accumulator == "float32" else 4  # It rounds the gradient.
-        return last_resort * padding * _REMAT_COST[layout.remat] * weight_traffic * communication
+        return padding * _REMAT_COST[layout.remat] * weight_traffic * communication
 
     def _estimate_bytes(self, layout: Layout) -> int:
         def size(weights: Mapping[str, Weight]) -> int:
@@ -101,13 +103,19 @@ class Planner:
         objective, sizes = self._objective, layout.mesh._asdict()
         narrow_bytes = jnp.dtype(self.dtype).itemsize
         state = 4 * (2 * size(objective.trained) + size(self._optimizer.state))  # With the gradient.
-        if self.dtype != "float32":
-            state += narrow_bytes * size(objective.trained)  # The weights, cast for computing.
         if layout.num_micro_batches > 1:
-            state += (narrow_bytes + jnp.dtype(layout.accumulator).itemsize - 4) * size(objective.trained)
+            # A micro-batch's gradient and the sum; in bfloat16 also the cast weights. The last byte is
+            # what the TPU compiler takes beyond those for GPT-J.
+            extra = narrow_bytes + jnp.dtype(layout.accumulator).itemsize - 4
+            state += (extra if self.dtype == "float32" else extra + narrow_bytes + 1) * size(objective.trained)
         rows = layout.micro_batch_size // layout.mesh.batch_shards
         activations = objective.activation_bytes(rows, layout.mesh, layout.remat, self.dtype, self._hardware.platform)
         return state + narrow_bytes * size(objective.frozen) + activations
+
+    def _may_fit(self, layout: Layout, failed: Layout) -> bool:
+        """Estimates err differently with and without accumulation, so one says little about the other."""
+        alike = (layout.num_micro_batches > 1) == (failed.num_micro_batches > 1)
+        return not alike or self._estimates[layout] < 0.99 * self._estimates[failed]
 
     def _does_not_fit(self, amount: str) -> InputError:
         return InputError(
@@ -148,7 +156,7 @@ class Planner:
                     return CompiledStep(layout, program, executable, needed)
                 reason = f"It needs {memory_size(needed)} a device."
             warn(f"{layout} does not fit. {reason}")
-            candidates = [each for each in candidates if self._estimates[each] < 0.99 * self._estimates[layout]]
+            candidates = [each for each in candidates if self._may_fit(each, failed=layout)]
         raise self._does_not_fit(f"more than {memory_size(self._hardware.bytes_per_device)}")
 
 
