@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import sys
+import time
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +35,7 @@ class MetricsLog(contextlib.ExitStack):
             str(run.events_folder),
             purge_step=first_step + 1,
             flush_secs=10,
-            filename_suffix=f".{os.getpid()}",
+            filename_suffix=f".{time.time_ns()}",
         )
         self._events = self.enter_context(writer)
 
