@@ -1,7 +1,7 @@
-"""Train and fine-tune sharded models on a laptop, GPUs or a TPU.
+"""Train, fine-tune, evaluate and serve sharded models on a laptop, GPUs or a TPU.
 
-The names in `__all__` are the public API; every module below this one is internal. They load on first
-use, so that importing the package does not import JAX.
+The names in `__all__` are the public API; every module below this one but `harness` is internal. They load
+on first use, so that importing the package does not import JAX.
 """
 
 import importlib
@@ -10,15 +10,27 @@ from typing import TYPE_CHECKING, Any
 from meshwright.errors import InputError, MeshwrightError
 
 if TYPE_CHECKING:
-    from meshwright.api import Generation, LanguageModel, TrainResult, export, finetune, load, train
+    from meshwright.api import (
+        Evaluation,
+        Generation,
+        LanguageModel,
+        TrainResult,
+        evaluate,
+        export,
+        finetune,
+        load,
+        train,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
+    "Evaluation",
     "Generation",
     "InputError",
     "LanguageModel",
     "MeshwrightError",
     "TrainResult",
+    "evaluate",
     "export",
     "finetune",
     "load",

@@ -1,6 +1,7 @@
 """The errors that users are meant to read: what happened, and how to fix it."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -22,6 +23,23 @@ class InputError(MeshwrightError, ValueError):
     """A file, setting or argument cannot be used. The command line exits with 2."""
 
     exit_status = 2
+
+
+class PromptTooLongError(InputError):
+    """A prompt does not fit the model's context."""
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries follow the cause with pages of detail."""
+    return str(error).strip().partition("\n")[0][:400]
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise InputError(
+            f"This needs {missing[0]}, which is not installed.",
+            f'In Meshwright\'s folder, run: pip install ".[{extra}]"',
+        )
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -19,7 +19,7 @@ def cpus(count, bytes_per_device=2**31):
 
 def planner(architecture, batch_size, seq_len, settings, hardware):
     fixed = {"batch_size": batch_size}
-    config = finetune_config("unread", "unread", {}, fixed | settings)
+    config = finetune_config("unread", ["unread"], {}, fixed | settings)
     return Planner(
         NextToken(blueprint_for(tiny.decoder_config(architecture), config), seq_len, config), config, hardware
     )

@@ -50,7 +50,7 @@ def test_trap_3_packed_examples_have_the_losses_that_they_have_alone():
     execution = Execution(build_mesh(MeshShape(), jax.devices("cpu")[:1]))
     model = fill(blueprint, jax.device_put(tiny.random_weights(blueprint)))
     forward = jax.jit(
-        lambda tokens, **more: jax.nn.log_softmax(model.head.logits(model(tokens, execution, **more)[0], execution))
+        lambda tokens, **more: jax.nn.log_softmax(model.head.logits(model(tokens, execution, **more), execution))
     )
 
     def losses(pieces):

@@ -25,4 +25,6 @@ def demo(
 ) -> None:
     """Teach a small model to write an invented lighthouse log, in a few minutes on a laptop."""
     flags = {"steps": 18, "batch_size": 4, "seq_len": 128, "lr": 1.5e-3, "lora": 16, "mesh": mesh}
-    run_config(finetune_config(model, _TEXT, flags, _SETTINGS), out, overwrite, None, platform, cpu_devices, json)
+    run_config(
+        finetune_config(model, [str(_TEXT)], flags, _SETTINGS), out, overwrite, None, platform, cpu_devices, json
+    )

@@ -24,6 +24,7 @@ def finetune(
     lora: Annotated[
         int | None, Option(metavar="RANK", help="Train adapters of this rank, not the whole model.")
     ] = None,
+    quantize: options.Quantize = None,
     weights: Annotated[str | None, Option(metavar="W,W...", help="Mix the DATA in these proportions.")] = None,
     seed: Annotated[int | None, Option(help="Fixes the order of the data, and dropout.")] = None,
     checkpoint_every: Annotated[int | None, Option(metavar="STEPS", help="By default, every ten minutes.")] = None,
@@ -40,7 +41,18 @@ def finetune(
     debug: options.Debug = False,
 ) -> None:
     """Fine-tune a language model on your text, prompts or chats."""
-    flags = dict(steps=steps, epochs=epochs, batch_size=batch_size, seq_len=seq_len, lr=lr, lora=lora)  # noqa: C408
-    more = dict(weights=weights, seed=seed, checkpoint_every=checkpoint_every, mesh=mesh)  # noqa: C408
-    config = finetune_config(model, data, flags | more, parse_overrides(settings or []))
+    flags = {
+        "steps": steps,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "seq_len": seq_len,
+        "lr": lr,
+        "lora": lora,
+        "quantize": quantize,
+        "weights": weights,
+        "seed": seed,
+        "checkpoint_every": checkpoint_every,
+        "mesh": mesh,
+    }
+    config = finetune_config(model, data, flags, parse_overrides(settings or []))
     run_config(config, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)

@@ -1,47 +1,126 @@
 """`meshwright generate`."""
 
-import dataclasses
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import meshwright
 from meshwright.cli import options
-from meshwright.cli.output import print_json, print_text
+from meshwright.cli.chat import converse
+from meshwright.cli.generation_output import Printer
+from meshwright.cli.output import print_json
+from meshwright.config import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
+from meshwright.errors import InputError
+from meshwright.terminal import progress
+
+if TYPE_CHECKING:
+    from meshwright import LanguageModel
+
+_SAMPLING = "Sampling"
+_CHAT_TOKENS = 1024
+
+
+def _sampling(text: str) -> Any:
+    return Option(help=text, rich_help_panel=_SAMPLING)
 
 
 def generate(
     model: options.Model,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue.")],
-    max_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 64,
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7,
-    top_k: Annotated[int, Option(help="Draw from this many likeliest tokens; 0 is all.")] = 0,
-    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that make up this share.")] = 1.0,
-    seed: Annotated[int | None, Option(help="Makes the text repeatable.")] = None,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to continue.")] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="A prompt a line, or records with a prompt or messages.")
+    ] = None,
+    chat: Annotated[
+        bool, Option("--chat", help="Send prompts as a user's messages. Without any, hold a conversation.")
+    ] = False,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system message of a chat.")] = None,
+    max_tokens: Annotated[int | None, Option(help="By default 64, or 1,024 in a conversation.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
+    n: Annotated[int, Option("-n", "--n", help="Texts for each prompt.")] = 1,
     logprobs: Annotated[bool, Option("--logprobs", help="Also give each token's log-probability.")] = False,
-    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
-    dtype: Annotated[str | None, Option(metavar="float32|bfloat16", help="By default, the faster here.")] = None,
+    top_logprobs: Annotated[int, Option(metavar="K", help="Also give the K likeliest tokens at each step.")] = 0,
+    temperature: Annotated[float, _sampling("0 always takes the likeliest token.")] = DEFAULT_TEMPERATURE,
+    top_k: Annotated[int, _sampling("Draw from this many likeliest tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, _sampling("Draw from the likeliest tokens that make up this share.")] = 1.0,
+    min_p: Annotated[float, _sampling("Leave out tokens below this share of the likeliest one's chance.")] = 0.0,
+    repetition_penalty: Annotated[float, _sampling("Above 1, discourages tokens of the prompt or reply.")] = 1.0,
+    presence_penalty: Annotated[float, _sampling("Taken from the logit of each token in the reply.")] = 0.0,
+    frequency_penalty: Annotated[float, _sampling("The same, for each time that it is there.")] = 0.0,
+    seed: Annotated[int | None, _sampling("Makes the text repeatable.")] = None,
+    dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     mesh: options.Mesh = None,
     platform: options.Platform = None,
     cpu_devices: options.CpuDevices = None,
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Continue a prompt, or answer it as a chat."""
-    loaded = meshwright.load(model, dtype=dtype, mesh=mesh, platform=platform, cpu_devices=cpu_devices)
-    result = loaded.generate(
-        [{"role": "user", "content": prompt}] if chat else prompt,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
+    """Continue a prompt or a file of them, or chat."""
+    conversing = prompt is None and prompts is None
+    if (conversing and not chat) or (prompt is not None and prompts is not None):
+        raise InputError("generate needs one source of prompts.", "Give a PROMPT, or --prompts FILE, or --chat alone.")
+    if (system is not None and not chat) or (conversing and n != 1):
+        raise InputError("--system is only for --chat, and -n is not for a conversation.", "Leave that option out.")
+    given: list[tuple[str, Any]] = [("", prompt)]
+    if prompts is not None:
+        from meshwright.data.prompt_files import read_prompts
+
+        given = read_prompts(prompts)
+    settings: Any = {
+        "max_tokens": (_CHAT_TOKENS if conversing else DEFAULT_MAX_TOKENS) if max_tokens is None else max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "stop": stop or (),
+        "seed": seed,
+        "top_logprobs": top_logprobs,
+    }
+    loaded = meshwright.load(
+        model, dtype=dtype, quantize=quantize, mesh=mesh, platform=platform, cpu_devices=cpu_devices
     )
-    if json:
-        print_json({key: value for key, value in dataclasses.asdict(result).items() if logprobs or key != "logprobs"})
+    printer = Printer(loaded, logprobs or top_logprobs > 0, json)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    if conversing:
+        converse(loaded, opening, settings, printer)
         return
-    print_text(("" if chat else prompt, "bold"), result.text)
-    if logprobs:
-        print_text("\n  token  log-probability")
-        for token, logprob in zip(result.tokens, result.logprobs, strict=True):
-            print_text(f"{token:7}  {logprob:15.4f}")
+    if chat:
+        given = [(place, [*opening, *_as_messages(each)]) for place, each in given]
+    if prompts is not None or n != 1:
+        _generate_many(loaded, given, n, settings, printer)
+    elif json:
+        print_json(printer.record(loaded.generate(given[0][1], **settings)))
+    else:
+        printer.show("" if chat else given[0][1], loaded.stream(given[0][1], **settings))
+
+
+def _as_messages(prompt: Any) -> list[Any]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _generate_many(
+    model: "LanguageModel", given: list[tuple[str, Any]], n: int, settings: Any, printer: Printer
+) -> None:
+    encoded = []
+    for place, prompt in given:
+        try:
+            encoded.append(model.encode(prompt))
+        except InputError as error:
+            raise InputError(place + error.problem, error.fix) from error
+    results = model.generate_many(encoded, n=n, **settings)
+    count, records = n * len(given), []
+    if not printer.as_json:
+        for index, result in enumerate(results):
+            prompt = given[index // n][1]
+            printer.heading(f"{index + 1} of {count}")
+            printer.show(prompt if isinstance(prompt, str) else f"{prompt[-1]['content']}\n", [result])
+        return
+    with progress("Generating", count) as update:
+        for index, result in enumerate(results):
+            records.append({"prompt": given[index // n][1], **printer.record(result)})
+            update(index + 1, f"{index + 1:,} of {count:,} texts")
+    print_json(records)

@@ -9,16 +9,26 @@ from rich.text import Text
 
 from meshwright import __version__
 from meshwright.cli.demo import demo
+from meshwright.cli.evaluate import evaluate
 from meshwright.cli.export import export
 from meshwright.cli.finetune import finetune
 from meshwright.cli.generate import generate
 from meshwright.cli.output import print_json
+from meshwright.cli.serve import serve
 from meshwright.cli.train import train
-from meshwright.errors import MeshwrightError
+from meshwright.errors import MeshwrightError, first_line
 from meshwright.runtime.host_memory import restart_with_huge_pages
 from meshwright.terminal import console, printable
 
-_COMMANDS: dict[str, Callable[..., None]] = {each.__name__: each for each in (demo, finetune, train, generate, export)}
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo,
+    "finetune": finetune,
+    "train": train,
+    "generate": generate,
+    "serve": serve,
+    "eval": evaluate,
+    "export": export,
+}
 
 app = typer.Typer(
     add_completion=False,
@@ -27,8 +37,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Every command takes --json, --debug, --platform, --cpu-devices and --mesh.",
 )
-for _command in _COMMANDS.values():
-    app.command()(_command)
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -43,22 +53,23 @@ def _root(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Train and fine-tune sharded models on a laptop, GPUs or a TPU. Start with: meshwright demo"""
+    """Train, fine-tune, evaluate and serve sharded models on a laptop, GPUs or a TPU. Start with: meshwright demo"""
 
 
 def _explained(error: Exception) -> MeshwrightError:
     if isinstance(error, MeshwrightError):
         return error
-    first_line = str(error).strip().partition("\n")[0][:400]
-    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in first_line:
+    reason = first_line(error)
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in reason:
         return MeshwrightError(
-            f"Out of memory. {first_line}",
-            "Stop other programs on these devices, or set compute.micro_batch_size=1 and compute.remat=full.",
+            f"Out of memory. {reason}",
+            "Stop other programs on these devices. To train, set compute.micro_batch_size=1 and compute.remat=full; "
+            "to serve, lower --cache-tokens or use --quantize int8.",
         )
     if isinstance(error, OSError):
-        return MeshwrightError(first_line, "Check that path, its permissions and the free disk space.")
+        return MeshwrightError(reason, "Check that path, its permissions and the free disk space.")
     return MeshwrightError(
-        f"{type(error).__name__}: {first_line}",
+        f"{type(error).__name__}: {reason}",
         "This is unexpected. Run with --debug, and report the traceback.",
     )
 
@@ -89,7 +100,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    if {"demo", "finetune", "train"} & set(sys.argv) and not {"-h", "--help"} & set(sys.argv):
+    if (_COMMANDS.keys() - {"export"}) & set(sys.argv) and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

@@ -28,6 +28,8 @@ Mesh = Annotated[
 ]
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a Hugging Face folder, or a run folder.")]
+Dtype = Annotated[str | None, Option(metavar="float32|bfloat16", help="By default, the faster here.")]
+Quantize = Annotated[str | None, Option(metavar="int8", help="Hold the layers' weights in 8 bits.")]
 Out = Annotated[Path | None, Option(metavar="RUN", help="The run's folder. The same command again resumes it.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Delete the run in --out, and start again.")]
 ShowBatch = Annotated[bool, Option("--show-batch", help="Print a batch with its trained tokens marked, and stop.")]

@@ -19,11 +19,11 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, default=str), flush=True)
 
 
-def print_text(*parts: str | tuple[str, str]) -> None:
+def print_text(*parts: str | tuple[str, str], end: str = "\n") -> None:
     """A part is text, or text with its style."""
     styled = [(part, "") if isinstance(part, str) else part for part in parts]
     line = Text.assemble(*((printable(text), style) for text, style in styled))
-    Console(file=sys.stdout, soft_wrap=True).print(line)
+    Console(file=sys.stdout, soft_wrap=True).print(line, end=end)
 
 
 def print_result(result: "TrainResult", as_json: bool) -> None:

@@ -2,6 +2,8 @@
 
 from meshwright.config.load import build_config, finetune_config, load_config, parse_overrides, preset_names
 from meshwright.config.schema import (
+    DEFAULT_MAX_TOKENS,
+    DEFAULT_TEMPERATURE,
     ComputeConfig,
     Config,
     DataConfig,
@@ -10,6 +12,8 @@ from meshwright.config.schema import (
 )
 
 __all__ = [
+    "DEFAULT_MAX_TOKENS",
+    "DEFAULT_TEMPERATURE",
     "ComputeConfig",
     "Config",
     "DataConfig",

@@ -19,7 +19,13 @@ _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000
 # A run's config.json holds these beside its settings, and can itself be trained from.
 RECORD_KEYS = ("format_version", "origin")
-_FLAG_KEYS = {"seq_len": "data.seq_len", "weights": "data.weights", "lr": "optimizer.lr", "lora": "lora.rank"}
+_FLAG_KEYS = {
+    "seq_len": "data.seq_len",
+    "weights": "data.weights",
+    "lr": "optimizer.lr",
+    "lora": "lora.rank",
+    "quantize": "model.quantize",
+}
 
 
 def preset_names() -> list[str]:
@@ -40,14 +46,15 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
 
 def finetune_config(
     model: str | Path,
-    data: str | Path | Sequence[str | Path],
+    paths: Sequence[str],
     flags: Mapping[str, Any],
     settings: Mapping[str, Any],
 ) -> Config:
     """`flags` are `finetune`'s short names for settings. Those that are None were not given."""
-    paths = [str(each) for each in ([data] if isinstance(data, str | Path) else data)]
     given = {_FLAG_KEYS.get(flag, flag): value for flag, value in flags.items() if value is not None}
-    return build_config({"model": {"path": str(model)}, "data": {"path": paths}}, {**given, **settings}, "The command")
+    return build_config(
+        {"model": {"path": str(model)}, "data": {"path": list(paths)}}, {**given, **settings}, "The command"
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -4,6 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+# Of generating, on the command line, from Python, and for a run's samples.
+DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE = 64, 0.7
+
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
@@ -47,6 +50,7 @@ class ModelConfig(Section):
     path: str | None = None
     architecture: dict[str, Any] | None = None
     tokenizer: str | None = None
+    quantize: Annotated[Literal["int8"] | None, _ANY_CASE] = None
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -138,6 +142,8 @@ class Config(Section):
             raise ValueError("gives both steps and epochs; keep one")
         if self.lora.rank and self.model.path is None:
             raise ValueError("asks for LoRA, which adapts trained weights, but has no model.path")
+        if self.model.quantize and not self.lora.rank:
+            raise ValueError("quantises the weights, which can then train only through adapters; add --lora RANK")
         if not self.lora.rank and (self.lora.alpha or self.lora.targets):
             raise ValueError("sets lora.alpha or lora.targets without lora.rank")
         return self

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import huggingface_hub
 from huggingface_hub import errors, utils
 
-from meshwright.errors import InputError, suggest
+from meshwright.errors import InputError, first_line, suggest
 
 _ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?(?:@([\w./-]+))?", re.ASCII)
 
@@ -48,7 +48,7 @@ def _explained(repository: str, kind: str) -> Iterator[None]:
             "Check the spelling. If it is private, run: hf auth login",
         ) from error
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        reason = first_line(error.__cause__ or error)
         raise InputError(
             f"{repository} is not a path on this machine, and the Hugging Face hub did not serve it ({reason})",
             "Check the spelling, the network and HF_HUB_OFFLINE. If it is gated or private, run: hf auth login",

@@ -27,16 +27,16 @@ def read_records(path: Path, file_format: str, columns: Collection[str]) -> Reco
     by_line = file_format in ("json", "jsonl") and _has_a_record_a_line(path, file_format == "jsonl")
     with open_text(path) as file:
         if by_line:
-            for number, line in enumerate(_lines(file, path), 1):
+            for number, line in enumerate(read_lines(file, path), 1):
                 if line.strip():
                     yield f"line {number}", _parse(line.rstrip(), path, number)
         elif file_format in ("json", "jsonl"):
             yield from _json(file, path, columns)
         else:
-            yield from _table(_lines(file, path), path, "\t,;|" if file_format == "tsv" else ",;\t|", columns)
+            yield from _table(read_lines(file, path), path, "\t,;|" if file_format == "tsv" else ",;\t|", columns)
 
 
-def _lines(file: IO[str], path: Path) -> Iterator[str]:
+def read_lines(file: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
         if len(line) > MAX_RECORD_CHARS:
             raise InputError(

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,12 @@ import tokenizers
 from meshwright.data.chat import ChatTemplate, Span
 from meshwright.errors import InputError
 from meshwright.files import read_optional_json, read_text
+
+# GPT-2's alphabet writes each byte as a visible character: itself, or else the next one from 256 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
 
 
 def _as_ids(value: Any) -> list[int]:
@@ -72,6 +79,7 @@ class Tokenizer:
             self.prefix = [self.bos] if settings["add_bos_token"] else []
         self._backend.post_processor = None  # It would also trim the offsets that masks are made from.
         self.template_source = template or stored_template(folder)
+        self._spellings: dict[int, bytes] = {}
 
     def _find(self, key: str, fallback: Sequence[int]) -> int | None:
         """The id of a special token, whose text is then known to chat templates too."""
@@ -85,6 +93,11 @@ class Tokenizer:
     @property
     def special_tokens(self) -> dict[str, str]:
         return dict(self._special)
+
+    @property
+    def opening(self) -> int:
+        """What a text follows when there is nothing before it."""
+        return self.eos if self.bos is None else self.bos
 
     @property
     def eos_text(self) -> str:
@@ -127,11 +140,13 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A text from its start, with one BOS if the model expects one."""
-        return self.with_prefix(self._backend.encode(text).ids)
+        return self.with_prefix(self.encode_many([text], opening=True)[0])
 
     def encode_chat(self, messages: Sequence[dict[str, Any]]) -> list[int]:
         """A chat up to the start of the next reply. The template alone decides about BOS."""
-        return self._backend.encode(self.chat.render(messages, prompt=True)).ids
+        text = self.chat.render(messages, prompt=True)
+        text.encode()  # Half a character is refused here, in words.
+        return self.encode_many([text], opening=True)[0]
 
     def encode_many(self, texts: Sequence[str], *, opening: bool) -> list[list[int]]:
         """On all cores, and without BOS. `opening` says whether these start their documents."""
@@ -169,6 +184,18 @@ class Tokenizer:
             for part in (after, [*after, *ids])
         )
         return whole[len(before if whole.startswith(before) else before.rstrip("\ufffd")) :]
+
+    def spell(self, token: int) -> bytes:
+        """The bytes that a token adds in the middle of a text. They may be part of a character."""
+        if token not in self._spellings:
+            text, name = self.decode([token], after=[self.eos]), self._backend.id_to_token(token) or ""
+            if "\ufffd" in text and re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+                self._spellings[token] = bytes.fromhex(name[3:5])
+            elif "\ufffd" in text and _BYTE_OF.keys() >= set(name):
+                self._spellings[token] = bytes(_BYTE_OF[each] for each in name)
+            else:
+                self._spellings[token] = text.encode()
+        return self._spellings[token]
 
 
 def _plain_backend(source: str) -> Any:

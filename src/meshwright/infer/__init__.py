@@ -1,1 +1,1 @@
-"""Sampling text from a decoder."""
+"""The engine: continuous batching over a paged key-value cache, sampling, and text out."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from meshwright.layers.attention.plain import HIDDEN_SCORE, soft_cap
+from meshwright.layers.products import times_transposed
 from meshwright.layers.weights import module, static
 from meshwright.runtime.sharding import Axis, Execution, size_per_device
 
@@ -30,7 +31,7 @@ class Head:
     @jax.named_scope("logits")
     def logits(self, hidden: Float[Array, "batch seq embed"], execution: Execution) -> Float[Array, "batch seq vocab"]:
         rows = hidden.reshape(-1, hidden.shape[-1])
-        logits = jnp.einsum("te,ve->tv", rows, self.weight.astype(rows.dtype), preferred_element_type=jnp.float32)
+        logits = times_transposed(rows, self.weight.astype(rows.dtype), execution.platform)
         logits = execution.constrain(logits, "batch", "vocab")
         if self.bias is not None:
             logits += self.bias.astype(jnp.float32)[None]

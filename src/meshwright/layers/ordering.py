@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import jax
 
+from meshwright.layers.linear import is_adapter
 from meshwright.layers.weights import Arrays, fill, named
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ T = TypeVar("T")
 def finish_gradients_first(x: jax.Array, layer: T) -> tuple[jax.Array, T]:
     """The identity, but the gradient of `x` waits for those of the layer's trained weights."""
     weights = named(layer)
-    adapters = {name: each for name, each in weights.items() if ".lora_" in name}
+    adapters = {name: each for name, each in weights.items() if is_adapter(name)}
     x, trained = _tied(x, adapters or weights)
     return x, fill(layer, weights | trained)
 

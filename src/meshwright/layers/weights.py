@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from meshwright.runtime.sharding import Axis, sharding_for
+from meshwright.runtime.sharding import Axis, sharding_for, size_per_device
 
 T = TypeVar("T")
 Arrays = dict[str, jax.Array]
@@ -27,11 +27,12 @@ Arrays = dict[str, jax.Array]
 
 @dataclass(frozen=True)
 class Weight:
-    """Starts as `mean` plus normal noise of deviation `std`."""
+    """Starts as `mean` plus normal noise of deviation `std`. Only a quantised weight has a `dtype` of its own."""
 
     axes: tuple[Axis, ...]
     mean: float = 0.0
     std: float = 0.0
+    dtype: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,6 +85,20 @@ def named(tree: Any) -> dict[str, Any]:
 def fill(blueprint: T, arrays: Mapping[str, Any]) -> T:
     """The inverse of `named`."""
     return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], blueprint)
+
+
+def bytes_per_device(weights: Mapping[str, Weight], mesh_sizes: Mapping[str, int], dtype: Any) -> int:
+    return sum(
+        jnp.dtype(spec.dtype or dtype).itemsize * size_per_device(spec.axes, mesh_sizes) for spec in weights.values()
+    )
+
+
+def abstract(weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> dict[str, Any]:
+    """Stand-ins for the arrays, to compile with or restore into."""
+    return {
+        name: jax.ShapeDtypeStruct(spec.shape, spec.dtype or dtype, sharding=sharding_for(spec.axes, mesh))
+        for name, spec in weights.items()
+    }
 
 
 def stack(blueprint: T, num_layers: int) -> T:

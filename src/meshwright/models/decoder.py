@@ -6,16 +6,16 @@ unrolled, or stacked along a leading axis and scanned.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from meshwright.layers.attention import Pattern, attend, cudnn
-from meshwright.layers.attention.plain import attend_where
+from meshwright.layers.attention import Pattern, attend, cudnn, paged
+from meshwright.layers.attention.paged import Cache, Paging
 from meshwright.layers.head import Head
 from meshwright.layers.linear import Linear
 from meshwright.layers.norm import Norm
@@ -37,24 +37,28 @@ _ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
 _KEPT = {"none": ("attention", "adapter", "mlp"), "mlp": ("attention", "adapter"), "full": ()}
 
 
-class Cache(NamedTuple):
-    """One layer's keys and values of the tokens so far, each at its position."""
-
-    keys: Float[Array, "batch capacity kv_heads dim"]
-    values: Float[Array, "batch capacity kv_heads dim"]
-
-
 @dataclasses.dataclass(frozen=True)
 class Context:
     """What every block of one call shares."""
 
     config: DecoderConfig
     execution: Execution
-    positions: Int[Array, "batch seq"]
-    segments: Int[Array, "batch seq"]
+    texts: Int[Array, "batch seq"] | Paging  # Each token's segment of its row, or its place in the cache.
     angles: Mapping[Rotary, Angles]
     dropout: float
     _calls: dict[LayerKind, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def at(
+        cls,
+        positions: Int[Array, "batch seq"],
+        texts: Int[Array, "batch seq"] | Paging,
+        config: DecoderConfig,
+        execution: Execution,
+        dropout: float = 0.0,
+    ) -> Self:
+        angles = {kind.rotary: kind.rotary.angles(positions) for kind in dict.fromkeys(config.layers) if kind.rotary}
+        return cls(config, execution, texts, angles, dropout)
 
     def block_call(self, kind: LayerKind) -> Callable[..., Any]:
         """`Block.__call__` with rematerialisation, traced once for all layers of a kind."""
@@ -98,13 +102,11 @@ class Attention:
             query, key = (kind.rotary(each, context.angles[kind.rotary]) for each in (query, key))
         query *= config.attention_scale
         pattern = Pattern(kind.window, config.attention_soft_cap)
-        if cache is None:
-            mixed = attend(query, key, value, context.segments, pattern, execution)
+        if isinstance(context.texts, Paging):
+            assert cache
+            mixed, cache = paged.attend(query[0], key[0], value[0], cache, context.texts, pattern, execution)
         else:
-            slots = (jnp.arange(x.shape[0])[:, None], context.positions)
-            cache = Cache(cache.keys.at[slots].set(key), cache.values.at[slots].set(value))
-            visible = pattern.sees(context.positions[:, :, None], jnp.arange(cache.keys.shape[1])[None, None])
-            mixed = attend_where(query, cache.keys, cache.values, visible, pattern.soft_cap)
+            mixed = attend(query, key, value, context.texts, pattern, execution)
         return checkpoint_name(self.output(mixed.reshape(*x.shape[:2], -1), execution), "attention"), cache
 
 
@@ -199,10 +201,14 @@ class Decoder:
         adapted: Collection[str] = (),
         rank: int = 0,
         alpha: float = 0,
+        int8: bool = False,
+        transposed: bool = False,
     ) -> Self:
         """`adapted` names the linear layers (`query`, `down`, ...) that get a LoRA adapter."""
 
         def adapt(path: Any, part: Any) -> Any:
+            if isinstance(part, Linear):
+                part = part.held_as(int8=int8, transposed=transposed)
             return part.with_adapter(rank, alpha) if path[-1].name in adapted else part
 
         block = jax.tree.map_with_path(adapt, Block.blueprint(config), is_leaf=lambda x: isinstance(x, Linear))
@@ -224,6 +230,15 @@ class Decoder:
         table = self.embedding if self.head_weight is None else self.head_weight
         return Head(table, self.head_bias, self.config.vocab_size, self.config.logit_soft_cap)
 
+    def embed(
+        self, tokens: Int[Array, "batch seq"], positions: Int[Array, "batch seq"], execution: Execution
+    ) -> Hidden:
+        x = execution.constrain(self.embedding, "vocab", "gathered")[tokens].astype(execution.dtype)
+        x = execution.constrain(x, "batch", "seq", "embed") * self.config.embedding_scale
+        if self.position_embedding is not None:
+            x += execution.constrain(self.position_embedding, "positions", "gathered")[positions].astype(x.dtype)
+        return x
+
     def __call__(
         self,
         tokens: Int[Array, "batch seq"],
@@ -231,32 +246,23 @@ class Decoder:
         *,
         positions: Int[Array, "batch seq"] | None = None,
         segments: Int[Array, "batch seq"] | None = None,
-        caches: Sequence[Cache] | None = None,
         dropout: float = 0.0,
         key: PRNGKeyArray | None = None,
-    ) -> tuple[Hidden, Sequence[Cache] | None]:
+    ) -> Hidden:
         """The hidden states that `head` reads. By default each row is one text from its start."""
         config = self.config
         if positions is None:
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         if segments is None:
             segments = jnp.zeros_like(tokens)
-        angles = {kind.rotary: kind.rotary.angles(positions) for kind in dict.fromkeys(config.layers) if kind.rotary}
-        context = Context(config, execution, positions, segments, angles, dropout)
-        x = execution.constrain(self.embedding, "vocab", "gathered")[tokens].astype(execution.dtype)
-        x = execution.constrain(x, "batch", "seq", "embed") * config.embedding_scale
-        if self.position_embedding is not None:
-            x += execution.constrain(self.position_embedding, "positions", "gathered")[positions].astype(x.dtype)
+        context = Context.at(positions, segments, config, execution, dropout)
+        x = self.embed(tokens, positions, execution)
         keys = jax.random.split(key, config.num_layers) if dropout and key is not None else None
-        if isinstance(self.blocks, Block) and caches is None:
-            return self.final_norm(_scan(x, (self.blocks, keys), context)), None
-        blocks = _unstack(self.blocks) if isinstance(self.blocks, Block) else self.blocks
-        updated = []
-        for index, (kind, block) in enumerate(zip(config.layers, blocks, strict=True)):
-            cache, layer_key = caches[index] if caches else None, None if keys is None else keys[index]
-            x, cache = context.block_call(kind)(block, x, cache, layer_key)
-            updated.append(cache)
-        return self.final_norm(x), updated if caches else None
+        if isinstance(self.blocks, Block):
+            return self.final_norm(_scan(x, (self.blocks, keys), context))
+        for index, (kind, block) in enumerate(zip(config.layers, self.blocks, strict=True)):
+            x, _ = context.block_call(kind)(block, x, None, None if keys is None else keys[index])
+        return self.final_norm(x)
 
 
 def _unstack(stacked: Any) -> list[Any]:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from meshwright.errors import InputError, MeshwrightError, suggest
+from meshwright.errors import InputError, MeshwrightError, first_line, suggest
 from meshwright.files import cache_folder
 from meshwright.terminal import counted, memory_size
 
@@ -75,9 +75,8 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -
     try:
         devices = jax.devices(platform)
     except RuntimeError as error:
-        reason = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"JAX finds no {(platform or 'device').upper()} here: {reason}", _install_advice(platform)
+            f"JAX finds no {(platform or 'device').upper()} here: {first_line(error)}", _install_advice(platform)
         ) from error
     found = devices[0].platform
     if (
@@ -140,12 +139,12 @@ def peak_flops(hardware: Hardware, dtype: str) -> float:
 
 
 @functools.cache
-def measure_matmul_flops(hardware: Hardware, dtype: str, repeats: int = 6) -> float:
+def measure_matmul_flops(hardware: Hardware, dtype: str) -> float:
     size = 2048 if hardware.platform == "cpu" else 8192
     matrix = jnp.ones((size, size), dtype, device=jax.local_devices(backend=hardware.platform)[0])
     multiply = functools.partial(jax.jit(jnp.matmul), matrix, matrix)
     times = []
-    for _ in range(repeats + 1):
+    for _ in range(7):
         start = time.perf_counter()
         multiply().block_until_ready()
         times.append(time.perf_counter() - start)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from meshwright.errors import MeshwrightError
+from meshwright.errors import MeshwrightError, first_line
 
 
 class Checkpoints:
@@ -50,7 +50,7 @@ class Checkpoints:
             writer.close()
         except (OSError, ValueError) as error:
             raise MeshwrightError(
-                f"A checkpoint could not be written to {self._folder}: {_first_line(error)}",
+                f"A checkpoint could not be written to {self._folder}: {first_line(error)}",
                 "Free some disk space and run the same command again. Earlier checkpoints are whole.",
             ) from error
         for old in self.steps()[: -self._keep]:
@@ -75,10 +75,6 @@ class Checkpoints:
             if isinstance(error, jax.errors.JaxRuntimeError):
                 raise
             raise MeshwrightError(
-                f"The checkpoint {path} cannot be read: {_first_line(error)}",
+                f"The checkpoint {path} cannot be read: {first_line(error)}",
                 "If it is damaged, move it away, and the one before it is used.",
             ) from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from meshwright.config import Config
-from meshwright.errors import InputError
-from meshwright.layers.weights import Weight
+from meshwright.errors import InputError, first_line
+from meshwright.layers.weights import Weight, bytes_per_device
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.runtime.sharding import Execution, Remat, size_per_device
@@ -110,7 +110,7 @@ class Planner:
             state += (extra if self.dtype == "float32" else extra + narrow_bytes + 1) * size(objective.trained)
         rows = layout.micro_batch_size // layout.mesh.batch_shards
         activations = objective.activation_bytes(rows, layout.mesh, layout.remat, self.dtype, self._hardware.platform)
-        return state + narrow_bytes * size(objective.frozen) + activations
+        return state + bytes_per_device(objective.frozen, sizes, self.dtype) + activations
 
     def _may_fit(self, layout: Layout, failed: Layout) -> bool:
         """Estimates err differently with and without accumulation, so one says little about the other."""
@@ -149,7 +149,7 @@ class Planner:
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
-                reason = str(error).removeprefix("RESOURCE_EXHAUSTED: ").partition("\n")[0][:200]
+                reason = first_line(error).removeprefix("RESOURCE_EXHAUSTED: ")
             else:
                 needed = _bytes_needed(executable)
                 if needed <= self._hardware.bytes_per_device:

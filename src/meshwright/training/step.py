@@ -1,7 +1,6 @@
 """The compiled programs of a run: one training step, and one validation step."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from meshwright.layers.weights import Arrays, Weight, initialise
+from meshwright.layers.weights import Arrays, abstract, initialise
 from meshwright.runtime.sharding import Axis, Execution
 from meshwright.training.optimizer import Optimizer
 from meshwright.training.recipe import Objective
@@ -36,17 +35,11 @@ class Program:
     num_micro_batches: int
     accumulator: str  # The type in which the matrices' gradients are summed over micro-batches.
 
-    def _abstract(self, weights: Mapping[str, Weight], dtype: Any) -> dict[str, Any]:
-        return {
-            name: jax.ShapeDtypeStruct(spec.shape, dtype, sharding=self.execution.sharding(*spec.axes))
-            for name, spec in weights.items()
-        }
-
     def abstract_state(self) -> Any:
         everywhere = self.execution.sharding()
         return {
-            "weights": self._abstract(self.objective.trained, jnp.float32),
-            "optimizer": self._abstract(self.optimizer.state, jnp.float32),
+            "weights": abstract(self.objective.trained, self.execution.mesh, jnp.float32),
+            "optimizer": abstract(self.optimizer.state, self.execution.mesh, jnp.float32),
             "step": jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere),
             "key": jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=everywhere),
         }
@@ -77,8 +70,9 @@ class Program:
         rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.execution.sharding())
         placement = (jax.tree.map(lambda leaf: leaf.sharding, state), self.execution.sharding())
         step = jax.jit(self._step, donate_argnums=0, out_shardings=placement)
+        frozen = abstract(self.objective.frozen, self.execution.mesh, self.execution.dtype)
         with self.execution.precision():
-            traced = step.trace(state, self._abstract(self.objective.frozen, self.execution.dtype), batch, rate)
+            traced = step.trace(state, frozen, batch, rate)
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def _step(self, state: State, frozen: Arrays, batch: Arrays, rate: jax.Array) -> tuple[State, Arrays]:

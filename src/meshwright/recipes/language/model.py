@@ -1,146 +1,132 @@
 """A language model that is ready to use."""
 
-import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict, Unpack
 
-import jax.numpy as jnp
 import numpy as np
 
-from meshwright.data.chat import read_messages
-from meshwright.data.tokenizer import Tokenizer
-from meshwright.errors import InputError, suggest
-from meshwright.infer.decode import continue_text, score
-from meshwright.infer.sampling import Sampling
-from meshwright.layers.weights import fill, named
-from meshwright.models.decoder import Decoder
-from meshwright.recipes.language.sources import ModelSource
-from meshwright.runtime.devices import Hardware
-from meshwright.runtime.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
-from meshwright.runtime.sharding import Execution, size_per_device
-from meshwright.terminal import memory_size
+from meshwright.config import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
+from meshwright.errors import InputError
+from meshwright.infer.request import FinishReason, Piece, Request, Sampling
+from meshwright.recipes.language.deployment import Deployment
+from meshwright.recipes.language.prompts import Prompt
 
-DEFAULT_TEMPERATURE = 0.7
-
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+MAX_TEXTS_A_PROMPT = 1024
 
 
 @dataclass(frozen=True)
 class Generation:
-    """What follows the prompt, without the token that stopped it. `logprobs` are before temperature."""
+    """What follows the prompt, without the token or string that stopped it.
+
+    Log-probabilities are the model's own, before penalties, temperature and filters. If asked for, `top_logprobs`
+    maps the likeliest ids at each step to theirs, and `distributions` has a row of all of them for each token.
+    `finish_reason` is None only in the pieces of a stream before its last.
+    """
 
     text: str
     tokens: list[int]
     logprobs: list[float]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason | None
+    top_logprobs: list[dict[int, float]] | None = None
+    distributions: np.ndarray | None = field(default=None, compare=False)
 
 
-def complete(
-    model: Decoder,
-    tokenizer: Tokenizer,
-    execution: Execution,
-    prompt: Sequence[int],
-    max_tokens: int,
-    sampling: Sampling,
-    seed: int | None,
-) -> Generation:
-    room = min(max_tokens, model.config.max_positions - len(prompt))
-    drawn = continue_text(
-        model,
-        prompt,
-        execution,
-        max_tokens=room,
-        sampling=sampling,
-        seed=seed,
-        num_spelled=tokenizer.vocab_size,
+class Options(TypedDict, total=False):
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    stop: str | Sequence[str]
+    seed: int | None
+    top_logprobs: int
+    distributions: bool
+
+
+def _request(
+    *,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    temperature: float = DEFAULT_TEMPERATURE,
+    stop: str | Sequence[str] = (),
+    seed: int | None = None,
+    top_logprobs: int = 0,
+    distributions: bool = False,
+    **filters: Any,
+) -> Request:
+    """Checked, and still without its prompt."""
+    return Request(
+        (),
+        max_tokens,
+        Sampling(temperature, **filters),
+        seed,
+        stop=[stop] if isinstance(stop, str) else list(stop),
+        num_alternatives=top_logprobs,
+        distributions=distributions,
     )
-    kept = list(itertools.takewhile(lambda each: each[0] not in tokenizer.stop_ids, drawn))
-    tokens = [token for token, _ in kept]
-    text = tokenizer.decode(tokens, after=prompt[-8:])
-    return Generation(text, tokens, [logprob for _, logprob in kept], "stop" if len(kept) < room else "length")
 
 
 class LanguageModel:
     """Made by `meshwright.load`. A prompt is text, token ids, or a list of chat messages."""
 
-    def __init__(self, source: ModelSource, hardware: Hardware, mesh: str | None, dtype: str | None) -> None:
-        dtype = (dtype or hardware.fastest_dtype).lower()
-        if dtype not in ("float32", "bfloat16"):
-            raise InputError(f"A model cannot compute in {dtype!r}.", suggest(dtype, ["float32", "bfloat16"]))
-        self._source, self._tokenizer = source, Tokenizer(source.folder)
-        self._blueprint = Decoder.blueprint(source.config)
-        shape = parse_mesh(mesh, len(hardware.devices)) if mesh else self._smallest_mesh(hardware, dtype)
-        self._execution = Execution(
-            build_mesh(shape, hardware.devices[: shape.num_devices]), jnp.dtype(dtype), hardware.platform
-        )
-        self._model: Decoder | None = None
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
 
-    def _smallest_mesh(self, hardware: Hardware, dtype: str) -> MeshShape:
-        """One device if the weights fit on it; otherwise all, by tensor parallelism where that divides."""
-        specs, sizes = named(self._blueprint).values(), []
-        for shape in [MeshShape(), *reversed(all_shapes(len(hardware.devices)))]:
-            sizes.append(jnp.dtype(dtype).itemsize * sum(size_per_device(spec.axes, shape._asdict()) for spec in specs))
-            if sizes[-1] <= 0.9 * hardware.bytes_per_device:
-                return shape
-        raise InputError(
-            f"The weights take {memory_size(min(sizes))} a device in {dtype}, "
-            f"and there is room for {memory_size(hardware.bytes_per_device)}.",
-            "Use --dtype bfloat16, a smaller model, or more devices.",
-        )
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its continuation can have together."""
+        return self._deployment.config.max_positions
 
-    def _loaded(self) -> Decoder:
-        """Weights are read at first use, so that a bad prompt is refused at once."""
-        if self._model is None:
-            weights = self._source.load(named(self._blueprint), self._execution.mesh, self._execution.dtype)
-            self._model = fill(self._blueprint, weights)
-        return self._model
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text that these token ids add in the middle of a text."""
+        return self._deployment.tokenizer.decode(tokens, after=[self._deployment.tokenizer.eos])
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that the model sees for this prompt."""
-        config, tokenizer = self._source.config, self._tokenizer
-        given: Any = prompt
-        try:
-            if isinstance(prompt, str):
-                prompt.encode()
-                ids = tokenizer.encode(prompt) or [tokenizer.eos if tokenizer.bos is None else tokenizer.bos]
-            elif len(given) and isinstance(given[0], Mapping):
-                messages = read_messages(list(given))
-                "".join(each["content"] for each in messages).encode()
-                ids = tokenizer.encode_chat(messages)
-            else:
-                ids = [int(each) for each in given]
-        except UnicodeEncodeError as error:
-            raise InputError("The prompt is not UTF-8 text.", "Check the terminal's encoding.") from error
-        if not 0 < len(ids) <= config.max_positions:
-            raise InputError(
-                f"The prompt has {len(ids):,} tokens.",
-                f"Give 1 to {config.max_positions:,}, the model's context.",
-            )
-        if outside := [each for each in ids if not 0 <= each < config.vocab_size]:
-            raise InputError(
-                f"The prompt holds the token id {outside[0]}.",
-                f"This model's ids run from 0 to {config.vocab_size - 1}.",
-            )
-        return ids
+        return self._deployment.encode(prompt)
 
-    def generate(
-        self,
-        prompt: Prompt,
-        *,
-        max_tokens: int = 64,
-        temperature: float = DEFAULT_TEMPERATURE,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-    ) -> Generation:
-        """Continues the prompt until a stop token, `max_tokens`, or the end of the model's context."""
-        sampling, ids = Sampling(temperature, top_k, top_p), self.encode(prompt)
-        if max_tokens < 0 or (seed or 0) < 0:
-            raise InputError("max-tokens and seed cannot be negative.", "Give 0 or more.")
-        return complete(self._loaded(), self._tokenizer, self._execution, ids, max_tokens, sampling, seed)
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
+        """Continues the prompt until a stop token or string, `max_tokens`, or the end of the model's context."""
+        return next(self.generate_many([prompt], **options))
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], *, n: int = 1, **options: Unpack[Options]
+    ) -> Iterator[Generation]:
+        """`n` texts for each prompt, generated together and given in order. The first is what `generate` gives."""
+        if isinstance(prompts, str):
+            raise InputError("generate_many takes a list of prompts, and got one text.", "Put it in a list.")
+        if not 1 <= n <= MAX_TEXTS_A_PROMPT:
+            raise InputError(f"n is {n}.", f"Ask for 1 to {MAX_TEXTS_A_PROMPT:,} texts a prompt.")
+        model = _request(**options)
+        requests = [
+            dataclasses.replace(model, prompt=ids, variant=variant)
+            for ids in map(self.encode, prompts)
+            for variant in range(n)
+        ]
+        return (self._generation(each, model) for each in self._deployment.engine_for(requests).complete(requests))
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Generation]:
+        """What `generate` gives, in pieces as they come. None ends inside a character."""
+        requests = [dataclasses.replace(_request(**options), prompt=self.encode(prompt))]
+        pieces = self._deployment.engine_for(requests).stream(requests)
+        return (self._generation(piece, requests[0]) for _, piece in pieces)
 
     def logprobs(self, prompt: Prompt) -> np.ndarray:
         """Row `i` holds the log-probability of each token of the vocabulary after `encode(prompt)[: i + 1]`."""
-        ids = self.encode(prompt)
-        return score(self._loaded(), ids, self._execution)
+        # The last row comes from scoring one more token, which is never fed.
+        requests = [Request([*self.encode(prompt), 0], 0, distributions=True, score_from=1)]
+        (piece,) = self._deployment.engine_for(requests).complete(requests)
+        return np.array([each.distribution for each in piece.scores])
+
+    def _generation(self, piece: Piece, request: Request) -> Generation:
+        tokens, rows = piece.tokens, None
+        if request.distributions:
+            rows = np.array([each.distribution for each in tokens], np.float32)
+            rows = rows.reshape(len(tokens), self._deployment.config.vocab_size)
+        top = [each.alternatives for each in tokens] if request.num_alternatives else None
+        ids, logprobs = [each.id for each in tokens], [each.logprob for each in tokens]
+        return Generation(piece.text, ids, logprobs, piece.finish_reason, top, rows)

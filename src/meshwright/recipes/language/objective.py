@@ -11,6 +11,7 @@ from meshwright.data.packing import unpack
 from meshwright.errors import InputError
 from meshwright.layers.attention import cudnn, splash
 from meshwright.layers.head import logits_per_chunk
+from meshwright.layers.linear import is_adapter
 from meshwright.layers.weights import Arrays, Weight, fill, named
 from meshwright.models.decoder import Decoder
 from meshwright.runtime.devices import Hardware
@@ -27,7 +28,7 @@ class NextToken:
         self.blueprint, self.tokens_per_example = blueprint, seq_len
         self._z_loss, self._dropout = config.z_loss, config.dropout
         weights = named(blueprint)
-        self.trained = {name: spec for name, spec in weights.items() if not config.lora.rank or ".lora_" in name}
+        self.trained = {name: spec for name, spec in weights.items() if not config.lora.rank or is_adapter(name)}
         self.frozen = {name: spec for name, spec in weights.items() if name not in self.trained}
 
         # Two operations a weight for each of: the forward pass, the input's gradient, and its own if trained.
@@ -49,7 +50,7 @@ class NextToken:
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
     ) -> dict[str, jax.Array]:
         model, z_loss = fill(self.blueprint, weights), 0.0 if key is None else self._z_loss
-        hidden, _ = model(
+        hidden = model(
             batch["tokens"],
             execution,
             positions=batch["positions"],

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from meshwright.config import Config, LoraConfig, build_config
+from meshwright.config import DEFAULT_TEMPERATURE, Config, LoraConfig, build_config
 from meshwright.data.corpus import Corpus
 from meshwright.data.packing import ID_BITS, STARTS, TRAINED, unpack
 from meshwright.data.sources import Source, find_source
@@ -17,9 +17,11 @@ from meshwright.data.tokenizer import Tokenizer, stored_template
 from meshwright.errors import InputError, suggest
 from meshwright.files import read_text
 from meshwright.formats.hub_export import write_description
-from meshwright.infer.sampling import Sampling
+from meshwright.infer.engine import Engine
+from meshwright.infer.request import Request, Sampling
+from meshwright.layers.linear import is_adapter
 from meshwright.layers.weights import Arrays, Weight, fill, initialise
-from meshwright.recipes.language.model import DEFAULT_TEMPERATURE, complete
+from meshwright.recipes.language.loading import load_weights
 from meshwright.recipes.language.objective import NextToken
 from meshwright.recipes.language.sources import (
     FreshModel,
@@ -75,7 +77,6 @@ class LanguageRecipe:
             1, math.ceil(round((config.epochs or (3 if steps_an_epoch <= 200 else 1)) * steps_an_epoch, 6))
         )
         choices = {
-            "steps": steps,
             "batch_size": batch_size,
             "data.seq_len": corpus.seq_len,
             "optimizer.lr": 6e-4 if config.model.path is None else 2e-4 if config.lora.rank else 5e-5,
@@ -136,6 +137,7 @@ class LanguageRecipe:
             sum(spec.size for spec in each.values()) for each in (self.objective.trained, self.objective.frozen)
         )
         method = f"LoRA of rank {config.lora.rank} trains {abbreviated(trained)}" if frozen else "all trained"
+        method += " on an int8 base" if config.model.quantize else ""
         return {
             "Model": f"{name}: {self._source.family}, {abbreviated(frozen or trained)} parameters, {method}",
             "Data": f"{counted(corpus.total('examples'), 'example')}, "
@@ -157,9 +159,9 @@ class LanguageRecipe:
         write_description(folder, self._source.values, self._folder, self.tokenizer)
 
     def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        adapters = {name: spec for name, spec in weights.items() if ".lora_" in name}
+        adapters = {name: spec for name, spec in weights.items() if is_adapter(name)}
         stored = {name: spec for name, spec in weights.items() if name not in adapters}
-        return initialise(adapters, mesh, self.config.seed) | (self._source.load(stored, mesh, dtype) if stored else {})
+        return initialise(adapters, mesh, self.config.seed) | load_weights(self._source, stored, mesh, dtype)
 
     def training_batch(self, positions: np.ndarray) -> HostBatch:
         return unpack(self.corpus.training_rows(positions))
@@ -177,17 +179,16 @@ class LanguageRecipe:
 
     def samples(self, weights: Arrays, execution: Execution) -> list[Sample]:
         model, max_tokens = fill(self.objective.blueprint, weights), self.config.samples.max_tokens
-        sampling, result = Sampling(DEFAULT_TEMPERATURE), []
-        for prompt in self._sample_prompts() if max_tokens else []:
-            if 0 < len(prompt) < model.config.max_positions:
-                text = complete(model, self.tokenizer, execution, prompt, max_tokens, sampling, self.config.seed).text
-                result.append(
-                    Sample(
-                        self.tokenizer.decode(prompt[1:] if prompt[:1] == self.tokenizer.prefix else prompt),
-                        text,
-                    )
-                )
-        return result
+        prompts = [each for each in self._sample_prompts() if 0 < len(each) < model.config.max_positions]
+        if not (prompts and max_tokens):
+            return []
+        longest = min(max(map(len, prompts)) + max_tokens, model.config.max_positions)
+        engine, tokenizer = Engine(model, self.tokenizer, execution, 4, 2 * longest), self.tokenizer
+        requests = [Request(each, max_tokens, Sampling(DEFAULT_TEMPERATURE), self.config.seed) for each in prompts]
+        return [
+            Sample(tokenizer.decode(prompt[1:] if prompt[:1] == tokenizer.prefix else prompt), reply.text)
+            for prompt, reply in zip(prompts, engine.complete(requests), strict=True)
+        ]
 
     def _sample_prompts(self) -> list[list[int]]:
         """The user's, or else the openings of two held-out rows: a few words, or all up to the reply."""

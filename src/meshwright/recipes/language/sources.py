@@ -19,7 +19,8 @@ from meshwright.files import read_json
 from meshwright.formats.hub import ModelFiles, find_model
 from meshwright.formats.hub_config import read_config, text_config
 from meshwright.formats.hub_weights import HubWeights
-from meshwright.layers.weights import Arrays, Weight, initialise, layer_name, named, stacked_name
+from meshwright.layers.linear import quantize
+from meshwright.layers.weights import Arrays, Weight, abstract, initialise, layer_name, named, stacked_name
 from meshwright.models.decoder import Decoder
 from meshwright.models.decoder_config import DecoderConfig
 from meshwright.runtime.mesh import MeshShape, build_mesh
@@ -40,6 +41,7 @@ def blueprint_for(decoder: DecoderConfig, config: Config) -> Decoder:
         adapted=lora.targets or (),
         rank=lora.rank,
         alpha=lora.alpha or 0,
+        int8=bool(config.model.quantize),
     )
 
 
@@ -141,7 +143,7 @@ class RunModel(ModelSource):
         if not lora.rank:
             return self.read(weights, mesh, dtype)
         assert lora.alpha and lora.targets
-        arrays, rank = self.base.load(weights, mesh, dtype), Axis("rank", lora.rank)
+        arrays, rank = self._load_base(weights, mesh, dtype), Axis("rank", lora.rank)
         layers = [
             name.removesuffix(".weight")
             for name in weights
@@ -159,6 +161,17 @@ class RunModel(ModelSource):
             arrays[f"{layer}.weight"] = jax.device_put(merged, plain.sharding)
         return arrays
 
+    def _load_base(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
+        """As the adapters saw it: rounded, if they were trained on int8."""
+        if not self.settings.model.quantize:
+            return self.base.load(weights, mesh, dtype)
+        arrays = {}
+        for name, spec in weights.items():
+            array = self.base.load({name: spec}, mesh, jnp.float32)[name]
+            rounded = _rounded(array) if spec.is_projection else array
+            arrays[name] = jax.device_put(rounded.astype(dtype), array.sharding)
+        return arrays
+
     def read(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
         """From the checkpoint, restacked or unstacked if it holds its layers the other way."""
 
@@ -171,13 +184,7 @@ class RunModel(ModelSource):
                 else [stacked_name(name)[0]]
             )
 
-        wanted = {
-            each: jax.ShapeDtypeStruct(
-                self._held[each].shape, dtype, sharding=sharding_for(self._held[each].axes, mesh)
-            )
-            for name in weights
-            for each in held_as(name)
-        }
+        wanted = abstract({each: self._held[each] for name in weights for each in held_as(name)}, mesh, dtype)
         held = self._run.checkpoints.restore(self._step, {"weights": wanted})["weights"] if wanted else {}
         arrays = {}
         for name, spec in weights.items():
@@ -185,6 +192,11 @@ class RunModel(ModelSource):
             array = parts[0] if name in held else jnp.stack(parts) if spec.stacked else parts[0][stacked_name(name)[1]]
             arrays[name] = jax.device_put(array, sharding_for(spec.axes, mesh))
         return arrays
+
+
+def _rounded(matrix: jax.Array) -> jax.Array:
+    steps, scale = quantize(matrix)
+    return steps.astype(jnp.float32) * scale[..., None, :]
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -1,0 +1,90 @@
+"""2,000 requests from 64 clients, good and bad, against `meshwright serve`. Fails on a 500, a hang or a leak.
+
+python benchmarks/soak.py [MODEL]
+"""
+
+import contextlib
+import json
+import random
+import re
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import servers
+
+NUM_CLIENTS, NUM_ROUNDS, REQUESTS_A_ROUND = 64, 5, 400
+MOST_GROWTH_MIB = 16
+WORDS = ["the", "keeper", "lit", "a", "lamp", "over", "grey", "water", "灯台", "🌊"]
+MALFORMED = [
+    b"",
+    b'{"prompt": "a"',
+    b"\xff\xfe{}",
+    b"[" * 100_000,
+    b'{"prompt": "\\ud800"}',
+    b'{"prompt": [99999999]}',
+    b'{"prompt": "a", "temperature": NaN}',
+    b'{"prompt": "a", "n": 1e9}',
+    b'{"prompt": {"a": 1}, "messages": [{"role": 1}]}',
+    json.dumps({"prompt": [5] * 100_000}).encode(),
+]
+
+
+def good_request(chance: random.Random) -> tuple[str, dict]:
+    text = " ".join(chance.choices(WORDS, k=chance.randint(1, 8)))
+    body = {"max_tokens": chance.randint(1, 8), "stream": chance.random() < 0.5, "seed": chance.randrange(99)}
+    body |= chance.choice([{}, {"top_p": 0.9}, {"temperature": 0}, {"n": 2}, {"stop": " "}, {"presence_penalty": 1}])
+    if chance.random() < 0.3:
+        return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}], "logprobs": True}
+    return "/v1/completions", body | {"prompt": text} | chance.choice([{}, {"echo": True, "logprobs": 2}])
+
+
+def one_request(port: int, seed: int) -> str:
+    chance = random.Random(seed)
+    kind = chance.choices(["good", "malformed", "oversized", "half sent", "dropped"], [65, 15, 3, 5, 12])[0]
+    path, body = good_request(chance)
+    with contextlib.closing(servers.connect(port)) as connection:
+        if kind in ("half sent", "oversized"):
+            connection.request("POST", path, b'{"pro', {"Content-Length": "100" if kind == "half sent" else "99999999"})
+        elif kind == "dropped":
+            connection.request("POST", path, json.dumps(body | {"max_tokens": 4000, "ignore_eos": True, "stop": []}))
+            time.sleep(chance.uniform(0, 8))
+        else:
+            connection.request("POST", path, json.dumps(body) if kind == "good" else chance.choice(MALFORMED))
+        if kind in ("half sent", "dropped"):
+            return kind
+        response = connection.getresponse()
+        text = response.read()
+        whole = text.endswith(b"[DONE]\n\n") if text.startswith(b"data") else bool(json.loads(text))
+        return f"{kind} {response.status}{'' if whole else ' cut short'}"
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+    outcomes, sizes = Counter(), []
+    with servers.running([sys.executable, "-m", "meshwright", "serve", model]) as server:
+        started = time.perf_counter()
+        for first in range(0, NUM_ROUNDS * REQUESTS_A_ROUND, REQUESTS_A_ROUND):
+            with ThreadPoolExecutor(NUM_CLIENTS) as pool:
+                seeds = range(first, first + REQUESTS_A_ROUND)
+                outcomes.update(pool.map(lambda seed: one_request(server.port, seed), seeds))
+            time.sleep(2)
+            sizes.append(psutil.Process(server.pid).memory_info().rss / 2**20)
+        metrics = servers.get(server.port, "/metrics")[1]
+    left = sum(
+        map(float, re.findall(r"^meshwright_(?:running_texts|waiting_texts|cache_use_ratio) (.*)", metrics, re.M))
+    )
+    print(f"In {time.perf_counter() - started:.0f} s: {dict(outcomes)}")
+    print(*re.findall(r"^meshwright_(?:texts|http_responses)_total.*", metrics, re.M), sep="\n")
+    print(
+        f"Resident MiB after each {REQUESTS_A_ROUND}: {', '.join(f'{each:.0f}' for each in sizes)}; still held: {left}"
+    )
+    expected = {"good 200", "malformed 400", "oversized 413", "half sent", "dropped"}
+    sys.exit(
+        outcomes.keys() != expected or 'status="5' in metrics or left > 0 or sizes[-1] - sizes[0] > MOST_GROWTH_MIB
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,84 @@
+"""`meshwright eval`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import meshwright
+from meshwright.cli import options
+from meshwright.cli.output import print_json, print_text
+from meshwright.config import parse_overrides
+from meshwright.terminal import counted
+
+if TYPE_CHECKING:
+    from meshwright import Evaluation
+
+_TASKS = "lm-evaluation-harness"
+
+
+def evaluate(
+    model: options.Model,
+    data: Annotated[
+        list[str] | None, Argument(metavar="[DATA...]", help="Files, folders or hub data sets, as for finetune.")
+    ] = None,
+    window: Annotated[int | None, Option(help="Tokens read at once. By default up to 2,048; all for tasks.")] = None,
+    stride: Annotated[int | None, Option(help="Tokens that the window moves on by. By default half of it.")] = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A field's name, as in data.columns.text=body.")
+    ] = None,
+    tasks: Annotated[
+        list[str] | None, Option(metavar="TASK,...", help="Names, patterns or YAML files.", rich_help_panel=_TASKS)
+    ] = None,
+    include_path: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Holds tasks of your own.", rich_help_panel=_TASKS)
+    ] = None,
+    num_fewshot: Annotated[int | None, Option(help="Examples in each prompt.", rich_help_panel=_TASKS)] = None,
+    limit: Annotated[int | None, Option(help="Only this many questions a task.", rich_help_panel=_TASKS)] = None,
+    chat: Annotated[bool, Option("--chat", help="Ask in the chat template.", rich_help_panel=_TASKS)] = False,
+    dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
+    mesh: options.Mesh = None,
+    platform: options.Platform = None,
+    cpu_devices: options.CpuDevices = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Measure perplexity on files, or scores on lm-evaluation-harness's tasks."""
+    result = meshwright.evaluate(
+        model,
+        data or (),
+        window=window,
+        stride=stride,
+        settings=parse_overrides(settings or []),
+        tasks=tasks or (),
+        include_path=include_path,
+        num_fewshot=num_fewshot,
+        limit=limit,
+        chat=chat,
+        dtype=dtype,
+        quantize=quantize,
+        mesh=mesh,
+        platform=platform,
+        cpu_devices=cpu_devices,
+    )
+    if json:
+        print_json({key: value for key, value in dataclasses.asdict(result).items() if value is not None})
+    else:
+        _print(result)
+
+
+def _print(result: "Evaluation") -> None:
+    if result.tokens:
+        print_text((f"Perplexity     {result.perplexity:,.3f}", "bold"))
+        print_text(f"Bits per byte  {result.bits_per_byte:.4f}")
+        print_text(f"Loss           {result.loss:.4f} nats a token, over {counted(result.tokens, 'token')}")
+    for task, scores in (result.tasks or {}).items():
+        print_text((task, "bold"))
+        for name, value in scores.items():
+            metric, comma, rest = name.partition(",")
+            if not metric.endswith("_stderr"):
+                error = scores.get(f"{metric}_stderr{comma}{rest}")
+                shown = "none" if value is None else f"{value:,.4f}"
+                print_text(f"  {name:<24} {shown:>10}", "" if error is None else f" ± {error:.4f}")

@@ -1,0 +1,42 @@
+"""`meshwright serve`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from meshwright.cli import options
+from meshwright.cli.output import print_json
+from meshwright.errors import require_extra
+
+
+def serve(
+    model: options.Model,
+    host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="MESHWRIGHT_API_KEY", help="Refuse requests without this key.")
+    ] = None,
+    name: Annotated[str | None, Option(help="The model's name in replies. By default, MODEL.")] = None,
+    max_batch: Annotated[int | None, Option(min=1, help="Texts at once. By default 16 on a CPU, or else 64.")] = None,
+    max_queue: Annotated[int, Option(min=0, help="Texts that may wait; more get status 429.")] = 256,
+    cache_tokens: Annotated[int | None, Option(min=16, help="Tokens that all running texts may hold.")] = None,
+    drain_seconds: Annotated[int, Option(min=0, help="How long replies may take to finish after SIGTERM.")] = 120,
+    dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
+    mesh: options.Mesh = None,
+    platform: options.Platform = None,
+    cpu_devices: options.CpuDevices = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Serve a model through OpenAI's API, with a playground in the browser."""
+    require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
+    from meshwright.recipes.language.deployment import Deployment
+    from meshwright.serve.server import Server, ServerSettings
+
+    deployment = Deployment(
+        model, dtype=dtype, quantize=quantize, mesh=mesh, platform=platform, cpu_devices=cpu_devices
+    )
+    settings = ServerSettings(name or model, host, port, api_key, max_batch, max_queue, cache_tokens, drain_seconds)
+    server = Server(deployment, settings)
+    server.run(lambda: print_json({"url": server.url, "model": settings.name, **server.limits}) if json else None)

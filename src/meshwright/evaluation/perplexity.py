@@ -1,0 +1,125 @@
+"""Perplexity and bits per byte on files of any size, through a sliding window."""
+
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from meshwright.config.schema import Columns
+from meshwright.data.examples import ExampleReader, Exchange, Passage
+from meshwright.data.sources import Source
+from meshwright.data.tokenizer import Tokenizer
+from meshwright.errors import InputError
+from meshwright.infer.request import Request
+from meshwright.recipes.language.deployment import Deployment
+from meshwright.terminal import counted, progress, say
+
+DEFAULT_WINDOW = 2048
+
+# A document's tokens, each with whether it is scored. None ends the document.
+Marked = Iterable[tuple[int, bool] | None]
+
+
+class Windows:
+    """Cuts documents into windows in which the model reads `window` tokens, and scores each token once."""
+
+    def __init__(self, prefix: Sequence[int], window: int, stride: int) -> None:
+        self._prefix, self._window = list(prefix), window
+        self._kept = max(1, window + 1 - len(prefix) - stride)
+
+    def cut(self, marked: Marked) -> Iterator[tuple[list[int], list[bool]]]:
+        """Each window's tokens, and for each of them whether this window scores it."""
+        tokens: list[int] = []
+        scored: list[bool] = []
+        for item in marked:
+            if item is not None:
+                scored.append(item[1] and bool(tokens))
+                tokens.append(item[0])
+            if item is None or len(tokens) > self._window:
+                if any(scored):
+                    yield tokens, scored
+                # A model that expects BOS makes no sense of a window without one.
+                tokens = [] if item is None else self._prefix + tokens[-self._kept :]
+                scored = [False] * len(tokens)
+
+
+def _examples(sources: Sequence[Source], tokenizer: Tokenizer, columns: Columns) -> Iterator[Passage | Exchange]:
+    reader = ExampleReader(tokenizer, columns, Counter())
+    return (example for source in sources for file in source.files for example in reader.read(file))
+
+
+def _scored_bytes(example: Passage | Exchange) -> int:
+    spans = example.replies if isinstance(example, Exchange) else [(0, len(example.text))]
+    return sum(len(example.text[start:stop].encode()) for start, stop in spans)
+
+
+def _marked(examples: Iterable[Passage | Exchange], tokenizer: Tokenizer) -> Marked:
+    """Plain text is all scored, after BOS or else the end-of-text token. Of an exchange, only the replies are."""
+    for example in examples:
+        if isinstance(example, Exchange):
+            ((ids, marks),) = tokenizer.encode_marked([(example.text, example.replies)])
+            if not example.is_chat and (tokenizer.with_prefix(ids) != ids or marks[:1].any()):
+                yield tokenizer.opening, False
+            yield from zip(ids, marks.tolist(), strict=True)
+        else:
+            (ids,) = tokenizer.encode_many([example.text], opening=example.opens)
+            if example.opens and ids[:1] != [tokenizer.opening]:
+                yield tokenizer.opening, False
+            yield from zip(ids, itertools.repeat(True))
+        if isinstance(example, Exchange) or example.closes:
+            yield None
+
+
+def measure_perplexity(
+    deployment: Deployment, sources: Sequence[Source], columns: Columns, window: int | None, stride: int | None
+) -> dict[str, Any]:
+    """The fields of an `Evaluation`."""
+    tokenizer, context = deployment.tokenizer, deployment.config.max_positions
+    window = min(context, DEFAULT_WINDOW) if window is None else window
+    stride = window // 2 if stride is None else stride
+    if not 2 <= window <= context:
+        raise InputError(f"The window is {window:,} tokens.", f"Give 2 to {context:,}, the model's context.")
+    if not 1 <= stride <= window:
+        raise InputError(f"The stride is {stride:,} tokens.", f"Give 1 to {window:,}, the window.")
+    num_bytes = num_documents = 0
+    for example in _examples(sources, tokenizer, columns):  # Also finds a bad record before the long work.
+        num_bytes += _scored_bytes(example)
+        num_documents += isinstance(example, Exchange) or example.closes
+    if not num_bytes:
+        raise InputError(
+            f"There is no text to score in {', '.join(each.name for each in sources)}.", "Check the files."
+        )
+    say(
+        "Data",
+        f"{counted(num_documents, 'document')}, {counted(num_bytes, 'byte')}; window {window:,}, stride {stride:,}",
+    )
+    say("Devices", deployment.placement.description)
+
+    masks: deque[list[bool]] = deque()
+
+    def requests() -> Iterator[Request]:
+        windows = Windows(tokenizer.prefix, window, stride)
+        for tokens, scored in windows.cut(_marked(_examples(sources, tokenizer, columns), tokenizer)):
+            first = scored.index(True)
+            masks.append(scored[first:])
+            yield Request(deployment.encode(tokens, window + 1), 0, score_from=first)
+
+    total, count, done = 0.0, 0, 0
+    with progress("Scoring", num_bytes) as update:
+        for piece in deployment.engine(window, 2).complete(requests()):
+            for token in itertools.compress(piece.scores, masks.popleft()):
+                total, count, done = total - token.logprob, count + 1, done + len(tokenizer.spell(token.id))
+            update(done, f"{min(1, done / num_bytes):.0%}; loss {total / count:.4f} over {counted(count, 'token')}")
+    if not count:
+        raise InputError("The data holds no token to score.", "Check the files.")
+    return {
+        "perplexity": math.exp(min(total / count, 700)),
+        "bits_per_byte": total / math.log(2) / num_bytes,
+        "loss": total / count,
+        "tokens": count,
+        "bytes": num_bytes,
+        "documents": num_documents,
+        "window": window,
+        "stride": stride,
+    }

@@ -1,0 +1,79 @@
+"""What an evaluation is to measure, checked before the model is opened, and what it found."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshwright.config import finetune_config
+from meshwright.data.sources import find_source
+from meshwright.errors import InputError, require_extra
+from meshwright.evaluation.perplexity import measure_perplexity
+from meshwright.recipes.language.deployment import Deployment
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What was not asked for is None.
+
+    `loss` is the mean in nats over the `tokens` that were scored, which spell `bytes` of UTF-8.
+    `tasks` holds each task's metrics by name.
+    """
+
+    perplexity: float | None = None
+    bits_per_byte: float | None = None
+    loss: float | None = None
+    tokens: int | None = None
+    bytes: int | None = None
+    documents: int | None = None
+    window: int | None = None
+    stride: int | None = None
+    tasks: dict[str, dict[str, float | None]] | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    data: Sequence[str]
+    window: int | None
+    stride: int | None
+    settings: Mapping[str, Any]
+    tasks: Sequence[str]
+    include_path: str | Path | None
+    num_fewshot: int | None
+    limit: int | None
+    chat: bool
+
+    @property
+    def _task_names(self) -> list[str]:
+        return list(dict.fromkeys(name.strip() for each in self.tasks for name in each.split(",") if name.strip()))
+
+    def __post_init__(self) -> None:
+        if not (self.data or self._task_names):
+            raise InputError("There is nothing to evaluate on.", "Name data files, or --tasks.")
+        for_tasks = self.include_path or self.chat or self.num_fewshot is not None or self.limit is not None
+        if for_tasks and not self._task_names:
+            raise InputError("--include-path, --num-fewshot, --limit and --chat are for tasks.", "Add --tasks.")
+        if (self.settings or self.stride is not None) and not self.data:
+            raise InputError("--set and --stride are for data files.", "Name some, or leave that option out.")
+        if (self.num_fewshot or 0) < 0 or (self.limit is not None and self.limit < 1):
+            raise InputError("--num-fewshot is negative, or --limit is below 1.", "Give a count.")
+        if others := [key for key in self.settings if not key.startswith("data.columns.")]:
+            raise InputError(f"eval has no setting {others[0]!r}.", "It takes only the data.columns keys.")
+        if self._task_names:
+            require_extra("eval", "lm_eval")
+
+    def run(self, deployment: Deployment) -> Evaluation:
+        """Reads all that it is given before it scores any."""
+        found: dict[str, Any] = {}
+        sources = [find_source(name) for name in self.data]
+        if self._task_names:
+            from meshwright.evaluation.tasks import Tasks
+
+            folder = Path(self.include_path).expanduser() if self.include_path else None
+            tasks = Tasks(deployment, self._task_names, folder, self.window, self.chat)
+        if sources:
+            columns = finetune_config(deployment.source.reference, self.data, {}, self.settings).data.columns
+            found = measure_perplexity(deployment, sources, columns, self.window, self.stride)
+        if self._task_names:
+            found["tasks"] = tasks.run(self.num_fewshot, self.limit)
+        return Evaluation(**found)

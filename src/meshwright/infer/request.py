@@ -1,0 +1,105 @@
+"""What is asked of the engine, and what it gives back. Imports no JAX."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from meshwright.errors import InputError
+
+MAX_ALTERNATIVES = 20
+MAX_STOPS, MAX_STOP_CHARS = 32, 256
+
+FinishReason = Literal["stop", "length"]
+
+
+def _require(holds: bool, name: str, value: object, fix: str) -> None:
+    if not holds:
+        raise InputError(f"{name} is {value}.", fix)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """In order: the penalties, temperature, top-k, top-p, min-p. Temperature 0 takes the likeliest token."""
+
+    temperature: float
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    def __post_init__(self) -> None:
+        heat, repetition = self.temperature, self.repetition_penalty
+        _require(math.isfinite(heat) and heat >= 0, "The temperature", heat, "Give 0 for the likeliest text, or more.")
+        _require(self.top_k >= 0, "top-k", self.top_k, "Give a number of tokens, or 0 for all.")
+        _require(0 < self.top_p <= 1, "top-p", self.top_p, "Give a share above 0 and at most 1.")
+        _require(0 <= self.min_p <= 1, "min-p", self.min_p, "Give a share from 0 to 1.")
+        _require(0.01 <= repetition <= 100, "The repetition penalty", repetition, "Give 0.01 to 100; 1 is none.")
+        for name, value in (("presence", self.presence_penalty), ("frequency", self.frequency_penalty)):
+            _require(-2 <= value <= 2, f"The {name} penalty", value, "Give -2 to 2; 0 is none.")
+
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+
+
+GREEDY = Sampling(0)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = GREEDY
+    seed: int | None = None
+    variant: int = 0  # Which of several texts from one seed.
+    stop: Sequence[str] = ()
+    ignore_stop_tokens: bool = False
+    num_alternatives: int = 0
+    distributions: bool = False
+    score_from: int | None = None  # The first token of the prompt, from 1 on, whose log-probability is wanted.
+
+    def __post_init__(self) -> None:
+        _require(self.max_tokens >= 0, "max-tokens", self.max_tokens, "Give 0 or more; it cannot be negative.")
+        _require((self.seed or 0) >= 0, "The seed", self.seed, "Give 0 or more; it cannot be negative.")
+        wanted = self.num_alternatives
+        _require(0 <= wanted <= MAX_ALTERNATIVES, "The number of top log-probabilities", wanted, "Give 0 to 20.")
+        if len(self.stop) > MAX_STOPS or not all(0 < len(each) <= MAX_STOP_CHARS for each in self.stop):
+            raise InputError(
+                "There are too many stop strings, or one is empty or too long.",
+                f"Give at most {MAX_STOPS}, of 1 to {MAX_STOP_CHARS} characters each.",
+            )
+
+
+@dataclass(frozen=True)
+class Token:
+    """Log-probabilities are the model's own, before penalties, temperature and filters."""
+
+    id: int
+    logprob: float
+    alternatives: dict[int, float]  # The likeliest first.
+    distribution: np.ndarray | None = None
+    text: str = ""  # The characters that this token completes.
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next part of a reply. The first piece carries the prompt's scores, and the last a reason."""
+
+    tokens: list[Token]
+    finish_reason: FinishReason | None = None
+    scores: list[Token] = field(default_factory=list)
+    num_reused: int = 0  # Tokens of the prompt that were in the cache.
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
+        tokens = [token for piece in pieces for token in piece.tokens]
+        return cls(tokens, pieces[-1].finish_reason, pieces[0].scores, pieces[0].num_reused)

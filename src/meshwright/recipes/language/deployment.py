@@ -1,0 +1,65 @@
+"""A model on its devices, with the engines that run it. Generating, serving and evaluating all start here."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from meshwright.data.tokenizer import Tokenizer
+from meshwright.infer.engine import Engine
+from meshwright.infer.request import Request
+from meshwright.layers.weights import fill, named
+from meshwright.models.decoder import Decoder
+from meshwright.recipes.language.loading import load_weights
+from meshwright.recipes.language.placement import Placement
+from meshwright.recipes.language.prompts import Prompt, encode_prompt
+from meshwright.recipes.language.sources import open_model
+from meshwright.runtime.devices import find_hardware
+
+_LEAST_CACHE_TOKENS = 2048
+
+
+class Deployment:
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        dtype: str | None = None,
+        quantize: str | None = None,
+        mesh: str | None = None,
+        platform: str | None = None,
+        cpu_devices: int | None = None,
+    ) -> None:
+        hardware = find_hardware(platform, cpu_devices)
+        source = open_model(model)
+        self.placement = Placement.choose(source.config, hardware, mesh, dtype, quantize)
+        self.source, self.config, self.tokenizer = source, source.config, Tokenizer(source.folder)
+        self._shared: Engine | None = None
+        self._shared_tokens = 0
+
+    @functools.cached_property
+    def _model(self) -> Decoder:
+        """Weights are read at first use, so that a bad prompt is refused at once."""
+        blueprint, execution = self.placement.blueprint, self.placement.execution
+        return fill(blueprint, load_weights(self.source, named(blueprint), execution.mesh, execution.dtype))
+
+    def encode(self, prompt: Prompt, context: int | None = None) -> list[int]:
+        return encode_prompt(prompt, self.tokenizer, context or self.config.max_positions, self.config.vocab_size)
+
+    def new_engine(self, max_batch: int, cache_tokens: int) -> Engine:
+        return Engine(self._model, self.tokenizer, self.placement.execution, max_batch, cache_tokens)
+
+    def engine(self, longest: int, count: int) -> Engine:
+        """One for `count` texts of up to `longest` tokens. Its cache grows with need, and outlasts the call."""
+        placement, longest = self.placement, min(longest, self.config.max_positions)
+        max_batch = placement.default_max_batch
+        wanted = max(_LEAST_CACHE_TOKENS, 1 << (longest * min(count, max_batch) - 1).bit_length())
+        wanted = min(wanted, placement.default_cache_tokens(max_batch))
+        if self._shared is None or wanted > self._shared_tokens:
+            self._shared, self._shared_tokens = self.new_engine(max_batch, wanted), wanted
+        return self._shared
+
+    def engine_for(self, requests: Sequence[Request]) -> Engine:
+        engine = self.engine(max((len(each.prompt) + each.max_tokens for each in requests), default=1), len(requests))
+        for request in requests:
+            engine.check_fits(request)
+        return engine

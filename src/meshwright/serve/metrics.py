@@ -1,0 +1,33 @@
+"""What the server counts, for Prometheus."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from meshwright.infer.engine import Engine
+
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, "meshwright", registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(name, meaning, namespace="meshwright", registry=registry, buckets=_SECONDS)
+
+        self.responses = counter("http_responses", "Responses of the API, by HTTP status.", "status")
+        self.texts = counter("texts", "Texts that have ended, by reason: stop, length, cancelled or error.", "reason")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
+        self.reused_tokens = counter("reused_prompt_tokens", "Those of them that were already in the cache.")
+        self.generated_tokens = counter("generated_tokens", "Tokens that have been generated.")
+        self.first_token = histogram("first_token_seconds", "From a text's arrival to its first piece.")
+        self.duration = histogram("text_seconds", "From a text's arrival to its last piece.")
+        for name, meaning, read in (
+            ("running_texts", "Texts in the batch.", lambda: len(engine.running)),
+            ("waiting_texts", "Texts in the queue.", lambda: engine.num_waiting),
+            ("cache_use_ratio", "Share of the cache that running texts hold.", lambda: engine.cache_use),
+        ):
+            Gauge(name, meaning, namespace="meshwright", registry=registry).set_function(read)

@@ -1,0 +1,172 @@
+"""The routes."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from meshwright.errors import InputError
+from meshwright.recipes.language.deployment import Deployment
+from meshwright.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
+from meshwright.serve.guard import Guard
+from meshwright.serve.refusal import Refusal
+from meshwright.serve.replies import ChatReply, CompletionReply, Reply
+from meshwright.serve.worker import Ticket, Worker
+
+_BODY_TIMEOUT_S = 30
+_CLIENT_LEFT = 499  # As nginx counts it.
+_PLAYGROUND = Path(__file__).with_name("playground")
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+
+
+def max_body_bytes(context: int) -> int:
+    return max(2**20, 16 * context)
+
+
+def build_app(deployment: Deployment, worker: Worker, name: str, api_key: str | None, local_only: bool) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(Guard, api_key=api_key, local_only=local_only, metrics=worker.metrics)
+    completions = _Completions(deployment, worker, name)
+    card = {
+        "id": name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "meshwright",
+        "max_model_len": worker.engine.context,
+        "chat": deployment.tokenizer.template_source is not None,
+    }
+
+    @app.exception_handler(Refusal)
+    async def refuse(_: Request, refusal: Refusal) -> Response:
+        return refusal.response()
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        routes = "POST /v1/completions, POST /v1/chat/completions and GET /v1/models"
+        return Refusal(error.status_code, f"{error.detail}. The API has {routes}.").response()
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await completions.answer(request, CompletionBody, CompletionReply)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await completions.answer(request, ChatBody, ChatReply)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{wanted:path}")
+    async def model(wanted: str) -> dict[str, Any]:
+        if wanted != name:
+            raise Refusal(404, f"This server has only the model {name!r}.", "model_not_found", "model")
+        return card
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus_client.generate_latest(worker.metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    def add_page(path: str, file: str) -> None:
+        app.get(path)(lambda: FileResponse(_PLAYGROUND / file, headers={"Content-Security-Policy": _POLICY}))
+
+    add_page("/", "index.html")
+    add_page("/playground.js", "playground.js")
+    add_page("/playground.css", "playground.css")
+    return app
+
+
+class _Completions:
+    def __init__(self, deployment: Deployment, worker: Worker, name: str) -> None:
+        self._deployment, self._worker, self._name = deployment, worker, name
+        self._context = worker.engine.context
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._tokenising = asyncio.Semaphore(2)  # A long text takes a hundred times its size in memory.
+
+    async def answer(self, request: Request, body_type: type[Body], reply_type: type[Reply]) -> Response:
+        body = body_type.parse(await self._read(request))
+        count, most = len(body.prompts) * body.n, min(MAX_CHOICES, self._worker.capacity)
+        if count > most:
+            raise Refusal(400, f"This asks for {count:,} texts, and the limit is {most}. Split it.", param="n")
+        self._worker.check_room(count)
+        try:
+            async with self._tokenising:
+                prompts = await asyncio.to_thread(self._encode, body)
+        except InputError as error:
+            raise Refusal.of(error, body.prompt_key) from error
+        try:
+            requests = body.requests(prompts, self._context)
+        except InputError as error:
+            raise Refusal.of(error) from error
+        ticket, reply = (
+            self._worker.submit(requests),
+            reply_type(body, requests, self._name, self._deployment.tokenizer),
+        )
+        watcher = asyncio.create_task(_cancel_on_leaving(request, ticket))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        if body.stream:
+            events = _events(ticket, reply, bool(body.stream_options.include_usage))
+            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        async for index, piece in ticket.pieces():
+            reply.add(index, piece)
+        if ticket.cancelled:
+            return Response(status_code=_CLIENT_LEFT)
+        return Response(await asyncio.to_thread(lambda: json.dumps(reply.whole())), media_type="application/json")
+
+    def _encode(self, body: Body) -> list[list[int]]:
+        return [self._deployment.encode(each, self._context) for each in body.prompts]
+
+    async def _read(self, request: Request) -> bytes:
+        limit, raw = max_body_bytes(self._context), bytearray()
+        too_large = Refusal(413, f"The body is over the limit of {limit:,} bytes.", "request_too_large")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        try:
+            async with asyncio.timeout(_BODY_TIMEOUT_S):
+                async for part in request.stream():
+                    raw += part
+                    if len(raw) > limit:
+                        raise too_large
+        except TimeoutError as error:
+            raise Refusal(408, f"The body did not arrive within {_BODY_TIMEOUT_S} seconds.") from error
+        except ClientDisconnect as error:
+            raise Refusal(_CLIENT_LEFT, "The client left.") from error
+        return bytes(raw)
+
+
+async def _cancel_on_leaving(request: Request, ticket: Ticket) -> None:
+    """The server also reports a disconnect once the response has ended, however it ended."""
+    try:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+    finally:
+        ticket.cancel()
+
+
+async def _events(ticket: Ticket, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
+    try:
+        async for index, piece in ticket.pieces():
+            reply.add(index, piece)
+            yield f"data: {json.dumps(reply.chunk(index))}\n\n"
+    except Refusal as refusal:
+        yield f"data: {json.dumps(refusal.body)}\n\n"
+        return
+    if with_usage and not ticket.cancelled:
+        yield f"data: {json.dumps(reply.usage_chunk())}\n\n"
+    yield "data: [DONE]\n\n"

@@ -1,0 +1,133 @@
+"""Starts the server: claims the port, compiles, answers until told to stop, then finishes what it has begun."""
+
+import contextlib
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import uvicorn
+
+from meshwright.errors import InputError
+from meshwright.infer.shapes import MAX_BATCH
+from meshwright.recipes.language.deployment import Deployment
+from meshwright.runtime.host_memory import release_freed_memory
+from meshwright.serve.guard import is_loopback
+from meshwright.serve.routes import build_app, max_body_bytes
+from meshwright.serve.worker import Worker
+from meshwright.terminal import duration, memory_size, progress, say, warn
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    name: str
+    host: str
+    port: int
+    api_key: str | None
+    max_batch: int | None
+    max_queue: int
+    cache_tokens: int | None
+    drain_s: int
+
+
+class Server:
+    def __init__(self, deployment: Deployment, settings: ServerSettings) -> None:
+        placement = deployment.placement
+        max_batch = settings.max_batch or placement.default_max_batch
+        cache_tokens = settings.cache_tokens or placement.default_cache_tokens(max_batch)
+        if max_batch > MAX_BATCH:
+            raise InputError(f"--max-batch is {max_batch:,}.", f"Give at most {MAX_BATCH}.")
+        if cache_tokens > placement.most_cache_tokens:
+            raise InputError(
+                f"A cache of {cache_tokens:,} tokens takes {memory_size(cache_tokens * placement.bytes_per_token)}.",
+                f"Give --cache-tokens {placement.most_cache_tokens} or less.",
+            )
+        if settings.api_key is not None and not (
+            settings.api_key.isascii() and settings.api_key.split() == [settings.api_key]
+        ):
+            raise InputError("The API key is empty, or has spaces or letters outside ASCII.", "Choose another.")
+        self._socket = _claim(settings.host, settings.port)
+        address, port = self._socket.getsockname()[:2]
+        self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        if not (is_loopback(address) or settings.api_key):
+            warn(f"Anyone who can reach {address} can use this server. To prevent that, pass --api-key.")
+
+        say("Model", f"{settings.name}: {memory_size(placement.weight_bytes)} of weights a device")
+        say("Devices", placement.description)
+        start, engine = time.perf_counter(), deployment.new_engine(max_batch, cache_tokens)
+        sizes = engine.shapes.sizes
+        with progress("Compiling", len(sizes), announce=True) as update:
+            update(0, f"steps of {', '.join(map(str, sizes))} tokens")
+            engine.runner.warm_up(lambda done: update(done, f"{done} of {len(sizes)} sizes"))
+        release_freed_memory()
+        self.limits = {
+            "context": engine.context,
+            "max_batch": max_batch,
+            "max_queue": settings.max_queue,
+            "cache_tokens": cache_tokens,
+            "max_body_bytes": max_body_bytes(engine.context),
+        }
+        say(
+            "Limits",
+            f"{engine.context:,} tokens a text; {max_batch} texts at once and {settings.max_queue} waiting; "
+            f"{cache_tokens:,} tokens of cache ({memory_size(cache_tokens * placement.bytes_per_token)}); "
+            f"bodies of {memory_size(self.limits['max_body_bytes'])}",
+        )
+        self._startup_s, self._drain_s = time.perf_counter() - start, settings.drain_s
+        self.worker = Worker(engine, settings.max_queue)
+        app = build_app(deployment, self.worker, settings.name, settings.api_key, is_loopback(address))
+        config = uvicorn.Config(
+            app, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=settings.drain_s
+        )
+        self._uvicorn = _Uvicorn(config)
+
+    def run(self, ready: Callable[[], None]) -> None:
+        with self._socket, self._signals(), self.worker.running():
+            self._socket.listen(self._uvicorn.config.backlog)
+            say("Ready", f"{self.url} has the playground, and {self.url}/v1 the API ({duration(self._startup_s)})")
+            ready()
+            self._uvicorn.run([self._socket])
+
+    def stop(self, *_: Any) -> None:
+        """Takes no new request, and lets those under way finish. Called again, it does not wait for them."""
+        self._uvicorn.force_exit, self._uvicorn.should_exit = self._uvicorn.should_exit, True
+
+    @contextlib.contextmanager
+    def _signals(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self.stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        """uvicorn would raise the signal again after draining, and so report a clean stop as a failure."""
+        return contextlib.nullcontext()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        say("Stopping", f"once the replies under way are done, or in {self.config.timeout_graceful_shutdown}s")
+        await super().shutdown(sockets)
+
+
+def _claim(host: str, port: int) -> socket.socket:
+    """Binds before the long start, so that a port in use is reported at once. It listens only when ready."""
+    with contextlib.ExitStack() as on_failure:
+        try:
+            family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+            claimed = on_failure.enter_context(socket.socket(family, kind, protocol))
+            claimed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            claimed.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise InputError(
+                f"Cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}.",
+                "Choose another --port or --host. Port 0 takes any that is free.",
+            ) from error
+        on_failure.pop_all()
+    return claimed

@@ -1,0 +1,112 @@
+"""Steps the engine on a thread of its own, and carries its pieces to the event loop."""
+
+import asyncio
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from meshwright.errors import first_line
+from meshwright.infer.engine import Engine
+from meshwright.infer.request import Piece, Request
+from meshwright.serve.metrics import Metrics
+from meshwright.serve.refusal import Refusal
+from meshwright.terminal import warn
+
+
+class Worker:
+    def __init__(self, engine: Engine, max_queue: int) -> None:
+        self.engine, self.max_queue, self.metrics = engine, max_queue, Metrics(engine)
+        self.num_open = 0  # Texts that are running or waiting. Only the event loop touches it.
+        self._wake, self._closing = threading.Event(), False
+
+    @property
+    def capacity(self) -> int:
+        return self.engine.shapes.max_batch + self.max_queue
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._closing = True
+            self._wake.set()
+            thread.join()
+
+    def _work(self) -> None:
+        while not self._closing:
+            self._wake.wait()
+            self._wake.clear()
+            while self.engine.busy and not self._closing:
+                try:
+                    self.engine.step()
+                except Exception as error:  # The engine has passed it to each client, and has started afresh.
+                    warn(f"A step failed: {first_line(error)}")
+
+    def check_room(self, count: int) -> None:
+        if self.num_open + count > self.capacity:
+            raise Refusal(429, f"The queue of {self.max_queue} is full. Try again shortly.", "queue_full")
+
+    def submit(self, requests: list[Request]) -> "Ticket":
+        self.check_room(len(requests))
+        ticket = Ticket(self, requests)
+        self._wake.set()
+        return ticket
+
+
+class Ticket:
+    """The texts of one HTTP request."""
+
+    def __init__(self, worker: Worker, requests: list[Request]) -> None:
+        self._worker, self._requests, self._started = worker, requests, time.monotonic()
+        self._events: asyncio.Queue[tuple[int, Piece | BaseException] | None] = asyncio.Queue()
+        self._begun: set[int] = set()
+        soon: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
+        self._open = {
+            index: worker.engine.submit(request, functools.partial(soon, self._receive, index))
+            for index, request in enumerate(requests)
+        }
+        worker.num_open += len(requests)
+        self.cancelled = False
+
+    def _receive(self, index: int, event: Piece | BaseException) -> None:
+        if index not in self._open:
+            return
+        self._events.put_nowait((index, event))
+        if isinstance(event, BaseException):
+            self._end(index, "error")
+            return
+        metrics, seconds = self._worker.metrics, time.monotonic() - self._started
+        metrics.generated_tokens.inc(len(event.tokens))
+        if index not in self._begun:
+            self._begun.add(index)
+            metrics.first_token.observe(seconds)
+            metrics.prompt_tokens.inc(len(self._requests[index].prompt))
+            metrics.reused_tokens.inc(event.num_reused)
+        if event.finish_reason:
+            metrics.duration.observe(seconds)
+            self._end(index, event.finish_reason)
+
+    def _end(self, index: int, reason: str) -> None:
+        self._open.pop(index).over = True
+        self._worker.num_open -= 1
+        self._worker.metrics.texts.labels(reason).inc()
+        if not self._open:
+            self._events.put_nowait(None)
+
+    def cancel(self) -> None:
+        """Frees whatever is still running or waiting."""
+        for index in list(self._open):
+            self.cancelled = True
+            self._end(index, "cancelled")
+
+    async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+        while (event := await self._events.get()) is not None:
+            index, piece = event
+            if isinstance(piece, BaseException):
+                raise Refusal.of(piece)
+            yield index, piece
