@@ -1,6 +1,7 @@
 """`meshwright serve` against transformers' `generate` and llama.cpp's server. Prints Markdown tables.
 
-The contenders take turns on the same seeded requests. A speed is the tokens asked for over the whole time, prompts
+The contenders take turns on the same seeded requests, whose prompts are passages of Python's manual.
+A speed is the tokens asked for over the whole time, prompts
 included, and is the median of the rounds. Needs the `serve` and `peers` extras.
 
     python benchmarks/serve.py --llama-server PATH
@@ -11,6 +12,7 @@ import argparse
 import contextlib
 import functools
 import os
+import pydoc_data.topics
 import random
 import statistics
 import sys
@@ -31,11 +33,12 @@ Asked = tuple[list[int], int]
 Contender = Callable[[list[list[Asked]]], list[float]]
 
 
-def workload(case: str, seed: int) -> list[list[Asked]]:
+def workload(case: str, seed: int, text: list[int]) -> list[list[Asked]]:
     chance = random.Random(f"{case} {seed}")
 
     def ask(prompt: int, reply: int) -> Asked:
-        return [chance.randrange(1000, 20_000) for _ in range(prompt)], reply
+        start = chance.randrange(len(text) - prompt)
+        return text[start : start + prompt], reply
 
     if case == "one":
         return [[ask(32, 128)]]
@@ -88,11 +91,10 @@ def least_traffic(model: Any, clients: list[list[Asked]]) -> float:
     return model.dtype.itemsize * (weights + cached * sum(reply * (len(prompt) + reply / 2) for prompt, reply in asked))
 
 
-def start(stack: contextlib.ExitStack, model: Any, options: argparse.Namespace) -> dict[str, Contender]:
+def start(stack: contextlib.ExitStack, model: Any, tokenizer: Any, options: argparse.Namespace) -> dict[str, Contender]:
     serve = [sys.executable, "-m", "meshwright", "serve", options.model, "--platform", options.platform]
     serve += ["--dtype", options.dtype, "--cache-tokens", 16384]
     commands = {"Meshwright": serve} | ({"Meshwright, int8": [*serve, "--quantize", "int8"]} if options.int8 else {})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     if options.llama_server:
         from to_gguf import write_gguf
 
@@ -110,10 +112,12 @@ def start(stack: contextlib.ExitStack, model: Any, options: argparse.Namespace) 
     return contenders
 
 
-def compare(case: str, contenders: dict[str, Contender], model: Any, num_rounds: int) -> None:
+def compare(case: str, contenders: dict[str, Contender], model: Any, text: list[int], num_rounds: int) -> None:
     speeds, waits, shares = ({name: [] for name in contenders} for _ in range(3))
     for seed in range(num_rounds):
-        clients, limit = workload(case, seed), bandwidth(model.device)
+        clients, limit = workload(case, seed, text), bandwidth(model.device)
+        if model.device.type == "cuda":  # There torch prepares attention afresh for each new shape.
+            contenders["transformers"](clients)
         for name, run in contenders.items():
             started = time.perf_counter()
             waits[name] += run(clients)
@@ -151,12 +155,15 @@ def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share one GPU.
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
     model.to("cuda" if options.platform == "gpu" else "cpu")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).encode("ascii", "ignore").decode().split())
+    text = tokenizer.backend_tokenizer.encode(prose).ids
     with contextlib.ExitStack() as stack:
-        contenders = start(stack, model, options)
+        contenders = start(stack, model, tokenizer, options)
         for run in contenders.values():
             run([[([1000 + client] * 20, 4)] for client in range(NUM_CLIENTS)])
         for case, _, num_rounds in (each.partition(":") for each in options.cases):
-            compare(case, contenders, model, int(num_rounds or 1))
+            compare(case, contenders, model, text, int(num_rounds or 1))
 
 
 if __name__ == "__main__":

@@ -68,8 +68,10 @@ def stream(port: int, prompt: list[int], num_tokens: int) -> Timed:
         for line in connection.getresponse():
             if line.startswith(b"data: {"):
                 event, first = json.loads(line[6:]), first or time.perf_counter() - started
+                if "error" in event:
+                    raise SystemExit(str(event)[:500])
                 text += "".join(choice["text"] for choice in event["choices"])
                 usage = event.get("usage") or usage
-    if first is None or usage["completion_tokens"] != num_tokens:
+    if first is None or usage.get("completion_tokens") != num_tokens:
         raise SystemExit(f"Asked for {num_tokens} tokens, and got {usage}.")
     return Timed(text, num_tokens, first)

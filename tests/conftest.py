@@ -10,6 +10,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" * (os.en
 _CACHE = tempfile.TemporaryDirectory(prefix="meshwright-tests-")
 os.environ.update(MESHWRIGHT_CACHE=_CACHE.name, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0")  # Or `datasets` reports each load of a local file.
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402

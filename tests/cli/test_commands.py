@@ -1,7 +1,6 @@
 """The commands, as a script sees them: output, exit status, and files."""
 
 import json
-import shlex
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -10,19 +9,7 @@ from pathlib import Path
 import pytest
 
 import meshwright
-from meshwright.cli.main import run
 from tests.support import tiny
-
-
-@pytest.fixture
-def command(capsys, llama, story, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(line):
-        status = run([{"MODEL": str(llama), "STORY": str(story)}.get(word, word) for word in shlex.split(line)])
-        return status, *capsys.readouterr()
-
-    return call
 
 
 def test_finetune_generate_export(command, tmp_path):
@@ -88,6 +75,15 @@ def test_show_batch_marks_the_trained_tokens_and_makes_no_run(command, tmp_path)
         ("train gptj6b --out run", "gptj-6b"),
         ("train decoder-tiny --out run", "lacks data.path"),
         ("generate MODEL a --top-p 0", "top-p"),
+        ("generate MODEL", "one source of prompts"),
+        ("generate MODEL a --quantize int4", "--quantize int8"),
+        ("generate MODEL --prompts absent.txt", "no file absent.txt"),
+        ("finetune MODEL STORY --out run --quantize int8", "add --lora"),
+        ("eval MODEL", "nothing to evaluate"),
+        ("eval MODEL STORY --window 129", "2 to 128"),
+        ("eval MODEL STORY --limit 5", "are for tasks"),
+        ("serve MODEL --api-key ''", "API key is empty"),
+        ("serve MODEL --cache-tokens 99999999999", "--cache-tokens"),
         ("export MODEL run --format peft", "no LoRA adapters"),
     ],
 )

@@ -1,34 +1,59 @@
-from collections import Counter
-
 import numpy as np
 import pytest
 
 import meshwright
 from meshwright import InputError
-from meshwright.infer.sampling import Sampling
 from tests.support import tiny
+from tests.support.engines import scripted, uncached_logprobs
+from tests.support.references import require, torch_model
 
-ODDS = np.array([0.1, 0.5, 0.15, 0.25])
+
+def test_each_step_s_alternatives_and_whole_distribution(llama):
+    model, options = meshwright.load(llama), {"max_tokens": 9, "seed": 0, "top_logprobs": 3, "distributions": True}
+    result, prompt = model.generate("a lamp", top_k=5, presence_penalty=2, **options), model.encode("a lamp")
+    expected = uncached_logprobs(llama, prompt + result.tokens)[len(prompt) - 1 : -1]
+    np.testing.assert_allclose(result.distributions, expected, atol=1e-5)
+    assert [list(each) for each in result.top_logprobs] == np.argsort(-expected)[:, :3].tolist()
+    pieces = list(model.stream("a lamp", top_k=5, presence_penalty=2, **options))
+    assert "".join(each.text for each in pieces) == result.text == model.decode(result.tokens)
+    assert model.generate("a", max_tokens=0, distributions=True).distributions.shape == (0, tiny.VOCAB_SIZE)
 
 
-@pytest.mark.parametrize(
-    ("sampling", "expected"),
-    [
-        (Sampling(0), [0, 1, 0, 0]),
-        (Sampling(1), ODDS),
-        (Sampling(0.5), ODDS**2),
-        (Sampling(1, top_k=3), [0, 0.5, 0.15, 0.25]),
-        (Sampling(1, top_p=0.6), [0, 0.5, 0, 0.25]),
-        (Sampling(1e-320), [0, 1, 0, 0]),
-    ],
-)
-def test_draws_have_the_right_distribution(sampling, expected):
-    random = np.random.default_rng(0)
-    drawn = Counter(sampling.draw(np.log(ODDS), random) for _ in range(5000))
-    np.testing.assert_allclose(
-        [drawn[token] / 5000 for token in range(4)], np.divide(expected, sum(expected)), atol=0.02
-    )
-    assert set(drawn) == set(np.flatnonzero(expected))
+def test_a_seed_gives_the_tokens_that_it_always_has(llama):
+    """One number of NumPy's generator a token, through the cumulative distribution."""
+    model = meshwright.load(llama)
+    result = model.generate("a lamp", max_tokens=8, temperature=1, seed=3, distributions=True)
+    totals = np.exp(result.distributions[:, :-6].astype(float)).cumsum(1)
+    drawn = np.random.default_rng(3).random(8)
+    assert result.tokens == (totals <= drawn[:, None] * totals[:, -1:]).sum(1).tolist()
+
+
+@pytest.mark.parametrize("last", [tiny.TURN, 77])
+def test_trap_23_each_listed_stop_token_ends_a_reply_after_export_too(tmp_path, last):
+    folder = scripted(tmp_path / "model", "a lamp", then=last)
+    assert meshwright.load(folder).generate("?", max_tokens=9).finish_reason == "length"
+    (folder / "generation_config.json").write_text(f'{{"eos_token_id": [{tiny.TURN}, 77]}}')
+    for each in (folder, meshwright.export(folder, tmp_path / "hf")):
+        result = meshwright.load(each).generate("?")
+        assert (result.text, result.finish_reason) == ("a lamp", "stop")
+
+
+@pytest.mark.hub
+def test_greedy_chat_is_transformers_text(peers):
+    """`benchmarks/greedy_text.py` does this at length."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    chats = [
+        tiny.chat(each) for each in ("Why is the sea salty?", "请写一首关于大海的诗。", "Repeat: 🌊🚢🐟 and explain")
+    ]
+
+    def expected():
+        tokenizer = require("transformers").AutoTokenizer.from_pretrained(name, padding_side="left")
+        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        output = torch_model(name).generate(**inputs, max_new_tokens=16, do_sample=False)
+        return np.array(tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True))
+
+    texts = peers.kept("greedy-chat", expected).tolist()
+    assert [each.text for each in meshwright.load(name).generate_many(chats, max_tokens=16, temperature=0)] == texts
 
 
 def test_a_seed_repeats_and_the_context_ends_a_text(llama):

@@ -7,6 +7,10 @@ import re
 import jax
 import pytest
 
+from meshwright.config import load_config
+from meshwright.infer.programs import compile_step
+from meshwright.infer.shapes import Shapes
+from meshwright.recipes.language.placement import Placement
 from meshwright.runtime.topology import absent_tpu
 from tests.support import tiny
 from tests.support.steps import planner
@@ -60,3 +64,20 @@ def test_a_mixed_mesh_with_windows_and_accumulation_never_reshuffles():
     found = collectives("v5e-8", gemma, {"mesh": "data=2,fsdp=2,model=2", "compute.micro_batch_size": 4})
     assert {"all-gather", "all-reduce"} <= {kind for kind, _ in found} <= {"all-gather", "all-reduce", "reduce-scatter"}
     assert not [each for each in found if each[0] == "all-gather" and moves_activations(each[1])]
+
+
+@pytest.mark.parametrize("target", ["v3-8", "v5e-8"])
+def test_gptj_6b_prefills_and_decodes_within_memory_and_moves_no_cache(target):
+    config = tiny.decoder_config(load_config("gptj-6b", {"data.path": "unread"}).model.architecture)
+    placement = Placement.choose(config, absent_tpu(target), None, None, None)
+    cache_tokens = placement.default_cache_tokens(64)
+    shapes, cache_bytes = Shapes("tpu", 64, 2048, cache_tokens // 16), cache_tokens * placement.bytes_per_token
+    assert (placement.execution.mesh.shape["model"], cache_tokens) == (8, 64 * 2048)
+    for size in (64, 1024):
+        compiled = compile_step(placement.blueprint, placement.execution, shapes, size)
+        stage = compiled[1].memory_analysis()
+        assert stage.alias_size_in_bytes == cache_bytes * 4 // 28
+        assert stage.temp_size_in_bytes < stage.alias_size_in_bytes / 2
+        work = max(each.memory_analysis().temp_size_in_bytes for each in compiled)
+        assert placement.weight_bytes + cache_bytes + work < placement.hardware.bytes_per_device
+        assert {kind for _, kind in _COLLECTIVE.findall(compiled[1].as_text())} == {"all-reduce"}

@@ -85,7 +85,7 @@ class HarnessModel(TemplateLM):
         self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
         scoring = []
-        for _, context, continuation in requests:
+        for _key, context, continuation in requests:
             tokens = self._deployment.encode((context + continuation)[-self.max_length - 1 :], self.max_length + 1)
             if len(continuation) >= len(tokens):
                 raise InputError(

@@ -11,7 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from meshwright.infer.sampling import Settings, choose
+from meshwright.infer.shapes import Shapes
 from meshwright.layers.attention.paged import PAGE_TOKENS, Cache, Paging
+from meshwright.layers.weights import abstract, fill, named
 from meshwright.models.decoder import Block, Context, Decoder, Hidden
 from meshwright.models.decoder_config import DecoderConfig, LayerKind
 from meshwright.runtime.sharding import Axis, Execution, size_per_device
@@ -55,8 +58,19 @@ def embed(model: Decoder, tokens: jax.Array, paging: Paging, execution: Executio
     return jax.lax.with_sharding_constraint((x, paging), execution.sharding())
 
 
-@functools.partial(jax.jit, static_argnames=("kinds", "config", "execution"), donate_argnames="caches")
-def run_stage(
+@functools.cache
+def stage_program(platform: str) -> Any:
+    # By default a loop stays out of CUDA graphs, and each of its small kernels is launched from the host.
+    graphed = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
+    return jax.jit(
+        _run_stage,
+        static_argnames=("kinds", "config", "execution"),
+        donate_argnames="caches",
+        compiler_options=graphed if platform == "gpu" else None,
+    )
+
+
+def _run_stage(
     blocks: Sequence[Block],
     caches: Sequence[Cache],
     x: Hidden,
@@ -80,6 +94,31 @@ def read_logits(model: Decoder, x: Hidden, indices: jax.Array, execution: Execut
     with execution.precision():
         logits = model.head.logits(model.final_norm(x[:, indices]), execution)[0]
     return jax.lax.with_sharding_constraint(logits, execution.sharding())
+
+
+def compile_step(blueprint: Decoder, execution: Execution, shapes: Shapes, size: int) -> list[Any]:
+    """The programs of a step, compiled without weights, and so also for devices that this machine lacks."""
+    model = fill(blueprint, abstract(named(blueprint), execution.mesh, execution.dtype))
+    config, ends, stage = model.config, without_blocks(model), stages(model.config)[0]
+    assert isinstance(model.blocks, tuple)
+
+    def stand_in(shape: Sequence[int], dtype: Any) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=execution.sharding())
+
+    tokens, paging = jax.tree.map(lambda each: stand_in(each.shape, each.dtype), shapes.lay_out([], size))
+    x, num_rows = stand_in((1, size, config.hidden_size), execution.dtype), shapes.rows(size)
+    caches = [abstract_cache(config, shapes.num_pages, execution)] * len(stage)
+    logits = stand_in((num_rows, config.padded_vocab_size), jnp.float32)
+    settings = stand_in((len(Settings._fields), num_rows), jnp.float32)
+    lowered = [
+        embed.lower(ends, tokens, paging, execution),
+        stage_program(execution.platform).lower(
+            model.blocks[: stage.stop], caches, x, paging, config.layers[: stage.stop], config, execution
+        ),
+        read_logits.lower(ends, x, stand_in((num_rows,), jnp.int32), execution),
+        choose.lower(logits, logits, settings, config.vocab_size, True),
+    ]
+    return [each.compile() for each in lowered]
 
 
 @jax.jit

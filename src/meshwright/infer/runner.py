@@ -10,7 +10,7 @@ import numpy as np
 from meshwright.errors import MeshwrightError
 from meshwright.infer import programs
 from meshwright.infer.request import GREEDY, Request, Sampling, Token
-from meshwright.infer.sampling import choose, penalise
+from meshwright.infer.sampling import Settings, choose, penalise
 from meshwright.infer.shapes import Chunk, Shapes
 from meshwright.layers.attention.paged import Cache
 from meshwright.models.decoder import Block, Decoder
@@ -35,7 +35,7 @@ class Runner:
     def __init__(self, model: Decoder, execution: Execution, shapes: Shapes, num_spelled: int) -> None:
         self.shapes, self._execution, self._num_spelled = shapes, execution, num_spelled
         self._blocks, self._ends, self._config = model.blocks, programs.without_blocks(model), model.config
-        self._stages = programs.stages(model.config)
+        self._stages, self._run_stage = programs.stages(model.config), programs.stage_program(execution.platform)
         self._caches: list[list[Cache]] = []
 
     def clear(self) -> None:
@@ -55,9 +55,7 @@ class Runner:
         x, paging = programs.embed(self._ends, *self.shapes.lay_out(chunks, size), execution)
         for index, stage in enumerate(self._stages):
             blocks, kinds = [self._block(layer) for layer in stage], config.layers[stage.start : stage.stop]
-            x, self._caches[index] = programs.run_stage(
-                blocks, self._caches[index], x, paging, kinds, config, execution
-            )
+            x, self._caches[index] = self._run_stage(blocks, self._caches[index], x, paging, kinds, config, execution)
         return x
 
     def step(self, chunks: Sequence[Chunk], size: int, readings: Sequence[Reading]) -> list[Token]:
@@ -70,15 +68,15 @@ class Runner:
 
     def _read(self, x: jax.Array, readings: Sequence[Reading], num_rows: int) -> Callable[[], list[Token]]:
         """Queues the work, and gives the function that waits for it."""
-        places, settings = np.zeros(num_rows, np.int32), np.zeros((7, num_rows), np.float32)
-        settings[2] = 1
+        places, settings = np.zeros(num_rows, np.int32), np.zeros((len(Settings._fields), num_rows), np.float32)
+        Settings(*settings).top_p[:] = 1  # So that the unused rows ask for no filter.
         for row, each in enumerate(readings):
             places[row], how = each.place, each.sampling
             top_k = min(how.top_k, self._config.vocab_size)
             filters = min(how.temperature, 1e20), top_k, how.top_p, how.min_p
             settings[:, row] = *filters, each.uniform, each.forced, each.request.num_alternatives
         logits = programs.read_logits(self._ends, x, places, self._execution)
-        draws = bool(settings[0].any())
+        draws = bool(Settings(*settings).temperature.any())
         chosen = choose(logits, self._penalised(logits, readings), settings, self._num_spelled, draws)
         whole = logits if any(each.request.distributions for each in readings) else None
 
