@@ -9,6 +9,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" * (os.environ["JAX_PLATFORMS"] == "cpu"))
 _CACHE = tempfile.TemporaryDirectory(prefix="meshwright-tests-")
 os.environ.update(MESHWRIGHT_CACHE=_CACHE.name, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_CACHE.name}/compiled")  # The first process's serves them all.
+os.environ.update(JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1")
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0")  # Or `datasets` reports each load of a local file.
 
@@ -20,8 +22,6 @@ from tests.support import references, tiny  # noqa: E402
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-jax.config.update("jax_compilation_cache_dir", os.path.join(_CACHE.name, "compiled"))  # noqa: PTH118
 jax.devices()  # Fixes the count, whichever test comes first.
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")

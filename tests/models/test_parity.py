@@ -10,6 +10,7 @@ import pytest
 import meshwright
 from meshwright.formats import hub_config
 from tests.support import tiny
+from tests.support.engines import uncached_logprobs
 from tests.support.references import CONFIGS, TOKENS, torch_logprobs, torch_model
 
 BOUND = 2e-3
@@ -22,7 +23,9 @@ def error(model, expected, tokens=TOKENS, **options):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_small_models_that_transformers_saved(peers, name, record_property):
-    largest = error(*peers.model(name)).max()
+    """Through the engine, and through the forward pass that training uses."""
+    folder, expected = peers.model(name)
+    largest = max(error(folder, expected).max(), np.abs(uncached_logprobs(folder, TOKENS) - expected).max())
     record_property("largest_error", float(largest))
     assert largest < BOUND
 
@@ -34,12 +37,12 @@ def test_a_mesh_changes_nothing_even_where_sizes_do_not_divide(peers, name):
 
 @pytest.mark.parametrize("name", ["gpt2", "gptj", "mistral", "qwen3-yarn", "gemma2", "gemma3"])
 def test_trap_15_cached_decoding_sees_the_keys_that_transformers_does(peers, name):
-    """A prompt of 35 takes one prefill chunk, and then single steps."""
+    """A prompt of 35 is fed in tiles, and then come single steps."""
     folder, expected = peers.model(name)
     model = meshwright.load(folder, dtype="float32")
     result = model.generate(TOKENS[:35], max_tokens=8, temperature=0)
     assert result.logprobs[0] == pytest.approx(expected[34, result.tokens[0]], abs=BOUND)
-    uncached = model.logprobs((TOKENS[:35] + result.tokens + TOKENS)[:100])
+    uncached = uncached_logprobs(folder, TOKENS[:35] + result.tokens)
     np.testing.assert_allclose(result.logprobs, uncached[np.arange(34, 42), result.tokens], atol=1e-4)
 
 

@@ -30,6 +30,12 @@ def server(llama):
         yield running
 
 
+@pytest.fixture
+def own_server(llama):
+    with serving(llama) as running:
+        yield running
+
+
 @pytest.fixture(scope="session")
 def script():
     return "<img src=x>&灯🌊"

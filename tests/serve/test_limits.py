@@ -137,6 +137,15 @@ def test_who_may_ask(server, locked):
     assert status(locked, "/health") == status(locked, Host="site.example", Authorization="Bearer sesame") == 200
 
 
+def test_a_second_request_to_stop_ends_replies_with_503(own_server):
+    with paused(own_server):
+        waiting = send(own_server.url, LONG)
+        eventually(lambda: own_server.worker.engine.busy)
+        own_server.stop()
+        own_server.stop()
+        assert answer(waiting)[0] == 503
+
+
 def test_the_command_drains_on_sigterm(llama):
     command = [
         sys.executable,

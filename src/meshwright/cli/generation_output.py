@@ -5,6 +5,7 @@ from json import dumps
 from typing import TYPE_CHECKING, Any
 
 from meshwright.cli.output import print_text
+from meshwright.terminal import printable
 
 if TYPE_CHECKING:
     from meshwright import Generation, LanguageModel
@@ -35,7 +36,9 @@ class Printer:
         """Prints each piece as it comes, and gives their text."""
         seen: list[Generation] = []
         for piece in pieces:
-            print_text(("" if seen else prompt, "bold"), piece.text, end="")
+            if not seen:
+                print_text((prompt, "bold"), end="")
+            print(printable(piece.text), end="", flush=True)
             seen.append(piece)
         print_text()
         if self._logprobs:

@@ -59,10 +59,10 @@ def download(repository: str, revision: str | None, patterns: Sequence[str], kin
     """The cache folder, named after its commit, that holds the matching files. Works offline once cached."""
     # Bars are for weights and data. The few small files that every command checks need none.
     is_large = kind == "dataset" or any(each.endswith(".safetensors") for each in patterns)
-    quiet = (
-        contextlib.nullcontext() if is_large or utils.are_progress_bars_disabled() else utils.disable_progress_bars()
-    )
-    with _explained(repository, kind), quiet:
+    with _explained(repository, kind), contextlib.ExitStack() as afterwards:
+        if not (is_large or utils.are_progress_bars_disabled()):
+            utils.disable_progress_bars()
+            afterwards.callback(utils.enable_progress_bars)
         folder = huggingface_hub.snapshot_download(
             repository, repo_type=kind, revision=revision, allow_patterns=list(patterns)
         )

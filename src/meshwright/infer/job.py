@@ -111,5 +111,7 @@ class Job:
 
     def _send(self, tokens: list[Token], reason: FinishReason | None) -> None:
         piece, self._scores = Piece(tokens, reason, self._scores, self._num_reused or 0), []
-        self.over = self.over or reason is not None
-        self.deliver(piece)
+        if not self.over:
+            if reason:
+                self.over = True
+            self.deliver(piece)

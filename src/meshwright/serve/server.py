@@ -1,5 +1,6 @@
 """Starts the server: claims the port, compiles, answers until told to stop, then finishes what it has begun."""
 
+import asyncio
 import contextlib
 import signal
 import socket
@@ -10,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import uvicorn
+from fastapi import FastAPI
 
 from meshwright.errors import InputError
 from meshwright.infer.shapes import MAX_BATCH
 from meshwright.recipes.language.deployment import Deployment
 from meshwright.runtime.host_memory import release_freed_memory
 from meshwright.serve.guard import is_loopback
+from meshwright.serve.refusal import Refusal
 from meshwright.serve.routes import build_app, max_body_bytes
 from meshwright.serve.worker import Worker
 from meshwright.terminal import duration, memory_size, progress, say, warn
@@ -76,13 +79,10 @@ class Server:
             f"{cache_tokens:,} tokens of cache ({memory_size(cache_tokens * placement.bytes_per_token)}); "
             f"bodies of {memory_size(self.limits['max_body_bytes'])}",
         )
-        self._startup_s, self._drain_s = time.perf_counter() - start, settings.drain_s
+        self._startup_s = time.perf_counter() - start
         self.worker = Worker(engine, settings.max_queue)
         app = build_app(deployment, self.worker, settings.name, settings.api_key, is_loopback(address))
-        config = uvicorn.Config(
-            app, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=settings.drain_s
-        )
-        self._uvicorn = _Uvicorn(config)
+        self._uvicorn = _Uvicorn(app, self.worker, settings.drain_s)
 
     def run(self, ready: Callable[[], None]) -> None:
         with self._socket, self._signals(), self.worker.running():
@@ -93,7 +93,9 @@ class Server:
 
     def stop(self, *_: Any) -> None:
         """Takes no new request, and lets those under way finish. Called again, it does not wait for them."""
-        self._uvicorn.force_exit, self._uvicorn.should_exit = self._uvicorn.should_exit, True
+        if self._uvicorn.should_exit:
+            self._uvicorn.drain_s = 0
+        self._uvicorn.should_exit = True
 
     @contextlib.contextmanager
     def _signals(self) -> Iterator[None]:
@@ -107,13 +109,22 @@ class Server:
 
 
 class _Uvicorn(uvicorn.Server):
+    def __init__(self, app: FastAPI, worker: Worker, drain_s: int) -> None:
+        super().__init__(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))
+        self._worker, self.drain_s = worker, drain_s
+
     def capture_signals(self) -> Any:
         """uvicorn would raise the signal again after draining, and so report a clean stop as a failure."""
         return contextlib.nullcontext()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        say("Stopping", f"once the replies under way are done, or in {self.config.timeout_graceful_shutdown}s")
-        await super().shutdown(sockets)
+        say("Stopping", f"once the replies under way are done, or in {self.drain_s} seconds")
+        closing, started = asyncio.create_task(super().shutdown(sockets)), time.monotonic()
+        while not (await asyncio.wait([closing], timeout=0.1))[0]:
+            overdue_s = time.monotonic() - started - self.drain_s
+            for ticket in list(self._worker.tickets) if overdue_s > 0 else ():
+                ticket.refuse(Refusal(503, "The server is stopping.", "shutting_down"))
+            self.force_exit = overdue_s > 1  # Whoever is still connected is not reading.
 
 
 def _claim(host: str, port: int) -> socket.socket:

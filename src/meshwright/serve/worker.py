@@ -19,7 +19,7 @@ from meshwright.terminal import warn
 class Worker:
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.engine, self.max_queue, self.metrics = engine, max_queue, Metrics(engine)
-        self.num_open = 0  # Texts that are running or waiting. Only the event loop touches it.
+        self.tickets: set[Ticket] = set()  # Those with texts running or waiting. Only the event loop touches it.
         self._wake, self._closing = threading.Event(), False
 
     @property
@@ -48,7 +48,7 @@ class Worker:
                     warn(f"A step failed: {first_line(error)}")
 
     def check_room(self, count: int) -> None:
-        if self.num_open + count > self.capacity:
+        if sum(each.num_open for each in self.tickets) + count > self.capacity:
             raise Refusal(429, f"The queue of {self.max_queue} is full. Try again shortly.", "queue_full")
 
     def submit(self, requests: list[Request]) -> "Ticket":
@@ -70,8 +70,12 @@ class Ticket:
             index: worker.engine.submit(request, functools.partial(soon, self._receive, index))
             for index, request in enumerate(requests)
         }
-        worker.num_open += len(requests)
+        worker.tickets.add(self)
         self.cancelled = False
+
+    @property
+    def num_open(self) -> int:
+        return len(self._open)
 
     def _receive(self, index: int, event: Piece | BaseException) -> None:
         if index not in self._open:
@@ -93,9 +97,9 @@ class Ticket:
 
     def _end(self, index: int, reason: str) -> None:
         self._open.pop(index).over = True
-        self._worker.num_open -= 1
         self._worker.metrics.texts.labels(reason).inc()
         if not self._open:
+            self._worker.tickets.discard(self)
             self._events.put_nowait(None)
 
     def cancel(self) -> None:
@@ -104,9 +108,13 @@ class Ticket:
             self.cancelled = True
             self._end(index, "cancelled")
 
+    def refuse(self, refusal: Refusal) -> None:
+        self._events.put_nowait((0, refusal))
+        self.cancel()
+
     async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
         while (event := await self._events.get()) is not None:
             index, piece = event
             if isinstance(piece, BaseException):
-                raise Refusal.of(piece)
+                raise piece if isinstance(piece, Refusal) else Refusal.of(piece)
             yield index, piece
