@@ -83,7 +83,8 @@ def test_scores_of_a_real_model(tasks, record_property):
 def test_trap_27_each_request_on_a_bos_model(llama):
     instance = require("lm_eval.api.instance").Instance
     ours = require("meshwright.evaluation.harness_model").HarnessModel(str(llama), max_length=32)
-    theirs, three_windows = peer(llama, max_length=32), tiny.prose(60)
+    # With its cache of logits, the peer mixes up requests that spell the same text but split it differently.
+    theirs, three_windows = peer(llama, max_length=32, logits_cache=False), tiny.prose(60)
     assert 64 < len(ours.tok_encode(three_windows)) <= 96
     likeliest = meshwright.load(llama).generate("the keeper lit", max_tokens=1, temperature=0).text
     asked = {

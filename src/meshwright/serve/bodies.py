@@ -1,5 +1,6 @@
 """The bodies of requests, as OpenAI defines them, with a few more ways to sample."""
 
+import codecs
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -56,7 +57,7 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         try:
-            given = from_json(raw)
+            given = from_json(raw.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
             raise Refusal(400, f"The body is not JSON: {error}.") from error
         if not isinstance(given, dict):

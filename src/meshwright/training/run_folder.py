@@ -55,7 +55,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     def exists(self) -> bool:
-        return self.config_file.is_file() and all(key in read_json(self.config_file) for key in RECORD_KEYS)
+        return self.config_file.is_file() and read_json(self.config_file).keys() >= set(RECORD_KEYS)
 
     def read(self) -> tuple[Config, dict[str, Any]]:
         """The run's settings and its origin."""

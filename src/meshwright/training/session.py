@@ -35,8 +35,9 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
     """Starts, resumes or merely reports the run. The caller holds the folder's lock."""
     # A run that never took a step has nothing to lose.
     resuming = run.exists() and not overwrite and (run.checkpoints.latest() is not None or any(run.read_metrics()))
+    origin = recipe.origin() if resuming else {}
     if resuming:
-        run.check_continues(recipe.config, recipe.origin())
+        run.check_continues(recipe.config, origin)
         if "after" in run.read_summary() and run.checkpoints.latest() == recipe.config.steps:
             say("Finished", f"{run.path} has taken all its steps already")
             write_report(run)
@@ -48,7 +49,7 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
     for note in recipe.notes:
         warn(note)
 
-    origin = recipe.origin()
+    origin = origin or recipe.origin()  # For a new run this downloads the weights, so it comes after the checks.
     peak = peak_flops(hardware, planner.dtype)
     say("Compiling", "the training step")
     start = time.perf_counter()

@@ -133,9 +133,8 @@ class LanguageRecipe:
 
     def _facts(self, name: str, steps: int, batch_size: int) -> dict[str, str]:
         corpus, config = self.corpus, self.config
-        trained, frozen = (
-            sum(spec.size for spec in each.values()) for each in (self.objective.trained, self.objective.frozen)
-        )
+        trained = sum(spec.size for spec in self.objective.trained.values())
+        frozen = sum(spec.size for name, spec in self.objective.frozen.items() if not name.endswith("int8_scale"))
         method = f"LoRA of rank {config.lora.rank} trains {abbreviated(trained)}" if frozen else "all trained"
         method += " on an int8 base" if config.model.quantize else ""
         return {
