@@ -82,10 +82,10 @@ class HarnessModel(TemplateLM):
                 yield piece
 
     def _loglikelihood_tokens(
-        self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], **unused: Any
     ) -> list[tuple[float, bool]]:
         scoring = []
-        for _key, context, continuation in requests:
+        for _, context, continuation in requests:
             tokens = self._deployment.encode((context + continuation)[-self.max_length - 1 :], self.max_length + 1)
             if len(continuation) >= len(tokens):
                 raise InputError(
