@@ -135,7 +135,9 @@ def test_stages_of_layers_cover_every_layer_in_whole_periods():
 @pytest.mark.parametrize(
     ("dtype", "quantize", "tolerance"), [("float32", None, 1e-4), ("bfloat16", None, 0.1), ("bfloat16", "int8", 0.1)]
 )
-def test_a_gpu_follows_the_uncached_model(llama, dtype, quantize, tolerance):
+def test_a_gpu_follows_the_uncached_model(tmp_path, dtype, quantize, tolerance):
+    """With two stages, so that one captured graph is replayed on other buffers."""
+    llama = tiny.save_model(tmp_path, tiny.LLAMA | {"num_hidden_layers": 8})
     engine = Deployment(llama, platform="gpu", dtype=dtype, quantize=quantize).new_engine(4, 320)
     sampling = Sampling(1, top_k=50, top_p=0.9, presence_penalty=1)
     requests = [
