@@ -14,7 +14,7 @@ from tests.support import tiny
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.txt", "\ufeffa lamp\r\n\r\nthe, bell\r\n"),
+        ("a.txt", "\ufeffa lamp \r\n\r\nthe, bell\r\n"),
         ("a.CSV", 'My prompts\n\nId;PROMPT\n1;a lamp\n;\n2;"the, bell"\n'),
         ("a.jsonl", '{"Prompt": "a lamp", "completion": "x"}\n\n{"text": "the, bell"}\n'),
         ("a.json", '["a lamp", "", "the, bell"]'),

@@ -39,7 +39,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
         return
     with open_text(path) as file:
         for number, line in enumerate(read_lines(file, path), 1):
-            yield f"line {number}", line.removesuffix("\n")
+            yield f"line {number}", line.rstrip()  # A space that nobody sees would change the reply.
 
 
 def _prompt(record: Any) -> str | list[dict[str, Any]] | None:

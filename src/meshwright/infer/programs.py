@@ -25,7 +25,7 @@ _STAGE_LAYERS = 4
 def stages(config: DecoderConfig) -> list[range]:
     """Whole periods of layer kinds; where it can be had, of a length that leaves no short stage to compile."""
     lengths = range(config.layer_period, max(config.layer_period, 2 * _STAGE_LAYERS) + 1, config.layer_period)
-    length = min(lengths, key=lambda each: abs(each - _STAGE_LAYERS - 0.1) + 2 * bool(config.num_layers % each))
+    length = min(lengths, key=lambda each: (abs(each - _STAGE_LAYERS) + 2 * bool(config.num_layers % each), -each))
     return [range(start, min(start + length, config.num_layers)) for start in range(0, config.num_layers, length)]
 
 
