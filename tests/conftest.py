@@ -1,4 +1,5 @@
 import os
+import shlex
 import tempfile
 
 import pytest
@@ -12,11 +13,15 @@ os.environ.update(MESHWRIGHT_CACHE=_CACHE.name, WANDB_MODE="offline", WANDB_ERRO
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_CACHE.name}/compiled")  # The first process's serves them all.
 os.environ.update(JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1")
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(STORAGE_EMULATOR_HOST="http://127.0.0.1:9", TENSORSTORE_GCS_HTTP_URL="http://127.0.0.1:9")
+os.environ.update(FSSPEC_GS='{"token": "anon"}', GOOGLE_AUTH_TOKEN_FOR_TESTING="none")
+os.environ.update(GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")  # Or it asks Google, over gRPC, what kind a bucket is.
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0")  # Or `datasets` reports each load of a local file.
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
 
+from meshwright.cli.main import run  # noqa: E402
 from tests.support import references, tiny  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -57,3 +62,14 @@ def story(tmp_path_factory):
 @pytest.fixture(scope="session")
 def peers(tmp_path_factory):
     return references.Peers(tmp_path_factory.mktemp("references"))
+
+
+@pytest.fixture
+def command(capsys, llama, story, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        status = run([{"MODEL": str(llama), "STORY": str(story)}.get(word, word) for word in shlex.split(line)])
+        return status, *capsys.readouterr()
+
+    return call

@@ -1,15 +1,19 @@
-"""What the commands do, as functions. `platform` and `cpu_devices` are the flags of the same names."""
+"""What the commands do, as functions. `platform`, `cpu_devices` and `tokenizer` are the flags of the same names.
+
+Beside a model, `config` is a mesh-transformer-jax config: its JSON file, or a mapping.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshwright.config import finetune_config, load_config
-from meshwright.evaluation.plan import Evaluation, Plan
+from meshwright.buckets import locate
+from meshwright.config import finetune_config, read_mtj_config, train_config
+from meshwright.evaluation.plan import Evaluation, Plan, named_in_config
 from meshwright.recipes.language.deployment import Deployment
-from meshwright.recipes.language.export import export_model
+from meshwright.recipes.language.export import ExportOptions, export_model
 from meshwright.recipes.language.model import Generation, LanguageModel
-from meshwright.recipes.language.sources import open_model
+from meshwright.recipes.language.sources import MtjSettings, open_model
 from meshwright.recipes.start import start
 from meshwright.runtime.devices import find_hardware
 from meshwright.training.session import TrainResult
@@ -70,19 +74,27 @@ def finetune(
 def train(
     config: str | Path | Mapping[str, Any],
     *,
-    out: str | Path,
+    out: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
+    tune_model_path: str | Path | None = None,
+    fresh_opt: bool = False,
     overwrite: bool = False,
     platform: str | None = None,
     cpu_devices: int | None = None,
 ) -> TrainResult:
-    """Trains as `config` (a file, a preset's name or a mapping) says, with dotted `settings` on top."""
-    return start(load_config(config, settings or {}), out, overwrite, find_hardware(platform, cpu_devices))
+    """Trains as `config` (a file, a preset's name or a mapping) says, with dotted `settings` on top.
+
+    A mesh-transformer-jax config needs no `out`, and takes `tune_model_path` and `fresh_opt`.
+    """
+    resolved = train_config(config, settings or {}, tune_model_path, fresh_opt)
+    return start(resolved, out, overwrite, find_hardware(platform, cpu_devices))
 
 
 def load(
     model: str | Path,
     *,
+    config: MtjSettings | None = None,
+    tokenizer: str | Path | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
     mesh: str | None = None,
@@ -91,7 +103,16 @@ def load(
 ) -> LanguageModel:
     """Opens a hub id, a Hugging Face folder or a run's latest checkpoint, to generate and score text."""
     return LanguageModel(
-        Deployment(model, dtype=dtype, quantize=quantize, mesh=mesh, platform=platform, cpu_devices=cpu_devices)
+        Deployment(
+            model,
+            config=config,
+            tokenizer=tokenizer,
+            dtype=dtype,
+            quantize=quantize,
+            mesh=mesh,
+            platform=platform,
+            cpu_devices=cpu_devices,
+        )
     )
 
 
@@ -107,6 +128,8 @@ def evaluate(
     num_fewshot: int | None = None,
     limit: int | None = None,
     chat: bool = False,
+    config: MtjSettings | None = None,
+    tokenizer: str | Path | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
     mesh: str | None = None,
@@ -117,9 +140,20 @@ def evaluate(
 
     `settings` names the data's fields, as in `{"data.columns.text": "body"}`.
     """
+    if config is not None and not (data or tasks):
+        data, tasks = named_in_config(read_mtj_config(config), config)
     plan = Plan(_listed(data), window, stride, settings or {}, _listed(tasks), include_path, num_fewshot, limit, chat)
     return plan.run(
-        Deployment(model, dtype=dtype, quantize=quantize, mesh=mesh, platform=platform, cpu_devices=cpu_devices)
+        Deployment(
+            model,
+            config=config,
+            tokenizer=tokenizer,
+            dtype=dtype,
+            quantize=quantize,
+            mesh=mesh,
+            platform=platform,
+            cpu_devices=cpu_devices,
+        )
     )
 
 
@@ -132,10 +166,17 @@ def export(
     folder: str | Path,
     *,
     format: str = "hf",
-    dtype: str = "float32",
+    dtype: str | None = None,
+    shards: int | None = None,
+    slim: bool = False,
+    config: MtjSettings | None = None,
+    tokenizer: str | Path | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Writes `model` for transformers (`hf`, with adapters merged) or its adapters for PEFT (`peft`)."""
-    path = Path(folder).expanduser().resolve()
-    export_model(open_model(model), path, format.lower(), dtype.lower(), overwrite)
+    """Writes `model` for transformers (`hf`) or mesh-transformer-jax (`mtj`), or its adapters for PEFT (`peft`).
+
+    `dtype` is float32 by default, or with `slim` bfloat16. `hf` and `mtj` merge any adapters in.
+    """
+    path, options = locate(folder).resolve(), ExportOptions.checked(format, dtype, shards, slim)
+    export_model(open_model(model, config), path, options, tokenizer, overwrite)
     return path

@@ -1,8 +1,9 @@
 """The errors that users are meant to read: what happened, and how to fix it."""
 
+import contextlib
 import difflib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class MeshwrightError(Exception):
@@ -27,6 +28,15 @@ class InputError(MeshwrightError, ValueError):
 
 class PromptTooLongError(InputError):
     """A prompt does not fit the model's context."""
+
+
+@contextlib.contextmanager
+def at_place(prefix: str) -> Iterator[None]:
+    """Starts an `InputError` from inside the block with where it arose."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(prefix + error.problem, error.fix) from error
 
 
 def first_line(error: BaseException) -> str:

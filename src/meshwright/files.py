@@ -60,7 +60,7 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextlib.contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder whose files take the place of those in `path` only if the block ends well."""
+    """Yields an empty folder whose contents take the place of those of `path` only if the block ends well."""
     # A folder that exists may be a mount point or someone's working directory, so it is filled in place.
     exists = path.exists()
     staging = (path if exists else path.parent) / f".{path.name}.partial-{uuid.uuid4().hex[:8]}"
@@ -70,8 +70,11 @@ def staged_folder(path: Path) -> Iterator[Path]:
         if not exists:
             staging.rename(path)
             return
-        for old in filter(Path.is_file, list(path.iterdir())):
-            old.unlink()
+        for old in list(path.iterdir()):
+            if old.is_file():
+                old.unlink()
+            elif ".partial-" not in old.name:
+                shutil.rmtree(old)
         for new in list(staging.iterdir()):
             new.rename(path / new.name)
     finally:

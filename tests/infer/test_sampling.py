@@ -12,10 +12,10 @@ ROWS, WIDTH, SPELLED = 400, 384, 300
 EVENLY = (np.arange(ROWS) + 0.5) / ROWS
 
 
-def draws(logits, temperature, top_k=0, top_p=1.0, min_p=0.0, uniform=EVENLY):
+def draws(logits, temperature, top_k=0, top_p=1.0, min_p=0.0, uniform=EVENLY, filter_first=False):
     """A row for each random number. The ids without text have the highest logits."""
     rows = np.tile(np.concatenate([logits, np.full(WIDTH - SPELLED, 50)]).astype(np.float32), (ROWS, 1))
-    settings = np.array(np.broadcast_arrays(temperature, top_k, top_p, min_p, uniform, -1, 0), np.float32)
+    settings = np.array(np.broadcast_arrays(temperature, top_k, top_p, min_p, uniform, -1, 0, filter_first), np.float32)
     return np.asarray(choose(rows, rows, settings, SPELLED, True).ids)
 
 
@@ -42,6 +42,17 @@ def test_each_random_number_gives_the_token_that_sorting_would(seed, temperature
     ours, expected = draws(logits, *settings), by_sorting(logits, *settings)
     assert set(ours) <= set(np.argsort(-logits)[: top_k or None])
     assert (ours != expected).mean() <= (0.01 if temperature < 1e9 else 0.5)  # Even odds put numbers on the edges.
+
+
+@given(
+    st.integers(0, 999), st.sampled_from([0.3, 2.5]), st.sampled_from([0, 3, 50]), st.sampled_from([1.0, 0.901, 0.4])
+)
+def test_filtering_first_judges_both_filters_on_the_plain_distribution(seed, temperature, top_k, top_p):
+    logits = 3 * np.random.default_rng(seed).standard_normal(SPELLED)
+    plain = np.sort(np.exp(logits) / np.exp(logits).sum())[::-1]
+    count = min(top_k or SPELLED, 1 + int((plain.cumsum() <= top_p).sum()))
+    expected = by_sorting(logits, temperature, count if top_k or top_p < 1 else 0, 1.0, 0.0)
+    assert (draws(logits, temperature, top_k, top_p, filter_first=True) != expected).mean() <= 0.01
 
 
 def test_ties_extremes_and_the_ends_of_the_range():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from meshwright.layers import head as head_module
-from meshwright.layers.head import Head
+from meshwright.layers.head import Head, ZLoss
 from meshwright.runtime.mesh import MeshShape, build_mesh
 from meshwright.runtime.sharding import Execution
 
@@ -21,7 +21,7 @@ def test_trap_18_the_chunked_loss_is_the_plain_one_whatever_pads_the_table(monke
     targets, weights = generator.integers(0, VOCAB, (4, 13), np.int32), generator.random((4, 13), np.float32).round()
 
     def chunked(table, bias, hidden):
-        return 3 * Head(table, bias, VOCAB, cap).loss(hidden, targets, weights, 0.01, execution)[0]
+        return 3 * Head(table, bias, VOCAB, cap).loss(hidden, targets, weights, ZLoss(0.01), execution)[0]
 
     def plain(table, bias, hidden):
         logits = hidden @ table[:VOCAB].T + bias[None, None, :VOCAB]
@@ -37,7 +37,7 @@ def test_the_loss_never_holds_all_the_logits():
     execution = Execution(build_mesh(MeshShape(), jax.devices("cpu")[:1]))
 
     def loss(table, hidden, targets):
-        return Head(table, None, 50_000, None).loss(hidden, targets, jnp.ones(targets.shape), 0.0, execution)[0]
+        return Head(table, None, 50_000, None).loss(hidden, targets, jnp.ones(targets.shape), ZLoss(), execution)[0]
 
     shapes = [((50_048, 16), np.float32), ((8, 2048, 16), np.float32), ((8, 2048), np.int32)]
     compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*(jax.ShapeDtypeStruct(*each) for each in shapes)).compile()

@@ -20,15 +20,18 @@ QUERY, KEY, VALUE = (
     np.random.default_rng(n).standard_normal((NUM_TEXTS, LENGTH, heads, 8), np.float32)
     for n, heads in enumerate((4, 2, 2))
 )
+BIAS = np.random.default_rng(3).standard_normal((4, 128), np.float32)
 ATTEND = jax.jit(paged.attend, static_argnums=(5, 6))
 
 
 @functools.cache
-def by_definition(pattern):
+def by_definition(pattern, biased):
     scores = np.einsum("tqhd,tkhd->thqk", QUERY, KEY.repeat(2, 2), optimize=True)
     scores = pattern.soft_cap * np.tanh(scores / pattern.soft_cap) if pattern.soft_cap else scores
     behind = np.arange(LENGTH)[:, None] - np.arange(LENGTH)
-    odds = np.exp(scores) * ((behind >= 0) & (behind < (pattern.window or LENGTH)))
+    odds = np.exp(scores + biased * BIAS[:, behind.clip(0, 127)]) * (
+        (behind >= 0) & (behind < (pattern.window or LENGTH))
+    )
     return np.einsum("thqk,tkhd->tqhd", odds / odds.sum(-1, keepdims=True), VALUE.repeat(2, 2), optimize=True)
 
 
@@ -51,8 +54,9 @@ def test_any_mix_of_texts(platform, pattern, model, spans):
     _, paging = Shapes(platform, NUM_TEXTS, LENGTH, PAGES.size).lay_out(chunks, SIZE)
     execution = Execution(build_mesh(MeshShape(model=model), jax.devices()[:model]), platform=platform)
     inputs = (each[paging.lanes, paging.positions] for each in (QUERY, KEY, VALUE))
-    mixed, _ = ATTEND(*inputs, paged.Cache(stored(KEY, chunks), stored(VALUE, chunks)), paging, pattern, execution)
+    cache, biased = paged.Cache(stored(KEY, chunks), stored(VALUE, chunks)), model > 1
+    mixed, _ = ATTEND(*inputs, cache, paging, pattern, execution, BIAS if biased else None)
     real = paging.lanes >= 0
     np.testing.assert_allclose(
-        np.asarray(mixed)[real], by_definition(pattern)[paging.lanes, paging.positions][real], atol=2e-5
+        np.asarray(mixed)[real], by_definition(pattern, biased)[paging.lanes, paging.positions][real], atol=2e-5
     )

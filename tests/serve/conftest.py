@@ -9,8 +9,8 @@ from tests.support.engines import deployed, scripted
 
 
 @contextlib.contextmanager
-def serving(folder, api_key=None):
-    server = Server(deployed(folder), ServerSettings("tiny", "127.0.0.1", 0, api_key, 4, 4, 160, 10))
+def serving(folder, api_key=None, origins=()):
+    server = Server(deployed(folder), ServerSettings("tiny", "127.0.0.1", 0, api_key, 4, 4, 160, 10, origins))
     ready = threading.Event()
     thread = threading.Thread(target=server.run, args=(ready.set,))
     thread.start()
@@ -44,5 +44,7 @@ def script():
 @pytest.fixture(scope="session")
 def locked(tmp_path_factory, script):
     """Has the key `sesame`, and answers everything with the script."""
-    with serving(scripted(tmp_path_factory.mktemp("scripted"), script), "sesame") as running:
+    with serving(
+        scripted(tmp_path_factory.mktemp("scripted"), script), "sesame", ("https://friend.example",)
+    ) as running:
         yield running

@@ -14,7 +14,7 @@ _SETTINGS = {"data.validation_fraction": 0.15, "samples.prompts": ["Night 52."],
 
 
 def demo(
-    out: options.Out = Path("runs/demo"),
+    out: options.Out = "runs/demo",
     model: Annotated[str, Option(help="The model to start from.")] = "HuggingFaceTB/SmolLM2-135M",
     overwrite: options.Overwrite = False,
     mesh: options.Mesh = None,

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import meshwright
 from meshwright.cli import options
+from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json, print_text
 from meshwright.config import parse_overrides
 from meshwright.terminal import counted
@@ -19,7 +20,7 @@ _TASKS = "lm-evaluation-harness"
 
 
 def evaluate(
-    model: options.Model,
+    model: options.OptionalModel = None,
     data: Annotated[
         list[str] | None, Argument(metavar="[DATA...]", help="Files, folders or hub data sets, as for finetune.")
     ] = None,
@@ -37,6 +38,8 @@ def evaluate(
     num_fewshot: Annotated[int | None, Option(help="Examples in each prompt.", rich_help_panel=_TASKS)] = None,
     limit: Annotated[int | None, Option(help="Only this many questions a task.", rich_help_panel=_TASKS)] = None,
     chat: Annotated[bool, Option("--chat", help="Ask in the chat template.", rich_help_panel=_TASKS)] = False,
+    config: options.MtjConfig = None,
+    tokenizer: options.Tokenizer = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
     mesh: options.Mesh = None,
@@ -47,8 +50,10 @@ def evaluate(
 ) -> None:
     """Measure perplexity on files, or scores on lm-evaluation-harness's tasks."""
     result = meshwright.evaluate(
-        model,
+        model_name(model, config),
         data or (),
+        config=config,
+        tokenizer=tokenizer,
         window=window,
         stride=stride,
         settings=parse_overrides(settings or []),
@@ -72,7 +77,8 @@ def evaluate(
 def _print(result: "Evaluation") -> None:
     if result.tokens:
         print_text((f"Perplexity     {result.perplexity:,.3f}", "bold"))
-        print_text(f"Bits per byte  {result.bits_per_byte:.4f}")
+        if result.bits_per_byte is not None:
+            print_text(f"Bits per byte  {result.bits_per_byte:.4f}")
         print_text(f"Loss           {result.loss:.4f} nats a token, over {counted(result.tokens, 'token')}")
     for task, scores in (result.tasks or {}).items():
         print_text((task, "bold"))

@@ -1,6 +1,6 @@
 """`meshwright export`."""
 
-from pathlib import Path
+import dataclasses
 from typing import Annotated
 
 from typer import Argument, Option
@@ -12,9 +12,17 @@ from meshwright.cli.output import print_json, print_text
 
 def export(
     model: options.Model,
-    folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
-    format: Annotated[str, Option(metavar="hf|peft", help="The whole model, or a LoRA run's adapters.")] = "hf",
-    dtype: Annotated[str, Option(metavar="TYPE", help="float32, bfloat16 or float16.")] = "float32",
+    folder: Annotated[str, Argument(metavar="DIR", help="A new folder.")],
+    format: Annotated[
+        str, Option(metavar="hf|mtj|peft", help="For transformers or mesh-transformer-jax, or a LoRA run's adapters.")
+    ] = "hf",
+    dtype: Annotated[
+        str | None, Option(metavar="TYPE", help="float32, bfloat16 or float16. By default float32, unless --slim.")
+    ] = None,
+    shards: Annotated[int | None, Option(help="For mtj: its cores_per_replica. By default as it was, or 8.")] = None,
+    slim: Annotated[bool, Option("--slim", help="For mtj: no optimiser state, and by default bfloat16.")] = False,
+    config: options.MtjConfig = None,
+    tokenizer: options.Tokenizer = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export in DIR.")] = False,
     mesh: options.Mesh = None,
     platform: options.Platform = None,
@@ -22,13 +30,17 @@ def export(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Write a folder that transformers or PEFT loads. This needs no mesh, and runs on the CPU."""
+    """Write a folder that transformers, PEFT or mesh-transformer-jax loads. This runs on the CPU, with no mesh."""
+    from meshwright.recipes.language.export import ExportOptions
     from meshwright.runtime.devices import find_hardware
 
+    how = ExportOptions.checked(format, dtype, shards, slim)
     find_hardware(platform or "cpu", cpu_devices)  # By default, leaves the accelerators to a run in progress.
-    path = meshwright.export(model, folder, format=format, dtype=dtype, overwrite=overwrite)
+    path = meshwright.export(
+        model, folder, **dataclasses.asdict(how), config=config, tokenizer=tokenizer, overwrite=overwrite
+    )
     files = sorted(each.name for each in path.iterdir())
     if json:
-        print_json({"path": path, "format": format.lower(), "dtype": dtype.lower(), "files": files})
+        print_json({"path": path, "format": how.format, "dtype": how.dtype, "files": files})
     else:
         print_text(f"Wrote {folder}: {', '.join(files)}")

@@ -13,7 +13,9 @@ def finetune(
     model: options.Model,
     data: Annotated[
         list[str],
-        Argument(metavar="DATA...", help="Text, JSONL, JSON, CSV or Parquet files, folders, or hub data sets."),
+        Argument(
+            metavar="DATA...", help="Text, JSONL, JSON, CSV, Parquet or TFRecord files, folders, or hub data sets."
+        ),
     ],
     out: options.Out = None,
     steps: Annotated[int | None, Option(help="Optimiser steps to take.")] = None,
@@ -31,6 +33,7 @@ def finetune(
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any key of the config. Repeatable.")
     ] = None,
+    mtj_config: options.MtjConfig = None,
     overwrite: options.Overwrite = False,
     show_batch: options.ShowBatch = False,
     show_step: options.ShowStep = 1,
@@ -53,6 +56,7 @@ def finetune(
         "seed": seed,
         "checkpoint_every": checkpoint_every,
         "mesh": mesh,
+        "config": mtj_config,
     }
     config = finetune_config(model, data, flags, parse_overrides(settings or []))
     run_config(config, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)

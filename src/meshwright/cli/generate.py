@@ -1,18 +1,23 @@
 """`meshwright generate`."""
 
+import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import meshwright
+from meshwright.buckets import is_url
 from meshwright.cli import options
 from meshwright.cli.chat import converse
 from meshwright.cli.generation_output import Printer
+from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json
 from meshwright.config import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
-from meshwright.errors import InputError
-from meshwright.terminal import progress
+from meshwright.errors import InputError, at_place
+from meshwright.terminal import console, progress
 
 if TYPE_CHECKING:
     from meshwright import LanguageModel
@@ -26,7 +31,7 @@ def _sampling(text: str) -> Any:
 
 
 def generate(
-    model: options.Model,
+    model: options.OptionalModel = None,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to continue.")] = None,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="A prompt a line, or records with a prompt or messages.")
@@ -47,7 +52,13 @@ def generate(
     repetition_penalty: Annotated[float, _sampling("Above 1, discourages tokens of the prompt or reply.")] = 1.0,
     presence_penalty: Annotated[float, _sampling("Taken from the logit of each token in the reply.")] = 0.0,
     frequency_penalty: Annotated[float, _sampling("The same, for each time that it is there.")] = 0.0,
+    filter_first: Annotated[
+        bool,
+        Option("--filter-first", help="Judge top-p before temperature and top-k.", rich_help_panel=_SAMPLING),
+    ] = False,
     seed: Annotated[int | None, _sampling("Makes the text repeatable.")] = None,
+    config: options.MtjConfig = None,
+    tokenizer: options.Tokenizer = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
     mesh: options.Mesh = None,
@@ -57,8 +68,11 @@ def generate(
     debug: options.Debug = False,
 ) -> None:
     """Continue a prompt or a file of them, or chat."""
-    conversing = prompt is None and prompts is None
-    if (conversing and not chat) or (prompt is not None and prompts is not None):
+    if config and model and prompt is None and prompts is None and not (is_url(model) or os.path.exists(model)):  # noqa: PTH110
+        model, prompt = None, model
+    model, unprompted = model_name(model, config), prompt is None and prompts is None
+    conversing = unprompted and chat
+    if (unprompted and not (chat or config)) or (prompt is not None and prompts is not None):
         raise InputError("generate needs one source of prompts.", "Give a PROMPT, or --prompts FILE, or --chat alone.")
     if (system is not None and not chat) or (conversing and n != 1):
         raise InputError("--system is only for --chat, and -n is not for a conversation.", "Leave that option out.")
@@ -76,17 +90,29 @@ def generate(
         "repetition_penalty": repetition_penalty,
         "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty,
+        "filter_first": filter_first,
         "stop": stop or (),
         "seed": seed,
         "top_logprobs": top_logprobs,
     }
     loaded = meshwright.load(
-        model, dtype=dtype, quantize=quantize, mesh=mesh, platform=platform, cpu_devices=cpu_devices
+        model,
+        config=config,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        quantize=quantize,
+        mesh=mesh,
+        platform=platform,
+        cpu_devices=cpu_devices,
     )
     printer = Printer(loaded, logprobs or top_logprobs > 0, json)
     opening = [] if system is None else [{"role": "system", "content": system}]
     if conversing:
         converse(loaded, opening, settings, printer)
+        return
+    if unprompted:
+        for line in _typed_lines():
+            _generate_many(loaded, [("", line)], n, settings, printer)
         return
     if chat:
         given = [(place, [*opening, *_as_messages(each)]) for place, each in given]
@@ -98,6 +124,15 @@ def generate(
         printer.show("" if chat else given[0][1], loaded.stream(given[0][1], **settings))
 
 
+def _typed_lines() -> Iterator[str]:
+    """As mesh-transformer-jax's `device_sample.py` asks for them."""
+    while True:
+        console.print("Type input: ", end="")
+        if not (line := sys.stdin.readline()):
+            return
+        yield line.rstrip("\r\n")
+
+
 def _as_messages(prompt: Any) -> list[Any]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
@@ -107,10 +142,8 @@ def _generate_many(
 ) -> None:
     encoded = []
     for place, prompt in given:
-        try:
+        with at_place(place):
             encoded.append(model.encode(prompt))
-        except InputError as error:
-            raise InputError(place + error.problem, error.fix) from error
     results = model.generate_many(encoded, n=n, **settings)
     count, records = n * len(given), []
     if not printer.as_json:

@@ -15,6 +15,7 @@ from meshwright.cli.finetune import finetune
 from meshwright.cli.generate import generate
 from meshwright.cli.output import print_json
 from meshwright.cli.serve import serve
+from meshwright.cli.tokenize import tokenize
 from meshwright.cli.train import train
 from meshwright.errors import MeshwrightError, first_line
 from meshwright.runtime.host_memory import restart_with_huge_pages
@@ -28,6 +29,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve,
     "eval": evaluate,
     "export": export,
+    "tokenize": tokenize,
 }
 
 app = typer.Typer(
@@ -100,7 +102,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    if (_COMMANDS.keys() - {"export"}) & set(sys.argv) and not {"-h", "--help"} & set(sys.argv):
+    if (_COMMANDS.keys() - {"export", "tokenize"}) & set(sys.argv) and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -27,10 +26,16 @@ Mesh = Annotated[
     ),
 ]
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a Hugging Face folder, or a run folder.")]
+MODELS = "A hub id, a Hugging Face folder, a run, or a mesh-transformer-jax checkpoint."
+Model = Annotated[str, Argument(metavar="MODEL", help=MODELS)]
+OptionalModel = Annotated[
+    str | None, Argument(metavar="[MODEL]", help=f"{MODELS} With --config, by default the newest in its bucket.")
+]
+MtjConfig = Annotated[str | None, Option("--config", metavar="FILE", help="A mesh-transformer-jax config.")]
+Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this model's tokenizer.")]
 Dtype = Annotated[str | None, Option(metavar="float32|bfloat16", help="By default, the faster here.")]
 Quantize = Annotated[str | None, Option(metavar="int8", help="Hold the layers' weights in 8 bits.")]
-Out = Annotated[Path | None, Option(metavar="RUN", help="The run's folder. The same command again resumes it.")]
+Out = Annotated[str | None, Option(metavar="RUN", help="The run's folder. The same command again resumes it.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Delete the run in --out, and start again.")]
 ShowBatch = Annotated[bool, Option("--show-batch", help="Print a batch with its trained tokens marked, and stop.")]
 ShowStep = Annotated[int, Option(metavar="STEP", help="The step whose batch --show-batch prints.")]

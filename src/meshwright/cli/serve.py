@@ -5,12 +5,13 @@ from typing import Annotated
 from typer import Option
 
 from meshwright.cli import options
+from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json
 from meshwright.errors import require_extra
 
 
 def serve(
-    model: options.Model,
+    model: options.OptionalModel = None,
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
@@ -21,6 +22,11 @@ def serve(
     max_queue: Annotated[int, Option(min=0, help="Texts that may wait; more get status 429.")] = 256,
     cache_tokens: Annotated[int | None, Option(min=16, help="Tokens that all running texts may hold.")] = None,
     drain_seconds: Annotated[int, Option(min=0, help="How long replies may take to finish after SIGTERM.")] = 120,
+    cors: Annotated[
+        list[str] | None, Option(metavar="SITE", help="Let this site's pages use the server; '*' is all. Repeatable.")
+    ] = None,
+    config: options.MtjConfig = None,
+    tokenizer: options.Tokenizer = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
     mesh: options.Mesh = None,
@@ -29,14 +35,24 @@ def serve(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Serve a model through OpenAI's API, with a playground in the browser."""
+    """Serve a model through OpenAI's API and mesh-transformer-jax's, with a playground in the browser."""
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
     from meshwright.recipes.language.deployment import Deployment
     from meshwright.serve.server import Server, ServerSettings
 
+    model = model_name(model, config)
     deployment = Deployment(
-        model, dtype=dtype, quantize=quantize, mesh=mesh, platform=platform, cpu_devices=cpu_devices
+        model,
+        config=config,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        quantize=quantize,
+        mesh=mesh,
+        platform=platform,
+        cpu_devices=cpu_devices,
     )
-    settings = ServerSettings(name or model, host, port, api_key, max_batch, max_queue, cache_tokens, drain_seconds)
+    settings = ServerSettings(
+        name or model, host, port, api_key, max_batch, max_queue, cache_tokens, drain_seconds, tuple(cors or ())
+    )
     server = Server(deployment, settings)
     server.run(lambda: print_json({"url": server.url, "model": settings.name, **server.limits}) if json else None)

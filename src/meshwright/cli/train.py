@@ -1,25 +1,37 @@
 """`meshwright train`."""
 
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from meshwright.cli import options
 from meshwright.cli.output import print_batch, print_result
-from meshwright.config import Config, load_config, parse_overrides, preset_names
+from meshwright.config import Config, parse_overrides, preset_names, train_config
+from meshwright.config.mtj import refuse_v2
 from meshwright.errors import InputError
+
+_MTJ = "mesh-transformer-jax"
 
 
 def train(
     config: Annotated[
-        str,
+        str | None,
         Argument(metavar="CONFIG", help=f"A TOML, YAML or JSON file, or one of: {', '.join(preset_names())}."),
-    ],
+    ] = None,
     settings: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.path=corpus/ steps=100.")
     ] = None,
     out: options.Out = None,
+    mtj_config: Annotated[
+        str | None, Option("--config", metavar="FILE", help="In place of CONFIG.", rich_help_panel=_MTJ)
+    ] = None,
+    tune_model_path: Annotated[
+        str | None, Option(metavar="CKPT", help="Fine-tune this checkpoint, from step 0.", rich_help_panel=_MTJ)
+    ] = None,
+    fresh_opt: Annotated[
+        bool, Option("--fresh-opt", help="Leave the checkpoint's Adam moments behind.", rich_help_panel=_MTJ)
+    ] = False,
+    version: Annotated[int, Option(hidden=True)] = 1,
     overwrite: options.Overwrite = False,
     show_batch: options.ShowBatch = False,
     show_step: options.ShowStep = 1,
@@ -30,28 +42,31 @@ def train(
     debug: options.Debug = False,
 ) -> None:
     """Train as a config file or a preset says, from scratch or from a model."""
-    resolved = load_config(config, parse_overrides(settings or []) | ({"mesh": mesh} if mesh else {}))
+    if version != 1:
+        raise refuse_v2(f"--version {version} asks for")
+    source, *rest = [each for each in (mtj_config, config, *(settings or ())) if each is not None] or [None]
+    if source is None:
+        raise InputError("train needs a config.", f"Name a file, or one of: {', '.join(preset_names())}.")
+    overrides = parse_overrides(filter(None, rest)) | ({"mesh": mesh} if mesh else {})
+    resolved = train_config(source, overrides, tune_model_path, fresh_opt)
     run_config(resolved, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)
 
 
 def run_config(
     config: Config,
-    out: Path | None,
+    out: str | None,
     overwrite: bool,
     shown_step: int | None,
     platform: str | None,
     cpu_devices: int | None,
     json: bool,
 ) -> None:
-    if shown_step is not None:
-        from meshwright.recipes.language.preview import preview_batch
-        from meshwright.recipes.language.recipe import LanguageRecipe
-
-        print_batch(preview_batch(LanguageRecipe(config, scan=False), shown_step), json)
-        return
-    if out is None:
-        raise InputError("The run needs a folder.", "Add --out runs/NAME")
-    from meshwright.recipes.start import start
+    from meshwright.recipes.language.preview import preview_batch
+    from meshwright.recipes.start import find_run, open_recipe, start
     from meshwright.runtime.devices import find_hardware
 
+    if shown_step is not None:
+        run = find_run(config, out) if out and not overwrite else None
+        print_batch(preview_batch(open_recipe(config, False, run), shown_step), json)
+        return
     print_result(start(config, out, overwrite, find_hardware(platform, cpu_devices)), json)

@@ -1,6 +1,14 @@
 """A run's settings: what they are, and how they are read from files and the command line."""
 
-from meshwright.config.load import build_config, finetune_config, load_config, parse_overrides, preset_names
+from meshwright.config.load import (
+    build_config,
+    finetune_config,
+    load_config,
+    parse_overrides,
+    preset_names,
+    read_mtj_config,
+    train_config,
+)
 from meshwright.config.schema import (
     DEFAULT_MAX_TOKENS,
     DEFAULT_TEMPERATURE,
@@ -24,4 +32,6 @@ __all__ = [
     "load_config",
     "parse_overrides",
     "preset_names",
+    "read_mtj_config",
+    "train_config",
 ]

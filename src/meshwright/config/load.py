@@ -5,14 +5,19 @@ import json
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from meshwright.buckets import locate
+from meshwright.config.mtj import MtjConfig, is_mtj
+from meshwright.config.mtj_settings import known_keys, split_overrides, to_settings
 from meshwright.config.schema import Config
 from meshwright.errors import InputError, suggest
 from meshwright.files import read_text
+
+Model = TypeVar("Model", bound=BaseModel)
 
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_BYTES = 2**20
@@ -25,6 +30,7 @@ _FLAG_KEYS = {
     "lr": "optimizer.lr",
     "lora": "lora.rank",
     "quantize": "model.quantize",
+    "config": "model.config",
 }
 
 
@@ -34,14 +40,54 @@ def preset_names() -> list[str]:
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
     if isinstance(source, Mapping):
-        return build_config(source, overrides, "The config")
-    path = Path(source).expanduser()
-    if not path.is_file():
-        if str(source).lower() not in preset_names():
-            raise InputError(f"{source} is neither a config file nor a preset.", suggest(str(source), preset_names()))
-        path = _PRESETS / f"{str(source).lower()}.toml"
-    values = {key: value for key, value in _read(path).items() if key not in RECORD_KEYS}
-    return build_config(values, overrides, f"The config {source}")
+        values, place, folder = dict(source), "The config", Path()
+    else:
+        path = locate(source)
+        if not path.is_file():
+            if str(source).lower() not in preset_names():
+                fix = suggest(str(source), preset_names())
+                raise InputError(f"{source} is neither a config file nor a preset.", fix)
+            path = _PRESETS / f"{str(source).lower()}.toml"
+        values = {key: value for key, value in _read(path).items() if key not in RECORD_KEYS}
+        place, folder = f"The config {source}", path.parent
+    if is_mtj(values):
+        theirs, overrides = split_overrides(overrides)
+        values = to_settings(validated(MtjConfig, known_keys(values, place) | theirs, place), place, folder)
+    if values.get("mtj") and overrides.get("model.path"):
+        overrides = {**overrides, "model.architecture": None}
+    return build_config(values, overrides, place)
+
+
+def train_config(
+    source: str | Path | Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    tune_model_path: str | Path | None,
+    fresh_opt: bool,
+) -> Config:
+    """With the two flags of mesh-transformer-jax's `device_train.py`."""
+    flags = {"model.path": tune_model_path and str(tune_model_path), "start.fresh_opt": fresh_opt}
+    if tune_model_path is not None and not str(tune_model_path).strip():
+        raise InputError("--tune-model-path is empty.", "Name a checkpoint, or leave the option out.")
+    return load_config(source, {key: value for key, value in flags.items() if value} | dict(overrides))
+
+
+def read_mtj_config(source: str | Path | Mapping[str, Any]) -> MtjConfig:
+    """From the original's JSON, or from the config.json of a run that was made with one."""
+    if isinstance(source, Mapping):
+        values, place = dict(source), "The config"
+    elif locate(source).is_file():
+        values, place = _read(locate(source)), f"The config {source}"
+    else:
+        raise InputError(
+            f"There is no config file {source}.", "Give --config the JSON that the model was trained with."
+        )
+    values = values.get("mtj") or values
+    if not is_mtj(values):
+        raise InputError(
+            f"{place} is not one of mesh-transformer-jax: it has no d_model or n_vocab.",
+            "Other models need no --config.",
+        )
+    return validated(MtjConfig, known_keys(values, place), place)
 
 
 def finetune_config(
@@ -122,12 +168,16 @@ def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], place:
                 target[parent] = {}
             target = target[parent]
         target[last] = str(value) if isinstance(value, Path) else value
+    return validated(Config, merged, place)
+
+
+def validated(model: type[Model], values: Mapping[str, Any], place: str) -> Model:
     try:
-        return Config.model_validate(merged)
+        return model.model_validate(values)
     except ValidationError as error:
         # A misspelt key also shows as a missing one; the spelling is the cause.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise _explain(first, place) from error
+        raise _explain(first, model, place) from error
 
 
 def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -137,10 +187,10 @@ def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
             yield from _keys(field.annotation, f"{prefix}{name}.")
 
 
-def _explain(error: Mapping[str, Any], place: str) -> InputError:
+def _explain(error: Mapping[str, Any], model: type[BaseModel], place: str) -> InputError:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     if error["type"] == "extra_forbidden":
-        known = list(_keys(Config))
+        known = list(_keys(model))
         misplaced = [each for each in known if each.rpartition(".")[2] == key.rpartition(".")[2]]
         fix = f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(key, known)
         return InputError(f"{place} has an unknown key {key!r}.", fix)
@@ -148,7 +198,8 @@ def _explain(error: Mapping[str, Any], place: str) -> InputError:
         return InputError(f"{place} lacks {key}.", f"Add it to the file, or pass {key}=VALUE.")
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "model_type":
-        problem = "should be a section of keys, such as " + next(k for k in _keys(Config) if k.startswith(f"{key}."))
+        examples = (f", such as {each}" for each in _keys(model) if each.startswith(f"{key}."))
+        problem = "should be a section of keys" + next(examples, "")
     if not isinstance(error["input"], dict):
         problem += f", not {str(error['input'])[:80]!r}"
     return InputError(f"{place}: {key} {problem}." if key else f"{place} {problem}.", "Correct that setting.")

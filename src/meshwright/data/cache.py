@@ -12,7 +12,7 @@ import filelock
 import numpy as np
 
 from meshwright.config.schema import Columns
-from meshwright.data.examples import ExampleReader, Exchange, Passage
+from meshwright.data.examples import Example, ExampleReader, size_of
 from meshwright.data.packing import ID_BITS, TRAINED, pack, to_pieces
 from meshwright.data.sources import Source, format_of
 from meshwright.data.tokenizer import Tokenizer
@@ -109,11 +109,11 @@ def _write(folder: Path, source: Source, tokenizer: Tokenizer, width: int, colum
     total_bytes = sum(path.stat().st_size for path in source.files)
     num_chars = 0
 
-    def examples() -> Iterator[Passage | Exchange]:
+    def examples() -> Iterator[Example]:
         nonlocal num_chars
         for path in source.files:
             for example in reader.read(path):
-                num_chars += len(example.text)
+                num_chars += size_of(example)
                 yield example
 
     with (folder / "rows.u32").open("wb") as file, progress("Tokenising", total_bytes) as update:

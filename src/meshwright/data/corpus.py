@@ -41,6 +41,10 @@ class Corpus:
     def fingerprint(self) -> str:
         return hashlib.sha256("".join(part.digest for part in self.parts).encode()).hexdigest()
 
+    @property
+    def has_chats(self) -> bool:
+        return self.total("chats") > 0
+
     def total(self, count: str) -> int:
         return sum(part.counts[count] for part in self._training)
 

@@ -1,4 +1,4 @@
-"""Reads files as examples: plain text, which is all trained, and text of which only the replies are."""
+"""Reads files as examples: plain text or tokens, which are all trained, and text of which only the replies are."""
 
 import json
 import re
@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshwright.config.schema import Columns
+from meshwright.data import tfrecords
 from meshwright.data.chat import Span, read_messages
 from meshwright.data.records import read_records
 from meshwright.data.sources import check_text, format_of, open_text
 from meshwright.data.tokenizer import Tokenizer
-from meshwright.errors import InputError
+from meshwright.errors import InputError, at_place
 
 BLOCK_CHARS = 2**14
 _OTHER_NAMES = {"conversations": "messages", "conversation": "messages", "response": "completion"}
@@ -34,9 +35,22 @@ class Exchange(NamedTuple):
     is_chat: bool  # Its template has written the special tokens.
 
 
+class Tokens(NamedTuple):
+    """A record that is tokenised already. All but its first token is trained."""
+
+    ids: list[int]
+
+
+Example = Passage | Exchange | Tokens
+
+
+def size_of(example: Example) -> int:
+    return len(example.ids if isinstance(example, Tokens) else example.text)
+
+
 class ExampleReader:
-    def __init__(self, tokenizer: Tokenizer, columns: Columns, counts: Counter[str]) -> None:
-        self._tokenizer, self._counts = tokenizer, counts
+    def __init__(self, tokenizer: Tokenizer, columns: Columns, counts: Counter[str], vocab_size: int = 2**30) -> None:
+        self._tokenizer, self._counts, self._vocab_size = tokenizer, counts, vocab_size
         given = {kind: name.strip().lower() for kind, name in columns.model_dump().items()}
         self._chosen = {kind for kind, name in given.items() if name != kind}
         # Names that the user chose come last, and so win.
@@ -44,21 +58,22 @@ class ExampleReader:
         self._kinds = {name: kind for name, kind in self._kinds.items() if kind not in self._chosen}
         self._kinds |= {given[kind]: kind for kind in sorted(self._chosen)}
 
-    def read(self, path: Path) -> Iterator[Passage | Exchange]:
+    def read(self, path: Path) -> Iterator[Example]:
         file_format = format_of(path) or "text"
         if file_format == "text":
-            yield from self._documents(_read_blocks(path))
-            return
-        for place, record in read_records(path, file_format, self._kinds):
-            try:
-                yield from self._from_record(record)
-            except InputError as error:
-                raise InputError(f"{path}, {place}: {error.problem}", error.fix) from error
+            yield from self._documents(read_blocks(path))
+        elif file_format == "tfrecords":
+            for place, frame in tfrecords.read_file(path):
+                yield Tokens(tfrecords.to_tokens(frame, self._vocab_size, place).tolist())
+        else:
+            for place, record in read_records(path, file_format, self._kinds):
+                with at_place(f"{path}, {place}: "):
+                    yield from self._from_record(record)
 
     def _documents(self, blocks: Iterable[str]) -> Iterator[Passage]:
         """The end-of-text token, written out, separates documents."""
         is_open, blank, found = False, "", False
-        for block in _cut_between_words(blocks):
+        for block in cut_between_words(blocks):
             *ended, rest = block.split(self._tokenizer.eos_text)
             for text, closes in [*((each, True) for each in ended), (rest, False)]:
                 if is_open or text.strip():
@@ -88,14 +103,13 @@ class ExampleReader:
         if kind is None:
             self._counts["empty"] += 1
         elif kind == "text":
-            text = _as_text(fields["text"], "text")
-            yield from self._documents(text[start : start + BLOCK_CHARS] for start in range(0, len(text), BLOCK_CHARS))
+            yield from self._documents(in_blocks(as_text(fields["text"], "text")))
         elif kind == "messages":
             yield self._chat([], fields["messages"], fields.get("tools"))
         elif isinstance(fields["prompt"], list):
             yield self._chat(fields["prompt"], fields["completion"], fields.get("tools"))
         else:
-            prompt, completion = (_as_text(fields[name], name) for name in ("prompt", "completion"))
+            prompt, completion = (as_text(fields[name], name) for name in ("prompt", "completion"))
             yield Exchange(prompt + completion, [(len(prompt), len(prompt) + len(completion))], False)
 
     def _fields(self, record: Any) -> dict[str, Any]:
@@ -125,10 +139,10 @@ class ExampleReader:
         earlier = read_messages(context)
         chat = self._tokenizer.chat.with_replies(earlier + read_messages(turns), len(earlier), tools or None)
         self._counts["shortened_by_template"] += chat.num_shortened
-        return Exchange(_as_text(chat.text, "chat"), chat.replies, True)
+        return Exchange(as_text(chat.text, "chat"), chat.replies, True)
 
 
-def _as_text(value: Any, name: str) -> str:
+def as_text(value: Any, name: str) -> str:
     if isinstance(value, dict | list | bytes):
         raise InputError(f"the {name} is a {type(value).__name__}, and should be text.", "Give each record one string.")
     text = "" if value is None else str(value)
@@ -139,7 +153,11 @@ def _as_text(value: Any, name: str) -> str:
     return text
 
 
-def _read_blocks(path: Path) -> Iterator[str]:
+def in_blocks(text: str) -> Iterator[str]:
+    return (text[start : start + BLOCK_CHARS] for start in range(0, len(text), BLOCK_CHARS))
+
+
+def read_blocks(path: Path) -> Iterator[str]:
     with open_text(path) as file:
         line = 1
         while block := file.read(BLOCK_CHARS):
@@ -147,7 +165,7 @@ def _read_blocks(path: Path) -> Iterator[str]:
             line += block.count("\n")
 
 
-def _cut_between_words(blocks: Iterable[str]) -> Iterator[str]:
+def cut_between_words(blocks: Iterable[str]) -> Iterator[str]:
     """The same text, in pieces that give the tokens of the whole."""
     held = ""
     for block in blocks:

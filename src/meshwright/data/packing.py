@@ -6,11 +6,14 @@ starts here, and a bit that says that the token is a target. Zeros pad the row.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
-from meshwright.data.examples import Exchange, Passage
+from meshwright.data.examples import Example, Exchange, Passage, Tokens, size_of
 from meshwright.data.tokenizer import Tokenizer
+
+AnyExample = TypeVar("AnyExample", bound=Example)
 
 STARTS, TRAINED = np.uint32(1 << 31), np.uint32(1 << 30)
 ID_BITS = np.uint32((1 << 30) - 1)
@@ -51,19 +54,13 @@ def pack(pieces: Iterable[np.ndarray], width: int) -> Iterator[np.ndarray]:
 
 
 def to_pieces(
-    examples: Iterable[Passage | Exchange], tokenizer: Tokenizer, width: int, counts: Counter[str]
+    examples: Iterable[Example], tokenizer: Tokenizer, width: int, counts: Counter[str]
 ) -> Iterator[np.ndarray]:
     """Tokenises examples into flagged words, at most `width` of them a piece."""
     prefix = np.array(tokenizer.prefix, np.uint32)
     held = prefix
-    for batch in _batches(examples):
-        passages = [each for each in batch if isinstance(each, Passage)]
-        encoded = {
-            opening: iter(
-                tokenizer.encode_many([each.text for each in passages if each.opens == opening], opening=opening)
-            )
-            for opening in (True, False)
-        }
+    for batch in batched(examples):
+        encoded = iter(tokenizer.encode_passages([each for each in batch if isinstance(each, Passage)]))
         marked = iter(
             tokenizer.encode_marked([(each.text, each.replies) for each in batch if isinstance(each, Exchange)])
         )
@@ -72,7 +69,12 @@ def to_pieces(
                 counts["examples"] += 1
                 yield from _exchange(example, *next(marked), tokenizer, width, counts)
                 continue
-            ids = next(encoded[example.opens])
+            if isinstance(example, Tokens):
+                counts["examples"] += 1
+                words = np.array(example.ids, np.uint32) | TRAINED
+                yield from (_started(words[start : start + width]) for start in range(0, len(words) - 1, width - 1))
+                continue
+            ids = next(encoded)
             if example.opens:
                 counts["examples"] += 1
                 held, ids = prefix[:0], tokenizer.with_prefix(ids)
@@ -117,11 +119,11 @@ def _started(words: np.ndarray) -> np.ndarray:
     return piece
 
 
-def _batches(examples: Iterable[Passage | Exchange]) -> Iterator[list[Passage | Exchange]]:
+def batched(examples: Iterable[AnyExample]) -> Iterator[list[AnyExample]]:
     batch, size = [], 0
     for example in examples:
         batch.append(example)
-        size += len(example.text)
+        size += size_of(example)
         if size >= _BATCH_CHARS or len(batch) >= _BATCH_EXAMPLES:
             yield batch
             batch, size = [], 0

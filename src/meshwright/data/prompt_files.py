@@ -7,7 +7,7 @@ from typing import Any
 from meshwright.data.chat import read_messages
 from meshwright.data.records import read_lines, read_records
 from meshwright.data.sources import format_of, open_text
-from meshwright.errors import InputError
+from meshwright.errors import InputError, at_place
 
 MAX_PROMPTS = 1_000_000
 _FIELDS = ("messages", "prompt", "text")
@@ -19,10 +19,8 @@ def read_prompts(path: Path) -> list[tuple[str, Any]]:
         raise InputError(f"There is no file {path}.", "Check the path.")
     prompts = []
     for place, record in _records(path):
-        try:
+        with at_place(f"{path}, {place}: "):
             prompt = _prompt(record)
-        except InputError as error:
-            raise InputError(f"{path}, {place}: {error.problem}", error.fix) from error
         if prompt:
             prompts.append((f"{path}, {place}: ", prompt))
         if len(prompts) > MAX_PROMPTS:

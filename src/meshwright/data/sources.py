@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import IO
 
 from xopen import xopen
 
+from meshwright.buckets import is_url, locate, reaching
 from meshwright.data.hub import download_training_split, hub_id
+from meshwright.data.tfrecords import read_index
 from meshwright.errors import InputError
 from meshwright.terminal import counted, warn
 
@@ -22,7 +25,7 @@ _FORMATS = {
     ".tsv": "tsv",
     ".parquet": "parquet",
 }
-_KNOWN = "Meshwright reads .txt, .md, .jsonl, .json, .csv, .tsv and .parquet files"
+_KNOWN = "Meshwright reads .txt, .md, .jsonl, .json, .csv, .tsv, .parquet and .tfrecords files"
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,19 @@ class Source:
 
 
 def format_of(path: Path) -> str | None:
+    if re.search(r"\.tfrecords?(?!\w)(?!.*\.index$)", path.name, re.IGNORECASE):  # Such as a.tfrecord-00001-of-00008.
+        return "tfrecords"
     plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
     return _FORMATS.get(plain.suffix.lower())
 
 
 def find_source(name: str) -> Source:
-    path = Path(name).expanduser().absolute()
+    path = locate(name)
+    if path.suffix.lower() == ".index" or is_url(name):
+        files = find_records(name)
+        if others := [each for each in files if format_of(each) != "tfrecords"]:
+            raise InputError(f"{name} lists {others[0]}, which is not named .tfrecords.", "Rename it.")
+        return Source(name, str(path), files)
     if path.is_file():
         return Source(name, str(path), (path,))
     if path.is_dir():
@@ -54,6 +64,15 @@ def find_source(name: str) -> Source:
     return Source(name, name, _readable(name, download_training_split(dataset)))
 
 
+def find_records(name: str) -> tuple[Path, ...]:
+    """A TFRecord file, or those that an index lists."""
+    path = locate(name)
+    with reaching(path):
+        if not path.is_file():
+            raise InputError(f"There is no file {name}.", "Name a .tfrecords file, or an index that lists one a line.")
+        return (path,) if format_of(path) == "tfrecords" else tuple(read_index(path))
+
+
 def _walk(root: Path) -> Iterator[Path]:
     for folder, children, names in os.walk(root):
         # Runs and models often lie beside the data, and their JSON files are not examples.
@@ -66,17 +85,18 @@ def _walk(root: Path) -> Iterator[Path]:
 
 
 def _readable(name: str, files: list[Path]) -> tuple[Path, ...]:
-    known, others = (
-        tuple(each for each in files if format_of(each)),
-        [each for each in files if not format_of(each)],
+    # Token files often lie beside the text that they were made from.
+    known = tuple(each for each in files if format_of(each) not in (None, "tfrecords")) or tuple(
+        filter(format_of, files)
     )
+    others = sorted(set(files) - set(known))
     if not known:
         raise InputError(
             f"{name} holds no data files.",
             f"{_KNOWN}. To read others as text, name them with a pattern: 'code/**/*.py'",
         )
     if others:
-        warn(f"{name}: skipped {counted(len(others), 'file')} of unknown type, such as {others[0].name}.")
+        warn(f"{name}: skipped {counted(len(others), 'file')} of other types, such as {others[0].name}.")
     return known
 
 

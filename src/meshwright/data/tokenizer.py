@@ -42,11 +42,12 @@ def stored_template(folder: Path) -> str | None:
 class Tokenizer:
     def __init__(self, folder: Path, template: str | None = None) -> None:
         """`template` takes the place of the folder's own chat template."""
+        self.folder: Path | None = folder
         path = folder / "tokenizer.json"
         if not path.exists():
             raise InputError(
                 f"{folder} has no tokenizer.json.",
-                "Save the tokenizer there with transformers, or borrow one with --set model.tokenizer=MODEL.",
+                "Save the tokenizer there with transformers.",
             )
         self._source = read_text(path)
         try:
@@ -153,6 +154,14 @@ class Tokenizer:
         if not texts:
             return []
         return [each.ids for each in (self._backend if opening else self._continuing).encode_batch_fast(texts)]
+
+    def encode_passages(self, passages: Sequence[Any]) -> list[list[int]]:
+        """Each has a `text`, and says whether it `opens` its document."""
+        encoded = {
+            opening: iter(self.encode_many([each.text for each in passages if each.opens == opening], opening=opening))
+            for opening in (True, False)
+        }
+        return [next(encoded[each.opens]) for each in passages]
 
     def encode_marked(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[tuple[list[int], np.ndarray]]:
         """For each text its ids, and which of them spell its spans, exactly."""

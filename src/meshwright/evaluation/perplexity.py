@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from meshwright.config.schema import Columns
-from meshwright.data.examples import ExampleReader, Exchange, Passage
+from meshwright.data.examples import Example, ExampleReader, Exchange, Passage, Tokens
 from meshwright.data.sources import Source
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
@@ -44,20 +44,28 @@ class Windows:
                 scored = [False] * len(tokens)
 
 
-def _examples(sources: Sequence[Source], tokenizer: Tokenizer, columns: Columns) -> Iterator[Passage | Exchange]:
-    reader = ExampleReader(tokenizer, columns, Counter())
+def _examples(sources: Sequence[Source], deployment: Deployment, columns: Columns) -> Iterator[Example]:
+    reader = ExampleReader(deployment.tokenizer, columns, Counter(), deployment.config.vocab_size)
     return (example for source in sources for file in source.files for example in reader.read(file))
 
 
-def _scored_bytes(example: Passage | Exchange) -> int:
+def _closes(example: Example) -> bool:
+    return not isinstance(example, Passage) or example.closes
+
+
+def _scored_bytes(example: Example, tokenizer: Tokenizer) -> int:
+    if isinstance(example, Tokens):
+        return sum(len(tokenizer.spell(token)) for token in example.ids[1:])
     spans = example.replies if isinstance(example, Exchange) else [(0, len(example.text))]
     return sum(len(example.text[start:stop].encode()) for start, stop in spans)
 
 
-def _marked(examples: Iterable[Passage | Exchange], tokenizer: Tokenizer) -> Marked:
+def _marked(examples: Iterable[Example], tokenizer: Tokenizer) -> Marked:
     """Plain text is all scored, after BOS or else the end-of-text token. Of an exchange, only the replies are."""
     for example in examples:
-        if isinstance(example, Exchange):
+        if isinstance(example, Tokens):
+            yield from zip(example.ids, itertools.repeat(True))
+        elif isinstance(example, Exchange):
             ((ids, marks),) = tokenizer.encode_marked([(example.text, example.replies)])
             if not example.is_chat and (tokenizer.with_prefix(ids) != ids or marks[:1].any()):
                 yield tokenizer.opening, False
@@ -67,7 +75,7 @@ def _marked(examples: Iterable[Passage | Exchange], tokenizer: Tokenizer) -> Mar
             if example.opens and ids[:1] != [tokenizer.opening]:
                 yield tokenizer.opening, False
             yield from zip(ids, itertools.repeat(True))
-        if isinstance(example, Exchange) or example.closes:
+        if _closes(example):
             yield None
 
 
@@ -83,9 +91,9 @@ def measure_perplexity(
     if not 1 <= stride <= window:
         raise InputError(f"The stride is {stride:,} tokens.", f"Give 1 to {window:,}, the window.")
     num_bytes = num_documents = 0
-    for example in _examples(sources, tokenizer, columns):  # Also finds a bad record before the long work.
-        num_bytes += _scored_bytes(example)
-        num_documents += isinstance(example, Exchange) or example.closes
+    for example in _examples(sources, deployment, columns):  # Also finds a bad record before the long work.
+        num_bytes += _scored_bytes(example, tokenizer)
+        num_documents += _closes(example)
     if not num_bytes:
         raise InputError(
             f"There is no text to score in {', '.join(each.name for each in sources)}.", "Check the files."
@@ -100,7 +108,7 @@ def measure_perplexity(
 
     def requests() -> Iterator[Request]:
         windows = Windows(tokenizer.prefix, window, stride)
-        for tokens, scored in windows.cut(_marked(_examples(sources, tokenizer, columns), tokenizer)):
+        for tokens, scored in windows.cut(_marked(_examples(sources, deployment, columns), tokenizer)):
             first = scored.index(True)
             masks.append(scored[first:])
             yield Request(deployment.encode(tokens, window + 1), 0, score_from=first)
@@ -115,10 +123,9 @@ def measure_perplexity(
         raise InputError("The data holds no token to score.", "Check the files.")
     return {
         "perplexity": math.exp(min(total / count, 700)),
-        "bits_per_byte": total / math.log(2) / num_bytes,
+        **({"bits_per_byte": total / math.log(2) / num_bytes, "bytes": num_bytes} if tokenizer.folder else {}),
         "loss": total / count,
         "tokens": count,
-        "bytes": num_bytes,
         "documents": num_documents,
         "window": window,
         "stride": stride,

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.config import finetune_config
+from meshwright.config.mtj import MtjConfig
+from meshwright.config.mtj_settings import find_index
 from meshwright.data.sources import find_source
 from meshwright.errors import InputError, require_extra
 from meshwright.evaluation.perplexity import measure_perplexity
@@ -29,6 +31,14 @@ class Evaluation:
     window: int | None = None
     stride: int | None = None
     tasks: dict[str, dict[str, float | None]] | None = None
+
+
+def named_in_config(config: MtjConfig, source: Any) -> tuple[list[str], list[str]]:
+    """The data and the tasks that a mesh-transformer-jax config implies: its tasks, or else its validation sets."""
+    folder = Path(source).parent if isinstance(source, str | Path) else Path()
+    # What the harness then called lambada is now one of two tasks under that name.
+    tasks = ["lambada_openai" if name == "lambada" else name for name in config.eval_harness_tasks]
+    return [] if tasks else [find_index(name, folder) for name in config.val_set.values()], tasks
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Writes weights as transformers and PEFT read them."""
 
-import itertools
-import re
-import shutil
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,22 +8,25 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from meshwright.buckets import copy_file
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
 from meshwright.files import read_optional_json, write_json, write_text
 from meshwright.formats.hub import TOKENIZER_FILES
 from meshwright.formats.hub_names import HubTensor
 
-_FILE_BYTES = 2 * 10**9
+_FILE_BYTES = 10**9
 _METADATA = {"format": "pt"}
 
 
-def write_description(folder: Path, config: Mapping[str, Any], tokenizer_folder: Path, tokenizer: Tokenizer) -> None:
+def write_description(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> None:
     """All but the weights: the config, the tokenizer with its chat template, and the tokens that stop it."""
-    for name in TOKENIZER_FILES:
-        if (tokenizer_folder / name).exists() and name != "chat_template.json":
-            shutil.copyfile(tokenizer_folder / name, folder / name)
     write_json(folder / "config.json", config)
+    if tokenizer.folder is None:
+        return
+    for name in TOKENIZER_FILES:
+        if (tokenizer.folder / name).exists() and name != "chat_template.json":
+            copy_file(tokenizer.folder / name, folder / name)
     settings = read_optional_json(folder / "tokenizer_config.json")
     # Without a class, transformers would guess one from the architecture, which may be another model's.
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens, **settings}
@@ -34,7 +35,7 @@ def write_description(folder: Path, config: Mapping[str, Any], tokenizer_folder:
         write_text(folder / "chat_template.jinja", tokenizer.template_source)
         settings["chat_template"] = tokenizer.template_source
     write_json(folder / "tokenizer_config.json", settings)
-    generation = read_optional_json(tokenizer_folder / "generation_config.json")
+    generation = read_optional_json(tokenizer.folder / "generation_config.json")
     generation.pop("_from_model_config", None)  # Or transformers may rebuild it from config.json.
     stops = tokenizer.stop_ids
     write_json(
@@ -43,7 +44,7 @@ def write_description(folder: Path, config: Mapping[str, Any], tokenizer_folder:
     )
 
 
-def _storable(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
+def storable(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
     # safetensors writes the buffer as it lies, so a transposed view has to be copied into C order.
     with np.errstate(over="ignore"):
         result = np.ascontiguousarray(array, dtype)
@@ -59,7 +60,7 @@ def write_weights(
     dtype: Any,
     file_bytes: int = _FILE_BYTES,
 ) -> None:
-    """`fetch` is asked for one kind of weight at a time, so the whole model is never in memory."""
+    """`fetch` is asked for one tensor's parts at a time, kind by kind, so the whole model is never in memory."""
     written: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
     total_bytes = 0
@@ -69,16 +70,17 @@ def write_weights(
         written.append(list(pending))
         pending.clear()
 
-    for _, kind in itertools.groupby(tensors, key=lambda tensor: re.sub(r"\.\d+\.", ".", tensor.name)):
-        group = list(kind)
-        arrays = fetch([part for tensor in group for part in tensor.parts])
-        for tensor in group:
-            joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape))] for part in tensor.parts])
-            stored = _storable(tensor.name, joined.T if tensor.transposed else joined, dtype)
-            if pending and sum(each.nbytes for each in pending.values()) + stored.nbytes > file_bytes:
-                flush()
-            pending[tensor.name] = stored
-            total_bytes += stored.nbytes
+    def converted(tensor: HubTensor) -> np.ndarray:
+        arrays = fetch(tensor.parts)
+        joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape))] for part in tensor.parts])
+        return storable(tensor.name, joined.T if tensor.transposed else joined, dtype)
+
+    for tensor in tensors:
+        num_bytes = math.prod(tensor.stored_shape) * np.dtype(dtype).itemsize
+        if pending and sum(each.nbytes for each in pending.values()) + num_bytes > file_bytes:
+            flush()
+        pending[tensor.name] = converted(tensor)
+        total_bytes += num_bytes
     flush()
 
     weight_map: dict[str, str] = {}
@@ -117,8 +119,8 @@ def write_adapter(
             ]
         )
         module = tensor.name.removesuffix(".weight")
-        stored[f"base_model.model.{module}.lora_A.weight"] = _storable(module, down.T, dtype)
-        stored[f"base_model.model.{module}.lora_B.weight"] = _storable(module, up.T, dtype)
+        stored[f"base_model.model.{module}.lora_A.weight"] = storable(module, down.T, dtype)
+        stored[f"base_model.model.{module}.lora_B.weight"] = storable(module, up.T, dtype)
         ranks[".".join(module.split(".")[-2:])] = rank * len(adapted)
         transposed = tensor.transposed
     file = folder / "adapter_model.safetensors"

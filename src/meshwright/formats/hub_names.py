@@ -101,6 +101,8 @@ class HubTensor:
 
     def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """Our arrays side by side, still in our orientation."""
+        if len(arrays) == 1:
+            return arrays[0]
         runs = [array.reshape(*array.shape[:-1], -1, self.run or array.shape[-1]) for array in arrays]
         return np.concatenate(runs, axis=-1).reshape(*arrays[0].shape[:-1], -1)
 

@@ -75,13 +75,14 @@ def _run_stage(
     caches: Sequence[Cache],
     x: Hidden,
     paging: Paging,
+    relative_embedding: jax.Array | None,
     kinds: tuple[LayerKind, ...],
     config: DecoderConfig,
     execution: Execution,
 ) -> tuple[Hidden, list[Cache]]:
     updated = []
     with execution.precision():
-        context = Context.at(paging.positions[None], paging, config, execution)
+        context = Context.at(paging.positions[None], paging, relative_embedding, config, execution)
         for kind, block, cache in zip(kinds, blocks, caches, strict=True):
             x, written = context.block_call(kind)(block, x, cache, None)
             updated.append(written)
@@ -113,7 +114,14 @@ def compile_step(blueprint: Decoder, execution: Execution, shapes: Shapes, size:
     lowered = [
         embed.lower(ends, tokens, paging, execution),
         stage_program(execution.platform).lower(
-            model.blocks[: stage.stop], caches, x, paging, config.layers[: stage.stop], config, execution
+            model.blocks[: stage.stop],
+            caches,
+            x,
+            paging,
+            model.relative_embedding,
+            config.layers[: stage.stop],
+            config,
+            execution,
         ),
         read_logits.lower(ends, x, stand_in((num_rows,), jnp.int32), execution),
         choose.lower(logits, logits, settings, config.vocab_size, True),

@@ -22,7 +22,10 @@ def _require(holds: bool, name: str, value: object, fix: str) -> None:
 
 @dataclass(frozen=True)
 class Sampling:
-    """In order: the penalties, temperature, top-k, top-p, min-p. Temperature 0 takes the likeliest token."""
+    """In order: the penalties, temperature, top-k, top-p, min-p. Temperature 0 takes the likeliest token.
+
+    With `filter_first`, as in mesh-transformer-jax, top-p is judged before both the temperature and top-k.
+    """
 
     temperature: float
     top_k: int = 0
@@ -31,6 +34,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    filter_first: bool = False
 
     def __post_init__(self) -> None:
         heat, repetition = self.temperature, self.repetition_penalty

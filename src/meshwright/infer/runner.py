@@ -55,7 +55,9 @@ class Runner:
         x, paging = programs.embed(self._ends, *self.shapes.lay_out(chunks, size), execution)
         for index, stage in enumerate(self._stages):
             blocks, kinds = [self._block(layer) for layer in stage], config.layers[stage.start : stage.stop]
-            x, self._caches[index] = self._run_stage(blocks, self._caches[index], x, paging, kinds, config, execution)
+            x, self._caches[index] = self._run_stage(
+                blocks, self._caches[index], x, paging, self._ends.relative_embedding, kinds, config, execution
+            )
         return x
 
     def step(self, chunks: Sequence[Chunk], size: int, readings: Sequence[Reading]) -> list[Token]:
@@ -74,7 +76,7 @@ class Runner:
             places[row], how = each.place, each.sampling
             top_k = min(how.top_k, self._config.vocab_size)
             filters = min(how.temperature, 1e20), top_k, how.top_p, how.min_p
-            settings[:, row] = *filters, each.uniform, each.forced, each.request.num_alternatives
+            settings[:, row] = *filters, each.uniform, each.forced, each.request.num_alternatives, how.filter_first
         logits = programs.read_logits(self._ends, x, places, self._execution)
         draws = bool(Settings(*settings).temperature.any())
         chosen = choose(logits, self._penalised(logits, readings), settings, self._num_spelled, draws)

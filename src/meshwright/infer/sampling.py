@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     uniform: PerRow
     forced: PerRow  # A token to score in place of drawing one, or -1.
     num_alternatives: PerRow
+    filter_first: PerRow
 
 
 class Chosen(NamedTuple):
@@ -57,7 +58,7 @@ def penalise(
 
 @functools.partial(jax.jit, static_argnames=("num_spelled", "draws"))
 def choose(
-    logits: Logits, penalised: Logits, settings: Float[Array, "7 rows"], num_spelled: int, draws: bool
+    logits: Logits, penalised: Logits, settings: Float[Array, "8 rows"], num_spelled: int, draws: bool
 ) -> Chosen:
     """`settings` are the rows of a `Settings`. Ids from `num_spelled` on have no text, and are never drawn.
 
@@ -86,7 +87,9 @@ def _draw(scores: Logits, wanted: Settings) -> Int[Array, " rows"]:
     odds = jnp.exp(-gaps / wanted.temperature.clip(1e-20, 1e20)[:, None])
     by_count, by_share = wanted.top_k > 0, wanted.top_p < 1
     odds = jnp.where(ranks <= _edge(ranks, jnp.ones_like(odds), wanted.top_k, by_count), odds, 0.0)
-    odds = jnp.where(ranks <= _edge(ranks, odds, wanted.top_p * odds.sum(-1), by_share), odds, 0.0)
+    first = wanted.filter_first[:, None] > 0
+    judged = jax.lax.cond(first.any(), lambda: jnp.where(first, jnp.exp(-gaps), odds), lambda: odds)
+    odds = jnp.where(ranks <= _edge(ranks, judged, wanted.top_p * judged.sum(-1), by_share), odds, 0.0)
     odds = jnp.where(odds >= wanted.min_p[:, None], odds, 0.0)
 
     target, in_order = wanted.uniform * odds.sum(-1), by_count | by_share

@@ -1,6 +1,7 @@
 """From hidden states to the vocabulary: logits, and a cross-entropy that never holds all of them."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,16 @@ from meshwright.layers.weights import module, static
 from meshwright.runtime.sharding import Axis, Execution, size_per_device
 
 Scalar = Float[Array, ""]
+
+
+class ZLoss(NamedTuple):
+    """`weight * logsumexp(logits) ** 2` (Chowdhery et al. 2022).
+
+    With `below_top`, the highest logit is first taken from all of them, as a constant.
+    """
+
+    weight: float = 0.0
+    below_top: bool = False
 
 
 def logits_per_chunk(platform: str, table_size: int) -> int:
@@ -51,13 +62,10 @@ class Head:
         hidden: Float[Array, "batch seq embed"],
         targets: Int[Array, "batch seq"],
         weights: Float[Array, "batch seq"],
-        z_loss: float,
+        z_loss: ZLoss,
         execution: Execution,
     ) -> tuple[Scalar, Scalar]:
-        """Weighted sums over tokens of the whole loss, and of its z-loss part (which has no gradient).
-
-        The z-loss is `z_loss * logsumexp(logits) ** 2` (Chowdhery et al. 2022).
-        """
+        """Weighted sums over tokens of the whole loss, and of its z-loss part (which has no gradient)."""
         batch, seq = targets.shape
         axes = (Axis("batch", batch), Axis("seq", seq), Axis("vocab", self.weight.shape[0]))
         num_logits = size_per_device(axes, execution.mesh.shape)
@@ -74,13 +82,13 @@ class Head:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def _loss(
-    head: Head, hidden: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float, execution: Execution
+    head: Head, hidden: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: ZLoss, execution: Execution
 ) -> tuple[Scalar, Scalar]:
     return _forward(head, hidden, targets, weights, z_loss, execution)[0]
 
 
 def _forward(
-    head: Head, hidden: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float, execution: Execution
+    head: Head, hidden: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: ZLoss, execution: Execution
 ) -> tuple[tuple[Scalar, Scalar], tuple[Head, jax.Array]]:
     """Takes each chunk's gradient while its logits are at hand, so that none is computed twice.
 
@@ -97,14 +105,15 @@ def _forward(
         odds = jnp.exp(logits - top)
         normaliser = odds.sum(-1, keepdims=True)
         log_sum = top + jnp.log(normaliser)
-        z_part = (weight * z_loss * jnp.square(log_sum)).sum()
+        z = jnp.log(normaliser) if z_loss.below_top else log_sum
+        z_part = (weight * z_loss.weight * jnp.square(z)).sum()
         if execution.mesh.size == 1:
             picked = cast.logit_of(x.reshape(target.size, -1), target[:, 0])[:, None]
         else:
             picked = jnp.where(is_target, logits, 0.0).sum(-1, keepdims=True)
         total = (weight * (log_sum - picked)).sum() + z_part
 
-        d_logits = odds * (weight * (1 + 2 * z_loss * log_sum) / normaliser)
+        d_logits = odds * (weight * (1 + 2 * z_loss.weight * z) / normaliser)
         d_logits -= jnp.where(is_target, weight, 0.0)
         if head.soft_cap is not None:
             d_logits *= jnp.maximum(1 - jnp.square(logits / head.soft_cap), 0.0)
@@ -125,7 +134,7 @@ def _forward(
     return (total, z_part), (d_head, d_hidden)
 
 
-def _backward(z_loss: float, execution: Execution, gradients: tuple, d_sums: tuple[Scalar, Scalar]) -> tuple:
+def _backward(z_loss: ZLoss, execution: Execution, gradients: tuple, d_sums: tuple[Scalar, Scalar]) -> tuple:
     return (*jax.tree.map(lambda x: x * d_sums[0].astype(x.dtype), gradients), None, None)
 
 

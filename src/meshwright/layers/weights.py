@@ -27,12 +27,16 @@ Arrays = dict[str, jax.Array]
 
 @dataclass(frozen=True)
 class Weight:
-    """Starts as `mean` plus normal noise of deviation `std`. Only a quantised weight has a `dtype` of its own."""
+    """Starts as `mean` plus normal noise of deviation `std`, which `truncated` keeps within two deviations.
+
+    Only a quantised weight has a `dtype` of its own.
+    """
 
     axes: tuple[Axis, ...]
     mean: float = 0.0
     std: float = 0.0
     dtype: str | None = None
+    truncated: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,6 +59,18 @@ class Weight:
     def is_projection(self) -> bool:
         """A matrix that is multiplied, not a table whose rows are looked up."""
         return self.is_matrix and self.axes[0].name not in ("vocab", "positions")
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Trains a weight as if it were `count` copies, each of which gets `share` of its gradient.
+
+    The weight moves `pace` times as far as one copy does.
+    """
+
+    count: int = 1
+    share: float = 1.0
+    pace: float = 1.0
 
 
 def weight(*axes: Axis, mean: float = 0.0, std: float = 0.0) -> Any:
@@ -134,7 +150,10 @@ def _draw(spec: Weight, mesh: Mesh) -> Callable[..., jax.Array]:
         if not spec.std:
             return jnp.full(spec.shape, spec.mean, jnp.float32)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), salts)
-        noise = jax.vmap(lambda key: jax.random.normal(key, spec.shape[spec.stacked :], jnp.float32))(keys)
+        normal: Any = (
+            functools.partial(jax.random.truncated_normal, lower=-2, upper=2) if spec.truncated else jax.random.normal
+        )
+        noise = jax.vmap(lambda key: normal(key, shape=spec.shape[spec.stacked :], dtype=jnp.float32))(keys)
         return spec.mean + spec.std * noise.reshape(spec.shape)
 
     return jax.jit(draw, out_shardings=sharding_for(spec.axes, mesh))

@@ -1,4 +1,4 @@
-"""One decoder for GPT-2, GPT-J, GPT-NeoX, Llama, Mistral, Qwen and Gemma.
+"""One decoder for GPT-2, GPT-J, GPT-NeoX, Llama, Mistral, Qwen, Gemma and mesh-transformer-jax's variants.
 
 The model is written on whole arrays and calls no collective. Its blocks are either separate and
 unrolled, or stacked along a leading axis and scanned.
@@ -20,6 +20,7 @@ from meshwright.layers.head import Head
 from meshwright.layers.linear import Linear
 from meshwright.layers.norm import Norm
 from meshwright.layers.ordering import finish_gradients_first
+from meshwright.layers.relative import NUM_BUCKETS, DistanceBias, by_distance
 from meshwright.layers.rotary import Angles, Rotary
 from meshwright.layers.weights import module, stack, static, weight
 from meshwright.models.decoder_config import DecoderConfig, LayerKind
@@ -45,6 +46,7 @@ class Context:
     execution: Execution
     texts: Int[Array, "batch seq"] | Paging  # Each token's segment of its row, or its place in the cache.
     angles: Mapping[Rotary, Angles]
+    bias: DistanceBias | None
     dropout: float
     _calls: dict[LayerKind, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
@@ -53,12 +55,14 @@ class Context:
         cls,
         positions: Int[Array, "batch seq"],
         texts: Int[Array, "batch seq"] | Paging,
+        relative_embedding: Float[Array, "buckets heads"] | None,
         config: DecoderConfig,
         execution: Execution,
         dropout: float = 0.0,
     ) -> Self:
         angles = {kind.rotary: kind.rotary.angles(positions) for kind in dict.fromkeys(config.layers) if kind.rotary}
-        return cls(config, execution, texts, angles, dropout)
+        bias = None if relative_embedding is None else by_distance(relative_embedding)
+        return cls(config, execution, texts, angles, bias, dropout)
 
     def block_call(self, kind: LayerKind) -> Callable[..., Any]:
         """`Block.__call__` with rematerialisation, traced once for all layers of a kind."""
@@ -75,6 +79,10 @@ class Context:
 
             self._calls[kind] = jax.jit(call)
         return self._calls[kind]
+
+
+def _norm(features: Axis, config: DecoderConfig) -> Norm:
+    return Norm.blueprint(features, config.norm, config.norm_epsilon, config.norm_bias, config.scalar_norm)
 
 
 @module
@@ -101,12 +109,12 @@ class Attention:
         if kind.rotary:
             query, key = (kind.rotary(each, context.angles[kind.rotary]) for each in (query, key))
         query *= config.attention_scale
-        pattern = Pattern(kind.window, config.attention_soft_cap)
+        pattern, bias = Pattern(kind.window, config.attention_soft_cap), context.bias
         if isinstance(context.texts, Paging):
             assert cache
-            mixed, cache = paged.attend(query[0], key[0], value[0], cache, context.texts, pattern, execution)
+            mixed, cache = paged.attend(query[0], key[0], value[0], cache, context.texts, pattern, execution, bias)
         else:
-            mixed = attend(query, key, value, context.texts, pattern, execution)
+            mixed = attend(query, key, value, context.texts, pattern, execution, bias)
         return checkpoint_name(self.output(mixed.reshape(*x.shape[:2], -1), execution), "attention"), cache
 
 
@@ -138,8 +146,7 @@ class Block:
         embed, inner = Axis("embed", config.hidden_size), Axis("mlp", config.mlp_size)
         heads = Axis("heads", config.num_heads, config.head_dim)
         kv_heads = Axis("heads", config.num_kv_heads, config.head_dim)
-        norm = Norm.blueprint(embed, config.norm, config.norm_epsilon)
-        head_norm = Norm.blueprint(Axis("dim", config.head_dim), config.norm, config.norm_epsilon)
+        norm, head_norm = _norm(embed, config), _norm(Axis("dim", config.head_dim), config)
         reading = functools.partial(Linear.blueprint, embed, std=config.init_std)
         # Layers that write to the residual stream start smaller, so that depth leaves its size alone.
         writing = functools.partial(Linear.blueprint, std=config.init_std / (2 * config.num_layers) ** 0.5)
@@ -185,7 +192,9 @@ class Block:
 @module
 class Decoder:
     embedding: Float[Array, "vocab embed"]
+    embedding_bias: Float[Array, " embed"] | None
     position_embedding: Float[Array, "positions embed"] | None
+    relative_embedding: Float[Array, "buckets heads"] | None
     blocks: Block | tuple[Block, ...]
     final_norm: Norm
     head_weight: Float[Array, "vocab embed"] | None
@@ -215,11 +224,14 @@ class Decoder:
         embed, vocab = Axis("embed", config.hidden_size), Axis("vocab", config.padded_vocab_size)
         table = weight(vocab, embed, std=config.init_std)
         positions = weight(Axis("positions", config.max_positions), embed, std=config.init_std)
+        buckets = weight(Axis("positions", NUM_BUCKETS), Axis("heads", config.num_heads), std=config.init_std)
         return cls(
             embedding=table,
+            embedding_bias=weight(embed) if config.embedding_bias else None,
             position_embedding=positions if config.learned_positions else None,
+            relative_embedding=buckets if config.relative_positions else None,
             blocks=stack(block, config.num_layers) if scan else (block,) * config.num_layers,
-            final_norm=Norm.blueprint(embed, config.norm, config.norm_epsilon),
+            final_norm=_norm(embed, config),
             head_weight=None if config.tied_head else table,
             head_bias=weight(vocab) if config.head_bias else None,
             config=config,
@@ -235,6 +247,8 @@ class Decoder:
     ) -> Hidden:
         x = execution.constrain(self.embedding, "vocab", "gathered")[tokens].astype(execution.dtype)
         x = execution.constrain(x, "batch", "seq", "embed") * self.config.embedding_scale
+        if self.embedding_bias is not None:
+            x += self.embedding_bias.astype(x.dtype)[None, None]
         if self.position_embedding is not None:
             x += execution.constrain(self.position_embedding, "positions", "gathered")[positions].astype(x.dtype)
         return x
@@ -255,7 +269,7 @@ class Decoder:
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         if segments is None:
             segments = jnp.zeros_like(tokens)
-        context = Context.at(positions, segments, config, execution, dropout)
+        context = Context.at(positions, segments, self.relative_embedding, config, execution, dropout)
         x = self.embed(tokens, positions, execution)
         keys = jax.random.split(key, config.num_layers) if dropout and key is not None else None
         if isinstance(self.blocks, Block):

@@ -39,6 +39,10 @@ class DecoderConfig:
     block: Literal["sequential", "parallel", "parallel_shared_norm", "sandwich"] = "sequential"
     gated_mlp: bool = False
     learned_positions: bool = False
+    relative_positions: bool = False
+    embedding_bias: bool = False
+    norm_bias: bool = False
+    scalar_norm: bool = False
     query_key_norm: bool = False
     query_key_value_bias: bool = False
     attention_output_bias: bool = False

@@ -2,27 +2,61 @@
 
 from pathlib import Path
 
+from meshwright.buckets import is_url, locate, names_in
 from meshwright.config import Config
 from meshwright.errors import InputError
+from meshwright.formats.mtj_files import holds_checkpoint
+from meshwright.recipes.language.mtj_recipe import MtjRecipe
 from meshwright.recipes.language.recipe import LanguageRecipe
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import parse_mesh
+from meshwright.training.bucket_run import open_run
 from meshwright.training.metrics import check_wandb
 from meshwright.training.run_folder import RunFolder
 from meshwright.training.session import TrainResult, run_recipe
 
 
-def start(config: Config, out: str | Path, overwrite: bool, hardware: Hardware) -> TrainResult:
-    run = RunFolder(out)
+def find_run(config: Config, out: str | Path | None) -> RunFolder:
+    """For a mesh-transformer-jax config, `out` stands for its `model_dir`, or for a bucket that holds that folder."""
+    if config.mtj is None:
+        if out is None:
+            raise InputError("The run needs a folder.", "Add --out runs/NAME")
+        return open_run(out)
+    if out is None:
+        try:
+            return open_run(config.mtj.location)
+        except InputError as error:
+            raise InputError(error.problem, f"{error.fix} Or train into a local folder with --out.") from error
+    run, inner = open_run(out), locate(out) / (config.mtj.model_dir or "").strip("/")
+    return open_run(inner) if not run.exists() and "meta.json" in names_in(inner) else run
+
+
+def open_recipe(config: Config, scan: bool, run: RunFolder | None) -> LanguageRecipe | MtjRecipe:
+    return MtjRecipe(config, config.mtj, scan, run) if config.mtj else LanguageRecipe(config, scan)
+
+
+def start(config: Config, out: str | Path | None, overwrite: bool, hardware: Hardware) -> TrainResult:
+    run = find_run(config, out)
     if config.mesh:
         parse_mesh(config.mesh, len(hardware.devices))
-    check_wandb(config)
+    if config.mtj is None:
+        check_wandb(config)
     for read in filter(None, (config.model.path, config.model.tokenizer, config.data.chat_template)):
-        if Path(read).expanduser().resolve().is_relative_to(run.path.resolve()):
-            raise InputError(f"{read} would be both read and written.", "Give --out a new folder.")
-    with run.claimed():
+        _check_apart(read, run)
+    with run.claimed(beside_original=config.mtj is not None):
         # On a CPU a scan copies every layer's weights; elsewhere it saves minutes of compiling.
         # A checkpoint holds its layers one way or the other, so a run keeps its first choice.
         stored = run.read()[0].compute.scan if run.exists() and not overwrite else None
-        recipe = LanguageRecipe(config, scan=hardware.platform != "cpu" if stored is None else stored)
+        recipe = open_recipe(
+            config, hardware.platform != "cpu" if stored is None else stored, None if overwrite else run
+        )
         return run_recipe(recipe, hardware, run, overwrite)
+
+
+def _check_apart(read: str, run: RunFolder) -> None:
+    """An original checkpoint may lie in the run's folder, as a run never writes to one."""
+    if is_url(read) != is_url(run.location):
+        return
+    path, folder = locate(read).resolve(), run.location.resolve()
+    if path.is_relative_to(folder) and not (path.parent == folder and holds_checkpoint(path)):
+        raise InputError(f"{read} would be both read and written.", "Give --out a new folder.")

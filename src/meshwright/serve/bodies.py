@@ -1,10 +1,8 @@
 """The bodies of requests, as OpenAI defines them, with a few more ways to sample."""
 
-import codecs
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
 
 from meshwright.errors import suggest
 from meshwright.infer.request import MAX_ALTERNATIVES, Request, Sampling
@@ -55,13 +53,7 @@ class Body(BaseModel):
     stream_options: StreamOptions = StreamOptions()
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            given = from_json(raw.removeprefix(codecs.BOM_UTF8))
-        except ValueError as error:
-            raise Refusal(400, f"The body is not JSON: {error}.") from error
-        if not isinstance(given, dict):
-            raise Refusal(400, "The body should be a JSON object.")
+    def parse(cls, given: dict[str, Any]) -> Self:
         values = {key: value for key, value in given.items() if value is not None and key not in _IGNORED}
         for key, value in values.items():
             if key in _UNSUPPORTED and value not in _UNSUPPORTED[key]:
@@ -73,11 +65,11 @@ class Body(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             first = error.errors()[0]
-            key = str(first["loc"][0]) if first["loc"] else None
+            key = str(first["loc"][0]) if first["loc"] else ""
             problem = first["msg"].removeprefix("Value error, ")
             if key and first["type"] != "missing":
                 problem = cls.model_fields[key].description or problem
-            raise Refusal(400, f"{key}: {problem}." if key else f"{problem}.", param=key) from error
+            raise Refusal(400, f"{key}: {problem}." if key else f"{problem}.", param=key or None) from error
 
     @property
     def prompts(self) -> list[Any]:

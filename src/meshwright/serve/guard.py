@@ -2,11 +2,14 @@
 
 import hmac
 import ipaddress
+import re
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from meshwright.errors import InputError
 from meshwright.serve.metrics import Metrics
 from meshwright.serve.refusal import Refusal
 
@@ -29,11 +32,26 @@ def _split(address: str) -> tuple[str, str]:
     return parts.netloc, parts.hostname or ""
 
 
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None
+    local_only: bool
+    origins: tuple[str, ...]  # Sites whose pages may use the server; "*" is all.
+
+
+def read_origin(text: str) -> str:
+    """As browsers spell it."""
+    origin = text.strip().lower().rstrip("/")
+    if origin not in ("*", "null") and not re.fullmatch(r"[a-z][a-z+-]*://[^/*\s]+", origin):
+        raise InputError(f"--cors is {text!r}, which is not a site.", "Give one such as https://example.com, or '*'.")
+    return origin
+
+
 class Guard:
     """With a key, it asks for the key. Without, it keeps other sites' pages from using a visitor's browser."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, local_only: bool, metrics: Metrics) -> None:
-        self._app, self._api_key, self._local_only, self._metrics = app, api_key, local_only, metrics
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app, self._access, self._api_key, self._metrics = app, access, access.api_key, metrics
 
     def _refusal(self, path: str, headers: Headers) -> Refusal | None:
         if path in _OPEN_PATHS:
@@ -44,10 +62,11 @@ class Guard:
                 return None
             return Refusal(401, "The API key is missing or wrong. Send: Authorization: Bearer KEY", "invalid_api_key")
         address, host = _split("//" + headers.get("host", "localhost"))
-        if self._local_only and not is_loopback(host):
+        if self._access.local_only and not is_loopback(host):
             return Refusal(403, "This server answers only to localhost. Behind a proxy, start it with --api-key.")
-        if "origin" in headers and _split(headers["origin"])[0] != address:
-            return Refusal(403, "Pages of other sites may not use this server.")
+        origin = headers.get("origin")
+        if origin is not None and _split(origin)[0] != address and {"*", origin}.isdisjoint(self._access.origins):
+            return Refusal(403, "Pages of other sites may not use this server, unless it is started with --cors SITE.")
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

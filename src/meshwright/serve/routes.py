@@ -9,34 +9,34 @@ from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, StreamingResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from meshwright.errors import InputError
 from meshwright.recipes.language.deployment import Deployment
 from meshwright.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
-from meshwright.serve.guard import Guard
+from meshwright.serve.guard import Access, Guard
+from meshwright.serve.mtj_routes import add_mtj_routes
+from meshwright.serve.reading import CLIENT_LEFT, read_object, until_gone
 from meshwright.serve.refusal import Refusal
 from meshwright.serve.replies import ChatReply, CompletionReply, Reply
 from meshwright.serve.worker import Ticket, Worker
 
-_BODY_TIMEOUT_S = 30
-_CLIENT_LEFT = 499  # As nginx counts it.
 _PLAYGROUND = Path(__file__).with_name("playground")
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
 
 
-def max_body_bytes(context: int) -> int:
-    return max(2**20, 16 * context)
-
-
-def build_app(deployment: Deployment, worker: Worker, name: str, api_key: str | None, local_only: bool) -> FastAPI:
+def build_app(deployment: Deployment, worker: Worker, name: str, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.add_middleware(Guard, api_key=api_key, local_only=local_only, metrics=worker.metrics)
-    completions = _Completions(deployment, worker, name)
+    app.add_middleware(Guard, access=access, metrics=worker.metrics)
+    if access.origins:  # Added last, it comes first: a browser's preflight carries no key.
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    tokenising = asyncio.Semaphore(2)  # A long text takes a hundred times its size in memory.
+    completions = _Completions(deployment, worker, name, tokenising)
+    add_mtj_routes(app, deployment, worker, tokenising)
     card = {
         "id": name,
         "object": "model",
@@ -92,14 +92,13 @@ def build_app(deployment: Deployment, worker: Worker, name: str, api_key: str | 
 
 
 class _Completions:
-    def __init__(self, deployment: Deployment, worker: Worker, name: str) -> None:
-        self._deployment, self._worker, self._name = deployment, worker, name
+    def __init__(self, deployment: Deployment, worker: Worker, name: str, tokenising: asyncio.Semaphore) -> None:
+        self._deployment, self._worker, self._name, self._tokenising = deployment, worker, name, tokenising
         self._context = worker.engine.context
         self._watchers: set[asyncio.Task[None]] = set()
-        self._tokenising = asyncio.Semaphore(2)  # A long text takes a hundred times its size in memory.
 
     async def answer(self, request: Request, body_type: type[Body], reply_type: type[Reply]) -> Response:
-        body = body_type.parse(await self._read(request))
+        body = body_type.parse(await read_object(request, self._context))
         count, most = len(body.prompts) * body.n, min(MAX_CHOICES, self._worker.capacity)
         if count > most:
             raise Refusal(400, f"This asks for {count:,} texts, and the limit is {most}. Split it.", param="n")
@@ -126,35 +125,16 @@ class _Completions:
         async for index, piece in ticket.pieces():
             reply.add(index, piece)
         if ticket.cancelled:
-            return Response(status_code=_CLIENT_LEFT)
+            return Response(status_code=CLIENT_LEFT)
         return Response(await asyncio.to_thread(lambda: json.dumps(reply.whole())), media_type="application/json")
 
     def _encode(self, body: Body) -> list[list[int]]:
         return [self._deployment.encode(each, self._context) for each in body.prompts]
 
-    async def _read(self, request: Request) -> bytes:
-        limit, raw = max_body_bytes(self._context), bytearray()
-        too_large = Refusal(413, f"The body is over the limit of {limit:,} bytes.", "request_too_large")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        try:
-            async with asyncio.timeout(_BODY_TIMEOUT_S):
-                async for part in request.stream():
-                    raw += part
-                    if len(raw) > limit:
-                        raise too_large
-        except TimeoutError as error:
-            raise Refusal(408, f"The body did not arrive within {_BODY_TIMEOUT_S} seconds.") from error
-        except ClientDisconnect as error:
-            raise Refusal(_CLIENT_LEFT, "The client left.") from error
-        return bytes(raw)
-
 
 async def _cancel_on_leaving(request: Request, ticket: Ticket) -> None:
-    """The server also reports a disconnect once the response has ended, however it ended."""
     try:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+        await until_gone(request)
     finally:
         ticket.cancel()
 

@@ -17,9 +17,10 @@ from meshwright.errors import InputError
 from meshwright.infer.shapes import MAX_BATCH
 from meshwright.recipes.language.deployment import Deployment
 from meshwright.runtime.host_memory import release_freed_memory
-from meshwright.serve.guard import is_loopback
+from meshwright.serve.guard import Access, is_loopback, read_origin
+from meshwright.serve.reading import max_body_bytes
 from meshwright.serve.refusal import Refusal
-from meshwright.serve.routes import build_app, max_body_bytes
+from meshwright.serve.routes import build_app
 from meshwright.serve.worker import Worker
 from meshwright.terminal import duration, memory_size, progress, say, warn
 
@@ -34,6 +35,7 @@ class ServerSettings:
     max_queue: int
     cache_tokens: int | None
     drain_s: int
+    origins: tuple[str, ...] = ()
 
 
 class Server:
@@ -52,6 +54,7 @@ class Server:
             settings.api_key.isascii() and settings.api_key.split() == [settings.api_key]
         ):
             raise InputError("The API key is empty, or has spaces or letters outside ASCII.", "Choose another.")
+        origins = tuple(map(read_origin, settings.origins))
         self._socket = _claim(settings.host, settings.port)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
@@ -81,7 +84,7 @@ class Server:
         )
         self._startup_s = time.perf_counter() - start
         self.worker = Worker(engine, settings.max_queue)
-        app = build_app(deployment, self.worker, settings.name, settings.api_key, is_loopback(address))
+        app = build_app(deployment, self.worker, settings.name, Access(settings.api_key, is_loopback(address), origins))
         self._uvicorn = _Uvicorn(app, self.worker, settings.drain_s)
 
     def run(self, ready: Callable[[], None]) -> None:

@@ -47,12 +47,20 @@ class Worker:
                 except Exception as error:  # The engine has passed it to each client, and has started afresh.
                     warn(f"A step failed: {first_line(error)}")
 
+    @property
+    def num_open(self) -> int:
+        return sum(each.num_open for each in self.tickets)
+
     def check_room(self, count: int) -> None:
-        if sum(each.num_open for each in self.tickets) + count > self.capacity:
+        if self.num_open + count > self.capacity:
             raise Refusal(429, f"The queue of {self.max_queue} is full. Try again shortly.", "queue_full")
 
     def submit(self, requests: list[Request]) -> "Ticket":
         self.check_room(len(requests))
+        return self.admit(requests)
+
+    def admit(self, requests: list[Request]) -> "Ticket":
+        """For a caller that has made sure of its place."""
         ticket = Ticket(self, requests)
         self._wake.set()
         return ticket

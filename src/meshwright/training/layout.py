@@ -55,7 +55,9 @@ class Planner:
         assert config.batch_size
         self._objective, self._hardware, self._wanted = objective, hardware, config.compute
         self._batch_size = config.batch_size
-        self._optimizer = Optimizer(config.optimizer, objective.trained)
+        self._optimizer = Optimizer(
+            config.optimizer, objective.trained, objective.copies, config.start.adam_count - config.start.step
+        )
         self.dtype = config.compute.dtype or hardware.fastest_dtype
         self.attention = objective.attention_kernel(hardware, self.dtype, config.compute.attention)
         num_devices = len(hardware.devices)
@@ -66,10 +68,18 @@ class Planner:
         # Those that are too close to call come after the others, but before any that rounds the gradient.
         self.candidates = sorted(
             (each for each in layouts if self._estimates[each] <= 1.1 * limit),
-            key=lambda each: (each.accumulator != "float32", self._estimates[each] > limit),
+            key=lambda each: (self._hides_noise(each), each.accumulator != "float32", self._estimates[each] > limit),
         )
         if not self.candidates:
             raise self._does_not_fit(f"about {memory_size(min(self._estimates.values()))}")
+
+    def _hides_noise(self, layout: Layout) -> bool:
+        """Where the gradient's noise is wanted, layouts that accumulate as the config does come first."""
+        wanted = self._objective.noise_batch_size
+        return bool(
+            wanted
+            and (layout.num_micro_batches == 1 or layout.micro_batch_size > max(wanted, layout.mesh.batch_shards))
+        )
 
     def _layouts(self, mesh: MeshShape) -> list[Layout]:
         rows_needed = math.ceil(self._batch_size / mesh.batch_shards)

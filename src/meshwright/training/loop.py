@@ -23,8 +23,7 @@ from meshwright.terminal import duration, progress, say
 from meshwright.training.feed import place, prefetched
 from meshwright.training.layout import CompiledStep
 from meshwright.training.metrics import MetricsLog
-from meshwright.training.optimizer import learning_rate
-from meshwright.training.recipe import Recipe
+from meshwright.training.recipe import Recipe, Record
 from meshwright.training.run_folder import RunFolder
 from meshwright.training.step import State
 
@@ -42,28 +41,32 @@ class Loop:
         self._clock = 0.0
 
         objective, execution = recipe.objective, self._program.execution
-        self.done = run.checkpoints.latest() or 0
+        saved = run.checkpoints.latest()
+        self.done = saved or config.start.step
         self._frozen = recipe.load(objective.frozen, execution.mesh, execution.dtype)
-        if self.done:
-            say("Resuming", f"from step {self.done:,}")
-            self._state: State = run.checkpoints.restore(self.done, self._program.abstract_state())
+        if saved:
+            say("Resuming", f"from step {saved:,}")
+            self._state: State = run.checkpoints.restore(saved, self._program.abstract_state())
         else:
             weights = recipe.load(objective.trained, execution.mesh, jnp.float32)
-            self._state = self._program.first_state(weights, config.seed)
+            moments = recipe.load_moments(self._program.optimizer.state, execution.mesh)
+            self._state = self._program.first_state(weights, config.seed, moments, self.done)
 
     def train(self) -> None:
         with MetricsLog(self._run, self._config, self.done) as log:
-            if self.done == 0:
-                before = {"validation_loss": self._validate(), "samples": self._samples()}
-                self._run.update_summary(before=before)
-                if before["validation_loss"] is not None:
-                    say("Held out", f"loss {before['validation_loss']:.4f} before training")
-                    log.plot({"step": 0, "validation_loss": before["validation_loss"]})
+            if self.done == self._config.start.step:
+                losses = self._validate()
+                self._run.update_summary(
+                    before={"validation_loss": losses.get("validation_loss"), "samples": self._samples()}
+                )
+                if losses:
+                    say("Held out", f"loss {losses['validation_loss']:.4f} before training")
+                    log.plot({"step": self.done, **losses})
             release_freed_memory()
             try:
                 with _stop_requests() as stop, progress("Training", self._num_steps, announce=True) as update:
                     self._take_steps(log, stop, update)
-                    self._run.checkpoints.wait()
+                    self._run.checkpoints.wait()  # While a signal still asks for no more than a clean stop.
             finally:
                 self._run.checkpoints.wait()
         if self.done < self._num_steps:
@@ -76,11 +79,10 @@ class Loop:
         config = self._config
         self._clock = saved_at = time.perf_counter()
         pending: Arrays | None = None
+        meter = self._recipe.meter(self._run.read_metrics())
 
         def record(metrics: Arrays, validate: bool = False) -> None:
-            figures = self._read(metrics)
-            if validate and (loss := self._validate()) is not None:
-                figures["validation_loss"] = loss
+            figures = meter(self._read(metrics)) | (self._validate() if validate else {})
             log.write(figures)
             update(self.done, self._status(figures))
             if "validation_loss" in figures:
@@ -97,7 +99,8 @@ class Loop:
             validate = last or bool(config.validate_every and step % config.validate_every == 0)
             overdue = time.perf_counter() - saved_at > _CHECKPOINT_INTERVAL_S
             save = last or stopping or (step % config.checkpoint_every == 0 if config.checkpoint_every else overdue)
-            if save or (validate and self._recipe.num_validation_examples):
+            save = save or bool(config.keep_every and step % config.keep_every == 0)
+            if save or (validate and self._recipe.validation_sets):
                 record(pending, validate)
                 if save:
                     self._save(log)
@@ -112,10 +115,10 @@ class Loop:
     def _inputs(self, index: int) -> tuple[Arrays, jax.Array]:
         program = self._program
         batch = place(self._recipe.training_batch, self._positions(index), program, program.num_micro_batches)
-        rate = np.float32(learning_rate(self._config.optimizer, index, self._num_steps))
+        rate = np.float32(self._recipe.learning_rate(index))
         return batch, jax.device_put(rate, program.execution.sharding())
 
-    def _read(self, metrics: Arrays) -> dict[str, Any]:
+    def _read(self, metrics: Arrays) -> Record:
         """Waits for the oldest step that is still unread."""
         figures = {name: float(value) for name, value in jax.device_get(metrics).items()}
         now = time.perf_counter()
@@ -131,6 +134,7 @@ class Loop:
             "step": self.done,
             "loss": figures.pop("loss"),
             **figures,
+            **({"micro_batch_size": self._program.micro_batch_size} if "micro_grad_norm" in figures else {}),
             "trained_tokens": round(figures["trained_tokens"]),
             "tokens_per_second": round(rate * objective.tokens_per_example, 2),
             "share_of_peak": round(rate * objective.flops_per_example / self._peak_flops, 4),
@@ -149,7 +153,7 @@ class Loop:
             f"To see the batch, add --show-batch --show-step {self.done} to this command.",
         )
 
-    def _status(self, figures: dict[str, Any]) -> str:
+    def _status(self, figures: Record) -> str:
         seconds = statistics.median(self._recent_s)
         objective, rate = self._recipe.objective, self._batch_size / seconds
         return (
@@ -164,29 +168,37 @@ class Loop:
             "The weights are no longer finite", bool(jax.device_get(_all_finite(self._state["weights"])))
         )
         log.sync()
-        self._run.checkpoints.save(self.done, self._state, self._config.keep_checkpoints)
+        self._run.publish()
+        self._run.checkpoints.save(self.done, self._state, self._config.keep_checkpoints, self._config.keep_every)
 
-    def _validate(self) -> float | None:
-        total, size = self._recipe.num_validation_examples, self._program.micro_batch_size
-        weights = self._state["weights"] | self._frozen
-
-        def batch(start: int) -> Arrays:
-            return place(self._recipe.validation_batch, range(start, min(start + size, total)), self._program, 1)
-
-        sums = jax.device_get(
-            [self._program.validate(weights, each) for each in prefetched(batch, range(0, total, size))]
-        )
+    def _validate(self) -> dict[str, float]:
+        """Each set's loss, and as `validation_loss` that of all together."""
+        sums = {name: self._summed_loss(positions) for name, positions in self._recipe.validation_sets.items()}
         if not sums:
-            return None
-        loss = sum(float(each) for each, _ in sums) / sum(float(count) for _, count in sums)
-        if self.done:
+            return {}
+        sums["validation_loss"] = np.sum(list(sums.values()), 0)
+        losses = {name: float(total / count) for name, (total, count) in sums.items()}
+        loss = losses["validation_loss"]
+        if self.done > self._config.start.step:
             self._require_finite(f"The held-out loss is {loss}", math.isfinite(loss))
         elif not math.isfinite(loss):
             raise MeshwrightError(
-                f"The held-out loss is {loss} before step 1.",
+                f"The held-out loss is {loss} before the first step.",
                 "The model's weights are damaged; fetch them again.",
             )
-        return loss
+        return losses
+
+    def _summed_loss(self, positions: range) -> np.ndarray:
+        """With the number of targets."""
+        size, weights = self._program.micro_batch_size, self._state["weights"] | self._frozen
+
+        def batch(start: int) -> Arrays:
+            return place(
+                self._recipe.validation_batch, range(start, min(start + size, positions.stop)), self._program, 1
+            )
+
+        sums = [self._program.validate(weights, each) for each in prefetched(batch, positions[::size])]
+        return np.array(jax.device_get(sums), np.float64).sum(0)
 
     def _samples(self) -> list[dict[str, str]]:
         samples = self._recipe.samples(self._state["weights"] | self._frozen, self._program.execution)

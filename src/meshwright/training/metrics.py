@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import netrc
 import os
 import sys
 import time
@@ -21,6 +22,17 @@ def check_wandb(config: Config) -> None:
             "Logging to Weights & Biases needs its client.",
             'In Meshwright\'s folder run: pip install ".[wandb]"',
         )
+
+
+def wandb_is_ready() -> bool:
+    """Whether its client is installed, and would start without asking for a key."""
+    if importlib.util.find_spec("wandb") is None:
+        return False
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_MODE", "online") != "online":
+        return True
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        return any("wandb" in host for host in netrc.netrc(os.environ.get("NETRC")).hosts)
+    return False
 
 
 class MetricsLog(contextlib.ExitStack):
@@ -77,7 +89,7 @@ def _start_wandb(run: RunFolder, config: Config) -> Any:
     try:
         session = wandb.init(
             project=config.wandb_project,
-            name=run.path.resolve().name,
+            name=config.wandb_name or run.name,
             id=identity,
             resume="allow",
             dir=run.path,

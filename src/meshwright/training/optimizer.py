@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from meshwright.config import OptimizerConfig
-from meshwright.layers.weights import Arrays, Weight
+from meshwright.layers.weights import Arrays, Copies, Weight
 from meshwright.runtime.sharding import Axis
 
 
@@ -28,22 +28,39 @@ def learning_rate(config: OptimizerConfig, done: int, num_steps: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, weights: Mapping[str, Weight]) -> None:
-        self._config, self._weights = config, weights
-        if config.name == "adamw":
-            self._scaling = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
-        else:
-            self._scaling = optax.scale_by_factored_rms(min_dim_size_to_factor=1)
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        weights: Mapping[str, Weight],
+        copies: Mapping[str, Copies] | None = None,
+        earlier_steps: int = 0,
+    ) -> None:
+        """The moments have taken `earlier_steps` more than the run counts."""
+        self._config, self._weights, self._earlier_steps = config, weights, earlier_steps
+        self._copies = {name: (copies or {}).get(name, Copies()) for name in weights}
         moments = {spec: self._moments(spec) for spec in set(weights.values())}
         self._fields = list(next(iter(moments.values())))
         self.state = {
             f"{field}.{name}": each for name, spec in weights.items() for field, each in moments[spec].items()
         }
 
+    def _scaling(self, share: float = 1.0) -> Any:
+        """Adam treats a share of the gradient as it treats the whole, but for epsilon."""
+        config = self._config
+        if config.name == "adamw":
+            return optax.scale_by_adam(config.beta1, config.beta2, config.epsilon / share)
+        return optax.scale_by_factored_rms(min_dim_size_to_factor=1)
+
+    def norm(self, gradients: Arrays) -> jax.Array:
+        squares = {name: jnp.square(each.astype(jnp.float32)).sum() for name, each in gradients.items()}
+        return jnp.sqrt(
+            sum(each * (self._copies[name].count * self._copies[name].share ** 2) for name, each in squares.items())
+        )
+
     def _moments(self, spec: Weight) -> dict[str, Weight]:
         """A moment is sharded as its weight is. Adafactor's row and column means are small, and replicated."""
         layers, shape = spec.axes[: spec.stacked], spec.shape[spec.stacked :]
-        blank = jax.eval_shape(self._scaling.init, jax.ShapeDtypeStruct(shape, jnp.float32))
+        blank = jax.eval_shape(self._scaling().init, jax.ShapeDtypeStruct(shape, jnp.float32))
         return {
             field: Weight(
                 spec.axes if moment.shape == shape else (*layers, *(Axis("mean", size) for size in moment.shape))
@@ -57,19 +74,22 @@ class Optimizer:
         self, weights: Arrays, state: Arrays, gradients: Arrays, step: jax.Array, rate: jax.Array
     ) -> tuple[Arrays, Arrays, Arrays]:
         """The new weights, the new state, and figures to log."""
-        norm = jnp.sqrt(sum(jnp.square(each.astype(jnp.float32)).sum() for each in gradients.values()))
+        norm, step = self.norm(gradients), step + self._earlier_steps
         clip = jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6)) if self._config.clip_norm else jnp.float32(1)
-        update_one = jax.jit(self._update_one, static_argnums=0)  # Traced once for each shape.
+        update_one = jax.jit(self._update_one, static_argnums=(0, 1))  # Traced once for each shape.
         new_weights, new_state = {}, {}
         for name, spec in self._weights.items():
             moments = {field: state[f"{field}.{name}"] for field in self._fields}
-            new_weights[name], moments = update_one(spec, weights[name], gradients[name], moments, step, rate, clip)
+            new_weights[name], moments = update_one(
+                spec, self._copies[name], weights[name], gradients[name], moments, step, rate, clip
+            )
             new_state.update({f"{field}.{name}": moment for field, moment in moments.items()})
         return new_weights, new_state, {"grad_norm": norm, "learning_rate": rate}
 
     def _update_one(
         self,
         spec: Weight,
+        copies: Copies,
         weight: jax.Array,
         gradient: jax.Array,
         moments: Arrays,
@@ -77,7 +97,7 @@ class Optimizer:
         rate: Any,
         clip: Any,
     ) -> tuple[jax.Array, Arrays]:
-        direct = functools.partial(self._direction, step)
+        direct = functools.partial(self._direction, copies, step)
         direction, moments = (jax.vmap(direct) if spec.stacked else direct)(
             gradient.astype(jnp.float32) * clip, moments
         )
@@ -85,10 +105,12 @@ class Optimizer:
             direction += self._config.weight_decay * weight
         return weight - rate * direction, moments
 
-    def _direction(self, step: jax.Array, gradient: jax.Array, moments: Arrays) -> tuple[jax.Array, Arrays]:
-        state = type(jax.eval_shape(self._scaling.init, gradient))(count=step, **moments)
+    def _direction(
+        self, copies: Copies, step: jax.Array, gradient: jax.Array, moments: Arrays
+    ) -> tuple[jax.Array, Arrays]:
+        state = type(jax.eval_shape(self._scaling().init, gradient))(count=step, **moments)
         with jax.numpy_dtype_promotion("standard"):  # Optax raises floats to the power of its integer count.
-            direction, state = self._scaling.update(gradient, state, gradient)
+            direction, state = self._scaling(copies.share).update(gradient, state, gradient)
         if self._config.name == "adafactor":
             direction /= jnp.maximum(1.0, jnp.sqrt(jnp.square(direction).mean()))
-        return direction, {field: getattr(state, field) for field in moments}
+        return copies.pace * direction, {field: getattr(state, field) for field in moments}

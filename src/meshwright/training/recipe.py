@@ -1,6 +1,6 @@
 """What the loop needs from a recipe. The loop owns everything else."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,12 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from meshwright.config import Config
-from meshwright.layers.weights import Arrays, Weight
+from meshwright.layers.weights import Arrays, Copies, Weight
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape
 from meshwright.runtime.sharding import AttentionKernel, Execution, Remat
 
 HostBatch = dict[str, np.ndarray]
+Record = dict[str, Any]  # A line of metrics.jsonl.
 
 
 class Objective(Protocol):
@@ -23,6 +24,9 @@ class Objective(Protocol):
 
     trained: Mapping[str, Weight]
     frozen: Mapping[str, Weight]
+    copies: Mapping[str, Copies]
+    # If the gradient's noise is wanted, the micro-batch from which to estimate it.
+    noise_batch_size: int | None
     tokens_per_example: int
     flops_per_example: float  # Forward and backward, without rematerialisation.
 
@@ -51,7 +55,8 @@ class Sample:
 
 class Recipe(Protocol):
     config: Config  # With every choice made.
-    num_validation_examples: int
+    validation_sets: Mapping[str, range]  # The positions of each, by the name of its loss.
+    adjustable: tuple[str, ...]  # Settings that change the result, and yet may change when the run resumes.
     facts: dict[str, str]  # What to tell people about the model and the data.
     notes: list[str]
 
@@ -66,6 +71,14 @@ class Recipe(Protocol):
 
     def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
         """These weights as they are before the first step."""
+
+    def load_moments(self, moments: Mapping[str, Weight], mesh: Mesh) -> Arrays | None:
+        """The optimiser's state before the first step, unless it starts afresh."""
+
+    def learning_rate(self, done: int) -> float: ...
+
+    def meter(self, history: Iterable[Record]) -> Callable[[Record], Record]:
+        """Gives the function that adds the recipe's own figures to each step's."""
 
     def training_batch(self, positions: np.ndarray) -> HostBatch:
         """A function of the positions alone."""

@@ -72,7 +72,7 @@ def write_report(run: RunFolder) -> None:
     (config, _), summary = run.read(), run.read_summary()
     before = summary.get("before", {})
     series: dict[str, list[tuple[float, float]]] = {key: [] for _, keys in _CHARTS for key in keys}
-    last: dict[str, Any] = {"step": 0, "validation_loss": before.get("validation_loss")}
+    last: dict[str, Any] = {"step": config.start.step, "validation_loss": before.get("validation_loss")}
     for record in (last.copy(), *run.read_metrics()):
         last |= record
         for key, points in series.items():
@@ -92,7 +92,7 @@ def write_report(run: RunFolder) -> None:
         loader=jinja2.PackageLoader("meshwright.training", "."), autoescape=True, trim_blocks=True
     )
     page = environment.get_template("report.html.jinja").render(
-        name=run.path.resolve().name,
+        name=run.name,
         steps=config.steps,
         last=last,
         before=before,

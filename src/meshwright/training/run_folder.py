@@ -10,49 +10,49 @@ from typing import Any
 
 import filelock
 
+from meshwright.buckets import names_in
 from meshwright.config import Config, build_config
 from meshwright.config.load import RECORD_KEYS
 from meshwright.errors import InputError
 from meshwright.files import read_json, read_optional_json, write_json, write_text
+from meshwright.terminal import warn
 from meshwright.training.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
+WRITTEN = ("summary.json", "checkpoints", "metrics.jsonl", "report.html", "model", "tensorboard", "wandb")
+_KEPT_CONFIG = "original_config.json"
 # These may change when a run resumes. Of the paths, what they hold is compared instead.
 _FREE_KEYS = (
-    *(
-        "mesh",
-        "compute.",
-        "checkpoint_every",
-        "keep_checkpoints",
-        "validate_every",
-        "samples.",
-        "wandb_project",
-    ),
-    *(
-        "model.path",
-        "model.tokenizer",
-        "data.path",
-        "data.validation_path",
-        "data.columns.",
-        "data.chat_template",
-    ),
+    *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
+    *("model.path", "model.config", "model.tokenizer"),
+    *("data.path", "data.validation_path", "data.columns.", "data.chat_template"),
+    *("mtj.bucket", "mtj.model_dir", "mtj.train_set", "mtj.val_", "mtj.ckpt_every", "mtj.keep_every", "mtj.name"),
+    *("mtj.wandb_project", "mtj.comment", "mtj.eval_harness_tasks", "mtj.noise_scale_alpha", "mtj.early_cast"),
 )
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     result = {}
     for key, value in values.items():
-        result.update(_flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+        result.update(flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
     return result
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        self.location = self.path  # Where the run is kept, which for a bucket is not where its files are worked on.
         self.config_file, self.summary_file = self.path / "config.json", self.path / "summary.json"
         self.metrics_file, self.report_file = self.path / "metrics.jsonl", self.path / "report.html"
         self.model_folder, self.events_folder = self.path / "model", self.path / "tensorboard"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @property
+    def name(self) -> str:
+        return self.location.resolve().name
+
+    def publish(self) -> None:
+        """Brings the location up to date with `path`."""
 
     def exists(self) -> bool:
         return self.config_file.is_file() and read_json(self.config_file).keys() >= set(RECORD_KEYS)
@@ -69,23 +69,37 @@ class RunFolder:
         return build_config(values, {}, str(self.config_file)), origin
 
     def write(self, config: Config, origin: Mapping[str, Any]) -> None:
+        if self.config_file.exists() and not self.exists():
+            self.config_file.rename(self.path / _KEPT_CONFIG)
+            warn(f"The config.json that was in {self.location} is now {_KEPT_CONFIG}, as the run needs that name.")
         write_json(self.config_file, {"format_version": FORMAT_VERSION, **config.model_dump(), "origin": origin})
 
+    def _check_usable(self, beside_original: bool) -> None:
+        names = {name for name in names_in(self.location) if not name.startswith(".")}
+        shared = beside_original and "meta.json" in names and names.isdisjoint((*WRITTEN, _KEPT_CONFIG))
+        if names and not (self.exists() or shared):
+            raise InputError(
+                f"{self.location} holds other files, and is not a run.", "Give --out a new or empty folder."
+            )
+
+    def _lock_file(self) -> Path:
+        return self.path / ".lock"
+
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keeps other processes out. The system lifts the lock however this process ends."""
+    def claimed(self, beside_original: bool = False) -> Iterator[None]:
+        """Keeps other processes out. The system lifts the lock however this process ends.
+
+        With `beside_original`, the folder may hold a mesh-transformer-jax run, whose checkpoints are left alone.
+        """
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        lock = filelock.FileLock(self._lock_file(), blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if any(not each.name.startswith(".") for each in self.path.iterdir()) and not self.exists():
-                raise InputError(
-                    f"{self.path} holds other files, and is not a run.", "Give --out a new or empty folder."
-                )
+            self._check_usable(beside_original)
             lock.acquire()
         except filelock.Timeout as error:
             raise InputError(
-                f"Another process is training in {self.path}.",
+                f"Another process is training in {self.location}.",
                 "Let it finish, stop it, or choose another --out.",
             ) from error
         except OSError as error:
@@ -102,37 +116,32 @@ class RunFolder:
                     for folder in created:
                         folder.rmdir()
 
-    def check_continues(self, config: Config, origin: Mapping[str, Any]) -> None:
+    def check_continues(self, config: Config, origin: Mapping[str, Any], adjustable: tuple[str, ...]) -> None:
         stored, stored_origin = self.read()
-        before, now = _flat(stored.model_dump()), _flat(config.model_dump())
-        changes = [
-            f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
+        before, now = flattened(stored.model_dump()), flattened(config.model_dump())
+        changed = {
+            key: f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
             for key in now | before
             if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(_FREE_KEYS))
-        ]
+        }
+        changes = [text for key, text in changed.items() if key not in adjustable]
         if before["data.seq_len"] == now["data.seq_len"]:
             changes = [f"the {key} has changed" for key in origin if origin[key] != stored_origin.get(key)] + changes
         if changes:
             raise InputError(
-                f"{self.path} holds a run of another config: {'; '.join(changes[:6])}.",
+                f"{self.location} holds a run of another config: {'; '.join(changes[:6])}.",
                 f"Choose another --out, or pass --overwrite to delete that run. To train its model further, "
-                f"name it as the model: meshwright finetune {self.path} DATA --out NEW",
+                f"name it as the model: meshwright finetune {self.location} DATA --out NEW",
             )
+        if changed:
+            warn(f"The run goes on with other settings: {'; '.join(changed.values())}.")
 
     def clear(self) -> None:
         """Deletes what the run wrote. config.json stays, so that the folder is still known as a run."""
         discarded = self.path / ".discarded"
         shutil.rmtree(discarded, ignore_errors=True)
         discarded.mkdir()
-        for name in (
-            "summary.json",
-            "checkpoints",
-            "metrics.jsonl",
-            "report.html",
-            "model",
-            "tensorboard",
-            "wandb",
-        ):
+        for name in WRITTEN:
             with contextlib.suppress(FileNotFoundError):
                 (self.path / name).rename(discarded / name)
         shutil.rmtree(discarded)

@@ -37,9 +37,9 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
     resuming = run.exists() and not overwrite and (run.checkpoints.latest() is not None or any(run.read_metrics()))
     origin = recipe.origin() if resuming else {}
     if resuming:
-        run.check_continues(recipe.config, origin)
+        run.check_continues(recipe.config, origin, recipe.adjustable)
         if "after" in run.read_summary() and run.checkpoints.latest() == recipe.config.steps:
-            say("Finished", f"{run.path} has taken all its steps already")
+            say("Finished", f"{run.location} has taken all its steps already")
             write_report(run)
             return _result(run)
     planner = Planner(recipe.objective, recipe.config, hardware)
@@ -58,6 +58,9 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
     facts["Mesh"] = f"{compiled.layout}; {memory_size(compiled.bytes_per_device)} a device"
     say("Mesh", f"{facts['Mesh']} (compiled in {duration(time.perf_counter() - start)})")
 
+    if recipe.objective.noise_batch_size and compiled.layout.num_micro_batches == 1:
+        warn("The gradient noise scale is left out: with this layout, a step has no micro-batches to compare.")
+
     if not resuming:
         run.clear()
     run.write(recipe.config, origin)
@@ -65,10 +68,12 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
         with staged_folder(run.model_folder) as folder:
             recipe.write_model_files(folder)
     run.update_summary(facts=facts, notes=recipe.notes)
+    run.publish()
     try:
         Loop(recipe, compiled, run, peak).train()
     finally:
         write_report(run)
+        run.publish()
     return _result(run)
 
 
@@ -78,7 +83,7 @@ def _result(run: RunFolder) -> TrainResult:
     speeds = sorted(each["tokens_per_second"] for each in recent)
     before = {each["prompt"]: each["text"] for each in summary["before"]["samples"]}
     return TrainResult(
-        run=run.path,
+        run=run.location,
         steps=recent[-1]["step"],
         loss=recent[-1]["loss"],
         validation_loss_before=summary["before"]["validation_loss"],

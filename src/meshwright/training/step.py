@@ -44,11 +44,11 @@ class Program:
             "key": jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=everywhere),
         }
 
-    def first_state(self, weights: Arrays, seed: int) -> State:
-        step, key = jax.device_put((np.int32(0), np.array([0, seed], np.uint32)), self.execution.sharding())
+    def first_state(self, weights: Arrays, seed: int, moments: Arrays | None = None, done: int = 0) -> State:
+        step, key = jax.device_put((np.int32(done), np.array([0, seed], np.uint32)), self.execution.sharding())
         return State(
             weights=weights,
-            optimizer=initialise(self.optimizer.state, self.execution.mesh, 0),
+            optimizer=moments or initialise(self.optimizer.state, self.execution.mesh, 0),
             step=step,
             key=key,
         )
@@ -100,6 +100,12 @@ class Program:
 
         def accumulate(sums: Arrays, micro: tuple[Arrays, jax.Array]) -> tuple[Arrays, Arrays]:
             gradients, terms = differentiate(*micro)
+            if self.objective.noise_batch_size:
+                # Of the micro-batches that hold no padding, the mean norm of the gradient that each alone would give.
+                counts = jax.vmap(self.objective.count)(batch)
+                full = (counts == counts.max()).astype(jnp.float32)
+                share = full[micro[1]] / full.sum() * count / jnp.maximum(counts.max(), 1)
+                terms["micro_grad_norm"] = share * self.optimizer.norm(gradients)
             return {name: each + gradients[name].astype(each.dtype) for name, each in sums.items()}, terms
 
         if self.num_micro_batches == 1:

@@ -6,6 +6,7 @@ Every kernel takes the same arguments and gives the same values. Queries arrive 
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from meshwright.layers.attention import blockwise, cudnn, plain, splash
 from meshwright.layers.attention.plain import Pattern
+from meshwright.layers.relative import DistanceBias
 from meshwright.runtime.sharding import Axis, Execution
 
 __all__ = ["Pattern", "attend"]
@@ -27,8 +29,9 @@ def attend(
     segments: Int[Array, "batch seq"],
     pattern: Pattern,
     execution: Execution,
+    bias: DistanceBias | None = None,
 ) -> Float[Array, "batch seq heads dim"]:
-    """Each token attends to itself and to the earlier tokens of its own segment."""
+    """Each token attends to itself and to the earlier tokens of its own segment. Only `plain` takes a bias."""
     on_cpu = execution.platform == "cpu"
     kernels: dict[str, Callable[..., jax.Array]] = {
         "plain": plain.attend,
@@ -36,9 +39,13 @@ def attend(
         "cudnn": cudnn.attend,
         "splash": functools.partial(splash.attend, interpret=on_cpu),
     }
-    kernel = functools.partial(kernels[execution.attention], pattern=pattern)
+
+    def kernel(*inputs: Any) -> jax.Array:
+        *arrays, bias = inputs
+        return kernels[execution.attention](*arrays, pattern, **({} if bias is None else {"bias": bias}))
+
     if execution.mesh.size == 1:
-        return kernel(query, key, value, segments)
+        return kernel(query, key, value, segments, bias)
 
     # The compiler cannot split a fused kernel, so each device runs it on its own rows and heads.
     batch, _, num_heads, _ = query.shape
@@ -51,7 +58,7 @@ def attend(
     return jax.shard_map(
         kernel,
         mesh=execution.mesh,
-        in_specs=(spec, spec, spec, PartitionSpec(rows, None)),
+        in_specs=(spec, spec, spec, PartitionSpec(rows, None), PartitionSpec(heads)),
         out_specs=spec,
         check_vma=execution.attention in ("plain", "blockwise"),
-    )(query, key, value, segments)
+    )(query, key, value, segments, bias)

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from meshwright.layers.attention.plain import HIDDEN_SCORE, Pattern, soft_cap
+from meshwright.layers.relative import DistanceBias, at_distances
 from meshwright.runtime.sharding import Axis, Execution
 
 PAGE_TOKENS = 16
@@ -58,19 +59,21 @@ def attend(
     paging: Paging,
     pattern: Pattern,
     execution: Execution,
+    bias: DistanceBias | None = None,
 ) -> tuple[Float[Array, "tokens heads dim"], Cache]:
     """Stores the step's keys and values, and lets each token attend to its text so far."""
     kernel = functools.partial(_attend, pattern=pattern, blocking=blocking_for(execution.platform))
     if execution.mesh.size == 1:
-        return kernel(query, key, value, cache, paging)
-    by_head = PartitionSpec(None, *execution.sharding(Axis("heads", key.shape[1])).spec)
+        return kernel(query, key, value, cache, paging, bias)
+    heads = execution.sharding(Axis("heads", key.shape[1])).spec
+    by_head = PartitionSpec(None, *heads)
     return jax.shard_map(
         kernel,
         mesh=execution.mesh,
-        in_specs=(by_head, by_head, by_head, by_head, PartitionSpec()),
+        in_specs=(by_head, by_head, by_head, by_head, PartitionSpec(), heads),
         out_specs=by_head,
         check_vma=False,
-    )(query, key, value, cache, paging)
+    )(query, key, value, cache, paging, bias)
 
 
 def _attend(
@@ -79,6 +82,7 @@ def _attend(
     value: jax.Array,
     cache: Cache,
     paging: Paging,
+    bias: DistanceBias | None,
     pattern: Pattern,
     blocking: Blocking,
 ) -> tuple[jax.Array, Cache]:
@@ -90,16 +94,22 @@ def _attend(
 
     num_singles = len(paging.single_runs)
     singly = Blocking(1, blocking.span, min(blocking.group, 4 * num_singles))
-    mixed = _attend_runs(query[:num_singles], cache, paging, paging.single_runs, pattern, singly)
+    mixed = _attend_runs(query[:num_singles], cache, paging, paging.single_runs, bias, pattern, singly)
     if paging.tile_runs is not None:
         tiled = blocking._replace(tile=min(blocking.tile, len(query)))
         tiled = tiled._replace(group=min(blocking.group, max(2, len(query) // tiled.tile)))
-        mixed = _attend_runs(query, cache, paging, paging.tile_runs, pattern, tiled).at[:num_singles].add(mixed)
+        mixed = _attend_runs(query, cache, paging, paging.tile_runs, bias, pattern, tiled).at[:num_singles].add(mixed)
     return mixed, cache
 
 
 def _attend_runs(
-    query: jax.Array, cache: Cache, paging: Paging, runs: jax.Array, pattern: Pattern, blocking: Blocking
+    query: jax.Array,
+    cache: Cache,
+    paging: Paging,
+    runs: jax.Array,
+    bias: DistanceBias | None,
+    pattern: Pattern,
+    blocking: Blocking,
 ) -> jax.Array:
     """A softmax kept up to date item by item. Tokens outside these runs get zeros."""
     (tile, span, group), (_, num_kv_heads, _, dim) = blocking, cache.keys.shape
@@ -131,7 +141,12 @@ def _attend_runs(
         visible = (real[:, None] & (lanes[tiles] == lane[:, None]))[:, :, None]
         visible = (visible & pattern.sees(positions[tiles][:, :, None], key_positions))[:, None]
         scores = jnp.einsum("ihqd,ihkd->ihqk", queries[tiles], keys, preferred_element_type=jnp.float32)
-        scores = jnp.where(visible, soft_cap(scores, pattern.soft_cap), HIDDEN_SCORE)
+        scores = soft_cap(scores, pattern.soft_cap)
+        if bias is not None:
+            added = at_distances(bias, positions[tiles][:, ::sharing, None] - key_positions)
+            added = added.reshape(num_kv_heads, sharing, group, tile, span)
+            scores += added.transpose(2, 0, 3, 1, 4).reshape(scores.shape)
+        scores = jnp.where(visible, scores, HIDDEN_SCORE)
 
         owns = jnp.arange(num_tiles)[:, None] == tiles[None]
         new_top = jnp.maximum(top, jnp.where(owns[:, :, None, None], scores.max(-1)[None], HIDDEN_SCORE).max(1))

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
+
+from meshwright.layers.relative import DistanceBias, at_distances
 
 HIDDEN_SCORE = -1e30
 
@@ -23,27 +25,21 @@ def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
     return x if cap is None else cap * jnp.tanh(x / cap)
 
 
-def attend_where(
-    query: Float[Array, "batch queries heads dim"],
-    key: Float[Array, "batch keys kv_heads dim"],
-    value: Float[Array, "batch keys kv_heads dim"],
-    visible: Bool[Array, "#batch queries keys"],
-    cap: float | None,
-) -> Float[Array, "batch queries heads dim"]:
-    grouped = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[3])
-    scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], soft_cap(scores, cap), HIDDEN_SCORE))
-    return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(value.dtype), value).reshape(query.shape)
-
-
 def attend(
     query: Float[Array, "batch seq heads dim"],
     key: Float[Array, "batch seq kv_heads dim"],
     value: Float[Array, "batch seq kv_heads dim"],
     segments: Int[Array, "batch seq"],
     pattern: Pattern,
+    bias: DistanceBias | None = None,
 ) -> Float[Array, "batch seq heads dim"]:
     index = jnp.arange(query.shape[1])
     visible = pattern.sees(index[None, :, None], index[None, None, :])
     visible &= segments[:, :, None] == segments[:, None, :]
-    return attend_where(query, key, value, visible, pattern.soft_cap)
+    grouped = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[3])
+    scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key, preferred_element_type=jnp.float32)
+    scores = soft_cap(scores, pattern.soft_cap)
+    if bias is not None:
+        scores += at_distances(bias, index[:, None] - index[None]).reshape(1, *scores.shape[1:])
+    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, HIDDEN_SCORE))
+    return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(value.dtype), value).reshape(query.shape)

@@ -1,10 +1,10 @@
 """A model on its devices, with the engines that run it. Generating, serving and evaluating all start here."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from meshwright.data.tokenizer import Tokenizer
 from meshwright.infer.engine import Engine
 from meshwright.infer.request import Request
 from meshwright.layers.weights import fill, named
@@ -12,7 +12,7 @@ from meshwright.models.decoder import Decoder
 from meshwright.recipes.language.loading import load_weights
 from meshwright.recipes.language.placement import Placement
 from meshwright.recipes.language.prompts import Prompt, encode_prompt
-from meshwright.recipes.language.sources import open_model
+from meshwright.recipes.language.sources import MtjSettings, open_model, open_tokenizer
 from meshwright.runtime.devices import find_hardware
 
 _LEAST_CACHE_TOKENS = 2048
@@ -23,6 +23,8 @@ class Deployment:
         self,
         model: str | Path,
         *,
+        config: MtjSettings | None = None,
+        tokenizer: str | Path | None = None,
         dtype: str | None = None,
         quantize: str | None = None,
         mesh: str | None = None,
@@ -30,11 +32,11 @@ class Deployment:
         cpu_devices: int | None = None,
     ) -> None:
         hardware = find_hardware(platform, cpu_devices)
-        source = open_model(model)
+        source = open_model(model, config)
         self.placement = Placement.choose(source.config, hardware, mesh, dtype, quantize)
-        self.source, self.config, self.tokenizer = source, source.config, Tokenizer(source.folder)
+        self.source, self.config, self.tokenizer = source, source.config, open_tokenizer(source, tokenizer)
         self._shared: Engine | None = None
-        self._shared_tokens = 0
+        self._shared_tokens, self._making = 0, threading.Lock()
 
     @functools.cached_property
     def _model(self) -> Decoder:
@@ -54,9 +56,10 @@ class Deployment:
         max_batch = placement.default_max_batch
         wanted = max(_LEAST_CACHE_TOKENS, 1 << (longest * min(count, max_batch) - 1).bit_length())
         wanted = min(wanted, placement.default_cache_tokens(max_batch))
-        if self._shared is None or wanted > self._shared_tokens:
-            self._shared, self._shared_tokens = self.new_engine(max_batch, wanted), wanted
-        return self._shared
+        with self._making:  # Or threads that come together would each load the weights.
+            if self._shared is None or wanted > self._shared_tokens:
+                self._shared, self._shared_tokens = self.new_engine(max_batch, wanted), wanted
+            return self._shared
 
     def engine_for(self, requests: Sequence[Request]) -> Engine:
         engine = self.engine(max((len(each.prompt) + each.max_tokens for each in requests), default=1), len(requests))

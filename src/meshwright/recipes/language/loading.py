@@ -1,6 +1,6 @@
 """Loads a model's weights in the form that a blueprint asks for: as stored, transposed, or in int8."""
 
-import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,20 +11,21 @@ from jax.sharding import Mesh
 from meshwright.layers.linear import quantize
 from meshwright.layers.weights import Arrays, Weight, named, stacked_name
 from meshwright.models.decoder import Decoder
-from meshwright.recipes.language.sources import ModelSource
+from meshwright.recipes.language.model_source import ModelSource
 from meshwright.runtime.sharding import sharding_for
 
 
 def load_weights(source: ModelSource, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-    """A layer at a time, so that a model which fits only in int8 is never held whole in floats."""
-    separate = Decoder.blueprint(source.config)
-    stored = named(separate) | named(Decoder.blueprint(source.config, scan=True))
+    """Changes a few weights at a time, so that a model which fits only in int8 is never held whole in floats."""
+    stored = named(Decoder.blueprint(source.config)) | named(Decoder.blueprint(source.config, scan=True))
     changed = [name for name in weights if name in stored and weights[name] != stored[name]]
     same = {name: spec for name, spec in weights.items() if name in stored and name not in changed}
     arrays = source.load(same, mesh, dtype) if same else {}
-    for _, names in itertools.groupby(
-        changed, key=lambda name: (stacked_name(name)[1], weights[name].stacked and name)
-    ):
+    groups = defaultdict(list)
+    for name in changed:
+        kind, layer = stacked_name(name)
+        groups[kind if source.stacked or layer is None else layer].append(name)
+    for names in groups.values():
         wanted = {name: stored[name] for name in names}
         int8 = any(weights[name].dtype == "int8" for name in wanted)
         for name, matrix in source.load(wanted, mesh, jnp.float32 if int8 else dtype).items():

@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
+    filter_first: bool
     stop: str | Sequence[str]
     seed: int | None
     top_logprobs: int

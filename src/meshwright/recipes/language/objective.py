@@ -1,6 +1,7 @@
 """Next-token prediction on packed rows, with what it costs in arithmetic and memory."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,9 @@ from meshwright.config import Config
 from meshwright.data.packing import unpack
 from meshwright.errors import InputError
 from meshwright.layers.attention import cudnn, splash
-from meshwright.layers.head import logits_per_chunk
+from meshwright.layers.head import Head, ZLoss, logits_per_chunk
 from meshwright.layers.linear import is_adapter
-from meshwright.layers.weights import Arrays, Weight, fill, named
+from meshwright.layers.weights import Arrays, Copies, Weight, fill, named
 from meshwright.models.decoder import Decoder
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape
@@ -23,10 +24,12 @@ from meshwright.training.recipe import HostBatch
 class NextToken:
     trained: Mapping[str, Weight]
     frozen: Mapping[str, Weight]
+    copies: Mapping[str, Copies] = MappingProxyType({})
+    noise_batch_size: int | None = None
 
     def __init__(self, blueprint: Decoder, seq_len: int, config: Config) -> None:
         self.blueprint, self.tokens_per_example = blueprint, seq_len
-        self._z_loss, self._dropout = config.z_loss, config.dropout
+        self._z_loss, self._dropout = ZLoss(config.z_loss), config.dropout
         weights = named(blueprint)
         self.trained = {name: spec for name, spec in weights.items() if not config.lora.rank or is_adapter(name)}
         self.frozen = {name: spec for name, spec in weights.items() if name not in self.trained}
@@ -49,7 +52,7 @@ class NextToken:
     def loss(
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
     ) -> dict[str, jax.Array]:
-        model, z_loss = fill(self.blueprint, weights), 0.0 if key is None else self._z_loss
+        model = fill(self.blueprint, weights)
         hidden = model(
             batch["tokens"],
             execution,
@@ -58,8 +61,20 @@ class NextToken:
             dropout=self._dropout,
             key=key,
         )
-        total, z_part = model.head.loss(hidden, batch["targets"], batch["weights"] * scale, z_loss, execution)
-        return {"loss": total, "z_loss": z_part} if z_loss else {"loss": total}
+        return self._terms(model.head, hidden, batch["targets"], batch["weights"] * scale, key is not None, execution)
+
+    def _terms(
+        self,
+        head: Head,
+        hidden: jax.Array,
+        targets: jax.Array,
+        weights: jax.Array,
+        training: bool,
+        execution: Execution,
+    ) -> dict[str, jax.Array]:
+        z_loss = self._z_loss if training else ZLoss()
+        total, z_part = head.loss(hidden, targets, weights, z_loss, execution)
+        return {"loss": total, "z_loss": z_part} if z_loss.weight else {"loss": total}
 
     def attention_kernel(self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None) -> AttentionKernel:
         decoder, seq_len = self.blueprint.config, self.tokens_per_example
@@ -74,6 +89,9 @@ class NextToken:
             )
         if hardware.platform == "tpu":
             obstacles["splash"] = splash.obstacle(int(hardware.generation), seq_len)
+        if decoder.relative_positions:
+            obstacles = dict.fromkeys(("cudnn", "splash", "blockwise"), "it cannot add relative positions")
+            obstacles["plain"] = None
         if wanted and obstacles.get(wanted):
             raise InputError(
                 f"compute.attention={wanted} cannot be used: {obstacles[wanted]}.", "Leave it to be chosen."

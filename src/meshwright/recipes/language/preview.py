@@ -7,17 +7,19 @@ import numpy as np
 
 from meshwright.data.packing import ID_BITS, STARTS, TRAINED
 from meshwright.errors import InputError
-from meshwright.recipes.language.recipe import LanguageRecipe
+from meshwright.recipes.language.decoder_recipe import DecoderRecipe
 
 
-def preview_batch(recipe: LanguageRecipe, step: int) -> dict[str, Any]:
+def preview_batch(recipe: DecoderRecipe, step: int) -> dict[str, Any]:
     """Rows hold examples, and an example is a list of spans that are trained or not."""
     size, steps = recipe.config.batch_size or 0, recipe.config.steps or 0
-    if not 1 <= step <= steps:
-        raise InputError(f"There is no step {step}.", f"Give 1 to {steps}.")
-    rows = []
-    for part, index in recipe.corpus.locate(np.arange((step - 1) * size, step * size)):
-        words = np.trim_zeros(np.array(part.rows[index]), "b")
+    first = recipe.config.start.step + 1
+    step = first if step == 1 else step
+    if not first <= step <= steps:
+        raise InputError(f"There is no step {step}.", f"Give {first} to {steps}.")
+    rows, positions = [], np.arange((step - 1) * size, step * size)
+    for (part, index), row in zip(recipe.corpus.locate(positions), recipe.corpus.training_rows(positions), strict=True):
+        words = np.trim_zeros(row, "b")
         examples = []
         for example in np.split(words, np.flatnonzero(words & STARTS)[1:]):
             ids, flags, spans = (example & ID_BITS).tolist(), (example & TRAINED) != 0, []
@@ -30,7 +32,7 @@ def preview_batch(recipe: LanguageRecipe, step: int) -> dict[str, Any]:
                 "source": part.name,
                 "row": index,
                 "examples": examples,
-                "padding": part.rows.shape[1] - len(words),
+                "padding": len(row) - len(words),
             }
         )
     return {"step": step, "rows": rows, "notes": recipe.notes}

@@ -1,67 +1,40 @@
 """Prepares a language-model run: opens the model and the data, and makes every choice left open."""
 
-import itertools
 import math
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from jax.sharding import Mesh
-
-from meshwright.config import DEFAULT_TEMPERATURE, Config, LoraConfig, build_config
+from meshwright.config import Config, build_config
 from meshwright.data.corpus import Corpus
-from meshwright.data.packing import ID_BITS, STARTS, TRAINED, unpack
 from meshwright.data.sources import Source, find_source
 from meshwright.data.tokenizer import Tokenizer, stored_template
-from meshwright.errors import InputError, suggest
+from meshwright.errors import InputError
 from meshwright.files import read_text
-from meshwright.formats.hub_export import write_description
-from meshwright.infer.engine import Engine
-from meshwright.infer.request import Request, Sampling
-from meshwright.layers.linear import is_adapter
-from meshwright.layers.weights import Arrays, Weight, fill, initialise
-from meshwright.recipes.language.loading import load_weights
+from meshwright.recipes.language.decoder_recipe import DecoderRecipe, from_anywhere, lora_targets
+from meshwright.recipes.language.model_source import FreshModel, digest
 from meshwright.recipes.language.objective import NextToken
-from meshwright.recipes.language.sources import (
-    FreshModel,
-    HubModel,
-    ModelSource,
-    blueprint_for,
-    digest,
-    open_model,
-    tokenizer_folder,
-)
-from meshwright.runtime.sharding import Execution
-from meshwright.terminal import abbreviated, counted
-from meshwright.training.recipe import HostBatch, Sample
+from meshwright.recipes.language.sources import blueprint_for, open_model, open_tokenizer, tokenizer_folder
+from meshwright.terminal import counted
+from meshwright.training.run_folder import flattened
 
 _SEQ_LEN, _SHORTEST_SEQ_LEN, _BATCH_SIZE, _FEW_ROWS = 512, 64, 8, 16
-_LORA_TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
-_PEFT_NAMES = dict(
-    zip(
-        ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
-        _LORA_TARGETS,
-        strict=True,
-    )
-)
 
 
-class LanguageRecipe:
+class LanguageRecipe(DecoderRecipe):
+    corpus: Corpus
+
     def __init__(self, config: Config, scan: bool) -> None:
         """`scan` is the default for `compute.scan`."""
         self._open_model(config)
         sources = [[find_source(name) for name in names] for names in (config.data.path, config.data.validation_path)]
         decoder = self._source.config
-        targets = _lora_targets(config.lora, decoder.gated_mlp)
+        targets = lora_targets(config.lora, decoder.gated_mlp)
         if (config.data.seq_len or 0) > decoder.max_positions:
             raise InputError(
                 f"The sequence length is {config.data.seq_len:,}, "
                 f"and the model has {decoder.max_positions:,} positions.",
                 f"Use --seq-len {decoder.max_positions} or less.",
             )
-        if isinstance(self._source, HubModel) and Path(self._source.reference).is_dir():
-            self._source.fingerprint()  # Checks local weights now; a download waits until the data is known to be good.
+        self._source.check_local_files()  # A download waits until the data is known to be good.
         self.corpus = corpus = self._read_corpus(config, *sources)
         for part in corpus.parts:
             if part.highest_id >= decoder.vocab_size:
@@ -88,35 +61,33 @@ class LanguageRecipe:
             ),
         }
         given = config.model_dump()
-        settled = {key: value for key, value in choices.items() if _look_up(given, key) is None} | {
+        settled = {key: value for key, value in choices.items() if flattened(given)[key] is None} | {
             "steps": steps,
             "lora.targets": targets,
             "model.path": config.model.path and self._source.reference,
-            "model.tokenizer": _from_anywhere(config.model.tokenizer),
-            "data.chat_template": _from_anywhere(config.data.chat_template),
+            "model.config": from_anywhere(config.model.config),
+            "model.tokenizer": from_anywhere(config.model.tokenizer),
+            "data.chat_template": from_anywhere(config.data.chat_template),
             "data.path": [source.reference for source in sources[0]],
             "data.validation_path": [source.reference for source in sources[1]],
         }
         self.config = build_config(given, settled, "The config")
         self.objective = NextToken(blueprint_for(decoder, self.config), corpus.seq_len, self.config)
-        self.num_validation_examples = corpus.num_validation_rows
+        held_out = range(corpus.num_validation_rows)
+        self.validation_sets = {"validation_loss": held_out} if held_out else {}
         self.facts = self._facts(config.model.path or "from scratch", steps, batch_size)
         self.notes = [note for part in corpus.parts for note in part.notes()]
         if config.data.validation_fraction and not corpus.num_validation_rows:
             self.notes.append("There is too little data to hold any out for validation.")
 
     def _open_model(self, config: Config) -> None:
-        model = config.model
-        pretrained = open_model(model.path) if model.path is not None else None
-        self._folder = (
-            tokenizer_folder(str(model.tokenizer)) if model.tokenizer or not pretrained else pretrained.folder
-        )
-        self.tokenizer = Tokenizer(
-            self._folder, config.data.chat_template and _read_template(config.data.chat_template)
-        )
-        self._source: ModelSource = pretrained or FreshModel(
-            model.architecture or {}, self.tokenizer, self._folder, config.seed
-        )
+        model, template = config.model, config.data.chat_template and _read_template(config.data.chat_template)
+        if model.path is None:
+            self.tokenizer = Tokenizer(tokenizer_folder(str(model.tokenizer)), template)
+            self._source = FreshModel(model.architecture or {}, self.tokenizer, config.seed)
+        else:
+            self._source = open_model(model.path, model.config)
+            self.tokenizer = open_tokenizer(self._source, model.tokenizer, template)
 
     def _read_corpus(self, config: Config, training: list[Source], validation: list[Source]) -> Corpus:
         """Unless told the length, halves it for a small corpus, so that there are rows to hold out."""
@@ -133,12 +104,8 @@ class LanguageRecipe:
 
     def _facts(self, name: str, steps: int, batch_size: int) -> dict[str, str]:
         corpus, config = self.corpus, self.config
-        trained = sum(spec.size for spec in self.objective.trained.values())
-        frozen = sum(spec.size for name, spec in self.objective.frozen.items() if not name.endswith("int8_scale"))
-        method = f"LoRA of rank {config.lora.rank} trains {abbreviated(trained)}" if frozen else "all trained"
-        method += " on an int8 base" if config.model.quantize else ""
         return {
-            "Model": f"{name}: {self._source.family}, {abbreviated(frozen or trained)} parameters, {method}",
+            "Model": f"{name}: {self._source.family}, {self._describe_weights()}",
             "Data": f"{counted(corpus.total('examples'), 'example')}, "
             f"{counted(corpus.total('trained_tokens'), 'target token')}; "
             f"{counted(corpus.num_rows, 'row')} of {corpus.seq_len:,} to train on, "
@@ -154,75 +121,6 @@ class LanguageRecipe:
             "data": self.corpus.fingerprint,
         }
 
-    def write_model_files(self, folder: Path) -> None:
-        write_description(folder, self._source.values, self._folder, self.tokenizer)
-
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        adapters = {name: spec for name, spec in weights.items() if is_adapter(name)}
-        stored = {name: spec for name, spec in weights.items() if name not in adapters}
-        return initialise(adapters, mesh, self.config.seed) | load_weights(self._source, stored, mesh, dtype)
-
-    def training_batch(self, positions: np.ndarray) -> HostBatch:
-        return unpack(self.corpus.training_rows(positions))
-
-    def validation_batch(self, positions: np.ndarray) -> HostBatch:
-        return unpack(self.corpus.validation_rows(positions))
-
-    def describe(self, positions: range) -> str:
-        located = sorted((part.name, row) for part, row in self.corpus.locate(np.array(positions[:16])))
-        by_source = itertools.groupby(located, key=lambda each: each[0])
-        listed = " and ".join(
-            f"packed rows {', '.join(str(row) for _, row in rows)} of {name}" for name, rows in by_source
-        )
-        return listed + (f" and {len(positions) - 16} more" if len(positions) > 16 else "")
-
-    def samples(self, weights: Arrays, execution: Execution) -> list[Sample]:
-        model, max_tokens = fill(self.objective.blueprint, weights), self.config.samples.max_tokens
-        prompts = [each for each in self._sample_prompts() if 0 < len(each) < model.config.max_positions]
-        if not (prompts and max_tokens):
-            return []
-        longest = min(max(map(len, prompts)) + max_tokens, model.config.max_positions)
-        engine, tokenizer = Engine(model, self.tokenizer, execution, 4, 2 * longest), self.tokenizer
-        requests = [Request(each, max_tokens, Sampling(DEFAULT_TEMPERATURE), self.config.seed) for each in prompts]
-        return [
-            Sample(tokenizer.decode(prompt[1:] if prompt[:1] == tokenizer.prefix else prompt), reply.text)
-            for prompt, reply in zip(prompts, engine.complete(requests), strict=True)
-        ]
-
-    def _sample_prompts(self) -> list[list[int]]:
-        """The user's, or else the openings of two held-out rows: a few words, or all up to the reply."""
-        corpus, tokenizer = self.corpus, self.tokenizer
-        if self.config.samples.prompts is not None:
-            as_chat = corpus.total("chats") > 0
-            return [
-                tokenizer.encode_chat([{"role": "user", "content": text}]) if as_chat else tokenizer.encode(text)
-                for text in self.config.samples.prompts
-            ]
-        held_out = corpus.validation_rows(np.arange(min(2, corpus.num_validation_rows)))
-        prompts = []
-        for row in held_out if len(held_out) else corpus.training_rows(np.arange(1)):
-            first_target = int(np.flatnonzero(row & TRAINED)[0])
-            length = next((index for index in range(1, len(row)) if row[index] & STARTS or not row[index]), len(row))
-            prompts.append(
-                tuple(
-                    (
-                        row[: first_target if first_target > 2 else max(first_target, min(8, length // 2))] & ID_BITS
-                    ).tolist()
-                )
-            )
-        return [list(prompt) for prompt in dict.fromkeys(prompts)]
-
-
-def _look_up(values: Any, key: str) -> Any:
-    for part in key.split("."):
-        values = values[part]
-    return values
-
-
-def _from_anywhere(reference: str | None) -> str | None:
-    path = Path(reference or "").expanduser()
-    return str(path.absolute()) if reference and path.exists() else reference
-
 
 def _read_template(reference: str) -> str:
     path = Path(reference).expanduser()
@@ -234,19 +132,3 @@ def _read_template(reference: str) -> str:
     if not template:
         raise InputError(f"{reference} has no chat template.", "Name a Jinja file, or an instruction-tuned model.")
     return template
-
-
-def _lora_targets(lora: LoraConfig, gated_mlp: bool) -> list[str] | None:
-    available = [name for name in _LORA_TARGETS if gated_mlp or name != "gate"]
-    wanted = [_PEFT_NAMES.get(name.lower(), name.lower()) for name in lora.targets or available]
-    for name in wanted:
-        if "head" in name or "embed" in name:
-            raise InputError(
-                f"LoRA cannot adapt {name!r}: where the head and the embedding are tied, merging changes both.",
-                "Leave it out of lora.targets, or tune the whole model.",
-            )
-        if name not in available:
-            raise InputError(
-                f"lora.targets names {name!r}, and this model has no such layer.", suggest(name, available)
-            )
-    return [name for name in available if name in wanted] if lora.rank else None

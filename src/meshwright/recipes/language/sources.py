@@ -1,9 +1,6 @@
-"""Where a model comes from: the hub or a folder, a run, or nothing but an architecture."""
+"""Opens a model by its name, and with it its tokenizer. A run is read here, as it may name another model."""
 
-import abc
 import functools
-import hashlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,24 +9,29 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from meshwright.config import Config
+from meshwright.buckets import is_url, locate, names_in
+from meshwright.config import Config, read_mtj_config
+from meshwright.data.id_tokenizer import IdTokenizer
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
 from meshwright.files import read_json
-from meshwright.formats.hub import ModelFiles, find_model
-from meshwright.formats.hub_config import read_config, text_config
-from meshwright.formats.hub_weights import HubWeights
+from meshwright.formats.hub import find_model
+from meshwright.formats.mtj_files import holds_checkpoint
 from meshwright.layers.linear import quantize
-from meshwright.layers.weights import Arrays, Weight, abstract, initialise, layer_name, named, stacked_name
+from meshwright.layers.weights import Arrays, Weight, abstract, layer_name, named, stacked_name
 from meshwright.models.decoder import Decoder
 from meshwright.models.decoder_config import DecoderConfig
+from meshwright.recipes.language.model_source import HubModel, ModelSource, digest
+from meshwright.recipes.language.mtj_model import MtjModel, as_mtj
 from meshwright.runtime.mesh import MeshShape, build_mesh
 from meshwright.runtime.sharding import Axis, sharding_for
+from meshwright.terminal import warn
+from meshwright.training.bucket_run import open_run
 from meshwright.training.run_folder import RunFolder
 
+GPT2, _GPT2_TOKENS = "openai-community/gpt2", 50257
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+MtjSettings = str | Path | Mapping[str, Any]
 
 
 def blueprint_for(decoder: DecoderConfig, config: Config) -> Decoder:
@@ -45,77 +47,26 @@ def blueprint_for(decoder: DecoderConfig, config: Config) -> Decoder:
     )
 
 
-class ModelSource(abc.ABC):
-    def __init__(self, reference: str, folder: Path, values: Mapping[str, Any], place: str) -> None:
-        self.reference = reference
-        self.folder = folder  # Of the tokenizer's files.
-        self.values = text_config(values)
-        self.config = read_config(self.values, place)
-        self.family: str = self.values["model_type"]
-
-    @abc.abstractmethod
-    def fingerprint(self) -> str:
-        """Of the weights."""
-
-    @abc.abstractmethod
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        """Any of the model's weights, stacked or a layer at a time."""
-
-
-class FreshModel(ModelSource):
-    def __init__(self, architecture: Mapping[str, Any], tokenizer: Tokenizer, folder: Path, seed: int) -> None:
-        from_tokenizer = {
-            "vocab_size": tokenizer.vocab_size,
-            "bos_token_id": tokenizer.bos,
-            "eos_token_id": tokenizer.eos,
-        }
-        super().__init__("random weights", folder, from_tokenizer | dict(architecture), "model.architecture")
-        self._seed = seed
-
-    def fingerprint(self) -> str:
-        return "random"
-
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        return {name: array.astype(dtype) for name, array in initialise(weights, mesh, self._seed).items()}
-
-
-class HubModel(ModelSource):
-    def __init__(self, files: ModelFiles, name: str) -> None:
-        if not (files.folder / "config.json").exists():
-            is_adapter = (files.folder / "adapter_config.json").exists()
-            raise InputError(
-                f"{name} is a PEFT adapter, not a whole model." if is_adapter else f"{name} has no config.json.",
-                "Name the run that made it, or merge it into its base with PEFT's merge_and_unload."
-                if is_adapter
-                else "Name a run folder, or a folder that transformers saved.",
-            )
-        super().__init__(files.reference, files.folder, read_json(files.folder / "config.json"), f"{name}/config.json")
-        self._files = files
-
-    @functools.cached_property
-    def _weights(self) -> HubWeights:
-        return HubWeights(self._files.weight_files(), self.family, self.config)
-
-    def fingerprint(self) -> str:
-        return self._weights.fingerprint
-
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        return self._weights.load(weights, mesh, dtype)
-
-
 class RunModel(ModelSource):
-    """A run's latest checkpoint. `load` gives weights with any adapters merged in."""
+    """A run's checkpoint, by default its latest. `load` gives weights with any adapters merged in."""
 
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
+    def __init__(self, run: RunFolder, step: int | None = None) -> None:
+        self._run, steps = run, run.checkpoints.steps()
         self.settings, self._origin = run.read()
-        step = run.checkpoints.latest()
-        if step is None:
-            raise InputError(f"The run {run.path} has no checkpoint yet.", "Let it train until it has saved one.")
-        self._step = step
-        place = run.model_folder / "config.json"
-        super().__init__(str(run.path.resolve()), run.model_folder, read_json(place), str(place))
-        self._held = named(blueprint_for(self.config, self.settings))
+        if not steps:
+            raise InputError(f"The run {run.location} has no checkpoint yet.", "Let it train until it has saved one.")
+        if step not in (None, *steps):
+            raise InputError(
+                f"The run {run.location} has no checkpoint {step}.", f"It has: {', '.join(map(str, steps))}."
+            )
+        place, location = run.model_folder / "config.json", run.location.resolve()
+        reference = location / "checkpoints" / str(step) if step else location
+        super().__init__(str(reference), run.model_folder, read_json(place), str(place))
+        settings = self.settings
+        self.step, self.stacked, self.mtj = step or steps[-1], bool(settings.compute.scan), settings.mtj
+        if settings.optimizer.name == "adamw" and not settings.lora.rank:
+            self.adam_count = settings.start.adam_count + self.step - settings.start.step
+        self._held = named(blueprint_for(self.config, settings))
 
     def fingerprint(self) -> str:
         """Any step of training moves the one small weight that this reads."""
@@ -132,10 +83,12 @@ class RunModel(ModelSource):
         path = str(self.settings.model.path)
         fix = f"Put the original back, or point model.path in {self._run.config_file} at a copy of it."
         if Path(path).is_absolute() and not Path(path).exists():
-            raise InputError(f"The adapters of {self._run.path} belong to {path}, which is gone.", fix)
-        base = open_model(path)
+            raise InputError(f"The adapters of {self._run.location} belong to {path}, which is gone.", fix)
+        base = open_model(path, self.architecture.model_dump() if self.architecture else None)
+        if self.architecture:
+            base = as_mtj(base, self.architecture)
         if base.fingerprint() != self._origin["model"]:
-            raise InputError(f"The adapters of {self._run.path} belong to {path}, whose weights have changed.", fix)
+            raise InputError(f"The adapters of {self._run.location} belong to {path}, whose weights have changed.", fix)
         return base
 
     def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
@@ -172,7 +125,12 @@ class RunModel(ModelSource):
             arrays[name] = jax.device_put(rounded.astype(dtype), array.sharding)
         return arrays
 
-    def read(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
+    def load_moment(self, moment: str, weights: Mapping[str, Weight], mesh: Mesh) -> Arrays:
+        if self.adam_count is None:
+            return super().load_moment(moment, weights, mesh)
+        return self.read(weights, mesh, jnp.float32, moment)
+
+    def read(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any, moment: str | None = None) -> Arrays:
         """From the checkpoint, restacked or unstacked if it holds its layers the other way."""
 
         def held_as(name: str) -> list[str]:
@@ -184,8 +142,10 @@ class RunModel(ModelSource):
                 else [stacked_name(name)[0]]
             )
 
-        wanted = abstract({each: self._held[each] for name in weights for each in held_as(name)}, mesh, dtype)
-        held = self._run.checkpoints.restore(self._step, {"weights": wanted})["weights"] if wanted else {}
+        part, prefix = ("optimizer", f"{moment}.") if moment else ("weights", "")
+        wanted = abstract({prefix + each: self._held[each] for name in weights for each in held_as(name)}, mesh, dtype)
+        restored = self._run.checkpoints.restore(self.step, {part: wanted})[part] if wanted else {}
+        held = {name.removeprefix(prefix): array for name, array in restored.items()}
         arrays = {}
         for name, spec in weights.items():
             parts = [held[each] for each in held_as(name)]
@@ -204,11 +164,45 @@ def _merge(weight: jax.Array, down: jax.Array, up: jax.Array, scale: float) -> j
     return (weight.astype(jnp.float32) + scale * jnp.matmul(down, up, precision="highest")).astype(weight.dtype)
 
 
-def open_model(reference: str | Path) -> ModelSource:
-    run = RunFolder(reference)
-    return RunModel(run) if run.exists() else HubModel(find_model(str(reference)), str(reference))
+def open_model(reference: str | Path, config: MtjSettings | None = None) -> ModelSource:
+    """`config` is a mesh-transformer-jax config, which that project's checkpoints cannot be read without."""
+    mtj = None if config is None else read_mtj_config(config)
+    path = locate(reference)
+    if path.name.isdigit() and path.parent.name == "checkpoints" and (run := open_run(path.parent.parent)).exists():
+        return RunModel(run, int(path.name))
+    run, is_original = open_run(reference), holds_checkpoint(reference)
+    if run.exists() and (run.checkpoints.latest() is not None or not is_original):
+        return RunModel(run)
+    if is_original:
+        return MtjModel(reference, mtj)
+    if is_url(reference) or (mtj and path.is_dir() and "config.json" not in names_in(path)):
+        raise InputError(
+            f"{reference} holds neither a run nor a mesh-transformer-jax checkpoint.",
+            "Name a run, a step_N folder, the folder with meta.json, or a .tar.zstd archive.",
+        )
+    return HubModel(find_model(str(reference)), str(reference))
 
 
 def tokenizer_folder(reference: str) -> Path:
-    run = RunFolder(reference)
+    run = open_run(reference)
     return run.model_folder if run.exists() else find_model(reference).folder
+
+
+def open_tokenizer(source: ModelSource, borrowed: str | Path | None = None, template: str | None = None) -> Tokenizer:
+    if borrowed:
+        return Tokenizer(tokenizer_folder(str(borrowed)), template)
+    if source.folder and (source.folder / "tokenizer.json").exists():
+        return Tokenizer(source.folder, template)
+    if source.architecture:
+        return original_tokenizer(source.config.vocab_size, source.reference, template)
+    return IdTokenizer(source.config.vocab_size, source.reference)
+
+
+def original_tokenizer(vocab_size: int, name: str, template: str | None = None) -> Tokenizer:
+    """mesh-transformer-jax stores none, and all its scripts use GPT-2's."""
+    if vocab_size >= _GPT2_TOKENS:
+        try:
+            return Tokenizer(tokenizer_folder(GPT2), template)
+        except InputError as error:
+            warn(f"Going on without GPT-2's tokenizer. {error.problem}")
+    return IdTokenizer(vocab_size, name)

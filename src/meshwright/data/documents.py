@@ -1,0 +1,74 @@
+"""The inputs of `tokenize`: text files, records with a `text` field, and tar archives of text files."""
+
+import codecs
+import io
+import re
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from meshwright.data.archives import Member, members, open_archive, unpacking
+from meshwright.data.examples import BLOCK_CHARS, as_text, in_blocks, read_blocks
+from meshwright.data.records import read_records
+from meshwright.data.sources import check_text, find_source, format_of
+from meshwright.errors import InputError, at_place
+from meshwright.terminal import counted, warn
+
+_ORIGINAL_TYPES = ("jsonl.zst", ".txt", ".xz", ".tar.gz")
+_TAR = re.compile(r".*\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
+
+
+def find_inputs(name: str) -> list[Path]:
+    """Of a folder, the files that the original would take. If it has none, those that `finetune` would."""
+    folder = Path(name).expanduser()
+    entries = sorted(each for each in folder.glob("*") if not each.name.startswith("."))
+    files = [each for each in entries if each.is_file() and each.name.lower().endswith(_ORIGINAL_TYPES)]
+    others = sorted(set(entries) - set(files))
+    if files and others:
+        warn(f"{name}: skipped {counted(len(others), 'file')} or folders of other types, such as {others[0].name}.")
+    files = files or list(find_source(name).files)
+    if tokens := [each for each in files if format_of(each) == "tfrecords"]:
+        raise InputError(f"{tokens[0]} holds tokens already.", "Name the text instead.")
+    return files
+
+
+def read_texts(path: Path) -> Iterator[Iterable[str]]:
+    """Each text as blocks, which must be used up before the next text is asked for."""
+    file_format = format_of(path) or "text"
+    if _TAR.fullmatch(path.name) or (path.suffix.lower() == ".xz" and tarfile.is_tarfile(path)):
+        with open_archive(path) as archive:
+            for member in archive:
+                # OpenWebText is an archive of archives.
+                nested = member.path.suffix.lower() == ".xz"
+                for each in members(member.content, f"{path}: {member.path}") if nested else [member]:
+                    yield _member_blocks(each, path)
+    elif file_format == "text":
+        yield read_blocks(path)
+    else:
+        for place, record in read_records(path, file_format, ["text"]):
+            with at_place(f"{path}, {place}: "):
+                text = _text_of(record)
+            yield in_blocks(text)
+
+
+def _member_blocks(member: Member, archive: Path) -> Iterator[str]:
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), True)
+    place, line, ended = Path(f"{archive}: {member.path}"), 1, False
+    while not ended:
+        with unpacking(archive):
+            ended = not (data := member.content.read(BLOCK_CHARS))
+        yield check_text(block := decoder.decode(data, ended), place, line)
+        line += block.count("\n")
+
+
+def _text_of(record: object) -> str:
+    if isinstance(record, dict):
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        if "text" not in fields:
+            raise InputError(
+                f"there is no field 'text' among {', '.join(map(repr, list(record)[:20]))}.", "Rename the field."
+            )
+        record = fields["text"]
+    if isinstance(record, list):  # Paragraphs.
+        return "\n\n".join(as_text(each, "paragraph") for each in record)
+    return as_text(record, "text")
