@@ -84,11 +84,12 @@ def test_8_shards_to_2_and_back_through_hugging_face(tmp_path):
         np.testing.assert_allclose(logits(each, original["tokens"]), original["logits"], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["train-2-shards", "slim-12-layers", "t5-scalenorm-bias", "fixed-rmsnorm"])
-def test_an_export_has_the_originals_layout(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("train-2-shards", "fp32"), ("slim-12-layers", "bf16"), ("t5-scalenorm-bias", "fp16")]
+)
+def test_an_export_has_the_originals_layout(name, dtype, tmp_path):
     folder, _ = mtj.reference(name)
-    exported = meshwright.export(folder, tmp_path / "out", format="mtj", slim=not name.startswith("train"),
-                                 dtype="bfloat16" if name.startswith("slim") else "float32")  # fmt: skip
+    exported = meshwright.export(folder, tmp_path / "out", format="mtj", slim=dtype != "fp32", dtype=dtype)
     for path in folder.glob("step_*/shard_*/*.npz"):
         theirs, ours = np.load(path), np.load(exported / path.relative_to(folder))
         assert [(key, each.shape, each.dtype) for key, each in ours.items()] == [

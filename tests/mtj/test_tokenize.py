@@ -102,7 +102,7 @@ def test_normalising_and_excluding(tokenize, gpt2):
 
 def test_wikitext():
     text = " = = Tide = = \n The ships ' N masts , \" 3 @,@ 000 \" [ sic ] : a well @-@ lit 9 ° bay . It 's so ( \n"
-    assert detokenize(text) == " == Tide ==\nThe ships'1 masts, \"3,000\" [sic]: a well-lit 9°bay. It's so (\n"
+    assert detokenize(text) == " == Tide ==\nThe ships'N masts, \"3,000\" [sic]: a well-lit 9°bay. It's so (\n"
     assert detokenize("( " * 500_000) == "( " * 500_000
 
 

@@ -47,7 +47,7 @@ def test_fine_tuning_resuming_and_writing_back(command):
     assert_same(read(open_model("bucket/tuned")), parts["weight"])
     shutil.rmtree("base")
     status, _, errors = command(f"{line} total_steps=7")
-    assert status == 0 and "steps was 1 and is now 7" in errors
+    assert status == 0 and "steps was 1 and is now 7" in errors, errors
 
     whole, run = Path("whole"), Path("bucket/tuned")
     for key in ("train/loss", "train/grad_norm", "noise/S_noise", "noise/B_simple"):

@@ -6,6 +6,7 @@ import urllib.request
 import pytest
 
 from meshwright.serve import mtj_routes
+from meshwright.serve.guard import Guard
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs
 
@@ -95,7 +96,9 @@ def test_other_sites_need_the_flag(server, locked, monkeypatch):
     assert send(server, "/complete", None, "OPTIONS", Origin=friend, **asking)[0] == 403
     assert send(locked, "/complete", None, "OPTIONS", Origin=friend, **asking)[2][allowed] == friend
     assert allowed not in send(locked, "/complete", None, "OPTIONS", Origin="https://foe.example", **asking)[2]
-    guard = locked._uvicorn.config.app.middleware_stack.app.app
+    guard = locked._uvicorn.config.app.middleware_stack
+    while not isinstance(guard, Guard):
+        guard = guard.app
     monkeypatch.setattr(guard, "_api_key", None)
     body = {"context": "a", "length": 1}
     status, _, headers = send(locked, "/model/predict", body, Origin=friend)

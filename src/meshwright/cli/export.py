@@ -19,7 +19,9 @@ def export(
     dtype: Annotated[
         str | None, Option(metavar="TYPE", help="float32, bfloat16 or float16. By default float32, unless --slim.")
     ] = None,
-    shards: Annotated[int | None, Option(help="For mtj: its cores_per_replica. By default as it was, or 8.")] = None,
+    shards: Annotated[
+        int | None, Option(help="For mtj: its cores_per_replica. By default as it was, or up to 8.")
+    ] = None,
     slim: Annotated[bool, Option("--slim", help="For mtj: no optimiser state, and by default bfloat16.")] = False,
     config: options.MtjConfig = None,
     tokenizer: options.Tokenizer = None,

@@ -34,6 +34,14 @@ _FLAG_KEYS = {
 }
 
 
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted keys."""
+    result = {}
+    for key, value in values.items():
+        result.update(flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return result
+
+
 def preset_names() -> list[str]:
     return sorted(path.stem for path in _PRESETS.glob("*.toml"))
 
@@ -50,9 +58,16 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
             path = _PRESETS / f"{str(source).lower()}.toml"
         values = {key: value for key, value in _read(path).items() if key not in RECORD_KEYS}
         place, folder = f"The config {source}", path.parent
+    theirs, ours = split_overrides(overrides)
     if is_mtj(values):
-        theirs, overrides = split_overrides(overrides)
-        values = to_settings(validated(MtjConfig, known_keys(values, place) | theirs, place), place, folder)
+        mtj = validated(MtjConfig, known_keys(values, place) | theirs, place)
+        values, overrides = to_settings(mtj, place, folder), ours
+    elif isinstance(values.get("mtj"), dict) and theirs:  # A run's own config, with the original's keys changed.
+        before, after = (
+            flattened(to_settings(validated(MtjConfig, values["mtj"] | changes, place), place, folder))
+            for changes in ({}, theirs)
+        )
+        overrides = {key: value for key, value in after.items() if value != before.get(key)} | ours
     if values.get("mtj") and overrides.get("model.path"):
         overrides = {**overrides, "model.architecture": None}
     return build_config(values, overrides, place)

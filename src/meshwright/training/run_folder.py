@@ -12,7 +12,7 @@ import filelock
 
 from meshwright.buckets import names_in
 from meshwright.config import Config, build_config
-from meshwright.config.load import RECORD_KEYS
+from meshwright.config.load import RECORD_KEYS, flattened
 from meshwright.errors import InputError
 from meshwright.files import read_json, read_optional_json, write_json, write_text
 from meshwright.terminal import warn
@@ -29,13 +29,6 @@ _FREE_KEYS = (
     *("mtj.bucket", "mtj.model_dir", "mtj.train_set", "mtj.val_", "mtj.ckpt_every", "mtj.keep_every", "mtj.name"),
     *("mtj.wandb_project", "mtj.comment", "mtj.eval_harness_tasks", "mtj.noise_scale_alpha", "mtj.early_cast"),
 )
-
-
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    result = {}
-    for key, value in values.items():
-        result.update(flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
-    return result
 
 
 class RunFolder:

@@ -82,7 +82,8 @@ class DecoderRecipe:
     def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
         adapters = {name: spec for name, spec in weights.items() if is_adapter(name)}
         stored = {name: spec for name, spec in weights.items() if name not in adapters}
-        return initialise(adapters, mesh, self.config.seed) | load_weights(self._source, stored, mesh, dtype)
+        loaded = load_weights(self._source, stored, mesh, dtype) if stored else {}
+        return initialise(adapters, mesh, self.config.seed) | loaded
 
     def training_batch(self, positions: np.ndarray) -> HostBatch:
         return unpack(self.corpus.training_rows(positions))

@@ -18,6 +18,7 @@ from meshwright.formats.hub_config import exported_config
 from meshwright.formats.hub_export import write_adapter, write_description, write_weights
 from meshwright.formats.hub_names import hub_tensors
 from meshwright.formats.mtj_export import check_shards, write_checkpoint
+from meshwright.formats.mtj_layout import shard_counts
 from meshwright.layers.linear import is_adapter
 from meshwright.layers.weights import named, stacked_name
 from meshwright.models.decoder import Decoder
@@ -120,7 +121,8 @@ def _export_mtj(
 ) -> None:
     model, given = recast.architecture, source.mtj
     assert model
-    usual = source.num_shards if isinstance(source, MtjModel) else given.cores_per_replica if given else 8
+    most = source.num_shards if isinstance(source, MtjModel) else given.cores_per_replica if given else 8
+    usual = max(count for count in shard_counts(model) if count <= most)
     num_shards = usual if options.shards is None else options.shards
     check_shards(model, num_shards)
     if not options.slim and source.adam_count is None:

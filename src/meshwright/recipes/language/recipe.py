@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from meshwright.config import Config, build_config
+from meshwright.config.load import flattened
 from meshwright.data.corpus import Corpus
 from meshwright.data.sources import Source, find_source
 from meshwright.data.tokenizer import Tokenizer, stored_template
@@ -14,7 +15,6 @@ from meshwright.recipes.language.model_source import FreshModel, digest
 from meshwright.recipes.language.objective import NextToken
 from meshwright.recipes.language.sources import blueprint_for, open_model, open_tokenizer, tokenizer_folder
 from meshwright.terminal import counted
-from meshwright.training.run_folder import flattened
 
 _SEQ_LEN, _SHORTEST_SEQ_LEN, _BATCH_SIZE, _FEW_ROWS = 512, 64, 8, 16
 
