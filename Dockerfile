@@ -13,18 +13,18 @@ CMD ["--help"]
 
 FROM base AS cuda
 ENV JAX_PLATFORMS=cuda,cpu NVIDIA_DRIVER_CAPABILITIES=compute,utility
-RUN pip install --no-cache-dir -c requirements.lock ".[serve,eval,cuda]"
+RUN pip install --no-cache-dir -c requirements.lock ".[serve,eval,gcs,cuda]"
 USER 1000
 WORKDIR /home/meshwright
 
 # Stays root, as a TPU's device files belong to root.
 FROM base AS tpu
 ENV JAX_PLATFORMS=tpu,cpu
-RUN pip install --no-cache-dir -c requirements.lock ".[serve,eval,tpu]"
+RUN pip install --no-cache-dir -c requirements.lock ".[serve,eval,gcs,tpu]"
 WORKDIR /home/meshwright
 
 FROM base AS cpu
 ENV JAX_PLATFORMS=cpu
-RUN pip install --no-cache-dir -c requirements.lock ".[serve,eval]"
+RUN pip install --no-cache-dir -c requirements.lock ".[serve,eval,gcs]"
 USER 1000
 WORKDIR /home/meshwright
