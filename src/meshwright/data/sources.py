@@ -44,7 +44,10 @@ def format_of(path: Path) -> str | None:
 
 def find_source(name: str) -> Source:
     path = locate(name)
-    if path.suffix.lower() == ".index" or is_url(name):
+    is_index = path.suffix.lower() == ".index"
+    if is_url(name) and not (is_index or format_of(path) == "tfrecords"):
+        raise InputError(f"{name} is in a bucket, from which only TFRecords are read.", "Download it first.")
+    if is_index or is_url(name):
         files = find_records(name)
         if others := [each for each in files if format_of(each) != "tfrecords"]:
             raise InputError(f"{name} lists {others[0]}, which is not named .tfrecords.", "Rename it.")

@@ -41,7 +41,9 @@ class HarnessModel(TemplateLM):
         self._deployment: Deployment = pretrained
         self._tokenizer = pretrained.tokenizer
         context = pretrained.config.max_positions
-        self.max_length = context if max_length is None else max_length
+        placement = pretrained.placement
+        held = min(context, placement.default_cache_tokens(placement.default_max_batch))
+        self.max_length = held if max_length is None else max_length
         if not 2 <= self.max_length <= context:
             raise InputError(f"The window is {max_length:,} tokens.", f"Give 2 to {context:,}, the model's context.")
 

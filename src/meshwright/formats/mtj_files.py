@@ -31,7 +31,9 @@ class StepFiles:
     aux: dict[str, Any] = field(default_factory=dict)
 
     def beside(self, name: str) -> Path | None:
-        return next((each / name for each in (self.folder, self.folder.parent) if (each / name).is_file()), None)
+        """In the step's folder, or in its run's. Any other parent may hold another model's files."""
+        folders = [self.folder, self.folder.parent] if (self.folder.parent / "meta.json").is_file() else [self.folder]
+        return next((each / name for each in folders if (each / name).is_file()), None)
 
 
 def holds_checkpoint(reference: str | Path) -> bool:

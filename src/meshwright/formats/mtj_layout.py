@@ -1,6 +1,7 @@
 """mesh-transformer-jax's v1 model: its architecture as our decoder, and how its shards hold each of our weights."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from meshwright.layers.relative import NUM_BUCKETS
 from meshwright.layers.rotary import Rotary
 from meshwright.layers.weights import Copies, Weight, stacked_name
 from meshwright.models.decoder_config import DecoderConfig, LayerKind
+from meshwright.runtime.mesh import divisors
 
 NUM_FILES = 16  # In each shard's folder.
 MOMENTS = ("mu", "nu")
@@ -69,7 +71,7 @@ def with_original_start(weights: Mapping[str, Weight], config: DecoderConfig) ->
 
 
 def shard_counts(model: MtjArchitecture) -> list[int]:
-    return [count for count in range(1, model.n_heads + 1) if not (model.n_heads % count or model.n_vocab % count)]
+    return divisors(math.gcd(model.n_heads, model.n_vocab))
 
 
 def _norm_leaves(model: MtjArchitecture, parent: str, ours: str) -> list[Leaf]:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -18,20 +19,25 @@ from meshwright.formats.mtj_layout import NUM_FILES
 
 FETCH_AGAIN = "Copy or unpack the checkpoint again."
 _MAX_HEADER_BYTES = 2**12
+# NumPy parses a header with `ast`, which is not thread-safe in Python 3.11.
+_PARSING = threading.Lock()
 
 
 class Stored(NamedTuple):
     file: Path
     member: str
     shape: tuple[int, ...]
+    order: str
+    dtype: np.dtype
+    offset: int
     crc: int
 
     def read(self) -> np.ndarray:
         with _opened(self.file) as archive:
-            data = archive.read(self.member)
-            stream = io.BytesIO(data)
-            shape, order, dtype = _header(stream)
-            return np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape, order=order)  # type: ignore[call-overload]
+            if archive.getinfo(self.member).CRC != self.crc:
+                raise ValueError("it has changed since it was opened")
+            values = np.frombuffer(archive.read(self.member), self.dtype, offset=self.offset)
+            return values.reshape(self.shape, order=self.order)  # type: ignore[call-overload]
 
 
 @contextlib.contextmanager
@@ -49,7 +55,8 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], str, np.dtype]:
     npy = np.lib.format
     read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, fortran, dtype = read(stream)
+    with _PARSING:
+        shape, fortran, dtype = read(stream)
     dtype = np.dtype(jnp.bfloat16) if dtype == np.dtype("V2") else dtype  # NumPy has no name for bfloat16.
     if dtype.kind not in "fiu" and dtype != jnp.bfloat16:
         raise ValueError(f"it holds {dtype}, not numbers")
@@ -67,9 +74,10 @@ def read_shard(folder: Path) -> list[Stored]:
         with _opened(path) as archive:
             for index in range(len(archive.namelist())):
                 info = archive.getinfo(f"arr_{index}.npy")
-                with archive.open(info) as stream:
-                    shape, _, dtype = _header(stream)
-                    if stream.tell() + math.prod(shape) * dtype.itemsize != info.file_size:
-                        raise ValueError(f"{info.filename} is not the size of its shape")
-                found.append(Stored(path, info.filename, shape, info.CRC))
+                with archive.open(info) as member:
+                    stream = io.BytesIO(member.read(_MAX_HEADER_BYTES))
+                shape, order, dtype = _header(stream)
+                if stream.tell() + math.prod(shape) * dtype.itemsize != info.file_size:
+                    raise ValueError(f"{info.filename} is not the size of its shape")
+                found.append(Stored(path, info.filename, shape, order, dtype, stream.tell(), info.CRC))
     return found

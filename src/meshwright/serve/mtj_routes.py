@@ -29,7 +29,7 @@ Body = TypeVar("Body", bound=BaseModel)
 class _Complete(BaseModel):
     """Numbers may come as strings."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 
     context: str
     temp: Annotated[float, Field(ge=0)] = 1.0
