@@ -34,7 +34,7 @@ class Stored(NamedTuple):
 
     def read(self) -> np.ndarray:
         with _opened(self.file) as archive:
-            if archive.getinfo(self.member).CRC != self.crc:
+            if self.crc != archive.getinfo(self.member).CRC:
                 raise ValueError("it has changed since it was opened")
             values = np.frombuffer(archive.read(self.member), self.dtype, offset=self.offset)
             return values.reshape(self.shape, order=self.order)  # type: ignore[call-overload]
