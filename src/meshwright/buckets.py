@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from meshwright.errors import InputError, first_line, require_extra
+from meshwright.errors import InputError, at_place, first_line, require_extra
 from meshwright.files import cache_folder, staged_folder
 
 
@@ -21,7 +21,8 @@ def locate(reference: str | Path) -> Path:
         return Path(reference).expanduser().absolute()
     if not str(reference).startswith("gs://"):
         raise InputError(f"{reference} is neither on this machine nor in a gs:// bucket.", "Download it first.")
-    require_extra("gcs", "gcsfs", "upath")
+    with at_place(f"{reference} is in a bucket. "):
+        require_extra("gcs", "gcsfs", "upath")
     from upath import UPath
 
     # Orbax writes through another client, so a remembered listing would be out of date.

@@ -26,7 +26,7 @@ def find_run(config: Config, out: str | Path | None) -> RunFolder:
         try:
             return open_run(config.mtj.location)
         except InputError as error:
-            raise InputError(error.problem, f"{error.fix} Or train into a local folder with --out.") from error
+            raise InputError(error.problem, f"Train into a local folder with --out. Or: {error.fix}") from error
     run, inner = open_run(out), locate(out) / (config.mtj.model_dir or "").strip("/")
     return open_run(inner) if not run.exists() and "meta.json" in names_in(inner) else run
 
