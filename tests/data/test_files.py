@@ -79,7 +79,7 @@ def test_a_folder_is_read_in_order_and_what_is_skipped_is_reported(tokenizer, tm
     part = read(tmp_path, tokenizer)
     assert trained_spans(part, tokenizer) == ["one</s>", "\nuno</s>", "two</s>"]
     assert "1 record skipped as empty" in part.notes()[0]
-    assert "skipped 1 file of unknown type, such as x.png" in capsys.readouterr().err
+    assert "skipped 1 file of other types, such as x.png" in capsys.readouterr().err
     assert trained_spans(read(tmp_path / "**" / "*.md", tokenizer), tokenizer) == ["two</s>"]
 
 

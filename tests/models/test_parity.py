@@ -66,7 +66,7 @@ def plant(monkeypatch, fault):
             return dataclasses.replace(config, activation={"gelu": "gelu_tanh", "gelu_tanh": "gelu"}[config.activation])
         return dataclasses.replace(config, layers=tuple(map(wrong_rope, config.layers)))
 
-    monkeypatch.setattr("meshwright.recipes.language.sources.read_config", read_config)
+    monkeypatch.setattr("meshwright.recipes.language.model_source.read_config", read_config)
 
 
 def real(peers, name):
