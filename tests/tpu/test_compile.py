@@ -1,6 +1,7 @@
 """Compiles with the real TPU compiler. Nothing here runs on a TPU."""
 
 import importlib.util
+import json
 import math
 import re
 
@@ -11,6 +12,7 @@ from meshwright.config import load_config
 from meshwright.infer.programs import compile_step
 from meshwright.infer.shapes import Shapes
 from meshwright.recipes.language.placement import Placement
+from meshwright.runtime.mesh import all_shapes, build_mesh
 from meshwright.runtime.topology import absent_tpu
 from tests.support import tiny
 from tests.support.steps import planner
@@ -38,6 +40,11 @@ def collectives(target, architecture, settings):
 def moves_activations(shape):
     """No size of a weight has the sequence length's factor of three."""
     return math.prod(shape) % 3 == 0
+
+
+def test_any_mesh_can_be_laid_on_a_cube_of_chips():
+    devices = absent_tpu("v5p-128").devices
+    assert all(set(build_mesh(shape, devices).devices.flat) == set(devices) for shape in all_shapes(64))
 
 
 def test_data_parallelism_only_sums_gradients():
@@ -81,3 +88,12 @@ def test_gptj_6b_prefills_and_decodes_within_memory_and_moves_no_cache(target):
         work = max(each.memory_analysis().temp_size_in_bytes for each in compiled)
         assert placement.weight_bytes + cache_bytes + work < placement.hardware.bytes_per_device
         assert {kind for _, kind in _COLLECTIVE.findall(compiled[1].as_text())} == {"all-reduce"}
+
+
+@pytest.mark.parametrize(("line", "fits"), [("llama-1b --on v5e-4 batch_size=8", True), ("gptj-6b --on v2-8", False)])
+def test_plans_estimate_is_near_the_compilers_figure(command, line, fits):
+    line += " model.architecture.vocab_size=49152 --json"
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        quick, real = (json.loads(command(f"plan {line} {flag}")[1]) for flag in ("", "--compile"))
+    assert (quick["fits"], real["fits"], real["method"]) == (fits, fits, "compiler")
+    assert quick["bytes_per_device"] == pytest.approx(real["bytes_per_device"], rel=0.15)

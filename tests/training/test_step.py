@@ -110,7 +110,7 @@ def test_less_memory_brings_sharding_and_accumulation_before_rematerialisation()
     assert (chosen[1].mesh.fsdp > 1, chosen[1].remat) == (True, "none")
     assert chosen[2].remat != "none"
     with pytest.raises(InputError, match=r"needs about .*\n.*--lora"):
-        planner(big, 16, 1024, {}, cpus(8, 2**29))
+        planner(big, 16, 1024, {}, cpus(8, 2**29)).check_may_fit()
 
 
 def test_the_compiler_overrules_an_estimate_that_was_too_low(monkeypatch):

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from meshwright.training.session import TrainResult
 
 
+class Failed(Exception):
+    """The command has printed its result, and that result is a failure."""
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, default=str), flush=True)
 

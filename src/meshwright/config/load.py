@@ -111,11 +111,13 @@ def finetune_config(
     flags: Mapping[str, Any],
     settings: Mapping[str, Any],
 ) -> Config:
+    values = {"model": {"path": str(model)}, "data": {"path": list(paths)}}
+    return build_config(values, {**settings_of(flags), **settings}, "The command")
+
+
+def settings_of(flags: Mapping[str, Any]) -> dict[str, Any]:
     """`flags` are `finetune`'s short names for settings. Those that are None were not given."""
-    given = {_FLAG_KEYS.get(flag, flag): value for flag, value in flags.items() if value is not None}
-    return build_config(
-        {"model": {"path": str(model)}, "data": {"path": list(paths)}}, {**given, **settings}, "The command"
-    )
+    return {_FLAG_KEYS.get(flag, flag): value for flag, value in flags.items() if value is not None}
 
 
 def _read(path: Path) -> dict[str, Any]:

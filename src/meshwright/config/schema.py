@@ -127,8 +127,6 @@ class Config(Section):
             raise ValueError("needs a tokenizer to train from scratch: set model.tokenizer to a hub id or a folder")
         if self.start != MtjStart() and self.mtj is None:
             raise ValueError("sets start.*, which is only for a mesh-transformer-jax config")
-        if self.lora.rank and self.model.path is None and self.mtj is None:
-            raise ValueError("asks for LoRA, which adapts trained weights, but has no model.path")
         if self.model.quantize and not self.lora.rank:
             raise ValueError("quantises the weights, which can then train only through adapters; add --lora RANK")
         if not self.lora.rank and (self.lora.alpha or self.lora.targets):

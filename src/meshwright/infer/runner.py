@@ -14,6 +14,7 @@ from meshwright.infer.sampling import Settings, choose, penalise
 from meshwright.infer.shapes import Chunk, Shapes
 from meshwright.layers.attention.paged import Cache
 from meshwright.models.decoder import Block, Decoder
+from meshwright.runtime import debugging
 from meshwright.runtime.sharding import Execution
 
 
@@ -61,6 +62,7 @@ class Runner:
         return x
 
     def step(self, chunks: Sequence[Chunk], size: int, readings: Sequence[Reading]) -> list[Token]:
+        debugging.before_step()
         x = self._feed(chunks, size)
         if not readings:
             x.block_until_ready()  # Or a long prompt would queue all its steps ahead of a cancellation.

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from meshwright.diagnose.machine import Machine
 from meshwright.errors import InputError, MeshwrightError, first_line, suggest
 from meshwright.files import cache_folder
 from meshwright.terminal import counted, memory_size
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
-_GOOGLE_PCI_ID, _TPU_PCI_IDS = 0x1AE0, (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83)
 # Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.
 _PEAK_TFLOPS = {
     "TPU v2": 22.5,
@@ -27,10 +27,17 @@ _PEAK_TFLOPS = {
     "TPU v5 ?(lite|e)": 197,
     "TPU v5": 459,
     "TPU v6": 918,
+    "TPU7x": 1153,
+    "B200": 2250,
     "H100 PCIe": 756,
     "H[12]00 NVL": 835,
     "H[12]00": 989,
     "A100": 312,
+    "L40S": 362,
+    "L4$": 121,
+    "RTX 4090": 165,
+    "V100": 125,  # This and the next in float16.
+    "T4$": 65,
 }
 
 
@@ -70,7 +77,7 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -
         with contextlib.suppress(RuntimeError):  # JAX has started already; the count is checked below.
             jax.config.update("jax_num_cpu_devices", cpu_devices)
     if platform == "cpu":
-        jax.config.update("jax_platforms", "cpu")  # Or JAX would claim the accelerators anyway.
+        use_cpu_only()
     _use_compile_cache()
     try:
         devices = jax.devices(platform)
@@ -101,18 +108,17 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -
 
 def _install_advice(platform: str | None) -> str:
     install = f'pip install ".[{_EXTRAS.get(platform or "", "cuda")}]"'
-    return f"Check the driver and JAX_PLATFORMS, and in Meshwright's folder run: {install}. Or pass --platform cpu."
+    return f"`meshwright doctor` says why. Most often, in Meshwright's folder: {install}. Or pass --platform cpu."
 
 
 def _attached_accelerator(root: Path = Path("/")) -> str | None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(root.glob("dev/nvidia[0-9]*")):
-        return "gpu"
-    for device in root.glob("sys/bus/pci/devices/*"):
-        with contextlib.suppress(OSError):
-            vendor, product = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
-            if vendor == _GOOGLE_PCI_ID and product in _TPU_PCI_IDS:
-                return "tpu"
-    return None
+    found = Machine(root).accelerator
+    return None if found == "gpu" and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else found
+
+
+def use_cpu_only() -> None:
+    """Or JAX would claim the accelerators as it starts."""
+    jax.config.update("jax_platforms", "cpu")
 
 
 def _host_bytes() -> int:
@@ -129,11 +135,14 @@ def _use_compile_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
 
 
+def published_flops(kind: str) -> float | None:
+    return next((teraflops * 1e12 for pattern, teraflops in _PEAK_TFLOPS.items() if re.search(pattern, kind)), None)
+
+
 def peak_flops(hardware: Hardware, dtype: str) -> float:
     """Of all devices together: the published figure where there is one, or else a measured matmul's."""
-    for pattern, teraflops in _PEAK_TFLOPS.items():
-        if (dtype == "bfloat16" or hardware.platform == "tpu") and re.search(pattern, hardware.kind):
-            return teraflops * 1e12 * len(hardware.devices)
+    if (dtype == "bfloat16" or hardware.platform == "tpu") and (flops := published_flops(hardware.kind)):
+        return flops * len(hardware.devices)
     # Simulated devices share the same cores.
     return measure_matmul_flops(hardware, dtype) * (1 if hardware.platform == "cpu" else len(hardware.devices))
 

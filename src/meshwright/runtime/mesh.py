@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax.sharding import AxisType, Mesh
 
 from meshwright.errors import InputError, suggest
@@ -73,4 +72,16 @@ def all_shapes(num_devices: int) -> list[MeshShape]:
 
 
 def build_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
-    return jax.make_mesh(tuple(shape), shape._fields, (AxisType.Auto,) * len(shape), devices=devices)
+    """Slices, and GPUs' hosts, are joined by slower links. `data` crosses those, then `fsdp`, and `model` last."""
+    from jax.experimental import mesh_utils
+
+    left, across = len({getattr(each, "slice_index", 0) for each in devices}), []
+    for size in shape:
+        across.append(math.gcd(size, left))
+        left //= across[-1]
+    within = [size // count for size, count in zip(shape, across, strict=True)]
+    if math.prod(across) == 1:
+        grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+    return Mesh(grid, shape._fields, axis_types=(AxisType.Auto,) * len(shape))

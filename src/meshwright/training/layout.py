@@ -4,7 +4,7 @@ Arithmetic ranks the choices and rules out the hopeless ones; the compiler then 
 """
 
 import math
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -13,33 +13,26 @@ import jax.numpy as jnp
 
 from meshwright.config import Config
 from meshwright.errors import InputError, first_line
-from meshwright.layers.weights import Weight, bytes_per_device
+from meshwright.runtime import debugging
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
-from meshwright.runtime.sharding import Execution, Remat, size_per_device
-from meshwright.terminal import counted, memory_size, warn
+from meshwright.runtime.sharding import Execution, Remat
+from meshwright.terminal import memory_size, warn
+from meshwright.training.costs import Layout, memory_bytes
 from meshwright.training.optimizer import Optimizer
 from meshwright.training.recipe import Objective
 from meshwright.training.step import Program
 
 _MAX_COMPILES = 8
+_SURE_SHARE = 0.95  # Of a device, within which an estimate is trusted without the compiler.
 # Tokens on a device at once, past which a larger micro-batch costs memory and gains no speed.
 _ENOUGH_TOKENS = {"cpu": 2048, "gpu": 32768, "tpu": 16384}
 _REMAT_COST = {"none": 1.0, "mlp": 1.2, "full": 1.33}
 
 
-@dataclass(frozen=True)
-class Layout:
-    mesh: MeshShape
-    micro_batch_size: int
-    num_micro_batches: int
-    remat: Remat
-    accumulator: str = "float32"
-
-    def __str__(self) -> str:
-        batches = f"{self.num_micro_batches} x {counted(self.micro_batch_size, 'row')} a step"
-        summed = "" if self.accumulator == "float32" else f", summed in {self.accumulator}"
-        return f"{self.mesh}; {batches}{summed}; remat={self.remat}"
+class DoesNotFit(InputError):
+    layout: Layout | None = None  # The least that the compiler was asked for, and its figure.
+    bytes_per_device: int | None = None
 
 
 @dataclass(frozen=True)
@@ -63,15 +56,24 @@ class Planner:
         num_devices = len(hardware.devices)
         meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices)
         layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
-        self._estimates = {layout: self._estimate_bytes(layout) for layout in layouts}
+        self._estimates = {layout: sum(self.estimate(layout).values()) for layout in layouts}
         limit = hardware.bytes_per_device
         # Those that are too close to call come after the others, but before any that rounds the gradient.
         self.candidates = sorted(
             (each for each in layouts if self._estimates[each] <= 1.1 * limit),
             key=lambda each: (self._hides_noise(each), each.accumulator != "float32", self._estimates[each] > limit),
         )
+
+    def check_may_fit(self) -> None:
         if not self.candidates:
             raise self._does_not_fit(f"about {memory_size(min(self._estimates.values()))}")
+
+    def surely_fits(self, layout: Layout) -> bool:
+        return self._estimates[layout] <= _SURE_SHARE * self._hardware.bytes_per_device
+
+    def surest(self) -> Layout:
+        """The first choice that arithmetic can vouch for, or else the one that needs least."""
+        return next(filter(self.surely_fits, self.candidates), min(self._estimates, key=self._estimates.__getitem__))
 
     def _hides_noise(self, layout: Layout) -> bool:
         """Where the gradient's noise is wanted, layouts that accumulate as the config does come first."""
@@ -101,34 +103,22 @@ class Planner:
         """A rule of thumb. Padding, recomputing, small micro-batches and communication all cost time."""
         mesh = layout.mesh
         padding = layout.micro_batch_size * layout.num_micro_batches / self._batch_size
-        tokens = layout.micro_batch_size // mesh.batch_shards * self._objective.tokens_per_example
+        tokens = layout.rows_per_device * self._objective.tokens_per_example
         weight_traffic = 1 + (250 if mesh.fsdp > 1 else 100) / tokens
         communication = (1 + 0.01 * math.log2(mesh.fsdp)) * (1 + 0.25 * math.log2(mesh.model))
         return padding * _REMAT_COST[layout.remat] * weight_traffic * communication
 
-    def _estimate_bytes(self, layout: Layout) -> int:
-        def size(weights: Mapping[str, Weight]) -> int:
-            return sum(size_per_device(spec.axes, sizes) for spec in weights.values())
-
-        objective, sizes = self._objective, layout.mesh._asdict()
-        narrow_bytes = jnp.dtype(self.dtype).itemsize
-        state = 4 * (2 * size(objective.trained) + size(self._optimizer.state))  # With the gradient.
-        if layout.num_micro_batches > 1:
-            # A micro-batch's gradient and the sum; in bfloat16 also the cast weights. The last byte is
-            # what the TPU compiler takes beyond those for GPT-J.
-            extra = narrow_bytes + jnp.dtype(layout.accumulator).itemsize - 4
-            state += (extra if self.dtype == "float32" else extra + narrow_bytes + 1) * size(objective.trained)
-        rows = layout.micro_batch_size // layout.mesh.batch_shards
-        activations = objective.activation_bytes(rows, layout.mesh, layout.remat, self.dtype, self._hardware.platform)
-        return state + bytes_per_device(objective.frozen, sizes, self.dtype) + activations
+    def estimate(self, layout: Layout) -> dict[str, int]:
+        """A device's bytes, by part."""
+        return memory_bytes(self._objective, self._optimizer.state, layout, self.dtype, self._hardware.platform)
 
     def _may_fit(self, layout: Layout, failed: Layout) -> bool:
         """Estimates err differently with and without accumulation, so one says little about the other."""
         alike = (layout.num_micro_batches > 1) == (failed.num_micro_batches > 1)
         return not alike or self._estimates[layout] < 0.99 * self._estimates[failed]
 
-    def _does_not_fit(self, amount: str) -> InputError:
-        return InputError(
+    def _does_not_fit(self, amount: str) -> DoesNotFit:
+        return DoesNotFit(
             f"Training needs {amount} a device, and there is room for "
             f"{memory_size(self._hardware.bytes_per_device)} on each of {len(self._hardware.devices)}.",
             "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len, "
@@ -147,27 +137,38 @@ class Planner:
             layout.accumulator,
         )
 
-    def compile(self) -> CompiledStep:
-        candidates = self.candidates
+    def compile(self, hopeless_too: bool = False) -> CompiledStep:
+        """With `hopeless_too`, the compiler is asked even where arithmetic rules every layout out."""
+        candidates, limit = self.candidates or [self.surest()] * hopeless_too, self._hardware.bytes_per_device
+        refusal = self._does_not_fit(f"more than {memory_size(limit)}")
         for _ in range(_MAX_COMPILES):
             if not candidates:
                 break
             layout = candidates[0]
             program = self.program(layout)
+            if debugging.runs_stepwise():
+                return CompiledStep(layout, program, program.stepwise, self._estimates[layout])
             try:
                 executable = program.lower().compile(_compiler_options(self._hardware.platform))
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
-                reason = first_line(error).removeprefix("RESOURCE_EXHAUSTED: ")
+                reason, needed = first_line(error).removeprefix("RESOURCE_EXHAUSTED: "), _bytes_refused(str(error))
             else:
                 needed = _bytes_needed(executable)
-                if needed <= self._hardware.bytes_per_device:
+                if needed <= limit:
                     return CompiledStep(layout, program, executable, needed)
                 reason = f"It needs {memory_size(needed)} a device."
             warn(f"{layout} does not fit. {reason}")
+            if needed and needed < (refusal.bytes_per_device or math.inf):
+                refusal.layout, refusal.bytes_per_device = layout, needed
             candidates = [each for each in candidates if self._may_fit(each, failed=layout)]
-        raise self._does_not_fit(f"more than {memory_size(self._hardware.bytes_per_device)}")
+        raise refusal
+
+
+def _bytes_refused(message: str) -> int | None:
+    match = re.search(r"(?:Used |required for HLO temporaries \()([\d.]+)([GT])", message)
+    return round(float(match[1]) * 2 ** (30 if match[2] == "G" else 40)) if match else None
 
 
 def _compiler_options(platform: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from meshwright.errors import MeshwrightError
 from meshwright.layers.weights import Arrays
+from meshwright.runtime import debugging
 from meshwright.runtime.host_memory import release_freed_memory
 from meshwright.terminal import duration, progress, say
 from meshwright.training.feed import place, prefetched
@@ -89,6 +90,7 @@ class Loop:
                 say("Held out", f"loss {figures['validation_loss']:.4f} at step {self.done:,}")
 
         for step, inputs in enumerate(prefetched(self._inputs, range(self.done, self._num_steps)), self.done + 1):
+            debugging.before_step()
             self._state, metrics = self._step(self._state, self._frozen, *inputs)
             # A step's figures are read once the next is queued, so the devices never wait for the host.
             if pending is not None:
@@ -150,7 +152,8 @@ class Loop:
             f"{finding} at step {self.done}, whose batch is {self._recipe.describe(self._positions(self.done - 1))}. "
             + (f"The checkpoint of step {kept} is kept." if kept else "No checkpoint had been written."),
             f"Start a new run with a lower --lr. "
-            f"To see the batch, add --show-batch --show-step {self.done} to this command.",
+            f"To see the batch, add --show-batch --show-step {self.done} to this command; "
+            "to find the operation, --debug-nans.",
         )
 
     def _status(self, figures: Record) -> str:

@@ -46,6 +46,9 @@ class Objective(Protocol):
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         """An estimate for a device that holds `num_examples`."""
 
+    def summed_values(self, remat: Remat) -> int:
+        """How many activations of an example are summed over the `model` axis, forward and backward."""
+
 
 @dataclass(frozen=True)
 class Sample:

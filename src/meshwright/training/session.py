@@ -43,6 +43,7 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
             write_report(run)
             return _result(run)
     planner = Planner(recipe.objective, recipe.config, hardware)
+    planner.check_may_fit()
     facts = recipe.facts | {"Devices": f"{hardware}; {planner.dtype}; {planner.attention} attention"}
     for topic, text in facts.items():
         say(topic, text)

@@ -75,6 +75,15 @@ class Program:
             traced = step.trace(state, frozen, batch, rate)
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
+    def stepwise(self, *inputs: Any) -> tuple[State, Arrays]:
+        """The step as an ordinary jitted call that keeps its input, which JAX can run again to find a NaN."""
+        with self.execution.precision():
+            return self._jitted(*inputs)
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        return jax.jit(self._step)
+
     def _step(self, state: State, frozen: Arrays, batch: Arrays, rate: jax.Array) -> tuple[State, Arrays]:
         # Every micro-batch is divided by the whole step's count, so each target has the same weight.
         count = self.objective.count(batch)

@@ -98,6 +98,12 @@ class NextToken:
             )
         return wanted or next((kernel for kernel, obstacle in obstacles.items() if obstacle is None), "blockwise")
 
+    def summed_values(self, remat: Remat) -> int:
+        decoder = self.blueprint.config
+        branches = 1 if decoder.block.startswith("parallel") else 2
+        passes = 2 * branches + (branches - 1) * (remat == "full")  # A block's last sum is not needed again.
+        return self.tokens_per_example * decoder.hidden_size * (decoder.num_layers * passes + 2)
+
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         decoder, tokens = self.blueprint.config, num_examples * self.tokens_per_example
 
@@ -109,12 +115,15 @@ class NextToken:
         )
         mlp = local(decoder.mlp_size) * (1 + decoder.gated_mlp)
         kept = decoder.hidden_size + {"none": attention + mlp, "mlp": attention, "full": 0}[remat]
-        # What every layer keeps, one layer's backward pass, and a chunk of logits with its gradient.
-        values = tokens * (decoder.num_layers * kept + 3 * (attention + mlp))
         logits = min(
             tokens * local(decoder.padded_vocab_size),
             logits_per_chunk(platform, decoder.padded_vocab_size * decoder.hidden_size),
         )
-        # The head's table is gathered whole along `embed`, and so is a chunk's gradient of it.
-        table = local(decoder.padded_vocab_size) * decoder.hidden_size
-        return (values + table * (mesh.fsdp > 1)) * jnp.dtype(dtype).itemsize + 8 * logits + 4 * table
+        table, narrow = local(decoder.padded_vocab_size) * decoder.hidden_size, jnp.dtype(dtype).itemsize
+        # What every layer keeps, one layer's backward pass, a chunk of logits, and the head's table with its gradient.
+        if platform != "tpu":
+            values = tokens * (decoder.num_layers * kept + 3 * (attention + mlp)) + table * (mesh.fsdp > 1)
+            return values * narrow + 8 * logits + 4 * table
+        # The TPU compiler overlaps the last three, and pads a head to its 128 lanes. The factors are fitted to it.
+        padding = 3 * local(decoder.num_heads) * (-decoder.head_dim % 128) * (remat != "full")
+        return tokens * (decoder.num_layers * (kept + padding) + attention + mlp) * narrow + 5 * logits + 3 * table

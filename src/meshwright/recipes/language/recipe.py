@@ -10,13 +10,15 @@ from meshwright.data.sources import Source, find_source
 from meshwright.data.tokenizer import Tokenizer, stored_template
 from meshwright.errors import InputError
 from meshwright.files import read_text
+from meshwright.models.decoder_config import DecoderConfig
 from meshwright.recipes.language.decoder_recipe import DecoderRecipe, from_anywhere, lora_targets
 from meshwright.recipes.language.model_source import FreshModel, digest
 from meshwright.recipes.language.objective import NextToken
 from meshwright.recipes.language.sources import blueprint_for, open_model, open_tokenizer, tokenizer_folder
 from meshwright.terminal import counted
 
-_SEQ_LEN, _SHORTEST_SEQ_LEN, _BATCH_SIZE, _FEW_ROWS = 512, 64, 8, 16
+DEFAULT_SEQ_LEN, DEFAULT_BATCH_SIZE = 512, 8
+_SHORTEST_SEQ_LEN, _FEW_ROWS = 64, 16
 
 
 class LanguageRecipe(DecoderRecipe):
@@ -28,12 +30,7 @@ class LanguageRecipe(DecoderRecipe):
         sources = [[find_source(name) for name in names] for names in (config.data.path, config.data.validation_path)]
         decoder = self._source.config
         targets = lora_targets(config.lora, decoder.gated_mlp)
-        if (config.data.seq_len or 0) > decoder.max_positions:
-            raise InputError(
-                f"The sequence length is {config.data.seq_len:,}, "
-                f"and the model has {decoder.max_positions:,} positions.",
-                f"Use --seq-len {decoder.max_positions} or less.",
-            )
+        check_seq_len(config, decoder)
         self._source.check_local_files()  # A download waits until the data is known to be good.
         self.corpus = corpus = self._read_corpus(config, *sources)
         for part in corpus.parts:
@@ -44,7 +41,7 @@ class LanguageRecipe(DecoderRecipe):
                     "Use the tokenizer that the model was made with.",
                 )
 
-        batch_size = config.batch_size or min(_BATCH_SIZE, corpus.num_rows)
+        batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, corpus.num_rows)
         steps_an_epoch = corpus.num_rows / batch_size
         steps = config.steps or max(
             1, math.ceil(round((config.epochs or (3 if steps_an_epoch <= 200 else 1)) * steps_an_epoch, 6))
@@ -83,6 +80,8 @@ class LanguageRecipe(DecoderRecipe):
     def _open_model(self, config: Config) -> None:
         model, template = config.model, config.data.chat_template and _read_template(config.data.chat_template)
         if model.path is None:
+            if config.lora.rank:
+                raise InputError("The config asks for LoRA, which adapts trained weights.", "Give it a model.path.")
             self.tokenizer = Tokenizer(tokenizer_folder(str(model.tokenizer)), template)
             self._source = FreshModel(model.architecture or {}, self.tokenizer, config.seed)
         else:
@@ -95,7 +94,7 @@ class LanguageRecipe(DecoderRecipe):
         def read(seq_len: int) -> Corpus:
             return Corpus(config.data, training, validation, self.tokenizer, seq_len, config.seed)
 
-        corpus = read(config.data.seq_len or min(_SEQ_LEN, self._source.config.max_positions))
+        corpus = read(config.data.seq_len or min(DEFAULT_SEQ_LEN, self._source.config.max_positions))
         while not config.data.seq_len and corpus.num_rows < _FEW_ROWS and corpus.seq_len >= 2 * _SHORTEST_SEQ_LEN:
             if any(part.longest_exchange > corpus.seq_len // 2 for part in corpus.parts):
                 break
@@ -120,6 +119,14 @@ class LanguageRecipe(DecoderRecipe):
             "architecture": digest(self._source.values),
             "data": self.corpus.fingerprint,
         }
+
+
+def check_seq_len(config: Config, decoder: DecoderConfig) -> None:
+    if (config.data.seq_len or 0) > decoder.max_positions:
+        raise InputError(
+            f"The sequence length is {config.data.seq_len:,}, and the model has {decoder.max_positions:,} positions.",
+            f"Use --seq-len {decoder.max_positions} or less.",
+        )
 
 
 def _read_template(reference: str) -> str:

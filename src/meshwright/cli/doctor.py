@@ -1,0 +1,76 @@
+"""`meshwright doctor`."""
+
+import dataclasses
+import os
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from meshwright import __version__
+from meshwright.cli import options
+from meshwright.cli.output import Failed, print_json, print_text
+from meshwright.diagnose.secrets import without_home
+from meshwright.errors import InputError
+from meshwright.terminal import counted
+
+if TYPE_CHECKING:
+    from meshwright.diagnose.doctor import Checkup
+
+_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "tpu": "tpu"}
+
+
+def doctor(
+    python: Annotated[str | None, Option(metavar="PATH", help="Another interpreter or environment to examine.")] = None,
+    report: Annotated[bool, Option("--report", help="Print a bug report, with secrets removed.")] = False,
+    timeout: Annotated[float, Option(min=1, max=3600, metavar="SECONDS", help="For each import or test.")] = 30,
+    mesh: options.Mesh = None,
+    platform: options.Platform = None,
+    cpu_devices: options.CpuDevices = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Check this machine's JAX, TensorFlow and PyTorch/XLA, and say how to mend them. Changes nothing."""
+    from meshwright.diagnose.doctor import examine, find_python
+    from meshwright.diagnose.machine import Machine
+
+    variables = dict(os.environ)
+    if platform is not None:
+        if platform.lower() not in _PLATFORMS:
+            raise InputError(f"There is no platform {platform!r}.", "Choose from: cpu, gpu, tpu.")
+        variables["JAX_PLATFORMS"] = _PLATFORMS[platform.lower()]
+    checkup = examine(find_python(python), timeout, Machine(), variables)
+    failed = any(each.severity == "error" for each in checkup.findings)
+    if json:
+        print_json({"ok": not failed, **dataclasses.asdict(checkup)})
+    elif report:
+        text = "\n".join(line for line, _ in _lines(checkup, with_variables=True)).replace("```", "'''")
+        print_text(f"## Environment, from Meshwright {__version__}\n\n```text\n{without_home(text)}\n```")
+    else:
+        for line in _lines(checkup, with_variables=False):
+            print_text(line)
+    if failed:
+        raise Failed
+
+
+def _lines(checkup: "Checkup", with_variables: bool) -> list[tuple[str, str]]:
+    """Each with its style."""
+    facts = [
+        ("Python", " ".join(filter(None, (checkup.python_version, "at", checkup.python))).removeprefix("at ")),
+        ("Machine", checkup.system and f"{checkup.system}; {checkup.hardware}"),
+        ("Packages", ", ".join(f"{name} {version}" for name, version in checkup.packages.items())),
+        ("Computed", checkup.computed and f"a sharded matmul and all-reduce on {checkup.computed}"),
+        *(("Variable", f"{name}={value}") for name, value in checkup.variables.items() if with_variables),
+        *(("Note", note) for note in checkup.notes),
+    ]
+    lines = [(f"{topic:<11}{text}", "") for topic, text in facts if text]
+    for each in checkup.findings:
+        lines += [
+            (
+                f"\n{each.severity.capitalize()}: {each.title} [{each.id}]",
+                "bold red" if each.severity == "error" else "bold yellow",
+            )
+        ]
+        lines += [(f"  | {line}", "dim") for line in each.evidence]
+        lines += [(f"  Cause: {each.cause}", ""), (f"  Fix: {each.fix}", "")]
+        lines += [(f"    {each.command}", "bold")] * bool(each.command)
+    return [*lines, (f"\n{counted(len(checkup.findings), 'finding')}." if checkup.findings else "\nAll is well.", "")]

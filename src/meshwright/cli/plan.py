@@ -1,0 +1,100 @@
+"""`meshwright plan`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from meshwright.cli import options
+from meshwright.cli.output import print_json, print_text
+from meshwright.config import Config, finetune_config, load_config, parse_overrides, preset_names
+from meshwright.config.load import settings_of
+from meshwright.errors import InputError
+from meshwright.terminal import abbreviated, counted, memory_size
+
+if TYPE_CHECKING:
+    from meshwright.recipes.plan import RunPlan
+
+_NO_DATA = {"data.path": "unread"}
+
+
+def plan(
+    on: Annotated[str, Option(metavar="TARGET", help="A TPU slice such as v3-8 or v5e-256, or GPUs such as h100x8.")],
+    source: Annotated[
+        str | None, Argument(metavar="CONFIG", help="A config file, a preset, a run, or a model to fine-tune.")
+    ] = None,
+    settings: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As for train.")] = None,
+    compile_it: Annotated[bool, Option("--compile", help="Ask the real TPU compiler. Needs no TPU.")] = False,
+    batch_size: Annotated[int | None, Option(help="Rows a step, over all devices.")] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens a row.")] = None,
+    lora: Annotated[int | None, Option(metavar="RANK", help="Train adapters of this rank.")] = None,
+    quantize: options.Quantize = None,
+    config: options.MtjConfig = None,
+    mesh: options.Mesh = None,
+    platform: options.Platform = None,
+    cpu_devices: options.CpuDevices = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Say whether a run will fit on some hardware, and with what mesh, before you rent it."""
+    words = [each for each in (source, *(settings or ())) if each is not None]
+    if config and words and "=" not in words[0]:
+        words = words[1:]  # A checkpoint adds nothing to its config here.
+    if not (config or words):
+        raise InputError(
+            "plan needs a config or a model.", f"Name a file, a hub id, or one of: {', '.join(preset_names())}."
+        )
+    name, *rest = [config, *words] if config else words
+    flags = {"batch_size": batch_size, "seq_len": seq_len, "lora": lora, "quantize": quantize, "mesh": mesh}
+    resolved = _config(name, settings_of(flags) | parse_overrides(rest))
+    from meshwright.recipes.plan import plan_run
+    from meshwright.runtime.devices import use_cpu_only
+    from meshwright.runtime.topology import find_target
+
+    use_cpu_only()
+    result = plan_run(resolved, find_target(on), compile_it)
+    if json:
+        print_json(dataclasses.asdict(result))
+    else:
+        _print(result)
+
+
+def _config(name: str, settings: dict[str, Any]) -> Config:
+    from meshwright.training.run_folder import RunFolder
+
+    run, path = RunFolder(name), Path(name).expanduser()
+    is_config = (
+        path.is_file() or name.lower() in preset_names() or path.suffix.lower() in (".toml", ".json", ".yaml", ".yml")
+    )
+    if not (is_config or run.exists()):
+        return finetune_config(name, [], {}, _NO_DATA | settings)
+    return load_config(run.config_file if run.exists() else name, _NO_DATA | settings)
+
+
+def _print(result: "RunPlan") -> None:
+    def line(topic: str, text: str, figure: str = "") -> None:
+        print_text(f"{topic:<11}{text}", (f"  [{result.methods[figure]}]" if figure else "", "dim"))
+
+    verdict = ("It fits", "bold green") if result.fits else ("It does not fit", "bold red")
+    need = f"{memory_size(result.bytes_per_device)} of {memory_size(result.limit_bytes)} a device"
+    print_text(verdict, f" on {result.target}: {need}", (f"  [{result.method}]", "dim"))
+    line(
+        "Model",
+        f"{result.model}, {abbreviated(result.parameters)} parameters; {result.dtype}; {result.attention} attention",
+    )
+    summed = "" if result.accumulator == "float32" else f", summed in {result.accumulator}"
+    rows = f"{result.num_micro_batches} x {counted(result.micro_batch_size, 'row')} at once{summed}"
+    line("Batch", f"{counted(result.batch_size, 'row')} of {result.seq_len:,} tokens, as {rows}")
+    line("Settings", " ".join(result.settings))
+    line("Memory", ", ".join(f"{part} {memory_size(size)}" for part, size in result.parts.items() if size), "parts")
+    if sent := [f"{memory_size(size)} over {axis}" for axis, size in result.traffic_bytes.items() if size]:
+        line(
+            "Traffic",
+            f"{', '.join(sent)} a device and step: {result.traffic_seconds:.3g} s of its links",
+            "traffic_bytes",
+        )
+    speed = f"at least {result.min_step_seconds:.3g} s, so at most {abbreviated(result.max_tokens_per_second)} tokens/s"
+    line("Step", speed, "min_step_seconds")
+    for note in result.notes:
+        line("Note", note)

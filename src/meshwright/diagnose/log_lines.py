@@ -1,0 +1,84 @@
+"""Reads a log of any size and state in blocks, and tells what kind a line is."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+_BLOCK_BYTES, _LINE_BYTES, _CONTEXT_BYTES = 2**20, 2**11, 2**14
+_COLOUR = re.compile(rb"(?:\x1b|\\u001b|\\x1b)\[[0-9;?]{0,40}[A-Za-z]")
+# A notebook or a JSON log holds its line breaks and quotes as escapes.
+_ESCAPES = ((b"\r\n", b"\n"), (b"\r", b"\n"), (b"\0", b""), (b'\\"', b'"'), ("\xa0".encode(), b" "))
+_QUIET = re.compile(
+    r"\b[IW]\d{4} \d\d:|: [IW] +[\w/ ]+\.\w+:\d+\]|^[IW] \S+:\d+\]"
+    r"|\b(?:INFO|DEBUG|WARN|WARNING)\b|[a-z]Warning: |\[[IW]\]"
+    r"|Unable to initialize backend '(?:rocm|tpu|tpu_driver|plugin)'"  # JAX tries them all as it starts.
+)
+_RAISED = re.compile(r"[A-Za-z](?:Error|Exception): ")
+# Code that a traceback quotes: it may hold any message, raised or not.
+_SOURCE = re.compile(r"^\s{2,}\[?\d+[\s\]]|^-+> ?\[?\d+[\s\]]|^\W*[│|] +(?:❱ +)?\d+ |\braise [\w.]+\(|^\s+except\b")
+_TIME = re.compile(r"(?:\d{4}-(\d\d)-(\d\d)[ T]|\b[IWEF](\d\d)(\d\d) )(\d\d:\d\d:\d\d)(?:[.,](\d+))?")
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str
+    before: str  # The text above it, which may hold its traceback.
+
+    @property
+    def is_quiet(self) -> bool:
+        """Logged as information or as a warning. A launcher may log a child's exception as either."""
+        return bool(_QUIET.search(self.text)) and not _RAISED.search(self.text)
+
+    @property
+    def is_source(self) -> bool:
+        return bool(_SOURCE.search(self.text)) and not _TIME.search(self.text)
+
+    @property
+    def time(self) -> str | None:
+        """Sorts within a year. A line without one takes that of the nearest line above."""
+        stamps = _TIME.findall(self.text)[:1] or _TIME.findall(self.before[-_LINE_BYTES:])[-1:]
+        return "".join(stamps[0]) if stamps and not stamps[0][4].startswith("00:00:") else None
+
+    def __str__(self) -> str:
+        return self.text.strip()
+
+
+class Block:
+    """Whole lines, from `start` on. What comes before is the end of the last block."""
+
+    def __init__(self, data: bytes, start: int, first_number: int) -> None:
+        self.data, self.start, self._first_number = data, start, first_number
+
+    def span_at(self, place: int) -> tuple[int, int]:
+        """The line around a place, or of an enormous line the part."""
+        low = max(0, place - _LINE_BYTES)
+        stop = self.data.find(b"\n", place, place + _LINE_BYTES)
+        return self.data.rfind(b"\n", low, place) + 1 or low, min(
+            len(self.data), place + _LINE_BYTES
+        ) if stop < 0 else stop
+
+    def text(self, start: int, stop: int) -> str:
+        return self.data[start:stop].decode(errors="replace")
+
+    def line(self, start: int, stop: int) -> Line:
+        number = self._first_number + self.data.count(b"\n", self.start, start)
+        return Line(number, self.text(start, stop), self.text(max(0, start - _CONTEXT_BYTES), start))
+
+
+def read_blocks(file: IO[bytes]) -> Iterator[Block]:
+    context, held, number = b"", b"", 1
+    while (fresh := file.read(_BLOCK_BYTES)) or held:
+        data = held + fresh
+        cut = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if fresh else len(data)
+        if len(data) - cut > _CONTEXT_BYTES:  # An enormous line goes in pieces that overlap.
+            data, held = data, data[-2 * _LINE_BYTES :]
+        else:
+            data, held = data[:cut], data[cut:]
+        for escape, plain in _ESCAPES:
+            data = data.replace(escape, plain)
+        if b"\x1b" in data or b"1b[" in data:
+            data = _COLOUR.sub(b"", data)
+        yield Block(context + data, len(context), number)
+        context, number = (context + data)[-_CONTEXT_BYTES:], number + data.count(b"\n")

@@ -1,0 +1,37 @@
+"""A run's model and loss from its config alone, without reading data or weights."""
+
+from meshwright.config import Config, build_config
+from meshwright.data.tokenizer import Tokenizer
+from meshwright.formats.hub_config import read_config, text_config
+from meshwright.formats.mtj_layout import decoder_config
+from meshwright.recipes.language.decoder_recipe import lora_targets
+from meshwright.recipes.language.model_source import FreshModel
+from meshwright.recipes.language.mtj_objective import MtjObjective
+from meshwright.recipes.language.objective import NextToken
+from meshwright.recipes.language.recipe import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, check_seq_len
+from meshwright.recipes.language.sources import blueprint_for, open_model, tokenizer_folder
+
+
+def outline(config: Config) -> tuple[Config, NextToken, str]:
+    """The config with the choices that a run on an accelerator would make, its objective, and the model's name."""
+    model = config.model
+    if config.mtj:
+        decoder = decoder_config(config.mtj)
+    elif model.path:
+        decoder = open_model(model.path, model.config).config
+    elif "vocab_size" in (model.architecture or {}):
+        decoder = read_config(text_config(model.architecture or {}), "model.architecture")
+    else:
+        decoder = FreshModel(model.architecture or {}, Tokenizer(tokenizer_folder(str(model.tokenizer))), 0).config
+    check_seq_len(config, decoder)
+    seq_len = config.data.seq_len or min(DEFAULT_SEQ_LEN, decoder.max_positions)
+    choices = {
+        "batch_size": config.batch_size or DEFAULT_BATCH_SIZE,
+        "lora.targets": lora_targets(config.lora, decoder.gated_mlp),
+        "lora.alpha": config.lora.alpha or 2 * config.lora.rank or None,
+        "compute.scan": config.compute.scan is not False,
+    }
+    config = build_config(config.model_dump(), choices, "The config")
+    blueprint = blueprint_for(decoder, config)
+    objective = MtjObjective(blueprint, config, config.mtj) if config.mtj else NextToken(blueprint, seq_len, config)
+    return config, objective, model.path or (model.architecture or {})["model_type"]
