@@ -23,6 +23,7 @@ import jax  # noqa: E402
 
 from meshwright.cli.main import run  # noqa: E402
 from tests.support import references, tiny  # noqa: E402
+from tests.support.buckets import bucket, s3  # noqa: E402, F401
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")

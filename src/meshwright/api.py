@@ -68,7 +68,7 @@ def finetune(
         "checkpoint_every": checkpoint_every,
     }
     config = finetune_config(model, _listed(data), flags, settings or {})
-    return start(config, out, overwrite, find_hardware(platform, cpu_devices))
+    return start(config, out, overwrite, find_hardware(platform, cpu_devices, join=True))
 
 
 def train(
@@ -87,7 +87,7 @@ def train(
     A mesh-transformer-jax config needs no `out`, and takes `tune_model_path` and `fresh_opt`.
     """
     resolved = train_config(config, settings or {}, tune_model_path, fresh_opt)
-    return start(resolved, out, overwrite, find_hardware(platform, cpu_devices))
+    return start(resolved, out, overwrite, find_hardware(platform, cpu_devices, join=True))
 
 
 def load(
@@ -153,6 +153,7 @@ def evaluate(
             mesh=mesh,
             platform=platform,
             cpu_devices=cpu_devices,
+            join=True,
         )
     )
 

@@ -1,14 +1,28 @@
-"""Paths that may lie in a Google Cloud Storage bucket."""
+"""Paths that may lie in a Google Cloud Storage or S3 bucket."""
 
 import contextlib
+import hashlib
+import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
+
 from meshwright.errors import InputError, at_place, first_line, require_extra
 from meshwright.files import cache_folder, staged_folder
+
+# The extra, its client, and how to sign in.
+_SERVICES = {
+    "gs": ("gcs", "gcsfs", "gcloud auth application-default login"),
+    "s3": ("s3", "s3fs", "aws configure"),
+}
+
+
+def _scheme(reference: str | Path) -> str:
+    return str(reference).partition("://")[0]
 
 
 def is_url(reference: str | Path) -> bool:
@@ -16,13 +30,16 @@ def is_url(reference: str | Path) -> bool:
 
 
 def locate(reference: str | Path) -> Path:
-    """An absolute local path, or for `gs://...` an object with the same methods."""
+    """An absolute local path, or for `gs://` and `s3://` an object with the same methods."""
     if not is_url(reference):
         return Path(reference).expanduser().absolute()
-    if not str(reference).startswith("gs://"):
-        raise InputError(f"{reference} is neither on this machine nor in a gs:// bucket.", "Download it first.")
+    if _scheme(reference) not in _SERVICES:
+        raise InputError(
+            f"{reference} is neither on this machine nor in a gs:// or s3:// bucket.", "Download it first."
+        )
+    extra, client, _ = _SERVICES[_scheme(reference)]
     with at_place(f"{reference} is in a bucket. "):
-        require_extra("gcs", "gcsfs", "upath")
+        require_extra(extra, client, "upath")
     from upath import UPath
 
     # Orbax writes through another client, so a remembered listing would be out of date.
@@ -40,7 +57,7 @@ def reaching(path: Path, fix: str = "") -> Iterator[None]:
             raise
         raise InputError(
             f"Cannot use {path}: {type(error).__name__}: {first_line(error)}",
-            f"Check the bucket's name, and sign in with: gcloud auth application-default login. {fix}".strip(),
+            f"Check the bucket's name, and sign in with: {_SERVICES[_scheme(path)][2]}. {fix}".strip(),
         ) from error
 
 
@@ -61,6 +78,33 @@ def copy_file(source: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
     with open_binary(source) as reading, target.open("wb") as writing:
         shutil.copyfileobj(reading, writing, 2**24)
+
+
+def mirror(files: Sequence[Any]) -> Path:
+    """A folder in the cache with these objects, under their last names. It is fetched again if any has changed."""
+    key = hashlib.sha256(json.dumps([[str(each), _version(each)] for each in files]).encode()).hexdigest()[:32]
+    folder = cache_folder("buckets") / key
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with staged_folder(folder) as staging:
+                for each in files:
+                    with reaching(each):
+                        copy_file(each, staging / each.name)
+    return folder
+
+
+def _version(file: Any) -> list[str]:
+    with reaching(file):
+        facts = file.fs.info(file.path)
+    return [str(facts.get(key)) for key in ("size", "ETag", "generation", "md5Hash")]
+
+
+def objects_at(path: Any) -> list[Path]:
+    """The one of this name, or else all under this prefix, or else all that this pattern matches."""
+    with reaching(path):
+        store = path.fs
+        names = store.glob(path.path) if "*" in path.path else store.find(path.path)
+    return [locate(f"{_scheme(path)}://{name}") for name in sorted(names) if not name.endswith("/")]
 
 
 def remove(path: Any) -> None:

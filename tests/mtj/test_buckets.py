@@ -7,43 +7,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
-from gcp_storage_emulator import server
-from gcp_storage_emulator.handlers import objects
 
-from meshwright.buckets import copy_file, locate, names_in
+from meshwright.buckets import copy_file, names_in
 from meshwright.recipes.language.sources import open_model
 from tests.mtj.test_checkpoints import assert_same, pack, read
 from tests.support import mtj, tiny
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    def with_generation(request, response, storage, *arguments):
-        download(request, response, storage, *arguments)
-        if response.status < 300:  # Google sends this header, Orbax's store needs it, and the emulator lacks it.
-            stored = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
-            response["x-goog-generation"] = str(stored["generation"])
-
-    download = objects.download
-    monkeypatch.setattr(objects, "download", with_generation)
-    for _, methods in server.HANDLERS:
-        if methods.get("GET") is download:
-            monkeypatch.setitem(methods, "GET", with_generation)
-    emulator = server.create_server("127.0.0.1", 0, in_memory=True, default_bucket="mine")
-    emulator.start()
-    try:
-        for name in ("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"):
-            monkeypatch.setenv(name, f"http://127.0.0.1:{emulator._api._httpd.server_port}")
-        yield locate("gs://mine")
-    finally:
-        locate("gs://mine").fs.clear_instance_cache()
-        emulator.stop()
-
-
-def upload(folder, target):
-    for file in filter(Path.is_file, folder.rglob("*")):
-        copy_file(file, target / file.relative_to(folder).as_posix())
+from tests.support.buckets import upload
 
 
 def test_a_run_from_bucket_to_bucket(bucket, tmp_path, command):

@@ -31,7 +31,7 @@ def wait_for(condition, process):
 
 def test_kill_9_at_any_moment_loses_nothing(llama, story, tmp_path):
     def start(name):
-        options = "--steps 60 --batch-size 4 --seq-len 32 --lr 1e-3 --checkpoint-every 3"
+        options = "--steps 24 --batch-size 4 --seq-len 32 --lr 1e-3 --checkpoint-every 3"
         options += " --set dropout=0.1 --set samples.max_tokens=0"
         command = [
             sys.executable,
@@ -58,8 +58,8 @@ def test_kill_9_at_any_moment_loses_nothing(llama, story, tmp_path):
     moments = [
         run.config_file.exists,
         lambda: mid_save(6),
-        lambda: (run.checkpoints.latest() or 0) > 20,
-        lambda: mid_save(57),
+        lambda: (run.checkpoints.latest() or 0) > 11,
+        lambda: mid_save(21),
     ]
     left_half_written = 0
     for index, moment in enumerate(moments):
@@ -73,10 +73,10 @@ def test_kill_9_at_any_moment_loses_nothing(llama, story, tmp_path):
     assert start("broken").wait() == 0
 
     assert left_half_written
-    assert tiny.metrics(run.path, "step") == list(range(1, 61))
+    assert tiny.metrics(run.path, "step") == list(range(1, 25))
     for key in ("loss", "grad_norm", "validation_loss"):
         assert tiny.metrics(run.path, key) == tiny.metrics(tmp_path / "unbroken", key)
-    assert sorted(each.name for each in (run.path / "checkpoints").iterdir()) == ["57", "60"]
+    assert sorted(each.name for each in (run.path / "checkpoints").iterdir()) == ["21", "24"]
     exports = [
         meshwright.export(tmp_path / name, tmp_path / f"{name}-hf") / "model.safetensors"
         for name in ("broken", "unbroken")

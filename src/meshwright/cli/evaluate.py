@@ -68,6 +68,10 @@ def evaluate(
         platform=platform,
         cpu_devices=cpu_devices,
     )
+    from meshwright.runtime.hosts import is_leader
+
+    if not is_leader():
+        return
     if json:
         print_json({key: value for key, value in dataclasses.asdict(result).items() if value is not None})
     else:

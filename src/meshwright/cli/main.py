@@ -1,10 +1,13 @@
 """The `meshwright` command: finds the subcommand, and turns every failure into one message."""
 
 import argparse
+import contextlib
 import importlib
+import os
 import sys
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -14,12 +17,19 @@ from rich.text import Text
 from meshwright import __version__
 from meshwright.cli.output import Failed, print_json
 from meshwright.errors import InputError, MeshwrightError, first_line
-from meshwright.runtime import debugging
+from meshwright.launch.lifeline import LIFELINE, end_with_launcher
+from meshwright.runtime import cluster, debugging
 from meshwright.runtime.host_memory import restart_with_huge_pages
 from meshwright.terminal import console, printable
 
 _COMPUTING = ("demo", "finetune", "train", "generate", "serve", "eval")
-_COMMANDS = (*_COMPUTING, "export", "tokenize", "doctor", "explain", "plan")
+_COMMANDS = (*_COMPUTING, "launch", "export", "tokenize", "doctor", "explain", "plan")
+_ON_HOSTS = ("finetune", "train", "eval")
+_HOSTS_HELP = (
+    "To be one of several hosts: --coordinator ADDRESS:PORT --num-hosts N --host-id I, which a TPU pod, Slurm and "
+    "Open MPI supply; and the seconds of --join-timeout and --hang-timeout."
+)
+_LINGER_S = 5
 _EPILOG = (
     "Every command takes --json, --debug, --platform, --cpu-devices and --mesh. To debug a computation, add "
     "--debug-nans, --debug-no-jit, --debug-hlo DIR or --debug-profile DIR."
@@ -53,13 +63,18 @@ def _app(commands: Sequence[str]) -> typer.Typer:
     for command in commands:
         name = "evaluate" if command == "eval" else command
         function = getattr(importlib.import_module(f"meshwright.cli.{name}"), name)
-        app.command(command, epilog=_EPILOG.partition(". ")[2] if command in _COMPUTING else None)(function)
+        notes = [_EPILOG.partition(". ")[2]] * (command in _COMPUTING) + [_HOSTS_HELP] * (command in _ON_HOSTS)
+        app.command(command, epilog=" ".join(notes) or None)(function)
     return app
 
 
-class _DebugSwitches(argparse.ArgumentParser):
-    def __init__(self) -> None:
+class _Switches(argparse.ArgumentParser):
+    """Those that must take effect before JAX starts."""
+
+    def __init__(self, on_hosts: bool) -> None:
         super().__init__(add_help=False, allow_abbrev=False)
+        for flag, variable in cluster.VARIABLES.items() if on_hosts else ():
+            self.add_argument(flag, dest=variable)
         self.add_argument("--debug-nans", dest="nans", action="store_true")
         self.add_argument("--debug-no-jit", dest="no_jit", action="store_true")
         self.add_argument("--debug-hlo", dest="hlo", type=Path)
@@ -67,6 +82,16 @@ class _DebugSwitches(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"The command line is not valid: {message}.", "See: meshwright --help")
+
+
+@contextlib.contextmanager
+def _exported(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name, "") for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.update(before)
 
 
 def _explained(error: Exception) -> MeshwrightError:
@@ -98,9 +123,10 @@ def run(arguments: Sequence[str]) -> int:
     arguments = [*arguments[place : place + 1], *arguments[:place], *arguments[place + 1 :]]
     options = arguments[: arguments.index("--")] if "--" in arguments else arguments
     try:
-        switches, rest = _DebugSwitches().parse_known_args(options)
-        with debugging.switched(**vars(switches)):
-            named = [word for word in arguments[:1] if word in _COMMANDS]
+        named = [word for word in arguments[:1] if word in _COMMANDS]
+        switches, rest = _Switches(any(word in _ON_HOSTS for word in named)).parse_known_args(options)
+        variables = {name: value for name, value in vars(switches).items() if name.isupper() and value is not None}
+        with _exported(variables), debugging.switched(switches.nans, switches.no_jit, switches.hlo, switches.profile):
             _app(named or _COMMANDS)([*rest, *arguments[len(options) :]], prog_name="meshwright")
     except SystemExit as done:
         if done.code and "--json" in options:
@@ -125,5 +151,17 @@ def main() -> None:
     command = next((word for word in sys.argv[1:] if word in _COMMANDS), None)
     if command in _COMPUTING and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
+    if command in _ON_HOSTS:  # Gloo prints to standard output, which is for the result alone.
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(run(sys.argv[1:]))
+    if os.environ.pop(LIFELINE, None):
+        end_with_launcher()
+    status = run(sys.argv[1:])
+    if status and "meshwright.runtime.hosts" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        # As it exits, JAX waits for the other hosts, which may be waiting in a collective for this one.
+        sys.stdout.flush()
+        timer = threading.Timer(_LINGER_S, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+    sys.exit(status)

@@ -64,9 +64,12 @@ def run_config(
     from meshwright.recipes.language.preview import preview_batch
     from meshwright.recipes.start import find_run, open_recipe, start
     from meshwright.runtime.devices import find_hardware
+    from meshwright.runtime.hosts import is_leader
 
     if shown_step is not None:
         run = find_run(config, out) if out and not overwrite else None
         print_batch(preview_batch(open_recipe(config, False, run), shown_step), json)
         return
-    print_result(start(config, out, overwrite, find_hardware(platform, cpu_devices)), json)
+    result = start(config, out, overwrite, find_hardware(platform, cpu_devices, join=True))
+    if is_leader():
+        print_result(result, json)

@@ -10,7 +10,7 @@ from typing import IO
 
 from xopen import xopen
 
-from meshwright.buckets import is_url, locate, reaching
+from meshwright.buckets import is_url, locate, mirror, objects_at, reaching
 from meshwright.data.hub import download_training_split, hub_id
 from meshwright.data.tfrecords import read_index
 from meshwright.errors import InputError
@@ -45,8 +45,8 @@ def format_of(path: Path) -> str | None:
 def find_source(name: str) -> Source:
     path = locate(name)
     is_index = path.suffix.lower() == ".index"
-    if is_url(name) and not (is_index or format_of(path) == "tfrecords"):
-        raise InputError(f"{name} is in a bucket, from which only TFRecords are read.", "Download it first.")
+    if is_url(name) and not (is_index or (format_of(path) == "tfrecords" and "*" not in name)):
+        return Source(name, str(path), _in_bucket(name, path))
     if is_index or is_url(name):
         files = find_records(name)
         if others := [each for each in files if format_of(each) != "tfrecords"]:
@@ -65,6 +65,16 @@ def find_source(name: str) -> Source:
     if dataset is None or "/" not in dataset.repository or format_of(path):
         raise InputError(f"There is no file or folder {name}.", "Check the path. A hub data set is named owner/name.")
     return Source(name, name, _readable(name, download_training_split(dataset)))
+
+
+def _in_bucket(name: str, path: Path) -> tuple[Path, ...]:
+    """TFRecords are read in place. Other files are fetched, as tokenising reads all of them more than once."""
+    found = objects_at(path)
+    if not found:
+        raise InputError(f"There is nothing at {name}.", "Check the address.")
+    if found != [path] and "*" not in name:
+        found = list(_readable(name, [each for each in found if not each.name.startswith(".")]))
+    return tuple(each if format_of(each) == "tfrecords" else mirror([each]) / each.name for each in found)
 
 
 def find_records(name: str) -> tuple[Path, ...]:

@@ -6,6 +6,8 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
+
 from meshwright.config.schema import Columns
 from meshwright.data.examples import Example, ExampleReader, Exchange, Passage, Tokens
 from meshwright.data.sources import Source
@@ -13,6 +15,7 @@ from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
 from meshwright.infer.request import Request
 from meshwright.recipes.language.deployment import Deployment
+from meshwright.runtime import hosts
 from meshwright.terminal import counted, progress, say
 
 DEFAULT_WINDOW = 2048
@@ -91,9 +94,11 @@ def measure_perplexity(
     if not 1 <= stride <= window:
         raise InputError(f"The stride is {stride:,} tokens.", f"Give 1 to {window:,}, the window.")
     num_bytes = num_documents = 0
-    for example in _examples(sources, deployment, columns):  # Also finds a bad record before the long work.
-        num_bytes += _scored_bytes(example, tokenizer)
-        num_documents += _closes(example)
+    with hosts.together():
+        for example in _examples(sources, deployment, columns):  # Also finds a bad record before the long work.
+            num_bytes += _scored_bytes(example, tokenizer)
+            num_documents += _closes(example)
+    hosts.agree({"the data's size": num_bytes, "--window": window, "--stride": stride})
     if not num_bytes:
         raise InputError(
             f"There is no text to score in {', '.join(each.name for each in sources)}.", "Check the files."
@@ -105,10 +110,12 @@ def measure_perplexity(
     say("Devices", deployment.placement.description)
 
     masks: deque[list[bool]] = deque()
+    copies = deployment.num_copies
 
     def requests() -> Iterator[Request]:
         windows = Windows(tokenizer.prefix, window, stride)
-        for tokens, scored in windows.cut(_marked(_examples(sources, deployment, columns), tokenizer)):
+        cut = windows.cut(_marked(_examples(sources, deployment, columns), tokenizer))
+        for tokens, scored in itertools.islice(cut, jax.process_index() % copies, None, copies):
             first = scored.index(True)
             masks.append(scored[first:])
             yield Request(deployment.encode(tokens, window + 1), 0, score_from=first)
@@ -117,8 +124,10 @@ def measure_perplexity(
     with progress("Scoring", num_bytes) as update:
         for piece in deployment.engine(window, 2).complete(requests()):
             for token in itertools.compress(piece.scores, masks.popleft()):
-                total, count, done = total - token.logprob, count + 1, done + len(tokenizer.spell(token.id))
+                total, count, done = total - token.logprob, count + 1, done + copies * len(tokenizer.spell(token.id))
             update(done, f"{min(1, done / num_bytes):.0%}; loss {total / count:.4f} over {counted(count, 'token')}")
+    if copies > 1:
+        total, count = map(sum, zip(*hosts.gather([total, count]), strict=True))
     if not count:
         raise InputError("The data holds no token to score.", "Check the files.")
     return {

@@ -1,9 +1,10 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder, in a bucket or on the Hugging Face hub."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshwright.buckets import is_url, locate, mirror, names_in
 from meshwright.data.hub import download, hub_id
 from meshwright.errors import InputError
 from meshwright.files import read_json
@@ -22,17 +23,19 @@ TOKENIZER_FILES = (
 )
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_DESCRIBING = ("config.json", "generation_config.json", "adapter_config.json", _INDEX, *TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
 class ModelFiles:
     folder: Path
     repository: str | None = None
+    bucket: str | None = None  # Where the folder was copied from.
 
     @property
     def reference(self) -> str:
         """Names these very files from any working directory, and after the hub's branch has moved on."""
-        return f"{self.repository}@{self.folder.name}" if self.repository else str(self.folder)
+        return f"{self.repository}@{self.folder.name}" if self.repository else self.bucket or str(self.folder)
 
     def weight_files(self) -> list[Path]:
         """Downloads the weights if need be. They come last, so that a bad config costs no download."""
@@ -45,7 +48,7 @@ class ModelFiles:
         for name in names:
             if not (self.folder / name).exists():
                 raise InputError(
-                    f"{self.repository or self.folder} has no {name}.",
+                    f"{self.repository or self.bucket or self.folder} has no {name}.",
                     "Fetch the missing file."
                     if index.exists()
                     else "Meshwright reads safetensors only, as .bin and .pt files can run code. Name a revision "
@@ -56,7 +59,13 @@ class ModelFiles:
 
 
 def find_model(reference: str) -> ModelFiles:
-    """`reference` is a folder, or a hub id with an optional `@revision`."""
+    """`reference` is a folder, here or in a bucket, or a hub id with an optional `@revision`."""
+    if is_url(reference):
+        folder = locate(reference)
+        names = [name for name in names_in(folder) if name in _DESCRIBING or name.endswith(".safetensors")]
+        if not names:
+            raise InputError(f"There is no model in {reference}.", "Name the folder that holds its config.json.")
+        return ModelFiles(mirror([folder / name for name in names]), bucket=str(folder))
     path = Path(reference).expanduser()
     if path.is_dir():
         return ModelFiles(path.resolve())
@@ -71,5 +80,4 @@ def find_model(reference: str) -> ModelFiles:
             f"There is no model folder {reference}.",
             "Check the path, or give a hub id such as openai-community/gpt2.",
         )
-    patterns = ["config.json", "generation_config.json", "adapter_config.json", _INDEX, *TOKENIZER_FILES]
-    return ModelFiles(download(found.repository, found.revision, patterns, "model"), found.repository)
+    return ModelFiles(download(found.repository, found.revision, list(_DESCRIBING), "model"), found.repository)

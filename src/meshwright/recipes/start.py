@@ -1,5 +1,6 @@
 """Turns a config into its recipe, and hands that to the loop."""
 
+import contextlib
 from pathlib import Path
 
 from meshwright.buckets import is_url, locate, names_in
@@ -8,12 +9,14 @@ from meshwright.errors import InputError
 from meshwright.formats.mtj_files import holds_checkpoint
 from meshwright.recipes.language.mtj_recipe import MtjRecipe
 from meshwright.recipes.language.recipe import LanguageRecipe
+from meshwright.runtime import hosts
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import parse_mesh
 from meshwright.training.bucket_run import open_run
+from meshwright.training.follower import FollowedRun, check_shared
 from meshwright.training.metrics import check_wandb
 from meshwright.training.run_folder import RunFolder
-from meshwright.training.session import TrainResult, run_recipe
+from meshwright.training.session import TrainResult, run_recipe, shared_settings
 
 
 def find_run(config: Config, out: str | Path | None) -> RunFolder:
@@ -21,6 +24,8 @@ def find_run(config: Config, out: str | Path | None) -> RunFolder:
     if config.mtj is None:
         if out is None:
             raise InputError("The run needs a folder.", "Add --out runs/NAME")
+        if str(out).startswith("s3://"):
+            raise InputError("Checkpoints cannot be kept in s3://.", "Give --out a folder, or a gs:// bucket.")
         return open_run(out)
     if out is None:
         try:
@@ -36,21 +41,30 @@ def open_recipe(config: Config, scan: bool, run: RunFolder | None) -> LanguageRe
 
 
 def start(config: Config, out: str | Path | None, overwrite: bool, hardware: Hardware) -> TrainResult:
-    run = find_run(config, out)
+    hosts.agree(shared_settings(config) | {"--overwrite": overwrite})
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            run = find_run(config, out)
+            _check(config, run, hardware)
+            run = run if hosts.is_leader() else FollowedRun(run)
+            stack.enter_context(run.claimed(beside_original=config.mtj is not None))
+        check_shared(run)
+        with hosts.together():
+            # On a CPU a scan copies every layer's weights; elsewhere it saves minutes of compiling.
+            # A checkpoint holds its layers one way or the other, so a run keeps its first choice.
+            stored = run.read()[0].compute.scan if run.exists() and not overwrite else None
+            scan = hardware.platform != "cpu" if stored is None else stored
+            recipe = open_recipe(config, scan, None if overwrite else run)
+        return run_recipe(recipe, hardware, run, overwrite)
+
+
+def _check(config: Config, run: RunFolder, hardware: Hardware) -> None:
     if config.mesh:
         parse_mesh(config.mesh, len(hardware.devices))
     if config.mtj is None:
         check_wandb(config)
     for read in filter(None, (config.model.path, config.model.tokenizer, config.data.chat_template)):
         _check_apart(read, run)
-    with run.claimed(beside_original=config.mtj is not None):
-        # On a CPU a scan copies every layer's weights; elsewhere it saves minutes of compiling.
-        # A checkpoint holds its layers one way or the other, so a run keeps its first choice.
-        stored = run.read()[0].compute.scan if run.exists() and not overwrite else None
-        recipe = open_recipe(
-            config, hardware.platform != "cpu" if stored is None else stored, None if overwrite else run
-        )
-        return run_recipe(recipe, hardware, run, overwrite)
 
 
 def _check_apart(read: str, run: RunFolder) -> None:

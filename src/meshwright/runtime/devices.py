@@ -1,9 +1,12 @@
 """Finds the devices, refuses to fall back to the CPU in silence, and knows what each can hold and do."""
 
+import collections
 import contextlib
 import functools
+import logging
 import os
 import re
+import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +19,8 @@ import psutil
 from meshwright.diagnose.machine import Machine
 from meshwright.errors import InputError, MeshwrightError, first_line, suggest
 from meshwright.files import cache_folder
-from meshwright.terminal import counted, memory_size
+from meshwright.runtime import hosts
+from meshwright.terminal import counted, log, memory_size
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
 # Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.
@@ -56,17 +60,27 @@ class Hardware:
         return float(match[0]) if match else 0.0
 
     @property
+    def num_hosts(self) -> int:
+        return len({getattr(each, "process_index", 0) for each in self.devices})
+
+    def local(self) -> "Hardware":
+        """This host's part."""
+        own = tuple(each for each in self.devices if each.process_index == jax.process_index())
+        return Hardware(own, self.platform, self.kind, self.bytes_per_device)
+
+    @property
     def fastest_dtype(self) -> str:
         return "bfloat16" if self.platform == "tpu" or (self.platform == "gpu" and self.generation >= 8) else "float32"
 
     def __str__(self) -> str:
         kind = "CPU" if self.platform == "cpu" else self.kind
         each = " each" if len(self.devices) > 1 else ""
-        return f"{counted(len(self.devices), f'{kind} device')} with {memory_size(self.bytes_per_device)}{each}"
+        spread = f", on {self.num_hosts} hosts" if self.num_hosts > 1 else ""
+        return f"{counted(len(self.devices), f'{kind} device')} with {memory_size(self.bytes_per_device)}{each}{spread}"
 
 
-def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -> Hardware:
-    """Starts JAX on `platform`, by default the best one present."""
+def find_hardware(platform: str | None = None, cpu_devices: int | None = None, join: bool = False) -> Hardware:
+    """Starts JAX on `platform`, by default the best one present. With `join`, together with any other hosts."""
     platform = platform and {"cuda": "gpu"}.get(platform.lower(), platform.lower())
     if platform not in (None, "cpu", *_EXTRAS):
         raise InputError(f"There is no platform {platform!r}.", suggest(str(platform), ["cpu", *_EXTRAS]))
@@ -79,6 +93,8 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -
     if platform == "cpu":
         use_cpu_only()
     _use_compile_cache()
+    if join:
+        hosts.join()
     try:
         devices = jax.devices(platform)
     except RuntimeError as error:
@@ -95,15 +111,27 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None) -
         raise MeshwrightError(
             f"This machine has a {unused.upper()}, but JAX found only the CPU.", _install_advice(unused)
         )
+    local = jax.local_devices(backend=found)
     if cpu_devices is not None:
-        if len(devices) < cpu_devices:
+        if len(local) < cpu_devices:
             raise InputError(
-                f"JAX has already started in this process, with {counted(len(devices), 'CPU device')}.",
+                f"JAX has already started in this process, with {counted(len(local), 'CPU device')}.",
                 "Ask for cpu_devices before anything else uses JAX.",
             )
-        devices = devices[:cpu_devices]
-    limit = (jax.local_devices(backend=found)[0].memory_stats() or {}).get("bytes_limit")
-    return Hardware(tuple(devices), found, devices[0].device_kind, limit or _host_bytes() // len(devices))
+        local = local[:cpu_devices]
+    limit = (local[0].memory_stats() or {}).get("bytes_limit") or _host_bytes() // len(local)
+    if not join or hosts.count() == 1:
+        return Hardware(tuple(local), found, local[0].device_kind, limit)
+    if not hosts.is_leader():
+        log.setLevel(logging.ERROR)
+    counts = collections.Counter(each.process_index for each in devices)
+    if len(set(counts.values())) > 1:
+        listed = ", ".join(f"host {host} has {count}" for host, count in sorted(counts.items()))
+        raise InputError(f"The hosts differ in their devices: {listed}.", "Give every host the same number.")
+    # Every host must choose the same layout. Simulated hosts share their machine's memory.
+    machines, limits = zip(*hosts.gather([socket.gethostname(), limit]), strict=True)
+    sharing = max(collections.Counter(machines).values()) if found == "cpu" else 1
+    return Hardware(tuple(devices), found, local[0].device_kind, min(limits) // sharing)
 
 
 def _install_advice(platform: str | None) -> str:

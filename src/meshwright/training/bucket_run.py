@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from meshwright.buckets import check_writable, copy_file, is_url, locate, names_in, reaching, remove
 from meshwright.files import cache_folder
@@ -31,12 +32,20 @@ class BucketCheckpoints(Checkpoints):
         remove(self._folder / str(step) / _WHOLE)
         remove(self._folder / str(step))
 
+    def _set_aside(self, step: int, name: str) -> None:
+        folder: Any = self._folder
+        for file in folder.fs.find((folder / str(step)).path):
+            folder.fs.cp_file(file, file.replace(f"{folder.path}/{step}/", f"{folder.path}/{name}/", 1))
+        self._delete(step)
 
-class BucketRun(RunFolder):
+
+class CopiedRun(RunFolder):
+    """Works on local copies of the small files."""
+
     def __init__(self, location: Path) -> None:
         super().__init__(tempfile.mkdtemp(prefix="meshwright-run-"))
         atexit.register(shutil.rmtree, self.path, ignore_errors=True)
-        self.location, self.checkpoints = location, BucketCheckpoints(location / "checkpoints")
+        self.location = location
         self._published: dict[Path, tuple[int, int]] = {}
         self._fetch("config.json")
         if self.exists():
@@ -44,9 +53,15 @@ class BucketRun(RunFolder):
 
     def _fetch(self, *names: str) -> None:
         for name in names:
-            with reaching(self.location), contextlib.suppress(FileNotFoundError):
+            with reaching(self.location), contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 copy_file(self.location / name, self.path / name)
                 self._published[self.path / name] = _version(self.path / name)
+
+
+class BucketRun(CopiedRun):
+    def __init__(self, location: Path) -> None:
+        super().__init__(location)
+        self.checkpoints = BucketCheckpoints(location / "checkpoints")
 
     def publish(self) -> None:
         files = [

@@ -1,16 +1,12 @@
 """The training loop. A recipe supplies the model, the batches and the loss; this owns the rest."""
 
 import collections
-import contextlib
 import dataclasses
 import math
-import os
-import signal
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +14,9 @@ import numpy as np
 
 from meshwright.errors import MeshwrightError
 from meshwright.layers.weights import Arrays
-from meshwright.runtime import debugging
+from meshwright.runtime import debugging, hosts
 from meshwright.runtime.host_memory import release_freed_memory
+from meshwright.runtime.watchdog import watchdog
 from meshwright.terminal import duration, progress, say
 from meshwright.training.feed import place, prefetched
 from meshwright.training.layout import CompiledStep
@@ -27,6 +24,7 @@ from meshwright.training.metrics import MetricsLog
 from meshwright.training.recipe import Recipe, Record
 from meshwright.training.run_folder import RunFolder
 from meshwright.training.step import State
+from meshwright.training.stopping import Ballot, stop_requests
 
 _CHECKPOINT_INTERVAL_S = 600
 
@@ -39,21 +37,26 @@ class Loop:
         self._program, self._step = compiled.program, compiled.executable
         self._num_steps, self._batch_size = config.steps, config.batch_size
         self._recent_s: collections.deque[float] = collections.deque(maxlen=20)
-        self._clock = 0.0
+        self._clock, self.done = 0.0, config.start.step
+        self._progress: Callable[[], None] = lambda: None
 
         objective, execution = recipe.objective, self._program.execution
-        saved = run.checkpoints.latest()
-        self.done = saved or config.start.step
         self._frozen = recipe.load(objective.frozen, execution.mesh, execution.dtype)
-        if saved:
-            say("Resuming", f"from step {saved:,}")
-            self._state: State = run.checkpoints.restore(saved, self._program.abstract_state())
+        self._state: State
+        if run.checkpoints.latest():
+            self.done, self._state = run.checkpoints.restore_newest(self._program.abstract_state())
+            say("Resuming", f"from step {self.done:,}")
         else:
             weights = recipe.load(objective.trained, execution.mesh, jnp.float32)
             moments = recipe.load_moments(self._program.optimizer.state, execution.mesh)
             self._state = self._program.first_state(weights, config.seed, moments, self.done)
 
     def train(self) -> None:
+        hosts.barrier()  # Weights load at different speeds, and new links between hosts wait only so long.
+        with watchdog(hosts.hang_limit_s() if hosts.count() > 1 else None) as self._progress:
+            self._train()
+
+    def _train(self) -> None:
         with MetricsLog(self._run, self._config, self.done) as log:
             if self.done == self._config.start.step:
                 losses = self._validate()
@@ -65,7 +68,7 @@ class Loop:
                     log.plot({"step": self.done, **losses})
             release_freed_memory()
             try:
-                with _stop_requests() as stop, progress("Training", self._num_steps, announce=True) as update:
+                with stop_requests() as stop, progress("Training", self._num_steps, announce=True) as update:
                     self._take_steps(log, stop, update)
                     self._run.checkpoints.wait()  # While a signal still asks for no more than a clean stop.
             finally:
@@ -80,6 +83,7 @@ class Loop:
         config = self._config
         self._clock = saved_at = time.perf_counter()
         pending: Arrays | None = None
+        ballot, saved_step = Ballot(), self.done
         meter = self._recipe.meter(self._run.read_metrics())
 
         def record(metrics: Arrays, validate: bool = False) -> None:
@@ -97,16 +101,16 @@ class Loop:
                 record(pending)
             pending = metrics
 
-            last, stopping = step == self._num_steps, stop.is_set()
+            stopping, overdue = ballot.any(stop.is_set(), time.perf_counter() - saved_at > _CHECKPOINT_INTERVAL_S)
+            last, overdue = step == self._num_steps, overdue and step > saved_step + 1
             validate = last or bool(config.validate_every and step % config.validate_every == 0)
-            overdue = time.perf_counter() - saved_at > _CHECKPOINT_INTERVAL_S
             save = last or stopping or (step % config.checkpoint_every == 0 if config.checkpoint_every else overdue)
             save = save or bool(config.keep_every and step % config.keep_every == 0)
             if save or (validate and self._recipe.validation_sets):
                 record(pending, validate)
                 if save:
                     self._save(log)
-                    saved_at = time.perf_counter()
+                    saved_at, saved_step = time.perf_counter(), step
                 pending, self._clock = None, time.perf_counter()
             if stopping:
                 return
@@ -118,7 +122,7 @@ class Loop:
         program = self._program
         batch = place(self._recipe.training_batch, self._positions(index), program, program.num_micro_batches)
         rate = np.float32(self._recipe.learning_rate(index))
-        return batch, jax.device_put(rate, program.execution.sharding())
+        return batch, hosts.everywhere(rate, program.execution.sharding())
 
     def _read(self, metrics: Arrays) -> Record:
         """Waits for the oldest step that is still unread."""
@@ -127,6 +131,7 @@ class Loop:
         seconds, self._clock = now - self._clock, now
         self._recent_s.append(seconds)
         self.done += 1
+        self._progress()
         for name in ("loss", "grad_norm"):
             self._require_finite(
                 f"The {name.replace('grad_', 'gradient ')} is {figures[name]}", math.isfinite(figures[name])
@@ -196,6 +201,7 @@ class Loop:
         size, weights = self._program.micro_batch_size, self._state["weights"] | self._frozen
 
         def batch(start: int) -> Arrays:
+            self._progress()
             return place(
                 self._recipe.validation_batch, range(start, min(start + size, positions.stop)), self._program, 1
             )
@@ -211,28 +217,3 @@ class Loop:
 @jax.jit
 def _all_finite(weights: Arrays) -> jax.Array:
     return jnp.isfinite(sum(each.sum() for each in weights.values()))
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM asks for a checkpoint and a clean stop; a second acts as usual."""
-    requested = threading.Event()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-    def request(*_: Any) -> None:
-        requested.set()
-        restore()
-        # Not through the console, which this handler may have interrupted.
-        os.write(2, b"\nSaving a checkpoint, then stopping. Ask again to stop at once.\n")
-
-    for number in previous:
-        signal.signal(number, request)
-    try:
-        yield requested
-    finally:
-        restore()

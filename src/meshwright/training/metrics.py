@@ -13,6 +13,7 @@ from typing import Any
 
 from meshwright.config import Config
 from meshwright.errors import InputError
+from meshwright.runtime import hosts
 from meshwright.training.run_folder import RunFolder
 
 
@@ -39,7 +40,8 @@ class MetricsLog(contextlib.ExitStack):
     def __init__(self, run: RunFolder, config: Config, first_step: int) -> None:
         """`first_step` steps are done already. Whatever was logged after them is dropped."""
         super().__init__()
-        self._wandb = self.enter_context(_start_wandb(run, config)) if config.wandb_project else None
+        wanted = config.wandb_project and hosts.is_leader()
+        self._wandb = self.enter_context(_start_wandb(run, config)) if wanted else None
         run.rewind_metrics(first_step)
         self._file = self.enter_context(run.metrics_file.open("a", encoding="utf-8"))
         # The suffix keeps a run that restarts within the same second from writing over its events.

@@ -21,11 +21,11 @@ from meshwright.training.checkpoints import Checkpoints
 FORMAT_VERSION = 1
 WRITTEN = ("summary.json", "checkpoints", "metrics.jsonl", "report.html", "model", "tensorboard", "wandb")
 _KEPT_CONFIG = "original_config.json"
+PATH_KEYS = ("model.path", "model.config", "model.tokenizer", "data.path", "data.validation_path", "data.chat_template")
 # These may change when a run resumes. Of the paths, what they hold is compared instead.
 _FREE_KEYS = (
     *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
-    *("model.path", "model.config", "model.tokenizer"),
-    *("data.path", "data.validation_path", "data.columns.", "data.chat_template"),
+    *(*PATH_KEYS, "data.columns."),
     *("mtj.bucket", "mtj.model_dir", "mtj.train_set", "mtj.val_", "mtj.ckpt_every", "mtj.keep_every", "mtj.name"),
     *("mtj.wandb_project", "mtj.comment", "mtj.eval_harness_tasks", "mtj.noise_scale_alpha", "mtj.early_cast"),
 )

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from meshwright.config import Config
+from meshwright.config.load import flattened
 from meshwright.files import staged_folder
+from meshwright.runtime import hosts
 from meshwright.runtime.devices import Hardware, peak_flops
 from meshwright.runtime.host_memory import release_freed_memory
 from meshwright.terminal import duration, memory_size, say, warn
@@ -14,7 +17,7 @@ from meshwright.training.layout import Planner
 from meshwright.training.loop import Loop
 from meshwright.training.recipe import Recipe
 from meshwright.training.report import write_report
-from meshwright.training.run_folder import RunFolder
+from meshwright.training.run_folder import PATH_KEYS, RunFolder
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,24 @@ class TrainResult:
     notes: list[str]
 
 
+def shared_settings(config: Config) -> dict[str, Any]:
+    """What every host must have alike. Files may lie in different places, and are compared by what they hold."""
+    return {key: value for key, value in flattened(config.model_dump()).items() if key not in PATH_KEYS}
+
+
+def _fingerprints(origin: dict[str, str]) -> dict[str, str]:
+    return {f"the {key}'s fingerprint": value[:12] for key, value in origin.items()}
+
+
 def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bool) -> TrainResult:
     """Starts, resumes or merely reports the run. The caller holds the folder's lock."""
     # A run that never took a step has nothing to lose.
     resuming = run.exists() and not overwrite and (run.checkpoints.latest() is not None or any(run.read_metrics()))
-    origin = recipe.origin() if resuming else {}
+    with hosts.together():
+        origin = recipe.origin() if resuming else {}
+    hosts.agree(shared_settings(recipe.config) | {"the newest checkpoint": resuming and run.checkpoints.latest()})
     if resuming:
+        hosts.agree(_fingerprints(origin))
         run.check_continues(recipe.config, origin, recipe.adjustable)
         if "after" in run.read_summary() and run.checkpoints.latest() == recipe.config.steps:
             say("Finished", f"{run.location} has taken all its steps already")
@@ -50,7 +65,10 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
     for note in recipe.notes:
         warn(note)
 
-    origin = origin or recipe.origin()  # For a new run this downloads the weights, so it comes after the checks.
+    if not resuming:
+        with hosts.together():
+            origin = recipe.origin()  # This downloads the weights, so it comes after the checks.
+        hosts.agree(_fingerprints(origin))
     peak = peak_flops(hardware, planner.dtype)
     say("Compiling", "the training step")
     start = time.perf_counter()
@@ -62,14 +80,15 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
     if recipe.objective.noise_batch_size and compiled.layout.num_micro_batches == 1:
         warn("The gradient noise scale is left out: with this layout, a step has no micro-batches to compare.")
 
-    if not resuming:
-        run.clear()
-    run.write(recipe.config, origin)
-    if not run.model_folder.exists():
-        with staged_folder(run.model_folder) as folder:
-            recipe.write_model_files(folder)
-    run.update_summary(facts=facts, notes=recipe.notes)
-    run.publish()
+    with hosts.together():
+        if not resuming:
+            run.clear()
+        run.write(recipe.config, origin)
+        if not run.model_folder.exists():
+            with staged_folder(run.model_folder) as folder:
+                recipe.write_model_files(folder)
+        run.update_summary(facts=facts, notes=recipe.notes)
+        run.publish()
     try:
         Loop(recipe, compiled, run, peak).train()
     finally:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from meshwright.layers.weights import Arrays, abstract, initialise
+from meshwright.runtime.hosts import everywhere
 from meshwright.runtime.sharding import Axis, Execution
 from meshwright.training.optimizer import Optimizer
 from meshwright.training.recipe import Objective
@@ -36,16 +37,16 @@ class Program:
     accumulator: str  # The type in which the matrices' gradients are summed over micro-batches.
 
     def abstract_state(self) -> Any:
-        everywhere = self.execution.sharding()
+        whole = self.execution.sharding()
         return {
             "weights": abstract(self.objective.trained, self.execution.mesh, jnp.float32),
             "optimizer": abstract(self.optimizer.state, self.execution.mesh, jnp.float32),
-            "step": jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere),
-            "key": jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=everywhere),
+            "step": jax.ShapeDtypeStruct((), jnp.int32, sharding=whole),
+            "key": jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=whole),
         }
 
     def first_state(self, weights: Arrays, seed: int, moments: Arrays | None = None, done: int = 0) -> State:
-        step, key = jax.device_put((np.int32(done), np.array([0, seed], np.uint32)), self.execution.sharding())
+        step, key = (everywhere(each, self.execution.sharding()) for each in (np.int32(done), np.uint32([0, seed])))
         return State(
             weights=weights,
             optimizer=moments or initialise(self.optimizer.state, self.execution.mesh, 0),

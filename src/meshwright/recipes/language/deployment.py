@@ -1,10 +1,12 @@
 """A model on its devices, with the engines that run it. Generating, serving and evaluating all start here."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from meshwright.errors import InputError
 from meshwright.infer.engine import Engine
 from meshwright.infer.request import Request
 from meshwright.layers.weights import fill, named
@@ -13,6 +15,7 @@ from meshwright.recipes.language.loading import load_weights
 from meshwright.recipes.language.placement import Placement
 from meshwright.recipes.language.prompts import Prompt, encode_prompt
 from meshwright.recipes.language.sources import MtjSettings, open_model, open_tokenizer
+from meshwright.runtime import hosts
 from meshwright.runtime.devices import find_hardware
 
 _LEAST_CACHE_TOKENS = 2048
@@ -30,11 +33,22 @@ class Deployment:
         mesh: str | None = None,
         platform: str | None = None,
         cpu_devices: int | None = None,
+        join: bool = False,
     ) -> None:
-        hardware = find_hardware(platform, cpu_devices)
-        source = open_model(model, config)
-        self.placement = Placement.choose(source.config, hardware, mesh, dtype, quantize)
-        self.source, self.config, self.tokenizer = source, source.config, open_tokenizer(source, tokenizer)
+        hardware = find_hardware(platform, cpu_devices, join)
+        with hosts.together() if join else contextlib.nullcontext():
+            source = open_model(model, config)
+            self.source, self.config, self.tokenizer = source, source.config, open_tokenizer(source, tokenizer)
+        # Several hosts each take a copy of the model if it fits, or else hold one together.
+        try:
+            self.placement = Placement.choose(source.config, hardware.local(), mesh, dtype, quantize)
+        except InputError:
+            self.placement = Placement.choose(source.config, hardware, mesh, dtype, quantize)
+        self.num_copies = hardware.num_hosts // self.placement.hardware.num_hosts
+        if hardware.num_hosts > 1:
+            with hosts.together():
+                weights = source.fingerprint()[:12]
+            hosts.agree({"the model's fingerprint": weights, "the placement": self.placement.description})
         self._shared: Engine | None = None
         self._shared_tokens, self._making = 0, threading.Lock()
 

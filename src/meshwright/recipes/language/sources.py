@@ -51,6 +51,8 @@ class RunModel(ModelSource):
     """A run's checkpoint, by default its latest. `load` gives weights with any adapters merged in."""
 
     def __init__(self, run: RunFolder, step: int | None = None) -> None:
+        if str(run.location).startswith("s3://"):
+            raise InputError(f"The run {run.location} cannot be read from S3.", "Copy it here, or export it there.")
         self._run, steps = run, run.checkpoints.steps()
         self.settings, self._origin = run.read()
         if not steps:
@@ -175,9 +177,9 @@ def open_model(reference: str | Path, config: MtjSettings | None = None) -> Mode
         return RunModel(run)
     if is_original:
         return MtjModel(reference, mtj)
-    if is_url(reference) or (mtj and path.is_dir() and "config.json" not in names_in(path)):
+    if (is_url(reference) or (mtj and path.is_dir())) and "config.json" not in names_in(path):
         raise InputError(
-            f"{reference} holds neither a run nor a mesh-transformer-jax checkpoint.",
+            f"{reference} holds no model, run or mesh-transformer-jax checkpoint.",
             "Name a run, a step_N folder, the folder with meta.json, or a .tar.zstd archive.",
         )
     return HubModel(find_model(str(reference)), str(reference))

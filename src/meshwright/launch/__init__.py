@@ -1,0 +1,1 @@
+"""Starts one process a host, watches them, and starts them again. Imports no JAX."""

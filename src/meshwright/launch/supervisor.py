@@ -1,0 +1,127 @@
+"""Watches a job's hosts: merges their logs, starts all again when one fails, and says why it did."""
+
+import collections
+import contextlib
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from meshwright.diagnose.explain import explain_text
+from meshwright.errors import InputError, MeshwrightError
+from meshwright.launch.process import News
+from meshwright.terminal import console, counted, printable, say
+
+_POLL_S, _GRACE_S, _KEPT_LINES = 0.1, 8, 4000
+_PREFIX = r"^\[host (\d+)\] "
+
+
+class Host(Protocol):
+    def poll(self) -> News: ...
+
+    def ask_to_stop(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+# Starts a command on every host. Each comes with its number, or None if it labels its lines as srun does.
+Starter = Callable[[Sequence[str]], Iterator[tuple[int | None, Host]]]
+
+
+@dataclass
+class _Attempt:
+    output: list[str] = field(default_factory=list)
+    log: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=_KEPT_LINES))
+    failures: list[tuple[int | None, int]] = field(default_factory=list)  # Hosts and statuses, the first first.
+    has_trained: bool = False
+
+    def hear(self, number: int | None, news: News) -> None:
+        self.output += [re.sub(r"^ *\d+: ", "", line) if number is None else line for line in news.output]
+        for line in (each for each in news.log if each.strip() and "[Gloo] Rank" not in each):
+            line = re.sub(r"^ *(\d+): ", r"[host \1] ", line) if number is None else f"[host {number}] {line}"
+            self.log.append(line)
+            self.has_trained |= bool(re.match(_PREFIX + "Training ", line))
+            console.print(printable(line))
+        if news.status:
+            self.failures.append((number, news.status))
+
+    def cause(self) -> tuple[str, str]:
+        """The others' errors are echoes of a host that was killed. Otherwise the first to speak is believed."""
+        killed = next((each for each in self.failures if -each[1] in (signal.SIGKILL, signal.SIGTERM)), None)
+        lines = list(self.log)
+        said = [index for index, line in enumerate(lines) if re.match(_PREFIX + "Error: ", line)]
+        if killed and killed == self.failures[0]:
+            fix = "Unless it was stopped or preempted, it ran out of memory: see `sudo dmesg -T` there."
+            return f"Host {killed[0]} was ended by {signal.Signals(-killed[1]).name}.", fix
+        if said:
+            prefix, _, problem = lines[said[0]].partition("Error: ")
+            fixes = (
+                line.removeprefix(f"{prefix}Fix: ") for line in lines[said[0] :] if line.startswith(f"{prefix}Fix:")
+            )
+            return f"{prefix}{problem}", next(fixes, "See the log above.")
+        explanation = explain_text("\n".join(lines))
+        if explanation.findings:
+            finding = explanation.findings[0]
+            return f"{finding.title} [{finding.id}]. {finding.cause}\n{finding.evidence[0]}", finding.fix
+        number, status = self.failures[0]
+        ending = f"{'A host' if number is None else f'Host {number}'} ended with status {status}."
+        return f"{ending} {explanation.error or ''}".strip(), "See the log above."
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        received.append(number)
+
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _watch(hosts: dict[int | None, Host], signals: list[int]) -> _Attempt:
+    attempt, running, asked, deadline = _Attempt(), dict(hosts), False, float("inf")
+    while running and time.monotonic() < deadline and len(signals) < 2:
+        if signals and not asked:
+            asked = True
+            say("Stopping", "all hosts, after a checkpoint. Ask again to stop at once")
+            for host in running.values():
+                host.ask_to_stop()
+        time.sleep(_POLL_S)
+        for number, host in list(running.items()):
+            attempt.hear(number, news := host.poll())
+            if news.status is not None:
+                del running[number]
+            if news.status:  # The others get a moment to say what they saw, unless that can only be an echo.
+                deadline = min(deadline, time.monotonic() + _GRACE_S * (news.status != -signal.SIGKILL))
+    return attempt
+
+
+def supervise(start: Starter, command: Sequence[str], max_restarts: int) -> list[str]:
+    """Gives the job's standard output."""
+    for restarts in range(max_restarts + 1):
+        with contextlib.ExitStack() as stack:
+            hosts = {}
+            for number, host in start(command):
+                stack.callback(host.kill)
+                hosts[number] = host
+            with _signals() as signals:
+                attempt = _watch(hosts, signals)
+        if signals and (attempt.failures or len(signals) > 1):
+            raise MeshwrightError("Stopped on request.", "Run the same command to resume.")
+        if not attempt.failures:
+            return attempt.output
+        problem, fix = attempt.cause()
+        if any(status == InputError.exit_status for _, status in attempt.failures):
+            raise InputError(problem, fix)
+        if attempt.has_trained:  # From now on the folder holds this job's own work.
+            command = [word for word in command if word != "--overwrite"]
+        if restarts < max_restarts:
+            say("Restarting", f"{restarts + 1} of {max_restarts}. {problem}")
+    raise MeshwrightError(f"The job failed after {counted(max_restarts, 'restart')}. {problem}", fix)
