@@ -64,7 +64,7 @@ def test_ray_restarts_a_killed_worker_and_ends_with_the_same_weights(isolated, t
     node = "--node-ip-address 127.0.0.1 --num-cpus 1 --num-gpus 0 --resources '{\"TPU\": 0}'"
     node += " --object-store-memory 99999999"
     job = isolated(f"""
-        export RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_TMPDIR=/mnt; mount -t tmpfs none /mnt
+        export RAY_USAGE_STATS_ENABLED=0 RAY_TMPDIR=/mnt; mount -t tmpfs none /mnt
         export RAY_AUTH_MODE=token RAY_AUTH_TOKEN={uuid.uuid4().hex}
         ray start --head --include-dashboard false {node}; ray start --address 127.0.0.1:6379 {node}
         {COMMAND} launch --ray 127.0.0.1:6379 -- {tune[0]} 2> log
@@ -127,7 +127,8 @@ def test_hosts_with_networks_of_their_own(isolated, tune):
     job = isolated(f"""
         printf '192.0.2.1 h0\\n192.0.2.2 h1\\n' > hosts; mount --bind hosts /etc/hosts; mount -t tmpfs none /run
         ip netns add h0; ip netns add h1; ip link add v0 netns h0 type veth peer name v0 netns h1
-        for i in 0 1; do ip -n h$i address add 192.0.2.$((i + 1))/24 dev v0; ip -n h$i link set v0 up; ip -n h$i link set lo up; done
+        for i in 0 1; do ip -n h$i address add 192.0.2.$((i + 1))/24 dev v0; done
+        for i in 0 1; do ip -n h$i link set v0 up; ip -n h$i link set lo up; done
         {host(1)} & {host(0)}; wait $!
     """)
     assert job.wait(600) == 0

@@ -47,12 +47,12 @@ def wait_for(condition, process=None):
 
 def workers(run):
     """The live hosts that train into this folder, in their order."""
-    found = {}
+    found = []
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
-        if str(run) in words and "--host-id" in words:
-            found[words[words.index("--host-id") + 1]] = process
-    return [found[each] for each in sorted(found)]
+        if str(run) in words and words[1:4] == ["-m", "meshwright", "finetune"]:
+            found.append((words[-1], process.pid, process))  # `launch` puts the host's number last.
+    return [process for *_, process in sorted(found)]
 
 
 def campaign(model, data, folder, num_faults, seed):

@@ -57,6 +57,6 @@ def start_step(command: Sequence[str]) -> Iterator[tuple[None, Process]]:
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)):  # A requeued job must not delete its own work.
         command = [word for word in command if word != "--overwrite"]
     # With --wait, when one task ends the others have that long; a stopping job's last save ends on all at once.
-    srun = ["srun", "--label", "--unbuffered", "--wait=20", "--input=none"]
+    srun = ["srun", "--label", "--wait=20", "--input=none"]
     cpus = {"SRUN_CPUS_PER_TASK": count} if (count := os.environ.get("SLURM_CPUS_PER_TASK")) else {}
     yield None, _Step([*srun, sys.executable, "-m", "meshwright", *command], cpus)
