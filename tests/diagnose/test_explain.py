@@ -153,3 +153,11 @@ def test_our_own_failures_pass_through_the_catalogue(command, monkeypatch, error
     monkeypatch.setattr(meshwright, "load", fail)
     status, _, err = command("generate MODEL a")
     assert (status, said in " ".join(err.split())) == (1, True), err
+
+
+def test_a_message_in_quoted_code_is_no_finding():
+    log = """Traceback (most recent call last):
+  File "sync.py", line 9, in wait
+    check_same(code, f"sync_global_devices name mismatch at {name}")
+JaxRuntimeError: UNKNOWN: Gloo AllGather failed: Read error [127.0.0.1]:5000: Connection reset by peer"""
+    assert [each.id for each in explain_text(log).findings] == ["peer-died"]

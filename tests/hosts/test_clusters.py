@@ -109,7 +109,8 @@ def test_slurm_restarts_a_killed_task(isolated, tune, tmp_path):
     job = isolated(script, "slurmctld", "slurmd", "sbatch")
     kill_one_after_a_checkpoint(tmp_path / "run", job)
     assert job.wait(600) == 0
-    assert all(part in (tmp_path / "meshwright-1.log").read_text() for part in ("Restarting", "[host 0] Resuming"))
+    log = (tmp_path / "meshwright-1.log").read_text()
+    assert all(part in log for part in ("Restarting", "was ended by SIGKILL", "[host 0] Resuming")), log
     tune[1]()
 
 

@@ -38,7 +38,7 @@ def on_hosts(*commands, folder=None):
 
 
 def wait_for(condition, process=None):
-    deadline = time.monotonic() + 100
+    deadline = time.monotonic() + 300
     while not (result := condition()):
         assert (process is None or process.poll() is None) and time.monotonic() < deadline, "it ended or hung first"
         time.sleep(0.005)

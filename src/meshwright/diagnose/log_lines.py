@@ -16,7 +16,10 @@ _QUIET = re.compile(
 )
 _RAISED = re.compile(r"[A-Za-z](?:Error|Exception): ")
 # Code that a traceback quotes: it may hold any message, raised or not.
-_SOURCE = re.compile(r"^\s{2,}\[?\d+[\s\]]|^-+> ?\[?\d+[\s\]]|^\W*[│|] +(?:❱ +)?\d+ |\braise [\w.]+\(|^\s+except\b")
+_SOURCE = re.compile(
+    r"^\s{2,}\[?\d+[\s\]]|^-+> ?\[?\d+[\s\]]|^\W*[│|] +(?:❱ +)?\d+ |\braise [\w.]+\(|^\s+except\b"
+    r"|^\s+(?:assert |[\w.]+\().{0,200}\bf[\"']"
+)
 _TIME = re.compile(r"(?:\d{4}-(\d\d)-(\d\d)[ T]|\b[IWEF](\d\d)(\d\d) )(\d\d:\d\d:\d\d)(?:[.,](\d+))?")
 
 

@@ -81,7 +81,7 @@ class RayCluster:
         wanted = {
             "num_cpus": 1,
             "num_gpus": self._bundle.get("GPU", 0),
-            "resources": {"TPU": self._bundle.get("TPU", 0)},
+            "resources": {"TPU": self._bundle["TPU"]} if "TPU" in self._bundle else None,
         }
         actor: Any = ray.remote(_Agent)
         agents = [

@@ -16,6 +16,7 @@ from meshwright.terminal import console, counted, printable, say
 
 _POLL_S, _GRACE_S, _KEPT_LINES = 0.1, 8, 4000
 _PREFIX = r"^\[host (\d+)\] "
+_SRUN_KILLED = r"srun: error: \S+: task (\d+): (Killed|Out Of Memory)"
 
 
 class Host(Protocol):
@@ -43,6 +44,8 @@ class _Attempt:
             line = re.sub(r"^ *(\d+): ", r"[host \1] ", line) if number is None else f"[host {number}] {line}"
             self.log.append(line)
             self.has_trained |= bool(re.match(_PREFIX + "Training ", line))
+            if number is None and (killed := re.match(_SRUN_KILLED, line)):
+                self.failures.append((int(killed[1]), -signal.SIGKILL))
             console.print(printable(line))
         if news.status:
             self.failures.append((number, news.status))

@@ -145,10 +145,17 @@ def _hush_abandoned_reads() -> None:
 
 
 def _checksum(state: Any) -> int:
-    return int(jax.device_get(_sum_of_words(state)))
+    return int(jax.device_get(_summer()(state)))
 
 
-@jax.jit
-def _sum_of_words(state: Any) -> jax.Array:
-    """Modulo 2**32, and so the same on any mesh."""
-    return jnp.stack([jax.lax.bitcast_convert_type(each, jnp.uint32).sum() for each in jax.tree.leaves(state)]).sum()
+@functools.cache
+def _summer() -> Any:
+    """Sums a state's words modulo 2**32, which is the same on any mesh."""
+
+    def total(state: Any) -> jax.Array:
+        words = [jax.lax.bitcast_convert_type(jnp.atleast_1d(each), jnp.uint32) for each in jax.tree.leaves(state)]
+        return jnp.stack([jax.lax.optimization_barrier(each.sum(-1)).sum() for each in words]).sum()
+
+    # Row by row, and without the tree of partial sums that only floats need, a CPU takes a fifth of the time.
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(total, compiler_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"} if on_cpu else None)
