@@ -79,7 +79,8 @@ def growth(_: Path) -> None:
         found = plan(f"{MODELS[model]} batch_size={rows} --on {target}")
         mesh = ",".join(f"{axis}={size}" for axis, size in found["mesh"].items() if size > 1)
         held, sent = found["bytes_per_device"] / 2**30, sum(found["traffic_bytes"].values()) / 2**30
-        print(f"| {model} | {target} | {rows} | `{mesh}` | {held:.1f}{'' if found['fits'] else ', too much'} | {sent:.1f} |")
+        verdict = "" if found["fits"] else ", too much"
+        print(f"| {model} | {target} | {rows} | `{mesh}` | {held:.1f}{verdict} | {sent:.1f} |")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,8 @@ class Program:
         }
 
     def first_state(self, weights: Arrays, seed: int, moments: Arrays | None = None, done: int = 0) -> State:
-        step, key = (everywhere(each, self.execution.sharding()) for each in (np.int32(done), np.uint32([0, seed])))
+        values = (np.int32(done), np.array([0, seed], np.uint32))
+        step, key = (everywhere(each, self.execution.sharding()) for each in values)
         return State(
             weights=weights,
             optimizer=moments or initialise(self.optimizer.state, self.execution.mesh, 0),
