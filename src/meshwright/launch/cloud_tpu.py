@@ -142,13 +142,16 @@ def _call(command: Sequence[str], unless: str | None = None) -> str | None:
     return None if done.returncode else done.stdout
 
 
+_EXTRAS = ("tpu", "gcs", "s3", "vision")
+
+
 def requirements() -> list[str]:
     """Of this Meshwright on a TPU, with the versions that are installed here."""
     wanted = [Requirement(each) for each in importlib.metadata.requires("meshwright") or ()]
     installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
     lines = []
     for each in wanted:
-        if each.marker is None or any(each.marker.evaluate({"extra": extra}) for extra in ("tpu", "gcs", "s3")):
+        if each.marker is None or any(each.marker.evaluate({"extra": extra}) for extra in _EXTRAS):
             extras = f"[{','.join(sorted(each.extras))}]" if each.extras else ""
             lines.append(each.name + extras + (f"=={installed[each.name]}" if each.name in installed else ""))
     return lines
