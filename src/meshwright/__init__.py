@@ -14,11 +14,13 @@ if TYPE_CHECKING:
         Evaluation,
         Generation,
         LanguageModel,
+        Prediction,
         TrainResult,
         evaluate,
         export,
         finetune,
         load,
+        predict,
         train,
     )
 
@@ -29,11 +31,13 @@ __all__ = [
     "InputError",
     "LanguageModel",
     "MeshwrightError",
+    "Prediction",
     "TrainResult",
     "evaluate",
     "export",
     "finetune",
     "load",
+    "predict",
     "train",
 ]
 

@@ -4,12 +4,15 @@ Beside a model, `config` is a mesh-transformer-jax config: its JSON file, or a m
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshwright.buckets import locate
 from meshwright.config import finetune_config, read_mtj_config, train_config
+from meshwright.errors import InputError, require_extra
 from meshwright.evaluation.plan import Evaluation, Plan, named_in_config
+from meshwright.recipes.kinds import recipe_of
 from meshwright.recipes.language.deployment import Deployment
 from meshwright.recipes.language.export import ExportOptions, export_model
 from meshwright.recipes.language.model import Generation, LanguageModel
@@ -18,15 +21,20 @@ from meshwright.recipes.start import start
 from meshwright.runtime.devices import find_hardware
 from meshwright.training.session import TrainResult
 
+if TYPE_CHECKING:
+    from meshwright.recipes.classify.use import Classifier
+
 __all__ = [
     "Evaluation",
     "Generation",
     "LanguageModel",
+    "Prediction",
     "TrainResult",
     "evaluate",
     "export",
     "finetune",
     "load",
+    "predict",
     "train",
 ]
 
@@ -67,7 +75,7 @@ def finetune(
         "seed": seed,
         "checkpoint_every": checkpoint_every,
     }
-    config = finetune_config(model, _listed(data), flags, settings or {})
+    config = finetune_config(model, _listed(data), flags, settings or {}, recipe_of(model))
     return start(config, out, overwrite, find_hardware(platform, cpu_devices, join=True))
 
 
@@ -138,8 +146,27 @@ def evaluate(
 ) -> Evaluation:
     """Measures perplexity on `data`, scores on lm-evaluation-harness's `tasks`, or both.
 
-    `settings` names the data's fields, as in `{"data.columns.text": "body"}`.
+    `settings` names the data's fields, as in `{"data.columns.text": "body"}`. Of a classifier, this measures accuracy.
     """
+    if recipe_of(model) == "classify":
+        for_text = (
+            window,
+            stride,
+            tasks or None,
+            include_path,
+            num_fewshot,
+            limit,
+            chat or None,
+            config,
+            tokenizer,
+            quantize,
+        )
+        if any(each is not None for each in for_text):
+            raise InputError(
+                f"{model} is a classifier, and an option is for language models.", "It takes --set and --dtype."
+            )
+        hardware = find_hardware(platform, cpu_devices, join=True)
+        return Evaluation(**_classifier()(model, _listed(data), settings or {}, dtype, mesh, hardware).evaluate())
     if config is not None and not (data or tasks):
         data, tasks = named_in_config(read_mtj_config(config), config)
     plan = Plan(_listed(data), window, stride, settings or {}, _listed(tasks), include_path, num_fewshot, limit, chat)
@@ -156,6 +183,40 @@ def evaluate(
             join=True,
         )
     )
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`top` has the likeliest classes' probabilities, best first. An unreadable picture has only its `error`."""
+
+    file: str
+    label: str | None
+    probability: float | None
+    top: dict[str, float]
+    error: str | None
+
+
+def predict(
+    model: str | Path,
+    data: str | Path | Sequence[str | Path],
+    *,
+    top: int = 3,
+    settings: Mapping[str, Any] | None = None,
+    dtype: str | None = None,
+    mesh: str | None = None,
+    platform: str | None = None,
+    cpu_devices: int | None = None,
+) -> list[Prediction]:
+    """Labels every picture in `data` with a classifier: a run, or one of timm's CoAtNets."""
+    classifier = _classifier()(model, _listed(data), settings or {}, dtype, mesh, find_hardware(platform, cpu_devices))
+    return [Prediction(**each) for each in classifier.predict(top)]
+
+
+def _classifier() -> type["Classifier"]:
+    require_extra("vision", "PIL")
+    from meshwright.recipes.classify.use import Classifier
+
+    return Classifier
 
 
 def _listed(given: str | Path | Sequence[str | Path]) -> list[str]:

@@ -75,14 +75,14 @@ def test_a_damaged_folder_is_named_before_a_run_is_made(llama, story, tmp_path, 
 def test_each_device_reads_only_its_slice(llama, monkeypatch):
     source = open_model(llama)
     source.fingerprint()
-    sizes, read = [], hub_weights._Stored.read
+    sizes, read = [], hub_weights.Stored.read
 
     def counting(self, index):
         values = read(self, index)
         sizes.append(values.size / np.prod(self.shape))
         return values
 
-    monkeypatch.setattr(hub_weights._Stored, "read", counting)
+    monkeypatch.setattr(hub_weights.Stored, "read", counting)
     source.load(named(Decoder.blueprint(source.config)), build_mesh(MeshShape(fsdp=8), jax.devices("cpu")), np.float32)
     assert set(sizes) == {1 / 8}
 

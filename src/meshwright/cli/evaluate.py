@@ -48,7 +48,7 @@ def evaluate(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Measure perplexity on files, or scores on lm-evaluation-harness's tasks."""
+    """Measure perplexity on files, scores on lm-evaluation-harness's tasks, or a classifier's accuracy."""
     result = meshwright.evaluate(
         model_name(model, config),
         data or (),
@@ -79,6 +79,10 @@ def evaluate(
 
 
 def _print(result: "Evaluation") -> None:
+    if result.examples:
+        print_text((f"Top 1  {result.top1:.2%}", "bold"))
+        print_text(f"Top 5  {result.top5:.2%}")
+        print_text(f"Loss   {result.loss:.4f} nats, over {counted(result.examples, 'picture')}")
     if result.tokens:
         print_text((f"Perplexity     {result.perplexity:,.3f}", "bold"))
         if result.bits_per_byte is not None:

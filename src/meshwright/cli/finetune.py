@@ -14,15 +14,22 @@ def finetune(
     data: Annotated[
         list[str],
         Argument(
-            metavar="DATA...", help="Text, JSONL, JSON, CSV, Parquet or TFRecord files, folders, or hub data sets."
+            metavar="DATA...",
+            help="Text, JSONL, JSON, CSV, Parquet or TFRecord files, pictures, folders, or hub data sets.",
         ),
     ],
     out: options.Out = None,
     steps: Annotated[int | None, Option(help="Optimiser steps to take.")] = None,
-    epochs: Annotated[float | None, Option(help="Passes over the data. By default 3, or 1 over much data.")] = None,
-    batch_size: Annotated[int | None, Option(help="Rows a step, over all devices. By default 8.")] = None,
+    epochs: Annotated[
+        float | None, Option(help="Passes over the data. By default 3, or 1 over much text; 5 over pictures.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(help="A step, over all devices. By default 8 rows, or 32 pictures.")
+    ] = None,
     seq_len: Annotated[int | None, Option(help="Tokens a row. By default 512.")] = None,
-    lr: Annotated[float | None, Option(help="Peak learning rate. By default 5e-5, or 2e-4 with LoRA.")] = None,
+    lr: Annotated[
+        float | None, Option(help="Peak learning rate. By default 5e-5; 2e-4 with LoRA, 1e-4 on pictures.")
+    ] = None,
     lora: Annotated[
         int | None, Option(metavar="RANK", help="Train adapters of this rank, not the whole model.")
     ] = None,
@@ -43,7 +50,9 @@ def finetune(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Fine-tune a language model on your text, prompts or chats."""
+    """Fine-tune a language model on your text, prompts or chats, or a classifier on your pictures."""
+    from meshwright.recipes.kinds import recipe_of
+
     flags = {
         "steps": steps,
         "epochs": epochs,
@@ -58,5 +67,5 @@ def finetune(
         "mesh": mesh,
         "config": mtj_config,
     }
-    config = finetune_config(model, data, flags, parse_overrides(settings or []))
+    config = finetune_config(model, data, flags, parse_overrides(settings or []), recipe_of(model))
     run_config(config, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)

@@ -22,7 +22,7 @@ from meshwright.runtime import cluster, debugging
 from meshwright.runtime.host_memory import restart_with_huge_pages
 from meshwright.terminal import console, printable
 
-_COMPUTING = ("demo", "finetune", "train", "generate", "serve", "eval")
+_COMPUTING = ("demo", "finetune", "train", "generate", "serve", "eval", "predict")
 _COMMANDS = (*_COMPUTING, "launch", "export", "tokenize", "doctor", "explain", "plan")
 _ON_HOSTS = ("finetune", "train", "eval")
 _HOSTS_HELP = (

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
-from meshwright.terminal import counted, printable
+from meshwright.terminal import counted, per_second, printable
 
 if TYPE_CHECKING:
     from meshwright.training.session import TrainResult
@@ -41,7 +41,8 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
                 (sample["prompt"], "bold"),
                 sample[moment].rstrip(),
             )
-    speed = f"{result.tokens_per_second:,.0f} tokens/s"
+    pictures = result.examples_per_second
+    speed = f"{per_second(pictures)} pictures/s" if pictures else f"{result.tokens_per_second:,.0f} tokens/s"
     print_text(f"\nTrained {counted(result.steps, 'step')} at {speed}; last loss {result.loss:.4f}.")
     if result.validation_loss is not None and result.validation_loss_before is not None:
         print_text(
@@ -52,16 +53,22 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
         )
         if result.validation_loss > result.validation_loss_before:
             print_text(("It rose: train for fewer --epochs, or with a lower --lr.", "yellow"))
+    if result.top1 is not None:
+        print_text((f"Held-out accuracy: {result.top1:.2%} top 1, {result.top5:.2%} top 5.", "bold"))
     print_text(f"Report: {result.run / 'report.html'}")
-    print_text(f'Try it: meshwright generate {shlex.quote(str(result.run))} "Once upon"')
+    run = shlex.quote(str(result.run))
+    print_text("Try it: meshwright " + (f"predict {run} PICTURE" if pictures else f'generate {run} "Once upon"'))
 
 
 def print_batch(batch: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(batch)
         return
-    print_text(f"The batch of step {batch['step']}. The model is trained on what stands between ⟦ and ⟧.")
-    for row in batch["rows"]:
+    marks = " The model is trained on what stands between ⟦ and ⟧." if "rows" in batch else ""
+    print_text(f"The batch of step {batch['step']}.{marks}")
+    for picture in batch.get("pictures", ()):
+        print_text(f"{picture['file']}  ", (picture["label"], "green"))
+    for row in batch.get("rows", ()):
         for number, spans in enumerate(row["examples"], 1):
             padding = f", then {row['padding']} of padding" if number == len(row["examples"]) and row["padding"] else ""
             size = counted(sum(len(span["tokens"]) for span in spans), "token")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
-from meshwright.config import Config, finetune_config, load_config, parse_overrides, preset_names
+from meshwright.config import AnyConfig, finetune_config, load_config, parse_overrides, preset_names
 from meshwright.config.load import settings_of
 from meshwright.errors import InputError
 from meshwright.terminal import abbreviated, counted, memory_size
@@ -60,7 +60,8 @@ def plan(
         _print(result)
 
 
-def _config(name: str, settings: dict[str, Any]) -> Config:
+def _config(name: str, settings: dict[str, Any]) -> AnyConfig:
+    from meshwright.recipes.kinds import recipe_of
     from meshwright.training.run_folder import RunFolder
 
     run, path = RunFolder(name), Path(name).expanduser()
@@ -68,7 +69,7 @@ def _config(name: str, settings: dict[str, Any]) -> Config:
         path.is_file() or name.lower() in preset_names() or path.suffix.lower() in (".toml", ".json", ".yaml", ".yml")
     )
     if not (is_config or run.exists()):
-        return finetune_config(name, [], {}, _NO_DATA | settings)
+        return finetune_config(name, [], {}, _NO_DATA | settings, recipe_of(name))
     return load_config(run.config_file if run.exists() else name, _NO_DATA | settings)
 
 
@@ -84,8 +85,9 @@ def _print(result: "RunPlan") -> None:
         f"{result.model}, {abbreviated(result.parameters)} parameters; {result.dtype}; {result.attention} attention",
     )
     summed = "" if result.accumulator == "float32" else f", summed in {result.accumulator}"
-    rows = f"{result.num_micro_batches} x {counted(result.micro_batch_size, 'row')} at once{summed}"
-    line("Batch", f"{counted(result.batch_size, 'row')} of {result.seq_len:,} tokens, as {rows}")
+    noun, size = ("row", f"{result.seq_len:,} tokens") if result.seq_len else ("picture", f"{result.image_size} pixels")
+    rows = f"{result.num_micro_batches} x {counted(result.micro_batch_size, noun)} at once{summed}"
+    line("Batch", f"{counted(result.batch_size, noun)} of {size}, as {rows}")
     line("Settings", " ".join(result.settings))
     line("Memory", ", ".join(f"{part} {memory_size(size)}" for part, size in result.parts.items() if size), "parts")
     if sent := [f"{memory_size(size)} over {axis}" for axis, size in result.traffic_bytes.items() if size]:
@@ -94,7 +96,8 @@ def _print(result: "RunPlan") -> None:
             f"{', '.join(sent)} a device and step: {result.traffic_seconds:.3g} s of its links",
             "traffic_bytes",
         )
-    speed = f"at least {result.min_step_seconds:.3g} s, so at most {abbreviated(result.max_tokens_per_second)} tokens/s"
+    rate = abbreviated(result.max_tokens_per_second or result.max_examples_per_second)
+    speed = f"at least {result.min_step_seconds:.3g} s, so at most {rate} {'token' if result.seq_len else noun}s/s"
     line("Step", speed, "min_step_seconds")
     for note in result.notes:
         line("Note", note)

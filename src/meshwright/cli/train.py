@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from meshwright.cli import options
 from meshwright.cli.output import print_batch, print_result
-from meshwright.config import Config, parse_overrides, preset_names, train_config
+from meshwright.config import AnyConfig, parse_overrides, preset_names, train_config
 from meshwright.config.mtj import refuse_v2
 from meshwright.errors import InputError
 
@@ -53,7 +53,7 @@ def train(
 
 
 def run_config(
-    config: Config,
+    config: AnyConfig,
     out: str | None,
     overwrite: bool,
     shown_step: int | None,
@@ -61,14 +61,13 @@ def run_config(
     cpu_devices: int | None,
     json: bool,
 ) -> None:
-    from meshwright.recipes.language.preview import preview_batch
-    from meshwright.recipes.start import find_run, open_recipe, start
+    from meshwright.recipes.start import find_run, preview, start
     from meshwright.runtime.devices import find_hardware
     from meshwright.runtime.hosts import is_leader
 
     if shown_step is not None:
         run = find_run(config, out) if out and not overwrite else None
-        print_batch(preview_batch(open_recipe(config, False, run), shown_step), json)
+        print_batch(preview(config, run, shown_step), json)
         return
     result = start(config, out, overwrite, find_hardware(platform, cpu_devices, join=True))
     if is_leader():

@@ -11,19 +11,25 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from meshwright.buckets import locate
+from meshwright.config.classify import ClassifyConfig
 from meshwright.config.mtj import MtjConfig, is_mtj
 from meshwright.config.mtj_settings import known_keys, split_overrides, to_settings
+from meshwright.config.run import RunConfig
 from meshwright.config.schema import Config
 from meshwright.errors import InputError, suggest
 from meshwright.files import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
+Settings = TypeVar("Settings", bound=RunConfig)
+AnyConfig = Config | ClassifyConfig
 
+_RECIPES: dict[str, type[Config] | type[ClassifyConfig]] = {"language": Config, "classify": ClassifyConfig}
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000
 # A run's config.json holds these beside its settings, and can itself be trained from.
 RECORD_KEYS = ("format_version", "origin")
+_TEXT_FLAGS = ("seq_len", "weights", "lora", "quantize", "config")
 _FLAG_KEYS = {
     "seq_len": "data.seq_len",
     "weights": "data.weights",
@@ -46,17 +52,22 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in _PRESETS.glob("*.toml"))
 
 
-def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+def _preset(name: str) -> dict[str, Any]:
+    values = _read(_PRESETS / f"{name}.toml")
+    return _overridden(_preset(values.pop("extends")), flattened(values)) if "extends" in values else values
+
+
+def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> AnyConfig:
     if isinstance(source, Mapping):
         values, place, folder = dict(source), "The config", Path()
     else:
         path = locate(source)
-        if not path.is_file():
-            if str(source).lower() not in preset_names():
-                fix = suggest(str(source), preset_names())
-                raise InputError(f"{source} is neither a config file nor a preset.", fix)
-            path = _PRESETS / f"{str(source).lower()}.toml"
-        values = {key: value for key, value in _read(path).items() if key not in RECORD_KEYS}
+        if path.is_file():
+            values = {key: value for key, value in _read(path).items() if key not in RECORD_KEYS}
+        elif str(source).lower() in preset_names():
+            values = _preset(str(source).lower())
+        else:
+            raise InputError(f"{source} is neither a config file nor a preset.", suggest(str(source), preset_names()))
         place, folder = f"The config {source}", path.parent
     theirs, ours = split_overrides(overrides)
     if is_mtj(values):
@@ -78,7 +89,7 @@ def train_config(
     overrides: Mapping[str, Any],
     tune_model_path: str | Path | None,
     fresh_opt: bool,
-) -> Config:
+) -> AnyConfig:
     """With the two flags of mesh-transformer-jax's `device_train.py`."""
     flags = {"model.path": tune_model_path and str(tune_model_path), "start.fresh_opt": fresh_opt}
     if tune_model_path is not None and not str(tune_model_path).strip():
@@ -110,8 +121,13 @@ def finetune_config(
     paths: Sequence[str],
     flags: Mapping[str, Any],
     settings: Mapping[str, Any],
-) -> Config:
-    values = {"model": {"path": str(model)}, "data": {"path": list(paths)}}
+    recipe: str = "language",
+) -> AnyConfig:
+    if recipe != "language" and (given := [each for each in _TEXT_FLAGS if flags.get(each) is not None]):
+        raise InputError(
+            f"--{given[0].replace('_', '-')} is for language models, and {model} is not one.", "Leave it out."
+        )
+    values = {"recipe": recipe, "model": {"path": str(model)}, "data": {"path": list(paths)}}
     return build_config(values, {**settings_of(flags), **settings}, "The command")
 
 
@@ -170,7 +186,20 @@ def parse_overrides(items: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], place: str) -> Config:
+def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], place: str) -> AnyConfig:
+    merged = _overridden(values, overrides)
+    implied = "classify" if isinstance(merged["model"], dict) and "name" in merged["model"] else "language"
+    recipe = str(merged.get("recipe", implied)).strip().lower()
+    if recipe not in _RECIPES:
+        raise InputError(f"{place}: there is no recipe {recipe[:80]!r}.", suggest(recipe, _RECIPES))
+    return validated(_RECIPES[recipe], merged, place)
+
+
+def revised(config: Settings, changes: Mapping[str, Any]) -> Settings:
+    return validated(type(config), _overridden(config.model_dump(), changes), "The config")
+
+
+def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = copy.deepcopy(dict(values))
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
         if overrides.get(one) is not None:
@@ -185,7 +214,7 @@ def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], place:
                 target[parent] = {}
             target = target[parent]
         target[last] = str(value) if isinstance(value, Path) else value
-    return validated(Config, merged, place)
+    return merged
 
 
 def validated(model: type[Model], values: Mapping[str, Any], place: str) -> Model:

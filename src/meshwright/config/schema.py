@@ -1,4 +1,4 @@
-"""Every setting of a run. `None` means "choose for me"; the run folder records what was chosen."""
+"""The settings of a language model's run."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -7,7 +7,6 @@ from pydantic import BeforeValidator, Field, model_validator
 from meshwright.config.fields import (
     ANY_CASE,
     NUMBER,
-    Count,
     NonNegative,
     Positive,
     Section,
@@ -17,13 +16,10 @@ from meshwright.config.fields import (
     split_commas,
 )
 from meshwright.config.mtj import MtjConfig, MtjStart
+from meshwright.config.run import RunConfig
 
 # Of generating, on the command line, from Python, and for a run's samples.
 DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE = 64, 0.7
-
-
-def _mesh_text(value: Any) -> Any:
-    return ",".join(f"{key}={size}" for key, size in value.items()) if isinstance(value, dict) else value
 
 
 class ModelConfig(Section):
@@ -63,19 +59,6 @@ class DataConfig(Section):
         return self
 
 
-class OptimizerConfig(Section):
-    name: Annotated[Literal["adamw", "adafactor"], ANY_CASE] = "adamw"
-    lr: Positive | None = None
-    schedule: Annotated[Literal["cosine", "linear", "constant"], ANY_CASE] = "cosine"
-    warmup_steps: Whole | None = None
-    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
-    weight_decay: NonNegative = 0.0
-    beta1: Share = 0.9
-    beta2: Share = 0.999
-    epsilon: Positive = 1e-8
-    clip_norm: NonNegative = 1.0
-
-
 class LoraConfig(Section):
     rank: Annotated[int, Field(ge=0, le=4096), NUMBER] = 0
     alpha: Positive | None = None
@@ -87,42 +70,27 @@ class SamplesConfig(Section):
     max_tokens: Whole = 40
 
 
-class ComputeConfig(Section):
-    dtype: Annotated[Literal["float32", "bfloat16"] | None, ANY_CASE] = None
-    micro_batch_size: Count | None = None
-    remat: Annotated[Literal["none", "mlp", "full"] | None, ANY_CASE] = None
-    scan: bool | None = None
-    attention: Annotated[Literal["plain", "blockwise", "cudnn", "splash"] | None, ANY_CASE] = None
-
-
-class Config(Section):
+class Config(RunConfig):
     recipe: Annotated[Literal["language"], ANY_CASE] = "language"
     model: ModelConfig
     data: DataConfig
-    steps: Count | None = None
-    epochs: Positive | None = None
-    batch_size: Annotated[int, Field(gt=0, le=2**20), NUMBER] | None = None
-    seed: Whole = 0
     z_loss: NonNegative = 0.0
     dropout: Share = 0.0
-    optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig = LoraConfig()
-    mesh: Annotated[str | None, BeforeValidator(_mesh_text)] = None
-    compute: ComputeConfig = ComputeConfig()
-    checkpoint_every: Count | None = None
-    keep_checkpoints: Count = 2
-    keep_every: Count | None = None
-    validate_every: Count | None = None
     samples: SamplesConfig = SamplesConfig()
-    wandb_project: str | None = None
-    wandb_name: str | None = None
     mtj: MtjConfig | None = None
     start: MtjStart = MtjStart()
 
+    @property
+    def first_step(self) -> int:
+        return self.start.step
+
+    @property
+    def earlier_steps(self) -> int:
+        return self.start.adam_count - self.start.step
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.steps is not None and self.epochs is not None:
-            raise ValueError("gives both steps and epochs; keep one")
         if self.model.path is None and self.model.tokenizer is None and self.mtj is None:
             raise ValueError("needs a tokenizer to train from scratch: set model.tokenizer to a hub id or a folder")
         if self.start != MtjStart() and self.mtj is None:

@@ -69,11 +69,12 @@ def download(repository: str, revision: str | None, patterns: Sequence[str], kin
     return Path(folder)
 
 
-def download_training_split(name: HubId) -> list[Path]:
-    """The files of a data set's `train` split: those that its card lists, or else those named so."""
+def download_split(name: HubId, split: str) -> list[Path]:
+    """The files of a data set's split: those that its card lists, or else those named so. Only `train` must exist."""
     folder = download(name.repository, name.revision, ["README.md"], "dataset")
-    patterns = _listed_in_card(folder / "README.md", name)
-    for choice in [patterns] if patterns else [["train*", "*/train*", "*[-_.]train*"], ["*"]]:
+    patterns = _listed_in_card(folder / "README.md", name, split)
+    guesses = [[f"{split}*", f"*/{split}*", f"*[-_.]{split}*"], *[["*"]] * (split == "train")]
+    for choice in [patterns] if patterns else guesses:
         choice = [f"{glob.escape(name.inner)}/{each}" for each in choice] if name.inner and not patterns else choice
         download(name.repository, folder.name, choice, "dataset")
         files = [
@@ -88,7 +89,7 @@ def download_training_split(name: HubId) -> list[Path]:
     return []
 
 
-def _listed_in_card(card: Path, name: HubId) -> list[str]:
+def _listed_in_card(card: Path, name: HubId, split: str) -> list[str]:
     metadata = huggingface_hub.metadata_load(card) if card.exists() else None
     subsets = {each["config_name"]: each for each in (metadata or {}).get("configs") or []}
     if not subsets:
@@ -103,9 +104,10 @@ def _listed_in_card(card: Path, name: HubId) -> list[str]:
     files = subsets[wanted].get("data_files") or []
     patterns: list[str] = []
     for entry in [files] if isinstance(files, str) else files:
-        path = entry if isinstance(entry, str) else entry["path"] if entry["split"] == "train" else []
-        patterns += [path] if isinstance(path, str) else path
-    if files and not patterns:
+        owner, path = ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
+        if owner == split:
+            patterns += [path] if isinstance(path, str) else path
+    if files and not patterns and split == "train":
         raise InputError(
             f"The data set {name.repository} has no train split.",
             "Download the split that you want, and name its files.",

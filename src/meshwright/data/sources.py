@@ -11,7 +11,7 @@ from typing import IO
 from xopen import xopen
 
 from meshwright.buckets import is_url, locate, mirror, objects_at, reaching
-from meshwright.data.hub import download_training_split, hub_id
+from meshwright.data.hub import download_split, hub_id
 from meshwright.data.tfrecords import read_index
 from meshwright.errors import InputError
 from meshwright.terminal import counted, warn
@@ -55,16 +55,19 @@ def find_source(name: str) -> Source:
     if path.is_file():
         return Source(name, str(path), (path,))
     if path.is_dir():
-        return Source(name, str(path), _readable(name, list(_walk(path))))
+        return Source(name, str(path), _readable(name, list(walk(path))))
     if path.exists():
         raise InputError(f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file first.")
-    matches = tuple(filter(Path.is_file, sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))))
-    if matches:
+    if matches := matching(path):
         return Source(name, str(path), matches)
     dataset = hub_id(name)
     if dataset is None or "/" not in dataset.repository or format_of(path):
         raise InputError(f"There is no file or folder {name}.", "Check the path. A hub data set is named owner/name.")
-    return Source(name, name, _readable(name, download_training_split(dataset)))
+    return Source(name, name, _readable(name, download_split(dataset, "train")))
+
+
+def matching(pattern: Path) -> tuple[Path, ...]:
+    return tuple(filter(Path.is_file, sorted(Path(pattern.anchor).glob(str(pattern.relative_to(pattern.anchor))))))
 
 
 def _in_bucket(name: str, path: Path) -> tuple[Path, ...]:
@@ -86,13 +89,16 @@ def find_records(name: str) -> tuple[Path, ...]:
         return (path,) if format_of(path) == "tfrecords" else tuple(read_index(path))
 
 
-def _walk(root: Path) -> Iterator[Path]:
-    for folder, children, names in os.walk(root):
+def walk(root: Path, follow_links: bool = False) -> Iterator[Path]:
+    for folder, children, names in os.walk(root, followlinks=follow_links):
+        above = (Path(folder).resolve(), *Path(folder).resolve().parents)
         # Runs and models often lie beside the data, and their JSON files are not examples.
         children[:] = sorted(
             child
             for child in children
-            if not child.startswith((".", "__MACOSX")) and not Path(folder, child, "config.json").exists()
+            if not child.startswith((".", "__MACOSX"))
+            and not Path(folder, child, "config.json").exists()
+            and Path(folder, child).resolve() not in above
         )
         yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.config import finetune_config
+from meshwright.config import Config, finetune_config
 from meshwright.config.mtj import MtjConfig
 from meshwright.config.mtj_settings import find_index
 from meshwright.data.sources import find_source
@@ -20,6 +20,7 @@ class Evaluation:
 
     `loss` is the mean in nats over the `tokens` that were scored, which spell `bytes` of UTF-8.
     `tasks` holds each task's metrics by name.
+    A classifier's `loss`, and its fractions `top1` and `top5`, are over the `examples` that were not `unreadable`.
     """
 
     perplexity: float | None = None
@@ -31,6 +32,10 @@ class Evaluation:
     window: int | None = None
     stride: int | None = None
     tasks: dict[str, dict[str, float | None]] | None = None
+    top1: float | None = None
+    top5: float | None = None
+    examples: int | None = None
+    unreadable: int | None = None
 
 
 def named_in_config(config: MtjConfig, source: Any) -> tuple[list[str], list[str]]:
@@ -82,8 +87,9 @@ class Plan:
             folder = Path(self.include_path).expanduser() if self.include_path else None
             tasks = Tasks(deployment, self._task_names, folder, self.window, self.chat)
         if sources:
-            columns = finetune_config(deployment.source.reference, self.data, {}, self.settings).data.columns
-            found = measure_perplexity(deployment, sources, columns, self.window, self.stride)
+            config = finetune_config(deployment.source.reference, self.data, {}, self.settings)
+            assert isinstance(config, Config)
+            found = measure_perplexity(deployment, sources, config.data.columns, self.window, self.stride)
         if self._task_names:
             found["tasks"] = tasks.run(self.num_fewshot, self.limit)
         return Evaluation(**found)

@@ -5,15 +5,15 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from safetensors import SafetensorError, safe_open
 
 from meshwright.errors import InputError
 from meshwright.formats.hub_names import HubTensor, hub_tensors, name_root
+from meshwright.formats.safetensors_files import FLOATS, MISMATCH, Stored, headers
 from meshwright.layers.weights import Arrays, Weight, layer_name
 from meshwright.models.decoder_config import DecoderConfig
 from meshwright.runtime.sharding import sharding_for
@@ -22,23 +22,6 @@ from meshwright.runtime.sharding import sharding_for
 _NOT_WEIGHTS = re.compile(
     r".*\.(attn|attention)\.(masked_)?bias|.*\.inv_freq|.*\.embed_positions|(vision_tower|multi_modal_projector)\..*"
 )
-_FLOATS = ("F64", "F32", "F16", "BF16")
-_MISMATCH = "The weights and config.json do not belong together; fetch both again."
-
-
-class _Stored(NamedTuple):
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def read(self, index: Sequence[slice]) -> np.ndarray:
-        # Opened for each read: while the file is mapped, every page read counts as our memory.
-        with safe_open(self.file, "numpy") as file:
-            return file.get_slice(self.name)[tuple(index)]
-
-    def sample(self) -> bytes:
-        return self.read([slice(max(0, self.shape[0] // 2 - 2), self.shape[0] // 2 + 1)]).tobytes()
 
 
 class HubWeights:
@@ -49,17 +32,17 @@ class HubWeights:
             name = name.replace("language_model.", "").removeprefix(name_root(family))
             return name.replace("embed_out.", "lm_head.")
 
-        unused = {plain(stored.name): stored for file in files for stored in _headers(file)}
-        self._parts: dict[str, tuple[HubTensor, _Stored]] = {}
+        unused = {plain(stored.name): stored for file in files for stored in headers(file)}
+        self._parts: dict[str, tuple[HubTensor, Stored]] = {}
         for tensor in hub_tensors(family, config):
             stored = unused.pop(plain(tensor.name), None)
             if stored is None:
-                raise InputError(f"{files[0].parent} lacks the tensor {tensor.name}.", _MISMATCH)
-            if stored.shape != tensor.stored_shape or stored.dtype not in _FLOATS:
+                raise InputError(f"{files[0].parent} lacks the tensor {tensor.name}.", MISMATCH)
+            if stored.shape != tensor.stored_shape or stored.dtype not in FLOATS:
                 raise InputError(
                     f"{stored.file}: {stored.name} is {stored.dtype} {list(stored.shape)}, "
                     f"and the config calls for floats of shape {list(tensor.stored_shape)}.",
-                    _MISMATCH,
+                    MISMATCH,
                 )
             self._parts.update(dict.fromkeys(tensor.parts, (tensor, stored)))
         head = unused.pop("lm_head.weight", None)
@@ -70,7 +53,7 @@ class HubWeights:
             )
         for name, stored in unused.items():
             if not _NOT_WEIGHTS.fullmatch(name):
-                raise InputError(f"{stored.file} holds {stored.name}, for which the config has no place.", _MISMATCH)
+                raise InputError(f"{stored.file} holds {stored.name}, for which the config has no place.", MISMATCH)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -113,15 +96,3 @@ class HubWeights:
             leading = values.shape[:-1]
             values = values.reshape(*leading, -1, num_parts, tensor.run)[..., place, :].reshape(*leading, -1)
         target[tuple(map(slice, values.shape))] = values
-
-
-def _headers(path: Path) -> list[_Stored]:
-    try:
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return [_Stored(path, name, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()]
-    except (SafetensorError, OSError) as error:
-        raise InputError(
-            f"{path} is not a whole safetensors file ({error}).",
-            "Download it again. In a git clone, run: git lfs pull",
-        ) from error

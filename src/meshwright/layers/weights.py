@@ -37,6 +37,7 @@ class Weight:
     std: float = 0.0
     dtype: str | None = None
     truncated: bool = False
+    decayed: bool = True  # Weight decay applies to matrices, unless they say otherwise.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import jax
 
-from meshwright.config import Config, build_config
-from meshwright.recipes.language.outline import outline
+from meshwright.config import AnyConfig, Config, revised
+from meshwright.layers.batch_norm import is_statistic
+from meshwright.recipes.classify import outline as classify
+from meshwright.recipes.language import outline as language
 from meshwright.runtime.topology import Target
 from meshwright.terminal import say
 from meshwright.training import costs
@@ -20,7 +22,8 @@ class RunPlan:
     model: str
     parameters: int
     batch_size: int
-    seq_len: int
+    seq_len: int | None
+    image_size: int | None
     fits: bool
     method: str  # Of `fits` and `bytes_per_device`. `methods` has each figure's.
     bytes_per_device: int
@@ -36,27 +39,29 @@ class RunPlan:
     traffic_bytes: dict[str, int]  # That a device sends in a step, by mesh axis.
     traffic_seconds: float
     min_step_seconds: float
-    max_tokens_per_second: float
+    max_tokens_per_second: float | None
+    max_examples_per_second: float
     methods: dict[str, str]
     settings: list[str]  # That make `train` use this layout.
     notes: list[str]
 
 
-def plan_run(config: Config, target: Target, compile_it: bool) -> RunPlan:
+def plan_run(config: AnyConfig, target: Target, compile_it: bool) -> RunPlan:
     try:
         return _plan(config, target, compile_it, [])
     except jax.errors.JaxRuntimeError as error:
         # Away from a TPU, some releases of JAX write kernels in a format that is too new for their own libtpu.
         if config.compute.attention or "deserialize the Mosaic module" not in str(error):
             raise
-    config = build_config(config.model_dump(), {"compute.attention": "blockwise"}, "The config")
+    config = revised(config, {"compute.attention": "blockwise"})
     note = "This JAX compiles splash attention only on a TPU, so blockwise attention stood in for it."
     return _plan(config, target, compile_it, [note])
 
 
-def _plan(config: Config, target: Target, compile_it: bool, notes: list[str]) -> RunPlan:
+def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str]) -> RunPlan:
     hardware = target.for_compiler() if compile_it else target.described()
-    config, objective, name = outline(config)
+    config, objective, name = language.outline(config) if isinstance(config, Config) else classify.outline(config)
+    is_text = isinstance(config, Config)
     planner = Planner(objective, config, hardware)
     layout = planner.surest()
     parts = planner.estimate(layout)
@@ -74,8 +79,12 @@ def _plan(config: Config, target: Target, compile_it: bool, notes: list[str]) ->
     elif not fits and total <= 1.1 * hardware.bytes_per_device:
         notes.append("This is too close to call by arithmetic." + " Add --compile." * bool(target.tpu))
     if not fits:
-        notes.append("This is the layout that needs least. Try --lora 16, optimizer.name=adafactor, or more devices.")
-    if not target.tpu:
+        notes.append(f"This is the layout that needs least. {objective.lighter}, or use more devices.")
+    if objective.whole_batch and layout.num_micro_batches > 1:
+        notes.append(f"Batch statistics would be taken over {layout.micro_batch_size:,} examples, not the whole batch.")
+    if not is_text and method == _ESTIMATE:
+        notes.append("A classifier's estimate has been compared only with the CPU's compiler, and a TPU pads more.")
+    elif not target.tpu:
         notes.append("The estimate is fitted to the TPU compiler. The limit is JAX's default, 75% of a GPU.")
     assert config.batch_size
     traffic = costs.traffic_bytes(objective, layout, planner.dtype)
@@ -83,13 +92,15 @@ def _plan(config: Config, target: Target, compile_it: bool, notes: list[str]) ->
         config.batch_size * objective.flops_per_example / target.peak_flops,
         (2 * (parts["weights"] + parts["optimizer"])) / (target.device.memory_gb_per_s * 1e9),
     )
+    weights = {**objective.trained, **objective.frozen, **objective.buffers}
     estimated = dict.fromkeys(("parts", "traffic_bytes", "traffic_seconds", "min_step_seconds"), _ESTIMATE)
     return RunPlan(
         target=target.name,
         model=name,
-        parameters=sum(spec.size for spec in (*objective.trained.values(), *objective.frozen.values())),
+        parameters=sum(spec.size for name, spec in weights.items() if not is_statistic(name)),
         batch_size=config.batch_size,
-        seq_len=objective.tokens_per_example,
+        seq_len=objective.tokens_per_example if is_text else None,
+        image_size=None if isinstance(config, Config) else config.data.image_size,
         fits=fits,
         method=method,
         bytes_per_device=total,
@@ -105,7 +116,8 @@ def _plan(config: Config, target: Target, compile_it: bool, notes: list[str]) ->
         traffic_bytes=traffic,
         traffic_seconds=sum(traffic.values()) / (target.device.link_gb_per_s * 1e9),
         min_step_seconds=seconds,
-        max_tokens_per_second=config.batch_size * objective.tokens_per_example / seconds,
+        max_tokens_per_second=config.batch_size * objective.tokens_per_example / seconds if is_text else None,
+        max_examples_per_second=config.batch_size / seconds,
         methods={"fits": method, "bytes_per_device": method, **estimated},
         settings=[
             f"mesh={layout.mesh}",

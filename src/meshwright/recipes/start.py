@@ -2,12 +2,15 @@
 
 import contextlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from meshwright.buckets import is_url, locate, names_in
-from meshwright.config import Config
-from meshwright.errors import InputError
+from meshwright.config import AnyConfig, ClassifyConfig, Config
+from meshwright.config.mtj import MtjConfig
+from meshwright.errors import InputError, require_extra
 from meshwright.formats.mtj_files import holds_checkpoint
 from meshwright.recipes.language.mtj_recipe import MtjRecipe
+from meshwright.recipes.language.preview import preview_batch
 from meshwright.recipes.language.recipe import LanguageRecipe
 from meshwright.runtime import hosts
 from meshwright.runtime.devices import Hardware
@@ -18,10 +21,18 @@ from meshwright.training.metrics import check_wandb
 from meshwright.training.run_folder import RunFolder
 from meshwright.training.session import TrainResult, run_recipe, shared_settings
 
+if TYPE_CHECKING:
+    from meshwright.recipes.classify.recipe import ClassifyRecipe
 
-def find_run(config: Config, out: str | Path | None) -> RunFolder:
+
+def _mtj_of(config: AnyConfig) -> MtjConfig | None:
+    return config.mtj if isinstance(config, Config) else None
+
+
+def find_run(config: AnyConfig, out: str | Path | None) -> RunFolder:
     """For a mesh-transformer-jax config, `out` stands for its `model_dir`, or for a bucket that holds that folder."""
-    if config.mtj is None:
+    mtj = _mtj_of(config)
+    if mtj is None:
         if out is None:
             raise InputError("The run needs a folder.", "Add --out runs/NAME")
         if str(out).startswith("s3://"):
@@ -29,25 +40,35 @@ def find_run(config: Config, out: str | Path | None) -> RunFolder:
         return open_run(out)
     if out is None:
         try:
-            return open_run(config.mtj.location)
+            return open_run(mtj.location)
         except InputError as error:
             raise InputError(error.problem, f"Train into a local folder with --out. Or: {error.fix}") from error
-    run, inner = open_run(out), locate(out) / (config.mtj.model_dir or "").strip("/")
+    run, inner = open_run(out), locate(out) / (mtj.model_dir or "").strip("/")
     return open_run(inner) if not run.exists() and "meta.json" in names_in(inner) else run
 
 
-def open_recipe(config: Config, scan: bool, run: RunFolder | None) -> LanguageRecipe | MtjRecipe:
+def open_recipe(config: AnyConfig, scan: bool, run: RunFolder | None) -> "LanguageRecipe | MtjRecipe | ClassifyRecipe":
+    if isinstance(config, ClassifyConfig):
+        require_extra("vision", "PIL")
+        from meshwright.recipes.classify.recipe import ClassifyRecipe
+
+        return ClassifyRecipe(config)
     return MtjRecipe(config, config.mtj, scan, run) if config.mtj else LanguageRecipe(config, scan)
 
 
-def start(config: Config, out: str | Path | None, overwrite: bool, hardware: Hardware) -> TrainResult:
+def preview(config: AnyConfig, run: RunFolder | None, step: int) -> dict[str, Any]:
+    recipe = open_recipe(config, False, run)
+    return preview_batch(recipe, step) if isinstance(recipe, LanguageRecipe | MtjRecipe) else recipe.preview(step)
+
+
+def start(config: AnyConfig, out: str | Path | None, overwrite: bool, hardware: Hardware) -> TrainResult:
     hosts.agree(shared_settings(config) | {"--overwrite": overwrite})
     with contextlib.ExitStack() as stack:
         with hosts.together():
             run = find_run(config, out)
             _check(config, run, hardware)
             run = run if hosts.is_leader() else FollowedRun(run)
-            stack.enter_context(run.claimed(beside_original=config.mtj is not None))
+            stack.enter_context(run.claimed(beside_original=_mtj_of(config) is not None))
         check_shared(run)
         with hosts.together():
             # On a CPU a scan copies every layer's weights; elsewhere it saves minutes of compiling.
@@ -58,12 +79,13 @@ def start(config: Config, out: str | Path | None, overwrite: bool, hardware: Har
         return run_recipe(recipe, hardware, run, overwrite)
 
 
-def _check(config: Config, run: RunFolder, hardware: Hardware) -> None:
+def _check(config: AnyConfig, run: RunFolder, hardware: Hardware) -> None:
     if config.mesh:
         parse_mesh(config.mesh, len(hardware.devices))
-    if config.mtj is None:
+    if _mtj_of(config) is None:
         check_wandb(config)
-    for read in filter(None, (config.model.path, config.model.tokenizer, config.data.chat_template)):
+    texts = (config.model.tokenizer, config.data.chat_template) if isinstance(config, Config) else ()
+    for read in filter(None, (config.model.path, *texts)):
         _check_apart(read, run)
 
 

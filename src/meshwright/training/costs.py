@@ -9,6 +9,7 @@ from meshwright.layers.weights import Weight, bytes_per_device
 from meshwright.runtime.mesh import MeshShape
 from meshwright.runtime.sharding import Remat, size_per_device
 from meshwright.terminal import counted
+from meshwright.training.optimizer import Optimizer
 from meshwright.training.recipe import Objective
 
 
@@ -35,7 +36,7 @@ def _size(weights: Mapping[str, Weight], mesh: MeshShape) -> int:
 
 
 def memory_bytes(
-    objective: Objective, moments: Mapping[str, Weight], layout: Layout, dtype: str, platform: str
+    objective: Objective, optimizer: Optimizer, layout: Layout, dtype: str, platform: str
 ) -> dict[str, int]:
     trained, narrow = _size(objective.trained, layout.mesh), jnp.dtype(dtype).itemsize
     gradients = 4 * trained
@@ -47,10 +48,11 @@ def memory_bytes(
     frozen, copies = bytes_per_device(objective.frozen, layout.mesh._asdict(), dtype), 0.0
     if platform != "cpu":  # Weights are cast, or laid out anew, ahead of the loop over layers.
         copies = 0.6 * frozen + 1.5 * trained * (layout.num_micro_batches == 1 and dtype != "float32")
+    saved = 4 * (trained + _size(objective.buffers, layout.mesh))
     return {
-        "weights": 4 * trained,
+        "weights": saved,
         "frozen weights": frozen,
-        "optimizer": 4 * _size(moments, layout.mesh),
+        "optimizer": 4 * _size(optimizer.state, layout.mesh) + saved * bool(optimizer.average_decay),
         "gradients": gradients,
         "working copies": round(copies),
         "activations": objective.activation_bytes(layout.rows_per_device, layout.mesh, layout.remat, dtype, platform),

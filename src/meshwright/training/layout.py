@@ -11,7 +11,7 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 
-from meshwright.config import Config
+from meshwright.config import RunConfig
 from meshwright.errors import InputError, first_line
 from meshwright.runtime import debugging
 from meshwright.runtime.devices import Hardware
@@ -44,13 +44,11 @@ class CompiledStep:
 
 
 class Planner:
-    def __init__(self, objective: Objective, config: Config, hardware: Hardware) -> None:
+    def __init__(self, objective: Objective, config: RunConfig, hardware: Hardware) -> None:
         assert config.batch_size
         self._objective, self._hardware, self._wanted = objective, hardware, config.compute
         self._batch_size = config.batch_size
-        self._optimizer = Optimizer(
-            config.optimizer, objective.trained, objective.copies, config.start.adam_count - config.start.step
-        )
+        self._optimizer = Optimizer(config.optimizer, objective.trained, objective.copies, config.earlier_steps)
         self.dtype = config.compute.dtype or hardware.fastest_dtype
         self.attention = objective.attention_kernel(hardware, self.dtype, config.compute.attention)
         num_devices = len(hardware.devices)
@@ -61,7 +59,12 @@ class Planner:
         # Those that are too close to call come after the others, but before any that rounds the gradient.
         self.candidates = sorted(
             (each for each in layouts if self._estimates[each] <= 1.1 * limit),
-            key=lambda each: (self._hides_noise(each), each.accumulator != "float32", self._estimates[each] > limit),
+            key=lambda each: (
+                self._hides_noise(each),
+                each.num_micro_batches if objective.whole_batch else 0,
+                each.accumulator != "float32",
+                self._estimates[each] > limit,
+            ),
         )
 
     def check_may_fit(self) -> None:
@@ -87,6 +90,8 @@ class Planner:
         rows_needed = math.ceil(self._batch_size / mesh.batch_shards)
         if self._wanted.micro_batch_size:
             sizes = {min(rows_needed, math.ceil(self._wanted.micro_batch_size / mesh.batch_shards))}
+        elif self._objective.whole_batch:
+            sizes = {math.ceil(rows_needed / 2**halvings) for halvings in range(rows_needed.bit_length() + 1)}
         else:
             most = max(1, _ENOUGH_TOKENS[self._hardware.platform] // self._objective.tokens_per_example)
             sizes = {
@@ -110,7 +115,7 @@ class Planner:
 
     def estimate(self, layout: Layout) -> dict[str, int]:
         """A device's bytes, by part."""
-        return memory_bytes(self._objective, self._optimizer.state, layout, self.dtype, self._hardware.platform)
+        return memory_bytes(self._objective, self._optimizer, layout, self.dtype, self._hardware.platform)
 
     def _may_fit(self, layout: Layout, failed: Layout) -> bool:
         """Estimates err differently with and without accumulation, so one says little about the other."""
@@ -121,8 +126,7 @@ class Planner:
         return DoesNotFit(
             f"Training needs {amount} a device, and there is room for "
             f"{memory_size(self._hardware.bytes_per_device)} on each of {len(self._hardware.devices)}.",
-            "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len, "
-            "leave --mesh and compute.* to be chosen, or use more devices.",
+            f"{self._objective.lighter}, leave --mesh and compute.* to be chosen, or use more devices.",
         )
 
     def program(self, layout: Layout) -> Program:

@@ -6,7 +6,8 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +18,13 @@ from meshwright.layers.weights import Arrays
 from meshwright.runtime import debugging, hosts
 from meshwright.runtime.host_memory import release_freed_memory
 from meshwright.runtime.watchdog import watchdog
-from meshwright.terminal import duration, progress, say
+from meshwright.terminal import duration, per_second, progress, say
 from meshwright.training.feed import place, prefetched
 from meshwright.training.layout import CompiledStep
 from meshwright.training.metrics import MetricsLog
 from meshwright.training.recipe import Recipe, Record
 from meshwright.training.run_folder import RunFolder
-from meshwright.training.step import State
+from meshwright.training.step import State, model_of
 from meshwright.training.stopping import Ballot, stop_requests
 
 _CHECKPOINT_INTERVAL_S = 600
@@ -37,17 +38,19 @@ class Loop:
         self._program, self._step = compiled.program, compiled.executable
         self._num_steps, self._batch_size = config.steps, config.batch_size
         self._recent_s: collections.deque[float] = collections.deque(maxlen=20)
-        self._clock, self.done = 0.0, config.start.step
+        self._clock, self.done = 0.0, config.first_step
+        self._waited_s = 0.0  # For input, since a step was last read.
         self._progress: Callable[[], None] = lambda: None
 
         objective, execution = recipe.objective, self._program.execution
+        self._units_per_example = objective.tokens_per_example if objective.unit == "tokens" else 1
         self._frozen = recipe.load(objective.frozen, execution.mesh, execution.dtype)
         self._state: State
         if run.checkpoints.latest():
             self.done, self._state = run.checkpoints.restore_newest(self._program.abstract_state())
             say("Resuming", f"from step {self.done:,}")
         else:
-            weights = recipe.load(objective.trained, execution.mesh, jnp.float32)
+            weights = recipe.load({**objective.trained, **objective.buffers}, execution.mesh, jnp.float32)
             moments = recipe.load_moments(self._program.optimizer.state, execution.mesh)
             self._state = self._program.first_state(weights, config.seed, moments, self.done)
 
@@ -58,13 +61,11 @@ class Loop:
 
     def _train(self) -> None:
         with MetricsLog(self._run, self._config, self.done) as log:
-            if self.done == self._config.start.step:
+            if self.done == self._config.first_step:
                 losses = self._validate()
-                self._run.update_summary(
-                    before={"validation_loss": losses.get("validation_loss"), "samples": self._samples()}
-                )
+                self._run.update_summary(before={"validation_loss": None} | losses | self._showing(trained=False))
                 if losses:
-                    say("Held out", f"loss {losses['validation_loss']:.4f} before training")
+                    say("Held out", f"{self._held_out(losses)} before training")
                     log.plot({"step": self.done, **losses})
             release_freed_memory()
             try:
@@ -77,7 +78,7 @@ class Loop:
             raise MeshwrightError(
                 f"Stopped on request, and saved at step {self.done:,}.", "Run the same command to resume."
             )
-        self._run.update_summary(after={"samples": self._samples()})
+        self._run.update_summary(after=self._showing(trained=True))
 
     def _take_steps(self, log: MetricsLog, stop: threading.Event, update: Callable[[float, str], None]) -> None:
         config = self._config
@@ -91,9 +92,9 @@ class Loop:
             log.write(figures)
             update(self.done, self._status(figures))
             if "validation_loss" in figures:
-                say("Held out", f"loss {figures['validation_loss']:.4f} at step {self.done:,}")
+                say("Held out", f"{self._held_out(figures)} at step {self.done:,}")
 
-        for step, inputs in enumerate(prefetched(self._inputs, range(self.done, self._num_steps)), self.done + 1):
+        for step, inputs in enumerate(self._feed(), self.done + 1):
             debugging.before_step()
             self._state, metrics = self._step(self._state, self._frozen, *inputs)
             # A step's figures are read once the next is queued, so the devices never wait for the host.
@@ -114,6 +115,13 @@ class Loop:
                 pending, self._clock = None, time.perf_counter()
             if stopping:
                 return
+
+    def _feed(self) -> Iterator[tuple[Arrays, jax.Array]]:
+        asked = time.perf_counter()
+        for inputs in prefetched(self._inputs, range(self.done, self._num_steps)):
+            self._waited_s += time.perf_counter() - asked
+            yield inputs
+            asked = time.perf_counter()
 
     def _positions(self, index: int) -> range:
         return range(index * self._batch_size, (index + 1) * self._batch_size)
@@ -137,13 +145,15 @@ class Loop:
                 f"The {name.replace('grad_', 'gradient ')} is {figures[name]}", math.isfinite(figures[name])
             )
         objective, rate = self._recipe.objective, self._batch_size / seconds
+        unit, waited_s, self._waited_s = objective.unit, self._waited_s, 0.0
         return {
             "step": self.done,
             "loss": figures.pop("loss"),
             **figures,
             **({"micro_batch_size": self._program.micro_batch_size} if "micro_grad_norm" in figures else {}),
-            "trained_tokens": round(figures["trained_tokens"]),
-            "tokens_per_second": round(rate * objective.tokens_per_example, 2),
+            f"trained_{unit}": round(figures[f"trained_{unit}"]),
+            f"{unit}_per_second": round(rate * self._units_per_example, 2),
+            "input_wait_seconds": round(waited_s, 4),
             "share_of_peak": round(rate * objective.flops_per_example / self._peak_flops, 4),
             "time": round(time.time(), 3),
         }
@@ -166,7 +176,7 @@ class Loop:
         objective, rate = self._recipe.objective, self._batch_size / seconds
         return (
             f"{self.done:,}/{self._num_steps:,}  loss {figures['loss']:.4f}  "
-            f"{rate * objective.tokens_per_example:,.0f} tok/s  "
+            f"{per_second(rate * self._units_per_example)} {'tok' if objective.unit == 'tokens' else 'examples'}/s  "
             f"{rate * objective.flops_per_example / self._peak_flops:.0%} of peak  "
             f"{duration(seconds * (self._num_steps - self.done))} left"
         )
@@ -180,14 +190,19 @@ class Loop:
         self._run.checkpoints.save(self.done, self._state, self._config.keep_checkpoints, self._config.keep_every)
 
     def _validate(self) -> dict[str, float]:
-        """Each set's loss, and as `validation_loss` that of all together."""
+        """Each set's loss, and as `validation_loss` that of all together, with their scores."""
         sums = {name: self._summed_loss(positions) for name, positions in self._recipe.validation_sets.items()}
         if not sums:
             return {}
         sums["validation_loss"] = np.sum(list(sums.values()), 0)
-        losses = {name: float(total / count) for name, (total, count) in sums.items()}
+        losses = {name: float(total / count) for name, (total, count, *_) in sums.items()}
+        _, count, *scores = sums["validation_loss"]
+        losses |= {
+            f"validation_{name}": float(total / count)
+            for name, total in zip(self._recipe.objective.scores, scores, strict=True)
+        }
         loss = losses["validation_loss"]
-        if self.done > self._config.start.step:
+        if self.done > self._config.first_step:
             self._require_finite(f"The held-out loss is {loss}", math.isfinite(loss))
         elif not math.isfinite(loss):
             raise MeshwrightError(
@@ -196,9 +211,14 @@ class Loop:
             )
         return losses
 
+    def _held_out(self, figures: Record) -> str:
+        return ", ".join(
+            f"{name} {figures[f'validation_{name}']:.4f}" for name in ("loss", *self._recipe.objective.scores)
+        )
+
     def _summed_loss(self, positions: range) -> np.ndarray:
-        """With the number of targets."""
-        size, weights = self._program.micro_batch_size, self._state["weights"] | self._frozen
+        """With the number of targets, and the summed scores."""
+        size, weights = self._program.micro_batch_size, model_of(self._state) | self._frozen
 
         def batch(start: int) -> Arrays:
             self._progress()
@@ -209,9 +229,13 @@ class Loop:
         sums = [self._program.validate(weights, each) for each in prefetched(batch, positions[::size])]
         return np.array(jax.device_get(sums), np.float64).sum(0)
 
-    def _samples(self) -> list[dict[str, str]]:
-        samples = self._recipe.samples(self._state["weights"] | self._frozen, self._program.execution)
-        return [dataclasses.asdict(each) for each in samples]
+    def _showing(self, trained: bool) -> dict[str, list[Record]]:
+        model = model_of(self._state) | self._frozen, self._program.execution
+        shown: dict[str, list[Any]] = {
+            "samples": self._recipe.samples(*model),
+            "exhibits": self._recipe.exhibits(*model, trained),
+        }
+        return {kind: [dataclasses.asdict(each) for each in items] for kind, items in shown.items()}
 
 
 @jax.jit

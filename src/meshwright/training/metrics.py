@@ -11,13 +11,13 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from meshwright.config import Config
+from meshwright.config import RunConfig
 from meshwright.errors import InputError
 from meshwright.runtime import hosts
 from meshwright.training.run_folder import RunFolder
 
 
-def check_wandb(config: Config) -> None:
+def check_wandb(config: RunConfig) -> None:
     if config.wandb_project and importlib.util.find_spec("wandb") is None:
         raise InputError(
             "Logging to Weights & Biases needs its client.",
@@ -37,7 +37,7 @@ def wandb_is_ready() -> bool:
 
 
 class MetricsLog(contextlib.ExitStack):
-    def __init__(self, run: RunFolder, config: Config, first_step: int) -> None:
+    def __init__(self, run: RunFolder, config: RunConfig, first_step: int) -> None:
         """`first_step` steps are done already. Whatever was logged after them is dropped."""
         super().__init__()
         wanted = config.wandb_project and hosts.is_leader()
@@ -83,7 +83,7 @@ def _tensorboard() -> Any:
             del sys.modules["torch"]
 
 
-def _start_wandb(run: RunFolder, config: Config) -> Any:
+def _start_wandb(run: RunFolder, config: RunConfig) -> Any:
     import wandb
 
     identity = run.read_summary().get("wandb_id") or uuid.uuid4().hex[:12]

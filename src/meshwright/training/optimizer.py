@@ -1,4 +1,4 @@
-"""AdamW and Adafactor, with clipping and a schedule.
+"""AdamW, LAMB and Adafactor, with clipping and a schedule.
 
 The state is a flat mapping such as `mu.embedding`, so that checkpoints do not depend on how Optax
 nests its own.
@@ -27,6 +27,19 @@ def learning_rate(config: OptimizerConfig, done: int, num_steps: int) -> float:
     return config.lr * warm * (config.final_lr_ratio + (1 - config.final_lr_ratio) * left)
 
 
+def averaged(average: Arrays, live: Arrays, decay: float, done: jax.Array) -> Arrays:
+    """A short run's average must forget its random start, so the decay only grows towards the one that is set."""
+    steps = done.astype(jnp.float32)
+    share = 1 - jnp.minimum(decay, (1 + steps) / (10 + steps))
+    return {name: each + share * (live[name] - each) for name, each in average.items()}
+
+
+def _trust(weight: jax.Array, direction: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """LAMB (You et al. 2020) moves each layer by a share of its own length."""
+    length, stride = (jnp.sqrt(jnp.square(each).sum(axes, keepdims=True)) for each in (weight, direction))
+    return jnp.where((length > 0) & (stride > 0), length / jnp.where(stride > 0, stride, 1), 1)
+
+
 class Optimizer:
     def __init__(
         self,
@@ -37,6 +50,7 @@ class Optimizer:
     ) -> None:
         """The moments have taken `earlier_steps` more than the run counts."""
         self._config, self._weights, self._earlier_steps = config, weights, earlier_steps
+        self.average_decay = config.average_decay
         self._copies = {name: (copies or {}).get(name, Copies()) for name in weights}
         moments = {spec: self._moments(spec) for spec in set(weights.values())}
         self._fields = list(next(iter(moments.values())))
@@ -47,7 +61,7 @@ class Optimizer:
     def _scaling(self, share: float = 1.0) -> Any:
         """Adam treats a share of the gradient as it treats the whole, but for epsilon."""
         config = self._config
-        if config.name == "adamw":
+        if config.name != "adafactor":
             return optax.scale_by_adam(config.beta1, config.beta2, config.epsilon / share)
         return optax.scale_by_factored_rms(min_dim_size_to_factor=1)
 
@@ -101,8 +115,11 @@ class Optimizer:
         direction, moments = (jax.vmap(direct) if spec.stacked else direct)(
             gradient.astype(jnp.float32) * clip, moments
         )
-        if spec.is_matrix and self._config.weight_decay:
-            direction += self._config.weight_decay * weight
+        if spec.is_matrix and spec.decayed:
+            if self._config.weight_decay:
+                direction += self._config.weight_decay * weight
+            if self._config.name == "lamb":
+                direction *= _trust(weight, direction, tuple(range(spec.stacked, weight.ndim)))
         return weight - rate * direction, moments
 
     def _direction(

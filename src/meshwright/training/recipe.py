@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from meshwright.config import Config
+from meshwright.config import RunConfig
 from meshwright.layers.weights import Arrays, Copies, Weight
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape
@@ -23,11 +23,16 @@ class Objective(Protocol):
     """A model and its loss, without data or weights: enough to compile a step for any hardware."""
 
     trained: Mapping[str, Weight]
-    frozen: Mapping[str, Weight]
+    frozen: Mapping[str, Weight]  # Loaded anew at each start.
+    buffers: Mapping[str, Weight]  # Saved, and not trained. One that `loss` measures follows its measurements.
     copies: Mapping[str, Copies]
     # If the gradient's noise is wanted, the micro-batch from which to estimate it.
     noise_batch_size: int | None
-    tokens_per_example: int
+    whole_batch: bool  # Whether examples affect each other, so that micro-batches change the result.
+    unit: Literal["tokens", "examples"]  # In which targets and speed are counted.
+    scores: tuple[str, ...]  # What `loss` measures beside the loss when it validates.
+    lighter: str  # What to change if a step does not fit.
+    tokens_per_example: int  # How often an example uses the average weight.
     flops_per_example: float  # Forward and backward, without rematerialisation.
 
     def blank(self, num_examples: int) -> HostBatch:
@@ -56,12 +61,31 @@ class Sample:
     text: str
 
 
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    pictures: list[tuple[str, str]]  # Each a PNG in base64, and its caption.
+
+
+@dataclass(frozen=True)
+class Confusion:
+    title: str
+    names: list[str]
+    counts: list[list[int]]  # A row for each true class, and a column for each guess.
+
+
+Exhibit = Gallery | Confusion
+
+
 class Recipe(Protocol):
-    config: Config  # With every choice made.
     validation_sets: Mapping[str, range]  # The positions of each, by the name of its loss.
     adjustable: tuple[str, ...]  # Settings that change the result, and yet may change when the run resumes.
     facts: dict[str, str]  # What to tell people about the model and the data.
     notes: list[str]
+
+    @property
+    def config(self) -> RunConfig:
+        """With every choice made."""
 
     @property
     def objective(self) -> Objective: ...
@@ -92,3 +116,6 @@ class Recipe(Protocol):
         """Where the training examples at these positions come from."""
 
     def samples(self, weights: Arrays, execution: Execution) -> list[Sample]: ...
+
+    def exhibits(self, weights: Arrays, execution: Execution, trained: bool) -> list[Exhibit]:
+        """For the report: once before the first step, and once after the last."""

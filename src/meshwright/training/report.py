@@ -10,13 +10,16 @@ import jinja2
 import numpy as np
 
 from meshwright.files import write_text
+from meshwright.terminal import per_second
 from meshwright.training.run_folder import RunFolder
 
 _MAX_POINTS = 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 448, 10, 205
 _CHARTS = (
     ("Loss", {"loss": "training", "validation_loss": "held out"}),
+    ("Held-out accuracy", {"validation_top1": "top 1", "validation_top5": "top 5"}),
     ("Tokens a second", {"tokens_per_second": ""}),
+    ("Examples a second", {"examples_per_second": ""}),
     ("Learning rate", {"learning_rate": ""}),
     ("Gradient norm, before clipping", {"grad_norm": ""}),
 )
@@ -72,7 +75,7 @@ def write_report(run: RunFolder) -> None:
     (config, _), summary = run.read(), run.read_summary()
     before = summary.get("before", {})
     series: dict[str, list[tuple[float, float]]] = {key: [] for _, keys in _CHARTS for key in keys}
-    last: dict[str, Any] = {"step": config.start.step, "validation_loss": before.get("validation_loss")}
+    last: dict[str, Any] = {"step": config.first_step, **before}
     for record in (last.copy(), *run.read_metrics()):
         last |= record
         for key, points in series.items():
@@ -87,7 +90,8 @@ def write_report(run: RunFolder) -> None:
     for moment in ("before", "after"):
         for sample in summary.get(moment, {}).get("samples", []):
             samples.setdefault(sample["prompt"], {})[moment] = sample["text"]
-    speeds = [speed for _, speed in series["tokens_per_second"]]
+    unit = "examples" if series["examples_per_second"] else "tokens"
+    speeds = [speed for _, speed in series[f"{unit}_per_second"]]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("meshwright.training", "."), autoescape=True, trim_blocks=True
     )
@@ -97,7 +101,10 @@ def write_report(run: RunFolder) -> None:
         last=last,
         before=before,
         speed=float(np.median(speeds)) if speeds else None,
+        unit=unit,
+        per_second=per_second,
         summary=summary,
+        exhibits=[each for moment in ("before", "after") for each in summary.get(moment, {}).get("exhibits", [])],
         charts=charts,
         frame={"left": _LEFT, "right": _RIGHT, "bottom": _BOTTOM},
         samples=samples,

@@ -11,7 +11,7 @@ from typing import Any
 import filelock
 
 from meshwright.buckets import names_in
-from meshwright.config import Config, build_config
+from meshwright.config import AnyConfig, RunConfig, build_config
 from meshwright.config.load import RECORD_KEYS, flattened
 from meshwright.errors import InputError
 from meshwright.files import read_json, read_optional_json, write_json, write_text
@@ -50,7 +50,7 @@ class RunFolder:
     def exists(self) -> bool:
         return self.config_file.is_file() and read_json(self.config_file).keys() >= set(RECORD_KEYS)
 
-    def read(self) -> tuple[Config, dict[str, Any]]:
+    def read(self) -> tuple[AnyConfig, dict[str, Any]]:
         """The run's settings and its origin."""
         values = read_json(self.config_file)
         version, origin = (values.pop(key) for key in RECORD_KEYS)
@@ -61,7 +61,7 @@ class RunFolder:
             )
         return build_config(values, {}, str(self.config_file)), origin
 
-    def write(self, config: Config, origin: Mapping[str, Any]) -> None:
+    def write(self, config: RunConfig, origin: Mapping[str, Any]) -> None:
         if self.config_file.exists() and not self.exists():
             self.config_file.rename(self.path / _KEPT_CONFIG)
             warn(f"The config.json that was in {self.location} is now {_KEPT_CONFIG}, as the run needs that name.")
@@ -109,8 +109,13 @@ class RunFolder:
                     for folder in created:
                         folder.rmdir()
 
-    def check_continues(self, config: Config, origin: Mapping[str, Any], adjustable: tuple[str, ...]) -> None:
+    def check_continues(self, config: RunConfig, origin: Mapping[str, Any], adjustable: tuple[str, ...]) -> None:
         stored, stored_origin = self.read()
+        if stored.recipe != config.recipe:
+            raise InputError(
+                f"{self.location} holds a run of the {stored.recipe} recipe.",
+                "Choose another --out, or pass --overwrite to delete that run.",
+            )
         before, now = flattened(stored.model_dump()), flattened(config.model_dump())
         changed = {
             key: f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
@@ -118,7 +123,7 @@ class RunFolder:
             if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(_FREE_KEYS))
         }
         changes = [text for key, text in changed.items() if key not in adjustable]
-        if before["data.seq_len"] == now["data.seq_len"]:
+        if before.get("data.seq_len") == now.get("data.seq_len"):
             changes = [f"the {key} has changed" for key in origin if origin[key] != stored_origin.get(key)] + changes
         if changes:
             raise InputError(

@@ -1,12 +1,13 @@
 """From a prepared recipe to a finished run: checks, compiling, training, the report."""
 
 import collections
+import statistics
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.config import Config
+from meshwright.config import RunConfig
 from meshwright.config.load import flattened
 from meshwright.files import staged_folder
 from meshwright.runtime import hosts
@@ -22,7 +23,10 @@ from meshwright.training.run_folder import PATH_KEYS, RunFolder
 
 @dataclass(frozen=True)
 class TrainResult:
-    """Each sample has a `prompt`, and the model's text `before` and `after` training."""
+    """Each sample has a `prompt`, and the model's text `before` and `after` training.
+
+    A classifier has no samples and no tokens. It has `examples_per_second`, and held-out `top1` and `top5`.
+    """
 
     run: Path
     steps: int
@@ -32,9 +36,12 @@ class TrainResult:
     tokens_per_second: float
     samples: list[dict[str, str]]
     notes: list[str]
+    examples_per_second: float | None = None
+    top1: float | None = None
+    top5: float | None = None
 
 
-def shared_settings(config: Config) -> dict[str, Any]:
+def shared_settings(config: RunConfig) -> dict[str, Any]:
     """What every host must have alike. Files may lie in different places, and are compared by what they hold."""
     return {key: value for key, value in flattened(config.model_dump()).items() if key not in PATH_KEYS}
 
@@ -79,6 +86,13 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
 
     if recipe.objective.noise_batch_size and compiled.layout.num_micro_batches == 1:
         warn("The gradient noise scale is left out: with this layout, a step has no micro-batches to compare.")
+    notes = list(recipe.notes)
+    if recipe.objective.whole_batch and compiled.layout.num_micro_batches > 1:
+        notes.append(
+            f"Batch statistics are taken over {compiled.layout.micro_batch_size:,} examples at a time, not the whole "
+            f"batch of {recipe.config.batch_size:,}, so another layout would give other results."
+        )
+        warn(notes[-1])
 
     with hosts.together():
         if not resuming:
@@ -87,7 +101,7 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
         if not run.model_folder.exists():
             with staged_folder(run.model_folder) as folder:
                 recipe.write_model_files(folder)
-        run.update_summary(facts=facts, notes=recipe.notes)
+        run.update_summary(facts=facts, notes=notes)
         run.publish()
     try:
         Loop(recipe, compiled, run, peak).train()
@@ -100,7 +114,10 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
 def _result(run: RunFolder) -> TrainResult:
     summary = run.read_summary()
     recent: Any = collections.deque(run.read_metrics(), maxlen=100)
-    speeds = sorted(each["tokens_per_second"] for each in recent)
+    tokens, examples = (
+        statistics.median_high(each.get(f"{unit}_per_second", 0.0) for each in recent)
+        for unit in ("tokens", "examples")
+    )
     before = {each["prompt"]: each["text"] for each in summary["before"]["samples"]}
     return TrainResult(
         run=run.location,
@@ -108,10 +125,13 @@ def _result(run: RunFolder) -> TrainResult:
         loss=recent[-1]["loss"],
         validation_loss_before=summary["before"]["validation_loss"],
         validation_loss=recent[-1].get("validation_loss"),
-        tokens_per_second=speeds[len(speeds) // 2],
+        tokens_per_second=tokens,
         samples=[
             {"prompt": each["prompt"], "before": before.get(each["prompt"], ""), "after": each["text"]}
             for each in summary["after"]["samples"]
         ],
         notes=summary["notes"],
+        examples_per_second=examples or None,
+        top1=recent[-1].get("validation_top1"),
+        top5=recent[-1].get("validation_top5"),
     )

@@ -2,18 +2,21 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from meshwright.config import RunConfig
 from meshwright.layers.weights import Arrays, abstract, initialise
 from meshwright.runtime.hosts import everywhere
 from meshwright.runtime.sharding import Axis, Execution
-from meshwright.training.optimizer import Optimizer
+from meshwright.training.optimizer import Optimizer, averaged
 from meshwright.training.recipe import Objective
+
+_BUFFER_RATE = 0.1
 
 
 class State(TypedDict):
@@ -23,6 +26,18 @@ class State(TypedDict):
     optimizer: Arrays
     step: jax.Array
     key: jax.Array
+    buffers: NotRequired[Arrays]
+    average: NotRequired[Arrays]  # Of the weights and the buffers.
+
+
+def weights_part(config: RunConfig) -> str:
+    """The part of a checkpoint that holds the trained weights which the run offers for use."""
+    return "average" if config.optimizer.average_decay else "weights"
+
+
+def model_of(state: State) -> Arrays:
+    """The weights that the run offers for use."""
+    return state.get("average") or state["weights"] | state.get("buffers", {})
 
 
 @dataclass(frozen=True)
@@ -37,23 +52,34 @@ class Program:
     accumulator: str  # The type in which the matrices' gradients are summed over micro-batches.
 
     def abstract_state(self) -> Any:
-        whole = self.execution.sharding()
+        whole, objective = self.execution.sharding(), self.objective
+        parts = {
+            "weights": objective.trained,
+            "optimizer": self.optimizer.state,
+            "buffers": objective.buffers,
+            "average": {**objective.trained, **objective.buffers} if self.optimizer.average_decay else {},
+        }
         return {
-            "weights": abstract(self.objective.trained, self.execution.mesh, jnp.float32),
-            "optimizer": abstract(self.optimizer.state, self.execution.mesh, jnp.float32),
+            **{part: abstract(specs, self.execution.mesh, jnp.float32) for part, specs in parts.items() if specs},
             "step": jax.ShapeDtypeStruct((), jnp.int32, sharding=whole),
             "key": jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=whole),
         }
 
     def first_state(self, weights: Arrays, seed: int, moments: Arrays | None = None, done: int = 0) -> State:
+        """`weights` holds the buffers too."""
         values = (np.int32(done), np.array([0, seed], np.uint32))
         step, key = (everywhere(each, self.execution.sharding()) for each in values)
-        return State(
-            weights=weights,
+        state = State(
+            weights={name: weights[name] for name in self.objective.trained},
             optimizer=moments or initialise(self.optimizer.state, self.execution.mesh, 0),
             step=step,
             key=key,
         )
+        if self.objective.buffers:
+            state["buffers"] = {name: weights[name] for name in self.objective.buffers}
+        if self.optimizer.average_decay:
+            state["average"] = {name: jax.device_put(each, may_alias=False) for name, each in weights.items()}
+        return state
 
     @property
     def batch_sharding(self) -> NamedSharding:
@@ -92,9 +118,11 @@ class Program:
         scale = 1 / jnp.maximum(count, 1)
         step_key = jax.random.fold_in(jax.random.wrap_key_data(state["key"], impl="threefry2x32"), state["step"])
 
+        buffers = state.get("buffers", {})
+
         def loss(weights: Arrays, micro_batch: Arrays, index: Any) -> tuple[jax.Array, Arrays]:
             key = jax.random.fold_in(step_key, index)
-            terms = self.objective.loss(weights | frozen, micro_batch, scale, key, self.execution)
+            terms = self.objective.loss(weights | frozen | buffers, micro_batch, scale, key, self.execution)
             return terms["loss"], terms
 
         # A matrix is only ever multiplied in the compute type, so its gradient loses nothing in that type.
@@ -127,21 +155,30 @@ class Program:
                 for name, each in inputs.items()
             }
             gradients, terms = jax.lax.scan(accumulate, zeros, (batch, jnp.arange(self.num_micro_batches)))
-            terms = jax.tree.map(jnp.sum, terms)
+            terms = {name: each.sum(0) for name, each in terms.items()}
         weights, moments, figures = self.optimizer.update(
             state["weights"], state["optimizer"], gradients, state["step"], rate
         )
         new_state = State(weights=weights, optimizer=moments, step=state["step"] + 1, key=state["key"])
-        return new_state, terms | figures | {"trained_tokens": count}
+        if buffers:
+            # The first measurements count equally, so nothing is left of the values that the buffers began with.
+            pace = jnp.maximum(_BUFFER_RATE, 1 / new_state["step"].astype(jnp.float32))
+            buffers = new_state["buffers"] = {
+                name: each + pace * (terms.pop(name) - each) if name in terms else each
+                for name, each in buffers.items()
+            }
+        if decay := self.optimizer.average_decay:
+            new_state["average"] = averaged(state["average"], weights | buffers, decay, state["step"])
+        return new_state, terms | figures | {f"trained_{self.objective.unit}": count}
 
     @functools.cached_property
     def validate(self) -> Any:
-        """`validate(weights, batch) -> (summed loss, count)`, for one micro-batch."""
+        """`validate(weights, batch) -> (summed loss, count, *summed scores)`, for one micro-batch."""
 
-        def validate(weights: Arrays, batch: Arrays) -> tuple[jax.Array, jax.Array]:
+        def validate(weights: Arrays, batch: Arrays) -> tuple[jax.Array, ...]:
             micro_batch = {name: each[0] for name, each in batch.items()}
             with self.execution.precision():
                 terms = self.objective.loss(weights, micro_batch, jnp.float32(1), None, self.execution)
-            return terms["loss"], self.objective.count(batch)
+            return terms["loss"], self.objective.count(batch), *(terms[name] for name in self.objective.scores)
 
         return jax.jit(validate)

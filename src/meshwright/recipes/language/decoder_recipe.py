@@ -23,7 +23,7 @@ from meshwright.recipes.language.objective import NextToken
 from meshwright.runtime.sharding import Execution
 from meshwright.terminal import abbreviated
 from meshwright.training.optimizer import learning_rate
-from meshwright.training.recipe import HostBatch, Record, Sample
+from meshwright.training.recipe import Exhibit, HostBatch, Record, Sample
 
 _LORA_TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
 _PEFT_NAMES = dict(
@@ -111,6 +111,9 @@ class DecoderRecipe:
             Sample(tokenizer.decode(prompt[1:] if prompt[:1] == tokenizer.prefix else prompt), reply.text)
             for prompt, reply in zip(prompts, engine.complete(requests), strict=True)
         ]
+
+    def exhibits(self, weights: Arrays, execution: Execution, trained: bool) -> list[Exhibit]:
+        return []
 
     def _sample_prompts(self) -> list[list[int]]:
         """The user's, or else the openings of two held-out rows: a few words, or all up to the reply."""

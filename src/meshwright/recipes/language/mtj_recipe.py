@@ -8,7 +8,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from meshwright.buckets import locate
-from meshwright.config import Config, build_config
+from meshwright.config import Config, revised
 from meshwright.config.mtj import MtjConfig
 from meshwright.data.record_corpus import RecordCorpus, loader_position, training_files
 from meshwright.data.tokenizer import Tokenizer
@@ -74,7 +74,7 @@ class MtjRecipe(DecoderRecipe):
             "samples.max_tokens": config.samples.max_tokens if self.tokenizer.folder else 0,
             "wandb_project": config.wandb_project if wandb_is_ready() else None,
         }
-        self.config = build_config(config.model_dump(), settled, "The config")
+        self.config = revised(config, settled)
         self.corpus = RecordCorpus(self.config, mtj, files)
         self.validation_sets = {f"val/loss_{name}": rows for name, rows in self.corpus.validation_sets.items()}
         self.objective = MtjObjective(blueprint_for(decoder_config(mtj), self.config), self.config, mtj)
@@ -93,6 +93,8 @@ class MtjRecipe(DecoderRecipe):
         if not (run and run.exists()):
             return None
         stored, origin = run.read()
+        if not isinstance(stored, Config):
+            return None
         same = self._path is None or str(locate(self._path)) == stored.model.path
         has_steps = run.checkpoints.latest() is not None
         if stored.mtj is None or not same or (self._path and config.start.fresh_opt != stored.start.fresh_opt):

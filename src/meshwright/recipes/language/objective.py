@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,12 @@ class NextToken:
     trained: Mapping[str, Weight]
     frozen: Mapping[str, Weight]
     copies: Mapping[str, Copies] = MappingProxyType({})
+    buffers: Mapping[str, Weight] = MappingProxyType({})
     noise_batch_size: int | None = None
+    whole_batch = False
+    unit: Literal["tokens", "examples"] = "tokens"
+    scores: tuple[str, ...] = ()
+    lighter = "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len"
 
     def __init__(self, blueprint: Decoder, seq_len: int, config: Config) -> None:
         self.blueprint, self.tokens_per_example = blueprint, seq_len

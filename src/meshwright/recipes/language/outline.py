@@ -1,6 +1,6 @@
 """A run's model and loss from its config alone, without reading data or weights."""
 
-from meshwright.config import Config, build_config
+from meshwright.config import Config, revised
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.formats.hub_config import read_config, text_config
 from meshwright.formats.mtj_layout import decoder_config
@@ -31,7 +31,7 @@ def outline(config: Config) -> tuple[Config, NextToken, str]:
         "lora.alpha": config.lora.alpha or 2 * config.lora.rank or None,
         "compute.scan": config.compute.scan is not False,
     }
-    config = build_config(config.model_dump(), choices, "The config")
+    config = revised(config, choices)
     blueprint = blueprint_for(decoder, config)
     objective = MtjObjective(blueprint, config, config.mtj) if config.mtj else NextToken(blueprint, seq_len, config)
     return config, objective, model.path or (model.architecture or {})["model_type"]

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from meshwright.config import Config, build_config
+from meshwright.config import Config, revised
 from meshwright.config.load import flattened
 from meshwright.data.corpus import Corpus
 from meshwright.data.sources import Source, find_source
@@ -50,7 +50,7 @@ class LanguageRecipe(DecoderRecipe):
             "batch_size": batch_size,
             "data.seq_len": corpus.seq_len,
             "optimizer.lr": 6e-4 if config.model.path is None else 2e-4 if config.lora.rank else 5e-5,
-            "optimizer.warmup_steps": min(2000, steps // 20),
+            "optimizer.warmup_steps": config.optimizer.warmup(steps),
             "lora.alpha": 2 * config.lora.rank or None,
             "compute.scan": scan,
             "validate_every": min(
@@ -68,7 +68,7 @@ class LanguageRecipe(DecoderRecipe):
             "data.path": [source.reference for source in sources[0]],
             "data.validation_path": [source.reference for source in sources[1]],
         }
-        self.config = build_config(given, settled, "The config")
+        self.config = revised(config, settled)
         self.objective = NextToken(blueprint_for(decoder, self.config), corpus.seq_len, self.config)
         held_out = range(corpus.num_validation_rows)
         self.validation_sets = {"validation_loss": held_out} if held_out else {}

@@ -17,10 +17,12 @@ from meshwright.errors import InputError
 from meshwright.files import read_json
 from meshwright.formats.hub import find_model
 from meshwright.formats.mtj_files import holds_checkpoint
+from meshwright.formats.timm import is_timm
 from meshwright.layers.linear import quantize
 from meshwright.layers.weights import Arrays, Weight, abstract, layer_name, named, stacked_name
 from meshwright.models.decoder import Decoder
 from meshwright.models.decoder_config import DecoderConfig
+from meshwright.recipes.kinds import checkpoint_of, find_checkpoint
 from meshwright.recipes.language.model_source import HubModel, ModelSource, digest
 from meshwright.recipes.language.mtj_model import MtjModel, as_mtj
 from meshwright.runtime.mesh import MeshShape, build_mesh
@@ -28,6 +30,7 @@ from meshwright.runtime.sharding import Axis, sharding_for
 from meshwright.terminal import warn
 from meshwright.training.bucket_run import open_run
 from meshwright.training.run_folder import RunFolder
+from meshwright.training.step import weights_part
 
 GPT2, _GPT2_TOKENS = "openai-community/gpt2", 50257
 
@@ -47,25 +50,26 @@ def blueprint_for(decoder: DecoderConfig, config: Config) -> Decoder:
     )
 
 
+def not_a_language_model(name: str) -> InputError:
+    return InputError(
+        f"{name} is an image classifier, and this needs a language model.",
+        "A classifier works with predict, eval, finetune and plan.",
+    )
+
+
 class RunModel(ModelSource):
     """A run's checkpoint, by default its latest. `load` gives weights with any adapters merged in."""
 
     def __init__(self, run: RunFolder, step: int | None = None) -> None:
-        if str(run.location).startswith("s3://"):
-            raise InputError(f"The run {run.location} cannot be read from S3.", "Copy it here, or export it there.")
-        self._run, steps = run, run.checkpoints.steps()
-        self.settings, self._origin = run.read()
-        if not steps:
-            raise InputError(f"The run {run.location} has no checkpoint yet.", "Let it train until it has saved one.")
-        if step not in (None, *steps):
-            raise InputError(
-                f"The run {run.location} has no checkpoint {step}.", f"It has: {', '.join(map(str, steps))}."
-            )
-        place, location = run.model_folder / "config.json", run.location.resolve()
-        reference = location / "checkpoints" / str(step) if step else location
-        super().__init__(str(reference), run.model_folder, read_json(place), str(place))
-        settings = self.settings
-        self.step, self.stacked, self.mtj = step or steps[-1], bool(settings.compute.scan), settings.mtj
+        self._run = run
+        settings, self._origin = run.read()
+        if not isinstance(settings, Config):
+            raise not_a_language_model(str(run.location))
+        self.settings = settings
+        self.step, reference = checkpoint_of(run, step)
+        place = run.model_folder / "config.json"
+        super().__init__(reference, run.model_folder, read_json(place), str(place))
+        self.stacked, self.mtj = bool(settings.compute.scan), settings.mtj
         if settings.optimizer.name == "adamw" and not settings.lora.rank:
             self.adam_count = settings.start.adam_count + self.step - settings.start.step
         self._held = named(blueprint_for(self.config, settings))
@@ -144,7 +148,7 @@ class RunModel(ModelSource):
                 else [stacked_name(name)[0]]
             )
 
-        part, prefix = ("optimizer", f"{moment}.") if moment else ("weights", "")
+        part, prefix = ("optimizer", f"{moment}.") if moment else (weights_part(self.settings), "")
         wanted = abstract({prefix + each: self._held[each] for name in weights for each in held_as(name)}, mesh, dtype)
         restored = self._run.checkpoints.restore(self.step, {part: wanted})[part] if wanted else {}
         held = {name.removeprefix(prefix): array for name, array in restored.items()}
@@ -169,10 +173,10 @@ def _merge(weight: jax.Array, down: jax.Array, up: jax.Array, scale: float) -> j
 def open_model(reference: str | Path, config: MtjSettings | None = None) -> ModelSource:
     """`config` is a mesh-transformer-jax config, which that project's checkpoints cannot be read without."""
     mtj = None if config is None else read_mtj_config(config)
-    path = locate(reference)
-    if path.name.isdigit() and path.parent.name == "checkpoints" and (run := open_run(path.parent.parent)).exists():
-        return RunModel(run, int(path.name))
-    run, is_original = open_run(reference), holds_checkpoint(reference)
+    path, (run, step) = locate(reference), find_checkpoint(reference)
+    if step is not None:
+        return RunModel(run, step)
+    is_original = holds_checkpoint(reference)
     if run.exists() and (run.checkpoints.latest() is not None or not is_original):
         return RunModel(run)
     if is_original:
@@ -182,7 +186,10 @@ def open_model(reference: str | Path, config: MtjSettings | None = None) -> Mode
             f"{reference} holds no model, run or mesh-transformer-jax checkpoint.",
             "Name a run, a step_N folder, the folder with meta.json, or a .tar.zstd archive.",
         )
-    return HubModel(find_model(str(reference)), str(reference))
+    files = find_model(str(reference))
+    if is_timm(files.folder):
+        raise not_a_language_model(str(reference))
+    return HubModel(files, str(reference))
 
 
 def tokenizer_folder(reference: str) -> Path:

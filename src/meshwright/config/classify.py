@@ -1,0 +1,97 @@
+"""The settings of an image classifier's run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from meshwright.config.fields import ANY_CASE, NUMBER, NonNegative, Section, Share, Texts, split_commas
+from meshwright.config.run import RunConfig
+
+
+def _per_channel(values: list[float]) -> list[float]:
+    if len(values) not in (1, 3) or not all(0 <= each <= 1 for each in values):
+        raise ValueError("should be one or three numbers from 0 to 1, as pixels are divided by 255 first")
+    return values * (3 // len(values))
+
+
+def _above_zero(values: list[float]) -> list[float]:
+    if not all(values):
+        raise ValueError("should be above 0")
+    return values
+
+
+Chance = Annotated[float, Field(ge=0, le=1), NUMBER]
+Part = Annotated[float, Field(ge=0.01, le=1), NUMBER]
+Side = Annotated[int, Field(ge=2, le=2048), NUMBER]
+NumClasses = Annotated[int, Field(ge=2, le=2**20), NUMBER]
+Mean = Annotated[list[float], BeforeValidator(split_commas), AfterValidator(_per_channel)]
+Deviation = Annotated[Mean, AfterValidator(_above_zero)]
+Interpolation = Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], ANY_CASE]
+
+
+class Preprocessing(Section):
+    """How a picture becomes a model's input. It belongs to the weights as much as their shapes do."""
+
+    image_size: Side = 224
+    crop: Part = 0.95
+    interpolation: Interpolation = "bicubic"
+    mean: Mean = [0.485, 0.456, 0.406]
+    std: Deviation = [0.229, 0.224, 0.225]
+
+
+class ClassifierModel(Section):
+    name: Annotated[str | None, ANY_CASE] = None
+    architecture: dict[str, Any] | None = None
+    path: str | None = None
+    num_classes: NumClasses | None = None
+    stochastic_depth: Share = 0.0
+    freeze_backbone: bool = False
+    freeze_norms: bool = False
+
+    @model_validator(mode="after")
+    def _has_an_origin(self) -> Self:
+        if not (self.path or self.name):
+            raise ValueError("needs either path, to fine-tune, or name, such as coatnet-0, to train from scratch")
+        if self.path and self.architecture:
+            raise ValueError("has a path, whose architecture cannot be changed")
+        if not self.path and (self.freeze_backbone or self.freeze_norms):
+            raise ValueError("freezes weights that are still random; give it a path to trained ones")
+        return self
+
+
+class PictureColumns(Section):
+    image: str | None = None
+    label: str | None = None
+
+
+class PictureData(Section):
+    path: Annotated[Texts, Field(min_length=1)]
+    validation_path: Texts = []
+    validation_fraction: Share = 0.05
+    columns: PictureColumns = PictureColumns()
+    class_names: Annotated[list[str] | None, BeforeValidator(split_commas)] = None
+    image_size: Side | None = None
+    crop: Part | None = None
+    interpolation: Interpolation | None = None
+    mean: Mean | None = None
+    std: Deviation | None = None
+
+
+class Augment(Section):
+    crop_min: Part = 0.35
+    flip: Chance = 0.5
+    operations: Annotated[int, Field(ge=0, le=16), NUMBER] = 0
+    magnitude: Annotated[float, Field(ge=0, le=30), NUMBER] = 6
+    erase: Chance = 0.0
+    mixup: NonNegative = 0.0
+    cutmix: NonNegative = 0.0
+
+
+class ClassifyConfig(RunConfig):
+    recipe: Annotated[Literal["classify"], ANY_CASE] = "classify"
+    model: ClassifierModel
+    data: PictureData
+    augment: Augment = Augment()
+    loss: Annotated[Literal["softmax", "bce"], ANY_CASE] = "softmax"
+    label_smoothing: Share = 0.0
+    bce_threshold: Share | None = None

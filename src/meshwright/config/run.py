@@ -1,0 +1,74 @@
+"""The settings that every recipe has. `None` means "choose for me"; the run folder records what was chosen."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from meshwright.config.fields import ANY_CASE, NUMBER, Count, NonNegative, Positive, Section, Share, Whole
+
+
+def _mesh_text(value: Any) -> Any:
+    return ",".join(f"{key}={size}" for key, size in value.items()) if isinstance(value, dict) else value
+
+
+class OptimizerConfig(Section):
+    name: Annotated[Literal["adamw", "adafactor", "lamb"], ANY_CASE] = "adamw"
+    lr: Positive | None = None
+    schedule: Annotated[Literal["cosine", "linear", "constant"], ANY_CASE] = "cosine"
+    warmup_steps: Whole | None = None
+    warmup_fraction: Share | None = None
+    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
+    weight_decay: NonNegative = 0.0
+    beta1: Share = 0.9
+    beta2: Share = 0.999
+    epsilon: Positive = 1e-8
+    clip_norm: NonNegative = 1.0
+    average_decay: Share = 0.0
+
+    def warmup(self, num_steps: int) -> int:
+        if self.warmup_steps is not None:
+            return self.warmup_steps
+        return min(2000, num_steps // 20) if self.warmup_fraction is None else round(self.warmup_fraction * num_steps)
+
+
+class ComputeConfig(Section):
+    dtype: Annotated[Literal["float32", "bfloat16"] | None, ANY_CASE] = None
+    micro_batch_size: Count | None = None
+    remat: Annotated[Literal["none", "mlp", "full"] | None, ANY_CASE] = None
+    scan: bool | None = None
+    attention: Annotated[Literal["plain", "blockwise", "cudnn", "splash"] | None, ANY_CASE] = None
+
+
+class RunConfig(Section):
+    recipe: str
+    model: Any
+    data: Any
+    steps: Count | None = None
+    epochs: Positive | None = None
+    batch_size: Annotated[int, Field(gt=0, le=2**20), NUMBER] | None = None
+    seed: Whole = 0
+    optimizer: OptimizerConfig = OptimizerConfig()
+    mesh: Annotated[str | None, BeforeValidator(_mesh_text)] = None
+    compute: ComputeConfig = ComputeConfig()
+    checkpoint_every: Count | None = None
+    keep_checkpoints: Count = 2
+    keep_every: Count | None = None
+    validate_every: Count | None = None
+    wandb_project: str | None = None
+    wandb_name: str | None = None
+
+    @property
+    def first_step(self) -> int:
+        """The steps that were taken elsewhere, before this run."""
+        return 0
+
+    @property
+    def earlier_steps(self) -> int:
+        """How many more steps the optimiser's moments have taken than the run counts."""
+        return 0
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("gives both steps and epochs; keep one")
+        return self

@@ -1,0 +1,42 @@
+"""Batch normalisation. Its sums run over the global batch, so a mesh does not change them."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from meshwright.layers.weights import Arrays, module, weight
+from meshwright.runtime.sharding import Axis
+
+_EPSILON = 1e-5
+
+
+def is_statistic(name: str) -> bool:
+    return name.endswith((".mean", ".variance"))
+
+
+@module
+class BatchNorm:
+    weight: Float[Array, " features"]
+    bias: Float[Array, " features"]
+    mean: Float[Array, " features"]
+    variance: Float[Array, " features"]
+
+    @classmethod
+    def blueprint(cls, features: Axis) -> Self:
+        return cls(weight(features, mean=1), weight(features), weight(features), weight(features, mean=1))
+
+    @jax.named_scope("batch_norm")
+    def __call__(
+        self, x: Float[Array, "batch places features"], present: Float[Array, " batch"] | None
+    ) -> tuple[Float[Array, "batch places features"], Arrays]:
+        """Measures the examples that are `present`, and gives what it found. Without any, uses the stored values."""
+        y, mean, variance, measured = x.astype(jnp.float32), self.mean, self.variance, {}
+        if present is not None:
+            count = jnp.maximum(present.sum() * x.shape[1], 1)
+            mean, square = ((each.sum(1) * present[:, None]).sum(0) / count for each in (y, jnp.square(y)))
+            variance = jnp.maximum(square - jnp.square(mean), 0)
+            measured = {"mean": mean, "variance": variance * count / jnp.maximum(count - 1, 1)}
+        scale = self.weight * jax.lax.rsqrt(variance + _EPSILON)
+        return (y * scale[None, None] + (self.bias - mean * scale)[None, None]).astype(x.dtype), measured

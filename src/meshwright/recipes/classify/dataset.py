@@ -1,0 +1,108 @@
+"""A run's pictures: which are trained on, which are held out, and the batches that they make."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from meshwright.config import ClassifyConfig
+from meshwright.config.classify import PictureColumns, Preprocessing
+from meshwright.data.order import shuffled
+from meshwright.data.pictures.augment import augmented, mixed
+from meshwright.data.pictures.checking import each_of
+from meshwright.data.pictures.finding import PictureSource, merged
+from meshwright.data.pictures.labels import Labelled, check_labelled, classes_of, numbered
+from meshwright.data.pictures.picture import Listing, Picture, centred, decode
+from meshwright.errors import InputError
+from meshwright.training.recipe import HostBatch
+
+_MOST_HELD_OUT = 10_000
+
+
+def listed(sources: Sequence[PictureSource], *splits: str) -> tuple[str, Listing]:
+    """Of each source, the first of these splits that it has. With a name for them all."""
+    names, listings = [], []
+    for source in sources:
+        found = source.first_of(*splits)
+        if found is None:
+            raise InputError(f"{source.name} has no {splits[0]} split.", "Name the files or the folder that you want.")
+        names.append(source.name if found[0] in ("unsplit", "all") else f"{source.name} ({found[0]})")
+        listings.append(found[1])
+    return ", ".join(names), merged(listings, ", ".join(names))
+
+
+def open_sources(names: Sequence[str], columns: PictureColumns) -> list[PictureSource]:
+    return [PictureSource(name, columns) for name in names]
+
+
+def viewed(pictures: Sequence[Picture], preprocessing: Preprocessing) -> np.ndarray:
+    size = preprocessing.image_size
+    views = each_of(lambda each: centred(decode(each), preprocessing), pictures, any(each.file for each in pictures))
+    return np.array([np.asarray(each) for each in views], np.uint8).reshape(-1, size, size, 3)
+
+
+class Dataset:
+    def __init__(self, config: ClassifyConfig) -> None:
+        data, self._config = config.data, config
+        self.sources, self.validation_sources = (
+            open_sources(each, data.columns) for each in (data.path, data.validation_path)
+        )
+        name, listing = listed(self.sources, "train", "unsplit")
+        checked, self.notes = check_labelled(listing, name)
+        found, clashes = classes_of(checked.pictures, name)
+        self.classes = data.class_names or listing.class_names or found
+        if len(set(self.classes)) < len(self.classes):
+            raise InputError("Two classes have the same name.", "Give each its own in data.class_names.")
+        self.training = numbered(checked.pictures, self.classes, name)
+        self.fingerprint = self.training.fingerprint(checked)
+        self.notes += clashes
+        self.held_out, self.held_out_from = self._hold_out(name)
+
+    def _hold_out(self, name: str) -> tuple[Labelled, str]:
+        if self.validation_sources:
+            return self._read_held_out(*listed(self.validation_sources, "validation", "test", "unsplit"))
+        for split in ("validation", "test"):
+            # Competitions publish a test split without its labels.
+            having = [
+                each
+                for each in self.sources
+                if (found := each.first_of(split)) and any(one.label for one in found[1].pictures)
+            ]
+            if having:
+                return self._read_held_out(*listed(having, split))
+        count = len(self.training.pictures)
+        rows = shuffled(np.arange(count), count, "held out")
+        held = min(_MOST_HELD_OUT, int(count * self._config.data.validation_fraction))
+        if self._config.data.validation_fraction and not held:
+            self.notes.append("There is too little data to hold any out for validation.")
+        held_out, self.training = (self.training.subset(np.sort(each)) for each in (rows[:held], rows[held:]))
+        return held_out, name
+
+    def _read_held_out(self, name: str, listing: Listing) -> tuple[Labelled, str]:
+        checked, notes = check_labelled(listing, name)
+        self.notes += notes
+        return numbered(checked.pictures, self.classes, name), name
+
+    def rows_at(self, positions: np.ndarray) -> np.ndarray:
+        return shuffled(positions, len(self.training.pictures), self._config.seed, "all")
+
+    def training_batch(
+        self, positions: np.ndarray, preprocessing: Preprocessing, blank: Callable[[int], HostBatch]
+    ) -> HostBatch:
+        """Each position has its own random numbers, and is mixed with its neighbour, whichever host holds that."""
+        settings, batch = self._config.augment, blank(len(positions))
+        partners = positions ^ 1 if settings.mixup or settings.cutmix else positions
+        needed = np.union1d(positions, partners)
+        rows = dict(zip(needed.tolist(), self.rows_at(needed).tolist(), strict=True))
+        randoms = {each: np.random.default_rng([self._config.seed, each]) for each in rows}
+
+        def view(position: int) -> np.ndarray:
+            return augmented(decode(self.training.pictures[rows[position]]), preprocessing, settings, randoms[position])
+
+        views = dict(zip(rows, each_of(view, rows, self.training.pictures[0].file is not None), strict=True))
+        for index, (own, other) in enumerate(zip(positions.tolist(), partners.tolist(), strict=True)):
+            result = (views[own], 1.0) if own == other else mixed(views[own], views[other], settings, randoms[own])
+            batch["pixels"][index], batch["shares"][index] = result
+            batch["labels"][index] = self.training.labels[[rows[own], rows[other]]]
+            batch["draws"][index] = randoms[own].random(batch["draws"].shape[1:])
+        batch["weights"][:] = 1
+        return batch

@@ -1,0 +1,147 @@
+"""Prepares a classifier's run: opens the model and the pictures, and makes every choice left open."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from meshwright.config import ClassifyConfig, revised
+from meshwright.errors import InputError
+from meshwright.files import write_json
+from meshwright.layers.weights import Arrays, Weight, fill, initialise
+from meshwright.recipes.classify import exhibits
+from meshwright.recipes.classify.dataset import Dataset, viewed
+from meshwright.recipes.classify.objective import Classification
+from meshwright.recipes.classify.outline import DEFAULT_BATCH_SIZE
+from meshwright.recipes.classify.scoring import score
+from meshwright.recipes.classify.source import source_of
+from meshwright.runtime.sharding import Execution
+from meshwright.terminal import abbreviated, counted
+from meshwright.training.optimizer import learning_rate
+from meshwright.training.recipe import Exhibit, HostBatch, Record, Sample
+
+_DEFAULT_EPOCHS = 5
+
+
+class ClassifyRecipe:
+    adjustable: tuple[str, ...] = ()
+
+    def __init__(self, config: ClassifyConfig) -> None:
+        self._source = source_of(config)
+        given = self._source.description
+        resized = given.changed(config.data.model_dump())  # A bad size is refused before the pictures are read.
+        self._data = data = Dataset(config)
+        if config.model.num_classes not in (None, len(data.classes)):
+            raise InputError(
+                f"model.num_classes is {config.model.num_classes:,}, and the data has {len(data.classes):,}.",
+                "Leave it out, or list every class in data.class_names.",
+            )
+        self._description = resized.changed({}, num_classes=len(data.classes), class_names=data.classes)
+        self._new_head, self._preprocessing = given.class_names != data.classes, resized.preprocessing
+        self.config = self._settled(config)
+        self.objective = Classification(self._description.blueprint(), self._preprocessing, self.config)
+        held_out = range(len(data.held_out.pictures))
+        self.validation_sets: Mapping[str, range] = {"validation_loss": held_out} if held_out else {}
+        self.facts, self.notes = self._facts(), data.notes
+
+    def _settled(self, config: ClassifyConfig) -> ClassifyConfig:
+        data, model = self._data, config.model
+        count = len(data.training.pictures)
+        batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, count)
+        steps = config.steps or max(1, math.ceil(round((config.epochs or _DEFAULT_EPOCHS) * count / batch_size, 6)))
+        interval = max(10, math.ceil(steps / 10), math.ceil(3 * len(data.held_out.pictures) / batch_size))
+        choices = {
+            "steps": steps,
+            "batch_size": batch_size,
+            "validate_every": config.validate_every or min(interval, 5000),
+            "optimizer.lr": config.optimizer.lr or (1e-4 if model.path and not model.freeze_backbone else 1e-3),
+            "optimizer.warmup_steps": config.optimizer.warmup(steps),
+            "model.path": self._source.reference,
+            "data.path": [each.reference for each in data.sources],
+            "data.validation_path": [each.reference for each in data.validation_sources],
+            **{f"data.{key}": value for key, value in self._preprocessing.model_dump().items()},
+        }
+        return revised(config, choices)
+
+    def _facts(self) -> dict[str, str]:
+        config, data, objective = self.config, self._data, self.objective
+        assert config.steps and config.batch_size
+        count, held_out = len(data.training.pictures), len(data.held_out.pictures)
+        head = "a new head" if self._new_head else "its own head"
+        origin = f"from {config.model.path}, with {head}" if config.model.path else "from scratch"
+        trained = abbreviated(sum(spec.size for spec in objective.trained.values()))
+        return {
+            "Model": f"{self._description.name} {origin}: {abbreviated(objective.num_parameters)} parameters, "
+            f"{'all' if objective.whole_batch else trained} trained; {self._preprocessing.image_size} pixels",
+            "Data": f"{counted(count, 'picture')} of {len(data.classes):,} classes to train on; {held_out:,} held out"
+            + f" from {data.held_out_from}" * bool(held_out),
+            "Schedule": f"{counted(config.steps, 'step')} of {counted(config.batch_size, 'picture')} "
+            f"({config.steps * config.batch_size / count:,.2f} epochs); "
+            f"{config.optimizer.name} at {config.optimizer.lr:g}",
+        }
+
+    def origin(self) -> dict[str, str]:
+        described = self._description.model_dump_json(include={"architecture", "class_names"})
+        return {
+            "model": self._source.fingerprint(),
+            "architecture or class list": hashlib.sha256(described.encode()).hexdigest(),
+            "data": self._data.fingerprint,
+        }
+
+    def write_model_files(self, folder: Path) -> None:
+        write_json(folder / "config.json", self._description.model_dump())
+
+    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
+        fresh = {name: spec for name, spec in weights.items() if self._new_head and name.startswith("head.")}
+        kept = {name: spec for name, spec in weights.items() if name not in fresh}
+        return initialise(fresh, mesh, self.config.seed) | self._source.load(kept, mesh)
+
+    def load_moments(self, moments: Mapping[str, Weight], mesh: Mesh) -> Arrays | None:
+        return None
+
+    def learning_rate(self, done: int) -> float:
+        return learning_rate(self.config.optimizer, done, self.config.steps or 0)
+
+    def meter(self, history: Iterable[Record]) -> Callable[[Record], Record]:
+        return lambda record: record
+
+    def training_batch(self, positions: np.ndarray) -> HostBatch:
+        return self._data.training_batch(positions, self._preprocessing, self.objective.blank)
+
+    def validation_batch(self, positions: np.ndarray) -> HostBatch:
+        examples, batch = self._data.held_out.subset(positions), self.objective.blank(len(positions))
+        batch["labels"][:, 0], batch["weights"][:] = examples.labels, 1
+        return batch | {"pixels": viewed(examples.pictures, self._preprocessing)}
+
+    def _names(self, positions: np.ndarray) -> list[str]:
+        return [self._data.training.pictures[row].name for row in self._data.rows_at(positions)]
+
+    def describe(self, positions: range) -> str:
+        more = f" and {len(positions) - 4:,} more" if len(positions) > 4 else ""
+        return "; ".join(self._names(np.array(positions[:4]))) + more
+
+    def preview(self, step: int) -> dict[str, Any]:
+        assert self.config.steps and self.config.batch_size
+        if not 1 <= step <= self.config.steps:
+            raise InputError(f"There is no step {step:,}.", f"Give --show-step 1 to {self.config.steps:,}.")
+        positions = np.arange(self.config.batch_size) + (step - 1) * self.config.batch_size
+        labels = exhibits.captions(self.training_batch(positions), self._data.classes)
+        pictures = [{"file": name, "label": label} for name, label in zip(self._names(positions), labels, strict=True)]
+        return {"step": step, "pictures": pictures, "notes": self.notes}
+
+    def samples(self, weights: Arrays, execution: Execution) -> list[Sample]:
+        return []
+
+    def exhibits(self, weights: Arrays, execution: Execution, trained: bool) -> list[Exhibit]:
+        classes, held_out = self._data.classes, self._data.held_out
+        if not trained:
+            return [exhibits.training_batch(self.training_batch(np.arange(exhibits.NUM_SHOWN)), classes)]
+        if not held_out.pictures:
+            return []
+        scores = score(fill(self.objective.blueprint, weights), self._preprocessing, held_out, execution, 1)
+        worst = exhibits.worst_mistakes(held_out, scores, classes, self._preprocessing)
+        return [exhibits.confusion(held_out.labels, scores.guesses[:, 0], classes), *[worst] * bool(worst.pictures)]

@@ -1,0 +1,40 @@
+"""Which recipe a model belongs to, and which of a run's checkpoints a name means."""
+
+from pathlib import Path
+
+from meshwright.buckets import is_url, locate
+from meshwright.errors import InputError
+from meshwright.formats.timm import is_timm
+from meshwright.models.coatnet_config import ARCHITECTURES
+from meshwright.training.bucket_run import open_run
+from meshwright.training.run_folder import RunFolder
+
+
+def find_checkpoint(reference: str | Path) -> tuple[RunFolder, int | None]:
+    """The run, which may not exist, and the step if `reference` is RUN/checkpoints/STEP."""
+    path = locate(reference)
+    if path.name.isdigit() and path.parent.name == "checkpoints" and (run := open_run(path.parent.parent)).exists():
+        return run, int(path.name)
+    return open_run(reference), None
+
+
+def checkpoint_of(run: RunFolder, step: int | None) -> tuple[int, str]:
+    """The step, by default the latest, and a name for it that is good from any working directory."""
+    if str(run.location).startswith("s3://"):
+        raise InputError(f"The run {run.location} cannot be read from S3.", "Copy it here, or export it there.")
+    steps, location = run.checkpoints.steps(), run.location.resolve()
+    if not steps:
+        raise InputError(f"The run {run.location} has no checkpoint yet.", "Let it train until it has saved one.")
+    if step not in (None, *steps):
+        raise InputError(f"The run {run.location} has no checkpoint {step}.", f"It has: {', '.join(map(str, steps))}.")
+    return step or steps[-1], str(location / "checkpoints" / str(step) if step else location)
+
+
+def recipe_of(reference: str | Path) -> str:
+    """Downloads no weights, and leaves it to the recipe to say what is wrong with a name."""
+    (run, _), name = find_checkpoint(reference), str(reference).lower()
+    if run.exists():
+        return run.read()[0].recipe
+    if is_url(reference) or run.path.is_dir():
+        return "classify" if is_timm(run.path) else "language"
+    return "classify" if name in ARCHITECTURES or name.startswith("timm/") or "coatnet" in name else "language"
