@@ -89,7 +89,7 @@ def test_trap_29_timms_logits_from_the_jpeg_onward(name, tmp_path, record_proper
     (found,) = meshwright.predict(tmp_path / "timm", file, top=10, cpu_devices=1)
     logits = np.log([found.top[str(each)] for each in range(10)])
     error = np.abs(logits - logits.mean() - (expected - expected.mean())).max()
-    record_property("logits", error)
+    record_property("logits", float(error))
     assert error < 1e-3 < 0.1 < expected.std()
 
 

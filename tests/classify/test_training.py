@@ -58,7 +58,7 @@ def test_eight_devices_give_the_same_losses_and_statistics(colours, tmp_path, re
     eight = pictures.train(colours, tmp_path / "eight", short | {"mesh": mesh, "compute.remat": "full"}, cpu_devices=8)
     losses = np.abs(np.subtract(tiny.metrics(one.run), tiny.metrics(eight.run))).max()
     statistics = largest_difference(weights_of(one.run), weights_of(eight.run), (".mean", ".variance"))
-    record_property("errors", (losses, statistics))
+    record_property("errors", (float(losses), float(statistics)))
     assert max(losses, statistics) < 1e-4
     assert eight.validation_loss == pytest.approx(one.validation_loss, abs=1e-4)
 

@@ -4,11 +4,13 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from meshwright.layers.weights import Arrays, module, weight
 from meshwright.runtime.sharding import Axis
 
+SUMMARY = "summary"  # Names what is small to keep for the backward pass, and slow to find again.
 _EPSILON = 1e-5
 
 
@@ -35,7 +37,8 @@ class BatchNorm:
         y, mean, variance, measured = x.astype(jnp.float32), self.mean, self.variance, {}
         if present is not None:
             count = jnp.maximum(present.sum() * x.shape[1], 1)
-            mean, square = ((each.sum(1) * present[:, None]).sum(0) / count for each in (y, jnp.square(y)))
+            sums = ((each.sum(1) * present[:, None]).sum(0) for each in (y, jnp.square(y)))
+            mean, square = (checkpoint_name(each / count, SUMMARY) for each in sums)
             variance = jnp.maximum(square - jnp.square(mean), 0)
             measured = {"mean": mean, "variance": variance * count / jnp.maximum(count - 1, 1)}
         scale = self.weight * jax.lax.rsqrt(variance + _EPSILON)

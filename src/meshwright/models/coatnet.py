@@ -12,7 +12,17 @@ from meshwright.layers.convolution import Places, as_places, convolve
 from meshwright.layers.linear import Linear
 from meshwright.layers.norm import Norm
 from meshwright.layers.weights import Arrays, module, named, static, weight
-from meshwright.models.coatnet_blocks import ACTIVATIONS, TAPS, Kept, MBConv, Present, Transformer, layer_norm, linear
+from meshwright.models.coatnet_blocks import (
+    ACTIVATIONS,
+    TAPS,
+    Kept,
+    MBConv,
+    Present,
+    Transformer,
+    layer_norm,
+    lean,
+    linear,
+)
 from meshwright.models.coatnet_config import CoAtNetConfig
 from meshwright.runtime.sharding import Axis, Execution
 
@@ -73,8 +83,12 @@ class CoAtNet:
 
     @jax.named_scope("stem")
     def _stem(self, x: Places, present: Present, execution: Execution) -> tuple[Places, Arrays]:
-        x, measured = self.stem_norm(convolve(x, self.stem_first, 2), present)
-        x = convolve(ACTIVATIONS[self.config.activation](x), self.stem_second, 1)
+        @lean
+        def finish(x: Places) -> tuple[Places, Arrays]:
+            x, measured = self.stem_norm(x, present)
+            return convolve(ACTIVATIONS[self.config.activation](x), self.stem_second, 1, execution.platform), measured
+
+        x, measured = finish(convolve(x, self.stem_first, 2, execution.platform))
         return execution.constrain(x, "batch", "seq", "features"), measured
 
     @property
@@ -89,4 +103,24 @@ class CoAtNet:
 def _run(block: MBConv | Transformer, x: Places, present: Present, kept: Kept, execution: Execution) -> Any:
     call = functools.partial(type(block).__call__, execution=execution)
     again = execution.remat == "full" or (execution.remat == "mlp" and isinstance(block, MBConv))
+    if execution.platform == "cpu":
+        block, x = _in_order(block, x)
     return (jax.checkpoint(call) if again else call)(block, x, present, kept)
+
+
+@jax.custom_vjp
+def _in_order(block: Any, x: Places) -> tuple[Any, Places]:
+    """Makes the backward pass finish a block's gradients before it goes on, and so free what they need.
+
+    The CPU's scheduler would leave them all to the end. It ignores barriers, so this adds a zero that depends on them.
+    """
+    return block, x
+
+
+def _after_weights(_: None, gradients: tuple[Any, Places]) -> tuple[Any, Places]:
+    block, x = gradients
+    corners = [each[(0,) * each.ndim].astype(x.dtype) for each in jax.tree.leaves(block)]
+    return block, x + 0 * sum(corners)
+
+
+_in_order.defvjp(lambda *inputs: (inputs, None), _after_weights)

@@ -7,9 +7,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from meshwright.layers.batch_norm import BatchNorm
+from meshwright.layers.batch_norm import SUMMARY, BatchNorm
 from meshwright.layers.convolution import Places, depthwise, halve
 from meshwright.layers.linear import Linear
 from meshwright.layers.norm import Norm
@@ -25,6 +26,8 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
 }
+# For norms and activations followed by one product: the backward pass keeps only their input, and repeats no product.
+lean = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(SUMMARY))
 
 
 def linear(inputs: Axis, outputs: Axis, bias: bool = True, gain: float = 1.0) -> Linear:
@@ -85,22 +88,33 @@ class MBConv:
     def __call__(self, x: Places, present: Present, kept: Kept, execution: Execution) -> tuple[Places, Any]:
         config, measured = self.config, {}
         activate, stride_in = ACTIVATIONS[config.activation], config.stride_in if self.shape.stride == 2 else None
-        y, measured["pre_norm"] = self.pre_norm(x, present)
-        if config.pre_activation:
-            y = activate(y)
-        if stride_in in ("1x1", "pool"):
-            y = halve(y, "skip" if stride_in == "1x1" else "average")
-        y, measured["expand_norm"] = self.expand_norm(self.expand(y, execution), present)
-        y = depthwise(activate(y), self.depthwise, 2 if stride_in == "depthwise" else 1, execution.platform)
-        y, measured["depthwise_norm"] = self.depthwise_norm(
-            self._gated(y, execution) if config.excite_early else y, present
-        )
-        y = activate(y) if config.excite_early else self._gated(activate(y), execution)
-        return _bypass(self, x, execution) + _branch(self.project(y, execution), kept, 0), measured
+
+        def widen(y: Places) -> tuple[Places, Any]:
+            y, found = self.pre_norm(y, present)
+            y = activate(y) if config.pre_activation else y
+            if stride_in in ("1x1", "pool"):
+                y = halve(y, "skip" if stride_in == "1x1" else "average")
+            return self.expand(y, execution), found
+
+        def mix(y: Places) -> tuple[Places, Any]:
+            y, found = self.expand_norm(y, present)
+            return depthwise(
+                activate(y), self.depthwise, 2 if stride_in == "depthwise" else 1, execution.platform
+            ), found
+
+        def narrow(y: Places) -> tuple[Places, Any]:
+            y, found = self.depthwise_norm(self._gated(y, execution) if config.excite_early else y, present)
+            y = activate(y) if config.excite_early else self._gated(activate(y), execution)
+            return self.project(y, execution), found
+
+        y = x
+        for name, part in (("pre_norm", widen), ("expand_norm", mix), ("depthwise_norm", narrow)):
+            y, measured[name] = lean(part)(y)
+        return _bypass(self, x, execution) + _branch(y, kept, 0), measured
 
     def _gated(self, x: Places, execution: Execution) -> Places:
-        summary = ACTIVATIONS[self.config.excite_activation](self.squeeze(x.mean(1, keepdims=True), execution))
-        return x * jax.nn.sigmoid(self.excite(summary, execution))
+        summary = self.squeeze(checkpoint_name(x.mean(1, keepdims=True), SUMMARY), execution)
+        return x * jax.nn.sigmoid(self.excite(ACTIVATIONS[self.config.excite_activation](summary), execution))
 
     def costs(self) -> tuple[int, int, int]:
         """For one picture: multiply-adds, values kept for the backward pass, and those of them that are inner ones."""
@@ -114,6 +128,19 @@ class MBConv:
 
 def _size(layer: Linear | None) -> int:
     return layer.weight.size if layer else 0
+
+
+@jax.custom_vjp
+def _softmax(scores: Float[Array, "batch heads queries keys"], bias: Float[Array, "heads queries keys"]) -> jax.Array:
+    return jax.nn.softmax(scores + bias[None])
+
+
+def _softmax_backward(odds: jax.Array, after: jax.Array) -> tuple[jax.Array, jax.Array]:
+    gradient = odds * (after - (odds * after).sum(-1, keepdims=True))
+    return gradient, jnp.tensordot(jnp.ones(len(odds)), gradient, 1)  # A CPU takes 30 times as long over `sum(0)`.
+
+
+_softmax.defvjp(lambda *inputs: (_softmax(*inputs),) * 2, _softmax_backward)
 
 
 @module
@@ -161,7 +188,7 @@ class Transformer:
 
     @jax.named_scope("mlp")
     def _mlp(self, x: Places, execution: Execution) -> Places:
-        return self.down(ACTIVATIONS["gelu"](self.up(self.mlp_norm(x), execution)), execution)
+        return lean(lambda y: self.down(ACTIVATIONS["gelu"](y), execution))(self.up(self.mlp_norm(x), execution))
 
     @jax.named_scope("attention")
     def _attend(self, x: Places, execution: Execution) -> Places:
@@ -171,7 +198,7 @@ class Transformer:
             for layer in (self.query, self.key, self.value)
         )
         scores = jnp.einsum("bhqc,bhkc->bhqk", query * width**-0.5, key, preferred_element_type=jnp.float32)
-        attended = jax.nn.softmax(scores + self._bias()[None]).astype(x.dtype) @ value
+        attended = _softmax(scores, self._bias()).astype(x.dtype) @ value
         return self.output(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1), execution)
 
     def _bias(self) -> Float[Array, "heads queries keys"]:
