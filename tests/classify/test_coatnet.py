@@ -76,8 +76,10 @@ def test_coatnet_0_lowers_for_accelerators(platform):
     "name",
     [
         "coatnet_0_rw_224",
-        "coatnet_nano_rw_224",
-        *(pytest.param(f"coatnet_{each}_224", marks=pytest.mark.slow) for each in ("0", "pico_rw", "1_rw", "2_rw")),
+        *(
+            pytest.param(f"coatnet_{each}_224", marks=pytest.mark.slow)
+            for each in ("0", "nano_rw", "pico_rw", "1_rw", "2_rw")
+        ),
     ],
 )
 def test_trap_29_timms_logits_from_the_jpeg_onward(name, tmp_path, record_property):
@@ -108,6 +110,8 @@ def test_the_papers_variant_trains_as_timms_does_when_set_up_alike(tmp_path):
     gradient = jax.jit(jax.grad(lambda model: jnp.square(model(pixels, execution, jnp.ones(2))[0]).sum()))(model)
     wanted = paper.stem.conv1.weight.grad.permute(2, 3, 1, 0).numpy()
     np.testing.assert_allclose(gradient.stem_first, wanted, atol=1e-2 * np.abs(wanted).max())
+    wanted = paper.stages[2].blocks[1].attn.rel_pos.relative_position_bias_table.grad.T.numpy()
+    np.testing.assert_allclose(gradient.blocks[6].offsets.reshape(12, -1), wanted, atol=1e-2 * np.abs(wanted).max())
 
 
 @given(
@@ -126,17 +130,23 @@ def test_any_shape_is_cropped_as_timm_crops_it(width, height, crop, interpolatio
     np.testing.assert_allclose(found[0], theirs.permute(1, 2, 0).numpy(), atol=1e-5)
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_the_cpus_depthwise_convolution_and_its_gradients_are_xlas(stride):
-    random = np.random.default_rng(0)
-    x, kernel = (random.normal(size=shape).astype(np.float32) for shape in ((3, 36, 5), (3, 3, 5)))
+@pytest.mark.parametrize(("name", "stride"), [("depthwise", 1), ("depthwise", 2), ("convolve", 1)])
+def test_the_cpus_convolutions_and_their_gradients_are_xlas(name, stride):
+    random, features = np.random.default_rng(0), (5,) if name == "depthwise" else (5, 4)
+    x, kernel = (random.normal(size=shape).astype(np.float32) for shape in ((3, 36, 5), (3, 3, *features)))
 
     def results(platform):
-        y, back = jax.vjp(lambda x, kernel: convolution.depthwise(x, kernel, stride, platform), x, kernel)
+        y, back = jax.vjp(lambda x, kernel: getattr(convolution, name)(x, kernel, stride, platform), x, kernel)
         return y, *back(jnp.sin(y))
 
     for ours, theirs in zip(results("cpu"), results("gpu"), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_max_pooling_gives_its_gradient_to_one_input_of_a_tie():
+    x = np.float32([[1, 1, 0, 2], [0, 1, 3, 0], [0, 0, 5, 4], [0, 7, 4, 5]])
+    y, back = jax.vjp(lambda x: convolution.halve(x, "max"), x.reshape(1, 16, 1))
+    assert (y.ravel().tolist(), np.flatnonzero(back(y)[0]).tolist()) == ([1, 3, 7, 5], [0, 6, 10, 13])
 
 
 def test_batch_norm_is_torchs_and_ignores_padding():

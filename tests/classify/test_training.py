@@ -51,7 +51,7 @@ def test_trap_28_eval_gives_the_last_validation(trained, colours, devices):
     assert found.loss == pytest.approx(trained.validation_loss, abs=1e-5)
 
 
-@pytest.mark.parametrize("mesh", ["data=8", "data=2,fsdp=2,model=2"])
+@pytest.mark.parametrize("mesh", [pytest.param("data=8", marks=pytest.mark.slow), "data=2,fsdp=2,model=2"])
 def test_eight_devices_give_the_same_losses_and_statistics(colours, tmp_path, record_property, mesh):
     short = {"steps": 10, "optimizer.warmup_steps": 5}
     one = pictures.train(colours, tmp_path / "one", short)

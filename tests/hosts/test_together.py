@@ -22,7 +22,7 @@ def test_hosts_follow_one_process_on_every_kind_of_mesh(llama, story, tmp_path, 
     assert [status for status, _, _ in results] == [0] * count, results
     assert ["Trained 6 steps" in output for _, output, _ in results] == [True] + [False] * (count - 1)
     error = np.abs(np.array([tiny.metrics(tmp_path / axis) for axis in axes]) - tiny.metrics(tmp_path / "alone")).max()
-    record_property("loss", error)
+    record_property("loss", float(error))
     assert error < 1e-4
     assert len(list(tmp_path.glob("fsdp/tensorboard/*"))) == 1
 

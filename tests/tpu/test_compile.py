@@ -97,3 +97,9 @@ def test_plans_estimate_is_near_the_compilers_figure(command, line, fits):
         quick, real = (json.loads(command(f"plan {line} {flag}")[1]) for flag in ("", "--compile"))
     assert (quick["fits"], real["fits"], real["method"]) == (fits, fits, "compiler")
     assert quick["bytes_per_device"] == pytest.approx(real["bytes_per_device"], rel=0.15)
+
+
+@pytest.mark.slow
+def test_coatnet_0_compiles_for_a_v3_8(command):
+    found = json.loads(command("plan coatnet-0 --on v3-8 --batch-size 256 --compile --json")[1])
+    assert (found["fits"], found["method"], found["image_size"]) == (True, "compiler", 224)

@@ -122,8 +122,8 @@ class MBConv:
         before = after * shape.stride**2
         widened, inner = before if self.config.stride_in == "depthwise" else after, self.expand.axes[1].size
         products = widened * shape.inputs * inner + after * inner * (9 + shape.outputs) + 2 * self.excite.weight.size
-        inside = inner * (2 * widened + 3 * after)
-        return products + after * _size(self.shortcut), inside + 2 * before * shape.inputs, inside
+        inside = inner * (widened + after)
+        return products + after * _size(self.shortcut), inside + before * shape.inputs, inside
 
 
 def _size(layer: Linear | None) -> int:
@@ -213,6 +213,6 @@ class Transformer:
         """As `MBConv.costs`."""
         places, heads, shape = self.shape.side**2, self.query.axes[1], self.shape
         layers = (self.shortcut, self.query, self.key, self.value, self.output, self.up, self.down)
-        hidden = places * 8 * shape.outputs
-        kept = places * (2 * shape.stride**2 * shape.inputs + 2 * shape.outputs + 4 * heads.size + places * heads.units)
+        hidden = places * 4 * shape.outputs
+        kept = places * (2 * shape.stride**2 * shape.inputs + 3 * shape.outputs + 4 * heads.size + places * heads.units)
         return places * sum(map(_size, layers)) + 2 * places**2 * heads.size, kept + hidden, hidden

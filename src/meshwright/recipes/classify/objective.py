@@ -127,12 +127,12 @@ class Classification:
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         """What every block keeps, and the largest one's backward pass."""
         model = self.blueprint
-        stem = (model.image_size // 2) ** 2 * 3 * model.config.stem[0]
+        stem = (model.image_size // 2) ** 2 * model.config.stem[0]
         kept, largest = stem * (remat == "none"), stem
         for block in model.blocks:
             (_, whole, inner), shape = block.costs(), block.shape
             given, whole = (shape.side * shape.stride) ** 2 * shape.inputs, whole - inner + inner // mesh.model
             lighter = whole - inner // mesh.model if shape.is_attention else given
             kept, largest = kept + {"none": whole, "mlp": lighter, "full": given}[remat], max(largest, whole)
-        values = largest if self._config.model.freeze_backbone else kept + 2 * largest
+        values = 2 * largest if self._config.model.freeze_backbone else kept + 4 * largest
         return num_examples * values * jnp.dtype(dtype).itemsize
