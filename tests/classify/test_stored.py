@@ -1,7 +1,7 @@
 """What a release stored must open in every later one. Never regenerate the files under `stored/`.
 
-Each folder there holds a run with every augmentation, stopped at step 3 of 6, with its pictures and the results that the
-release which wrote it gave.
+Each folder there holds a run with every augmentation, stopped at step 3 of 6, with its pictures and the results that
+the release which wrote it gave.
 """
 
 import json
