@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -49,9 +51,11 @@ def train(data, out, settings=None, **options):
 
 @functools.cache
 def timm():
+    """It may be kept apart, since transformers fails to import beside a torchvision for another build of torch."""
     torch = require("torch")
+    sys.path.extend(filter(None, [os.environ.get("MESHWRIGHT_TEST_TIMM")]))
     if importlib.util.find_spec("timm") is None:
-        pytest.skip("needs timm: pip install --no-deps timm torchvision")
+        pytest.skip("needs MESHWRIGHT_TEST_TIMM, a folder from: pip install --no-deps --target FOLDER timm torchvision")
     if torch.__version__.endswith("+cpu"):  # PyPI's torchvision is compiled for another build, and looks for these.
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
