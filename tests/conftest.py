@@ -22,13 +22,15 @@ import hypothesis  # noqa: E402
 import jax  # noqa: E402
 
 from meshwright.cli.main import run  # noqa: E402
+from meshwright.runtime.devices import simulate_devices  # noqa: E402
 from tests.support import references, tiny  # noqa: E402
 from tests.support.buckets import bucket, s3  # noqa: E402, F401
 
-jax.config.update("jax_num_cpu_devices", 8)
+simulate_devices(8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.devices()  # Fixes the count, whichever test comes first.
+del os.environ["PJRT_NPROC"]  # Commands that tests start choose their own.
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 

@@ -89,7 +89,7 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None, j
             raise InputError("--cpu-devices simulates 1 to 1,024 devices on the CPU.", "Use it without --platform.")
         platform = "cpu"
         with contextlib.suppress(RuntimeError):  # JAX has started already; the count is checked below.
-            jax.config.update("jax_num_cpu_devices", cpu_devices)
+            simulate_devices(cpu_devices)
     if platform == "cpu":
         use_cpu_only()
     _use_compile_cache()
@@ -142,6 +142,18 @@ def _install_advice(platform: str | None) -> str:
 def _attached_accelerator(root: Path = Path("/")) -> str | None:
     found = Machine(root).accelerator
     return None if found == "gpu" and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else found
+
+
+def simulate_devices(count: int) -> None:
+    """Gives JAX, which must not have started, `count` CPU devices and enough threads for them.
+
+    They share one pool, by default of a thread a device. Each can hold five threads in collectives that wait for the
+    others, and XLA aborts when those have none left to run on.
+    """
+    if jax.config.values["jax_num_cpu_devices"] != count:
+        jax.config.update("jax_num_cpu_devices", count)
+        if count > 1:
+            os.environ.setdefault("PJRT_NPROC", str(max(5 * count, os.cpu_count() or 1)))
 
 
 def use_cpu_only() -> None:
