@@ -73,7 +73,7 @@ def test_a_run_resumes_exactly_from_any_checkpoint(trained, colours, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_exactly_and_two_hosts_follow_one(colours, tmp_path):
+def test_a_killed_run_resumes_exactly(colours, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(pictures.config(colours)))
     line = f"train {tmp_path}/config.json steps=300 checkpoint_every=20 --platform cpu --out {tmp_path}/"
     subprocess.run([*MESHWRIGHT, *f"{line}whole".split()], check=True)
@@ -84,10 +84,20 @@ def test_a_killed_run_resumes_exactly_and_two_hosts_follow_one(colours, tmp_path
     subprocess.run([*MESHWRIGHT, *f"{line}killed".split()], check=True)
     assert tiny.metrics(tmp_path / "killed") == tiny.metrics(tmp_path / "whole")
     assert largest_difference(weights_of(tmp_path / "killed"), weights_of(tmp_path / "whole")) == 0
-    subprocess.run([*MESHWRIGHT, "launch", "--local", "2", "--", *f"{line}hosts --mesh fsdp=2".split()], check=True)
-    np.testing.assert_allclose(tiny.metrics(tmp_path / "hosts")[:20], tiny.metrics(tmp_path / "whole")[:20], atol=1e-4)
-    (status, output, log), _ = on_hosts(*[[f"eval hosts {colours} --json --platform cpu"]] * 2, folder=tmp_path)
-    assert (status, json.loads(output.splitlines()[-1])["examples"]) == (0, 15), log
+
+
+def test_two_hosts_train_fine_tune_and_score_as_one_does(trained, colours, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(pictures.config(colours)))
+    lines = [
+        "train config.json --mesh fsdp=2 --out run",
+        f"finetune run {colours} --steps 2 --set data.image_size=24 --set model.freeze_backbone=true --out tuned",
+        f"eval {trained.run} {colours} --json",
+    ]
+    (status, output, log), other = on_hosts(*[[f"{line} --platform cpu" for line in lines]] * 2, folder=tmp_path)
+    assert (status, other[0]) == (0, 0), log
+    np.testing.assert_allclose(tiny.metrics(tmp_path / "run")[:20], tiny.metrics(trained.run)[:20], atol=1e-4)
+    scores = json.loads(output.splitlines()[-1])
+    assert (scores["examples"], scores["loss"]) == (15, pytest.approx(trained.validation_loss, abs=1e-5))
 
 
 def test_other_pictures_or_labels_do_not_resume_a_run(trained, colours, tmp_path):

@@ -78,7 +78,10 @@ class Program:
         if self.objective.buffers:
             state["buffers"] = {name: weights[name] for name in self.objective.buffers}
         if self.optimizer.average_decay:
-            state["average"] = {name: jax.device_put(each, may_alias=False) for name, each in weights.items()}
+            # Without the sharding, `device_put` refuses an array that lies on several hosts.
+            state["average"] = {
+                name: jax.device_put(each, each.sharding, may_alias=False) for name, each in weights.items()
+            }
         return state
 
     @property
