@@ -83,7 +83,7 @@ def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str])
     if objective.whole_batch and layout.num_micro_batches > 1:
         notes.append(f"Batch statistics would be taken over {layout.micro_batch_size:,} examples, not the whole batch.")
     if not is_text and method == _ESTIMATE:
-        notes.append("A classifier's estimate has been compared only with the CPU's compiler, and a TPU pads more.")
+        notes.append("A classifier's estimate is rough: it has not been checked against a TPU's or a GPU's compiler.")
     elif not target.tpu:
         notes.append("The estimate is fitted to the TPU compiler. The limit is JAX's default, 75% of a GPU.")
     assert config.batch_size
