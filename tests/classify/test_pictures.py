@@ -91,6 +91,15 @@ def test_tables(files, tmp_path, header, row):
     assert contents(table) == expected(files)
 
 
+def test_numbered_pictures_that_a_spreadsheet_wrote_with_a_point(files, tmp_path):
+    (tmp_path / "numbered").mkdir()
+    for number, file in enumerate(files):
+        shutil.copy(file, tmp_path / f"numbered/{number}.png")
+    rows = [f"{number}.0,{label}" for number, label in enumerate(files.values())]
+    (table := tmp_path / "numbered/labels.csv").write_text("\n".join(["id,label", *rows]))
+    assert contents(table) == expected(files)
+
+
 def test_a_competitions_layout_holds_out_a_part_of_its_training_split(files, tmp_path):
     for split in ("train", "test"):
         (tmp_path / f"game/{split}_images").mkdir(parents=True)

@@ -47,11 +47,15 @@ def choose_columns(names: Iterable[str], columns: PictureColumns, path: Path) ->
     return image, label
 
 
+def _whole(text: str) -> str:
+    """A spreadsheet may write the class or the picture 3 as 3.0."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
+
+
 def label_text(value: Any, place: str) -> str | None:
-    """A spreadsheet may write the class 3 as 3.0."""
     if isinstance(value, list | dict):
         raise InputError(f"{place}: the label is {str(value)[:60]}, and a picture has one class.", "Keep one.")
-    return None if value is None else re.sub(r"^(\d+)[.,]0+$", r"\1", str(value).strip()) or None
+    return None if value is None else _whole(str(value).strip()) or None
 
 
 class Locator:
@@ -72,7 +76,7 @@ class Locator:
         path = self._folder / written.strip().replace("\\", "/")
         if path.is_file():
             return path
-        matches = self._by_name.get(path.name.lower(), [])
+        matches = self._by_name.get(path.name.lower()) or self._by_name.get(_whole(path.name), [])
         if "/" in written.replace("\\", "/"):
             matches = [each for each in matches if each.parent.name.lower() == path.parent.name.lower()]
         if len(matches) > 1:
