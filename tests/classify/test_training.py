@@ -86,6 +86,7 @@ def test_a_killed_run_resumes_exactly(colours, tmp_path):
     assert largest_difference(weights_of(tmp_path / "killed"), weights_of(tmp_path / "whole")) == 0
 
 
+@pytest.mark.slow
 def test_two_hosts_train_fine_tune_and_score_as_one_does(trained, colours, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(pictures.config(colours)))
     lines = [

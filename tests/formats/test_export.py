@@ -62,6 +62,7 @@ def test_trap_21_an_adapter_on_a_tied_head_is_refused(llama, story, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_tuned_real_model_loads_in_transformers(story, tmp_path, record_property):
     transformers = require("transformers")
     tiny.finetune("openai-community/gpt2", story, tmp_path / "run", steps=2, batch_size=1, lr=1e-4)

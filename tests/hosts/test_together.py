@@ -18,6 +18,7 @@ def test_hosts_follow_one_process_on_every_kind_of_mesh(llama, story, tmp_path, 
     tiny.finetune(llama, story, tmp_path / "alone", steps=6)
     axes = ("data", "fsdp", "model")
     lines = [f"finetune {llama} {story} {QUICK} --steps 6 --out {axis} --mesh {axis}={count}" for axis in axes]
+    lines[1] += " --set optimizer.average_decay=0.9"  # Which copies weights that lie on several hosts.
     results = on_hosts(*[lines] * count, folder=tmp_path)
     assert [status for status, _, _ in results] == [0] * count, results
     assert ["Trained 6 steps" in output for _, output, _ in results] == [True] + [False] * (count - 1)
