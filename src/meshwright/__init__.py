@@ -11,11 +11,13 @@ from meshwright.errors import InputError, MeshwrightError
 
 if TYPE_CHECKING:
     from meshwright.api import (
+        Embeddings,
         Evaluation,
         Generation,
         LanguageModel,
         Prediction,
         TrainResult,
+        embed,
         evaluate,
         export,
         finetune,
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Embeddings",
     "Evaluation",
     "Generation",
     "InputError",
@@ -33,6 +36,7 @@ __all__ = [
     "MeshwrightError",
     "Prediction",
     "TrainResult",
+    "embed",
     "evaluate",
     "export",
     "finetune",

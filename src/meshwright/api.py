@@ -6,30 +6,31 @@ Beside a model, `config` is a mesh-transformer-jax config: its JSON file, or a m
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meshwright.buckets import locate
 from meshwright.config import finetune_config, read_mtj_config, train_config
-from meshwright.errors import InputError, require_extra
+from meshwright.errors import InputError
 from meshwright.evaluation.plan import Evaluation, Plan, named_in_config
+from meshwright.recipes.contrastive.embeddings import Embeddings
 from meshwright.recipes.kinds import recipe_of
 from meshwright.recipes.language.deployment import Deployment
 from meshwright.recipes.language.export import ExportOptions, export_model
 from meshwright.recipes.language.model import Generation, LanguageModel
 from meshwright.recipes.language.sources import MtjSettings, open_model
+from meshwright.recipes.registry import RECIPES, part_of
 from meshwright.recipes.start import start
 from meshwright.runtime.devices import find_hardware
 from meshwright.training.session import TrainResult
 
-if TYPE_CHECKING:
-    from meshwright.recipes.classify.use import Classifier
-
 __all__ = [
+    "Embeddings",
     "Evaluation",
     "Generation",
     "LanguageModel",
     "Prediction",
     "TrainResult",
+    "embed",
     "evaluate",
     "export",
     "finetune",
@@ -146,9 +147,10 @@ def evaluate(
 ) -> Evaluation:
     """Measures perplexity on `data`, scores on lm-evaluation-harness's `tasks`, or both.
 
-    `settings` names the data's fields, as in `{"data.columns.text": "body"}`. Of a classifier, this measures accuracy.
+    `settings` names the data's fields, as in `{"data.columns.text": "body"}`. Of a classifier, this measures
+    accuracy, and of a pretrained VATT, retrieval.
     """
-    if recipe_of(model) == "classify":
+    if (recipe := recipe_of(model)) != "language":
         for_text = (
             window,
             stride,
@@ -162,11 +164,10 @@ def evaluate(
             quantize,
         )
         if any(each is not None for each in for_text):
-            raise InputError(
-                f"{model} is a classifier, and an option is for language models.", "It takes --set and --dtype."
-            )
+            problem = f"{model} is {RECIPES[recipe].what}, and an option is for language models."
+            raise InputError(problem, "It takes --set and --dtype.")
         hardware = find_hardware(platform, cpu_devices, join=True)
-        return Evaluation(**_classifier()(model, _listed(data), settings or {}, dtype, mesh, hardware).evaluate())
+        return Evaluation(**_trained(recipe, model, data, settings, dtype, mesh, hardware).evaluate())
     if config is not None and not (data or tasks):
         data, tasks = named_in_config(read_mtj_config(config), config)
     plan = Plan(_listed(data), window, stride, settings or {}, _listed(tasks), include_path, num_fewshot, limit, chat)
@@ -187,7 +188,7 @@ def evaluate(
 
 @dataclass(frozen=True)
 class Prediction:
-    """`top` has the likeliest classes' probabilities, best first. An unreadable picture has only its `error`."""
+    """`top` has the likeliest classes' probabilities, best first. An unreadable file has only its `error`."""
 
     file: str
     label: str | None
@@ -207,16 +208,32 @@ def predict(
     platform: str | None = None,
     cpu_devices: int | None = None,
 ) -> list[Prediction]:
-    """Labels every picture in `data` with a classifier: a run, or one of timm's CoAtNets."""
-    classifier = _classifier()(model, _listed(data), settings or {}, dtype, mesh, find_hardware(platform, cpu_devices))
+    """Labels every picture or clip in `data` with a classifier: a run, or one of timm's CoAtNets."""
+    if top < 1:
+        raise InputError(f"--top is {top}.", "Ask for one or more.")
+    recipe = "contrastive" if recipe_of(model) == "contrastive" else "classify"
+    classifier = _trained(recipe, model, data, settings, dtype, mesh, find_hardware(platform, cpu_devices))
     return [Prediction(**each) for each in classifier.predict(top)]
 
 
-def _classifier() -> type["Classifier"]:
-    require_extra("vision", "PIL")
-    from meshwright.recipes.classify.use import Classifier
+def embed(
+    model: str | Path,
+    data: str | Path | Sequence[str | Path] = (),
+    *,
+    sentences: str | Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    dtype: str | None = None,
+    mesh: str | None = None,
+    platform: str | None = None,
+    cpu_devices: int | None = None,
+) -> Embeddings:
+    """Embeds the clips in `data`, and `sentences`, with a pretrained VATT. A long file is cut into clips."""
+    encoder = _trained("contrastive", model, data, settings, dtype, mesh, find_hardware(platform, cpu_devices))
+    return Embeddings(**encoder.embed(_listed(sentences)))
 
-    return Classifier
+
+def _trained(recipe: str, model: str | Path, data: Any, settings: Mapping[str, Any] | None, *compute: Any) -> Any:
+    return part_of(recipe, "use").Trained(model, _listed(data), settings or {}, *compute)
 
 
 def _listed(given: str | Path | Sequence[str | Path]) -> list[str]:

@@ -30,6 +30,12 @@ class PromptTooLongError(InputError):
     """A prompt does not fit the model's context."""
 
 
+class Unreadable(InputError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name} cannot be read: {reason}.", "Repair or remove it.")
+        self.reason = reason
+
+
 @contextlib.contextmanager
 def at_place(prefix: str) -> Iterator[None]:
     """Starts an `InputError` from inside the block with where it arose."""

@@ -48,7 +48,7 @@ def evaluate(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Measure perplexity on files, scores on lm-evaluation-harness's tasks, or a classifier's accuracy."""
+    """Measure perplexity on files, lm-evaluation-harness's tasks, a classifier's accuracy, or VATT's retrieval."""
     result = meshwright.evaluate(
         model_name(model, config),
         data or (),
@@ -79,10 +79,16 @@ def evaluate(
 
 
 def _print(result: "Evaluation") -> None:
-    if result.examples:
+    for name, each in (result.retrieval or {}).items():
+        recalls = ", ".join(f"at {count} {each[f'recall_at_{count}']:.1%}" for count in (1, 5, 10))
+        print_text(
+            (f"{name.replace('_', ' ').capitalize():<16}", "bold"),
+            f"recall {recalls}; median rank {each['median_rank']:g} of {result.examples:,}",
+        )
+    if result.top1 is not None:
         print_text((f"Top 1  {result.top1:.2%}", "bold"))
         print_text(f"Top 5  {result.top5:.2%}")
-        print_text(f"Loss   {result.loss:.4f} nats, over {counted(result.examples, 'picture')}")
+        print_text(f"Loss   {result.loss:.4f} nats, over {counted(result.examples or 0, 'example')}")
     if result.tokens:
         print_text((f"Perplexity     {result.perplexity:,.3f}", "bold"))
         if result.bits_per_byte is not None:

@@ -15,7 +15,7 @@ def finetune(
         list[str],
         Argument(
             metavar="DATA...",
-            help="Text, JSONL, JSON, CSV, Parquet or TFRecord files, pictures, folders, or hub data sets.",
+            help="Text, JSONL, JSON, CSV, Parquet or TFRecord files, pictures, clips, folders, or hub data sets.",
         ),
     ],
     out: options.Out = None,
@@ -50,7 +50,7 @@ def finetune(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Fine-tune a language model on your text, prompts or chats, or a classifier on your pictures."""
+    """Fine-tune a language model on your text, prompts or chats, or a classifier on your pictures or clips."""
     from meshwright.recipes.kinds import recipe_of
 
     flags = {

@@ -14,6 +14,8 @@ from meshwright.terminal import counted, per_second, printable
 if TYPE_CHECKING:
     from meshwright.training.session import TrainResult
 
+_TRY = {"language": 'generate {} "Once upon"', "classify": "predict {} PICTURE", "contrastive": "predict {} CLIPS"}
+
 
 class Failed(Exception):
     """The command has printed its result, and that result is a failure."""
@@ -30,6 +32,10 @@ def print_text(*parts: str | tuple[str, str], end: str = "\n") -> None:
     Console(file=sys.stdout, soft_wrap=True).print(line, end=end)
 
 
+def noun_of(recipe: str) -> str:
+    return "clip" if recipe == "contrastive" else "picture"
+
+
 def print_result(result: "TrainResult", as_json: bool) -> None:
     if as_json:
         print_json(dataclasses.asdict(result))
@@ -41,8 +47,8 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
                 (sample["prompt"], "bold"),
                 sample[moment].rstrip(),
             )
-    pictures = result.examples_per_second
-    speed = f"{per_second(pictures)} pictures/s" if pictures else f"{result.tokens_per_second:,.0f} tokens/s"
+    examples, noun = result.examples_per_second, noun_of(result.recipe)
+    speed = f"{per_second(examples)} {noun}s/s" if examples else f"{result.tokens_per_second:,.0f} tokens/s"
     print_text(f"\nTrained {counted(result.steps, 'step')} at {speed}; last loss {result.loss:.4f}.")
     if result.validation_loss is not None and result.validation_loss_before is not None:
         print_text(
@@ -57,7 +63,7 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
         print_text((f"Held-out accuracy: {result.top1:.2%} top 1, {result.top5:.2%} top 5.", "bold"))
     print_text(f"Report: {result.run / 'report.html'}")
     run = shlex.quote(str(result.run))
-    print_text("Try it: meshwright " + (f"predict {run} PICTURE" if pictures else f'generate {run} "Once upon"'))
+    print_text("Try it: meshwright " + _TRY[result.recipe].format(run))
 
 
 def print_batch(batch: dict[str, Any], as_json: bool) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from meshwright.cli import options
-from meshwright.cli.output import print_json, print_text
+from meshwright.cli.output import noun_of, print_json, print_text
 from meshwright.config import AnyConfig, finetune_config, load_config, parse_overrides, preset_names
 from meshwright.config.load import settings_of
 from meshwright.errors import InputError
@@ -85,7 +85,11 @@ def _print(result: "RunPlan") -> None:
         f"{result.model}, {abbreviated(result.parameters)} parameters; {result.dtype}; {result.attention} attention",
     )
     summed = "" if result.accumulator == "float32" else f", summed in {result.accumulator}"
-    noun, size = ("row", f"{result.seq_len:,} tokens") if result.seq_len else ("picture", f"{result.image_size} pixels")
+    noun, size = (
+        ("row", f"{result.seq_len:,} tokens")
+        if result.seq_len
+        else (noun_of(result.recipe), f"{result.image_size} pixels")
+    )
     rows = f"{result.num_micro_batches} x {counted(result.micro_batch_size, noun)} at once{summed}"
     line("Batch", f"{counted(result.batch_size, noun)} of {size}, as {rows}")
     line("Settings", " ".join(result.settings))

@@ -1,20 +1,32 @@
 """`meshwright predict`."""
 
 import dataclasses
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import meshwright
 from meshwright.cli import options
+from meshwright.cli.embedding_output import check_destination, show
 from meshwright.cli.output import print_json, print_text
 from meshwright.config import parse_overrides
 
+_VATT = "A pretrained VATT"
+
 
 def predict(
-    model: Annotated[str, Argument(metavar="MODEL", help="A classifier's run, or one of timm's CoAtNets.")],
-    data: Annotated[list[str], Argument(metavar="PICTURES...", help="Files, folders, or any data that train takes.")],
-    top: Annotated[int, Option(help="Classes to give for each picture.")] = 3,
+    model: Annotated[str, Argument(metavar="MODEL", help="A classifier's or VATT's run, or one of timm's CoAtNets.")],
+    data: Annotated[
+        list[str] | None, Argument(metavar="FILE...", help="Pictures, clips, folders, or any data that train takes.")
+    ] = None,
+    top: Annotated[int, Option(help="Classes to give for each file, or clips for each sentence.")] = 3,
+    text: Annotated[
+        list[str] | None,
+        Option(metavar="SENTENCE", help="Find the clips that match. Repeatable.", rich_help_panel=_VATT),
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="FILE.npz", help="Write the embeddings.", rich_help_panel=_VATT)] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.", rich_help_panel=_VATT)] = False,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as data.image_size=384.")
     ] = None,
@@ -25,11 +37,17 @@ def predict(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Label pictures with an image classifier."""
-    given = parse_overrides(settings or [])
-    predictions = meshwright.predict(
-        model, data, top=top, settings=given, dtype=dtype, mesh=mesh, platform=platform, cpu_devices=cpu_devices
-    )
+    """Label pictures or clips with a classifier, or embed and search clips with a pretrained VATT."""
+    from meshwright.recipes.kinds import gives_embeddings
+
+    given: Any = {"settings": parse_overrides(settings or []), "dtype": dtype, "mesh": mesh}
+    given |= {"platform": platform, "cpu_devices": cpu_devices}
+    if (text or out or gives_embeddings(model)) and top > 0:
+        if out:
+            check_destination(out, overwrite)
+        show(meshwright.embed(model, data or (), sentences=text or (), **given), top, out, json)
+        return
+    predictions = meshwright.predict(model, data or (), top=top, **given)
     if json:
         print_json({"predictions": [dataclasses.asdict(each) for each in predictions]})
         return

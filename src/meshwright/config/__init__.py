@@ -1,6 +1,7 @@
 """A run's settings: what they are, and how they are read from files and the command line."""
 
 from meshwright.config.classify import ClassifyConfig
+from meshwright.config.contrastive import ContrastiveConfig
 from meshwright.config.load import (
     AnyConfig,
     build_config,
@@ -22,6 +23,7 @@ __all__ = [
     "ClassifyConfig",
     "ComputeConfig",
     "Config",
+    "ContrastiveConfig",
     "DataConfig",
     "LoraConfig",
     "OptimizerConfig",

@@ -1,11 +1,11 @@
 """The settings of an image classifier's run."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from meshwright.config.fields import ANY_CASE, NUMBER, NonNegative, Section, Share, Texts, split_commas
-from meshwright.config.run import RunConfig
+from meshwright.config.run import ModelOrigin, RunConfig
 
 
 def _per_channel(values: list[float]) -> list[float]:
@@ -39,21 +39,14 @@ class Preprocessing(Section):
     std: Deviation = [0.229, 0.224, 0.225]
 
 
-class ClassifierModel(Section):
-    name: Annotated[str | None, ANY_CASE] = None
-    architecture: dict[str, Any] | None = None
-    path: str | None = None
+class ClassifierModel(ModelOrigin):
     num_classes: NumClasses | None = None
     stochastic_depth: Share = 0.0
     freeze_backbone: bool = False
     freeze_norms: bool = False
 
     @model_validator(mode="after")
-    def _has_an_origin(self) -> Self:
-        if not (self.path or self.name):
-            raise ValueError("needs either path, to fine-tune, or name, such as coatnet-0, to train from scratch")
-        if self.path and self.architecture:
-            raise ValueError("has a path, whose architecture cannot be changed")
+    def _freezes_trained_weights(self) -> Self:
         if not self.path and (self.freeze_backbone or self.freeze_norms):
             raise ValueError("freezes weights that are still random; give it a path to trained ones")
         return self

@@ -5,13 +5,14 @@ import json
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from meshwright.buckets import locate
 from meshwright.config.classify import ClassifyConfig
+from meshwright.config.contrastive import ContrastiveConfig
 from meshwright.config.mtj import MtjConfig, is_mtj
 from meshwright.config.mtj_settings import known_keys, split_overrides, to_settings
 from meshwright.config.run import RunConfig
@@ -21,9 +22,10 @@ from meshwright.files import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 Settings = TypeVar("Settings", bound=RunConfig)
-AnyConfig = Config | ClassifyConfig
+AnyConfig = Config | ClassifyConfig | ContrastiveConfig
 
-_RECIPES: dict[str, type[Config] | type[ClassifyConfig]] = {"language": Config, "classify": ClassifyConfig}
+_RECIPES: dict[str, type[AnyConfig]] = {each.model_fields["recipe"].default: each for each in get_args(AnyConfig)}
+_FAMILIES = {"coatnet": "classify", "vatt": "contrastive"}
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000
@@ -186,9 +188,28 @@ def parse_overrides(items: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def recipe_named(architecture: str) -> str | None:
+    """The recipe that a name such as vatt-base belongs to."""
+    return _FAMILIES.get(architecture.strip().lower().partition("-")[0])
+
+
+def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A section in `changes` replaces only the keys that it has."""
+    return {
+        **values,
+        **{
+            key: with_changes(values[key], each)
+            if isinstance(each, dict) and isinstance(values.get(key), dict)
+            else each
+            for key, each in (changes or {}).items()
+        },
+    }
+
+
 def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], place: str) -> AnyConfig:
     merged = _overridden(values, overrides)
-    implied = "classify" if isinstance(merged["model"], dict) and "name" in merged["model"] else "language"
+    named = isinstance(merged["model"], dict) and "name" in merged["model"]
+    implied = recipe_named(str(merged["model"]["name"])) or "classify" if named else "language"
     recipe = str(merged.get("recipe", implied)).strip().lower()
     if recipe not in _RECIPES:
         raise InputError(f"{place}: there is no recipe {recipe[:80]!r}.", suggest(recipe, _RECIPES))

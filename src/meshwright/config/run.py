@@ -31,6 +31,22 @@ class OptimizerConfig(Section):
         return min(2000, num_steps // 20) if self.warmup_fraction is None else round(self.warmup_fraction * num_steps)
 
 
+class ModelOrigin(Section):
+    """An architecture's `name`, with changes to it, or the `path` of trained weights."""
+
+    name: Annotated[str | None, ANY_CASE] = None
+    architecture: dict[str, Any] | None = None
+    path: str | None = None
+
+    @model_validator(mode="after")
+    def _has_an_origin(self) -> Self:
+        if not (self.path or self.name):
+            raise ValueError("needs either path, to fine-tune, or an architecture's name, to train from scratch")
+        if self.path and self.architecture:
+            raise ValueError("has a path, whose architecture cannot be changed")
+        return self
+
+
 class ComputeConfig(Section):
     dtype: Annotated[Literal["float32", "bfloat16"] | None, ANY_CASE] = None
     micro_batch_size: Count | None = None

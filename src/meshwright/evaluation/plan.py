@@ -21,6 +21,7 @@ class Evaluation:
     `loss` is the mean in nats over the `tokens` that were scored, which spell `bytes` of UTF-8.
     `tasks` holds each task's metrics by name.
     A classifier's `loss`, and its fractions `top1` and `top5`, are over the `examples` that were not `unreadable`.
+    `retrieval` has, for `text_to_video` and `audio_to_video`, the recalls and the median rank among `examples` clips.
     """
 
     perplexity: float | None = None
@@ -36,6 +37,7 @@ class Evaluation:
     top5: float | None = None
     examples: int | None = None
     unreadable: int | None = None
+    retrieval: dict[str, dict[str, float]] | None = None
 
 
 def named_in_config(config: MtjConfig, source: Any) -> tuple[list[str], list[str]]:

@@ -6,6 +6,7 @@ from meshwright.buckets import is_url, locate
 from meshwright.errors import InputError
 from meshwright.formats.timm import is_timm
 from meshwright.models.coatnet_config import ARCHITECTURES
+from meshwright.models.vatt_config import ARCHITECTURES as VATT_ARCHITECTURES
 from meshwright.training.bucket_run import open_run
 from meshwright.training.run_folder import RunFolder
 
@@ -37,4 +38,11 @@ def recipe_of(reference: str | Path) -> str:
         return run.read()[0].recipe
     if is_url(reference) or run.path.is_dir():
         return "classify" if is_timm(run.path) else "language"
+    if name in VATT_ARCHITECTURES:
+        return "contrastive"
     return "classify" if name in ARCHITECTURES or name.startswith("timm/") or "coatnet" in name else "language"
+
+
+def gives_embeddings(reference: str | Path) -> bool:
+    run, _ = find_checkpoint(reference)
+    return run.exists() and getattr(run.read()[0], "task", None) == "pretrain"

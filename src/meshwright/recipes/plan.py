@@ -6,12 +6,12 @@ import jax
 
 from meshwright.config import AnyConfig, Config, revised
 from meshwright.layers.batch_norm import is_statistic
-from meshwright.recipes.classify import outline as classify
-from meshwright.recipes.language import outline as language
+from meshwright.recipes.registry import part_of
 from meshwright.runtime.topology import Target
 from meshwright.terminal import say
 from meshwright.training import costs
 from meshwright.training.layout import DoesNotFit, Planner
+from meshwright.training.recipe import micro_batches_matter
 
 _ESTIMATE, _COMPILER = "estimate", "compiler"
 
@@ -44,6 +44,7 @@ class RunPlan:
     methods: dict[str, str]
     settings: list[str]  # That make `train` use this layout.
     notes: list[str]
+    recipe: str
 
 
 def plan_run(config: AnyConfig, target: Target, compile_it: bool) -> RunPlan:
@@ -60,7 +61,7 @@ def plan_run(config: AnyConfig, target: Target, compile_it: bool) -> RunPlan:
 
 def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str]) -> RunPlan:
     hardware = target.for_compiler() if compile_it else target.described()
-    config, objective, name = language.outline(config) if isinstance(config, Config) else classify.outline(config)
+    config, objective, name = part_of(config.recipe, "outline").outline(config)
     is_text = isinstance(config, Config)
     planner = Planner(objective, config, hardware)
     layout = planner.surest()
@@ -80,10 +81,10 @@ def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str])
         notes.append("This is too close to call by arithmetic." + " Add --compile." * bool(target.tpu))
     if not fits:
         notes.append(f"This is the layout that needs least. {objective.lighter}, or use more devices.")
-    if objective.whole_batch and layout.num_micro_batches > 1:
+    if micro_batches_matter(objective) and layout.num_micro_batches > 1:
         notes.append(f"Batch statistics would be taken over {layout.micro_batch_size:,} examples, not the whole batch.")
     if not is_text and method == _ESTIMATE:
-        notes.append("A classifier's estimate is rough: it has not been checked against a TPU's or a GPU's compiler.")
+        notes.append("This model's estimate is rough: it has not been checked against a TPU's or a GPU's compiler.")
     elif not target.tpu:
         notes.append("The estimate is fitted to the TPU compiler. The limit is JAX's default, 75% of a GPU.")
     assert config.batch_size
@@ -125,4 +126,5 @@ def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str])
             f"compute.remat={layout.remat}",
         ],
         notes=notes,
+        recipe=config.recipe,
     )

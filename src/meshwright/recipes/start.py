@@ -2,16 +2,17 @@
 
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meshwright.buckets import is_url, locate, names_in
-from meshwright.config import AnyConfig, ClassifyConfig, Config
+from meshwright.config import AnyConfig, Config
 from meshwright.config.mtj import MtjConfig
-from meshwright.errors import InputError, require_extra
+from meshwright.errors import InputError
 from meshwright.formats.mtj_files import holds_checkpoint
 from meshwright.recipes.language.mtj_recipe import MtjRecipe
 from meshwright.recipes.language.preview import preview_batch
 from meshwright.recipes.language.recipe import LanguageRecipe
+from meshwright.recipes.registry import part_of
 from meshwright.runtime import hosts
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import parse_mesh
@@ -20,9 +21,6 @@ from meshwright.training.follower import FollowedRun, check_shared
 from meshwright.training.metrics import check_wandb
 from meshwright.training.run_folder import RunFolder
 from meshwright.training.session import TrainResult, run_recipe, shared_settings
-
-if TYPE_CHECKING:
-    from meshwright.recipes.classify.recipe import ClassifyRecipe
 
 
 def _mtj_of(config: AnyConfig) -> MtjConfig | None:
@@ -47,12 +45,9 @@ def find_run(config: AnyConfig, out: str | Path | None) -> RunFolder:
     return open_run(inner) if not run.exists() and "meta.json" in names_in(inner) else run
 
 
-def open_recipe(config: AnyConfig, scan: bool, run: RunFolder | None) -> "LanguageRecipe | MtjRecipe | ClassifyRecipe":
-    if isinstance(config, ClassifyConfig):
-        require_extra("vision", "PIL")
-        from meshwright.recipes.classify.recipe import ClassifyRecipe
-
-        return ClassifyRecipe(config)
+def open_recipe(config: AnyConfig, scan: bool, run: RunFolder | None) -> Any:
+    if not isinstance(config, Config):
+        return part_of(config.recipe, "recipe").Recipe(config)
     return MtjRecipe(config, config.mtj, scan, run) if config.mtj else LanguageRecipe(config, scan)
 
 

@@ -20,7 +20,7 @@ from meshwright.runtime.sharding import Execution, Remat
 from meshwright.terminal import memory_size, warn
 from meshwright.training.costs import Layout, memory_bytes
 from meshwright.training.optimizer import Optimizer
-from meshwright.training.recipe import Objective
+from meshwright.training.recipe import Comparing, Objective
 from meshwright.training.step import Program
 
 _MAX_COMPILES = 8
@@ -97,11 +97,14 @@ class Planner:
             sizes = {
                 math.ceil(rows_needed / math.ceil(rows_needed / rows)) for rows in range(1, min(most, rows_needed) + 1)
             }
+        sums_itself = not isinstance(self._objective, Comparing)  # Or else the backward pass does, in float32.
         return [
             Layout(mesh, rows * mesh.batch_shards, math.ceil(rows_needed / rows), remat, accumulator)
             for rows in sorted(sizes)
             for remat in ([self._wanted.remat] if self._wanted.remat else get_args(Remat))
-            for accumulator in dict.fromkeys(["float32", self.dtype if rows < rows_needed else "float32"])
+            for accumulator in dict.fromkeys(
+                ["float32", self.dtype if rows < rows_needed and sums_itself else "float32"]
+            )
         ]
 
     def _relative_time(self, layout: Layout) -> float:

@@ -218,13 +218,13 @@ class Loop:
 
     def _summed_loss(self, positions: range) -> np.ndarray:
         """With the number of targets, and the summed scores."""
-        size, weights = self._program.micro_batch_size, model_of(self._state) | self._frozen
+        program, weights = self._program, model_of(self._state) | self._frozen
+        size = min(self._batch_size, program.micro_batch_size * program.micro_batches_a_loss)
 
         def batch(start: int) -> Arrays:
             self._progress()
-            return place(
-                self._recipe.validation_batch, range(start, min(start + size, positions.stop)), self._program, 1
-            )
+            wanted = range(start, min(start + size, positions.stop))
+            return place(self._recipe.validation_batch, wanted, program, program.micro_batches_a_loss)
 
         sums = [self._program.validate(weights, each) for each in prefetched(batch, positions[::size])]
         return np.array(jax.device_get(sums), np.float64).sum(0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -28,7 +28,7 @@ class Objective(Protocol):
     copies: Mapping[str, Copies]
     # If the gradient's noise is wanted, the micro-batch from which to estimate it.
     noise_batch_size: int | None
-    whole_batch: bool  # Whether examples affect each other, so that micro-batches change the result.
+    whole_batch: bool  # Whether examples affect each other, so that the batch is best left in one piece.
     unit: Literal["tokens", "examples"]  # In which targets and speed are counted.
     scores: tuple[str, ...]  # What `loss` measures beside the loss when it validates.
     lighter: str  # What to change if a step does not fit.
@@ -55,6 +55,20 @@ class Objective(Protocol):
         """How many activations of an example are summed over the `model` axis, forward and backward."""
 
 
+@runtime_checkable
+class Comparing(Protocol):
+    """An objective that encodes each example alone, and then compares them all.
+
+    Only `encode` is split into micro-batches. `loss` gets what it made of the whole batch.
+    """
+
+    def encode(self, weights: Arrays, batch: Arrays, training: bool, execution: Execution) -> Arrays: ...
+
+
+def micro_batches_matter(objective: Objective) -> bool:
+    return objective.whole_batch and not isinstance(objective, Comparing)
+
+
 @dataclass(frozen=True)
 class Sample:
     prompt: str
@@ -74,7 +88,13 @@ class Confusion:
     counts: list[list[int]]  # A row for each true class, and a column for each guess.
 
 
-Exhibit = Gallery | Confusion
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: list[list[str]]  # The first is the header.
+
+
+Exhibit = Gallery | Confusion | Table
 
 
 class Recipe(Protocol):

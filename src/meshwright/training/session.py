@@ -16,7 +16,7 @@ from meshwright.runtime.host_memory import release_freed_memory
 from meshwright.terminal import duration, memory_size, say, warn
 from meshwright.training.layout import Planner
 from meshwright.training.loop import Loop
-from meshwright.training.recipe import Recipe
+from meshwright.training.recipe import Recipe, micro_batches_matter
 from meshwright.training.report import write_report
 from meshwright.training.run_folder import PATH_KEYS, RunFolder
 
@@ -25,7 +25,7 @@ from meshwright.training.run_folder import PATH_KEYS, RunFolder
 class TrainResult:
     """Each sample has a `prompt`, and the model's text `before` and `after` training.
 
-    A classifier has no samples and no tokens. It has `examples_per_second`, and held-out `top1` and `top5`.
+    Only a language model has samples and tokens. Others have `examples_per_second`; a classifier, `top1` and `top5`.
     """
 
     run: Path
@@ -39,6 +39,7 @@ class TrainResult:
     examples_per_second: float | None = None
     top1: float | None = None
     top5: float | None = None
+    recipe: str = "language"
 
 
 def shared_settings(config: RunConfig) -> dict[str, Any]:
@@ -87,7 +88,7 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
     if recipe.objective.noise_batch_size and compiled.layout.num_micro_batches == 1:
         warn("The gradient noise scale is left out: with this layout, a step has no micro-batches to compare.")
     notes = list(recipe.notes)
-    if recipe.objective.whole_batch and compiled.layout.num_micro_batches > 1:
+    if micro_batches_matter(recipe.objective) and compiled.layout.num_micro_batches > 1:
         notes.append(
             f"Batch statistics are taken over {compiled.layout.micro_batch_size:,} examples at a time, not the whole "
             f"batch of {recipe.config.batch_size:,}, so another layout would give other results."
@@ -132,6 +133,7 @@ def _result(run: RunFolder) -> TrainResult:
         ],
         notes=summary["notes"],
         examples_per_second=examples or None,
+        recipe=run.read()[0].recipe,
         top1=recent[-1].get("validation_top1"),
         top5=recent[-1].get("validation_top5"),
     )

@@ -14,7 +14,7 @@ from meshwright.layers.weights import Arrays, abstract, initialise
 from meshwright.runtime.hosts import everywhere
 from meshwright.runtime.sharding import Axis, Execution
 from meshwright.training.optimizer import Optimizer, averaged
-from meshwright.training.recipe import Objective
+from meshwright.training.recipe import Comparing, Objective
 
 _BUFFER_RATE = 0.1
 
@@ -115,6 +115,24 @@ class Program:
     def _jitted(self) -> Any:
         return jax.jit(self._step)
 
+    @property
+    def micro_batches_a_loss(self) -> int:
+        return self.num_micro_batches if isinstance(self.objective, Comparing) else 1
+
+    def _for_one_loss(self, batch: Arrays) -> Arrays:
+        return batch if isinstance(self.objective, Comparing) else {name: each[0] for name, each in batch.items()}
+
+    def _terms(self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None) -> Arrays:
+        if isinstance(self.objective, Comparing):
+            encode = functools.partial(self.objective.encode, training=key is not None, execution=self.execution)
+            if self.num_micro_batches == 1:
+                batch = encode(weights, {name: each[0] for name, each in batch.items()})
+            else:
+                # The backward pass encodes each micro-batch again, so only one's activations are ever held.
+                parts = jax.lax.map(lambda micro_batch: jax.checkpoint(encode)(weights, micro_batch), batch)
+                batch = {name: each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for name, each in parts.items()}
+        return self.objective.loss(weights, batch, scale, key, self.execution)
+
     def _step(self, state: State, frozen: Arrays, batch: Arrays, rate: jax.Array) -> tuple[State, Arrays]:
         # Every micro-batch is divided by the whole step's count, so each target has the same weight.
         count = self.objective.count(batch)
@@ -125,12 +143,12 @@ class Program:
 
         def loss(weights: Arrays, micro_batch: Arrays, index: Any) -> tuple[jax.Array, Arrays]:
             key = jax.random.fold_in(step_key, index)
-            terms = self.objective.loss(weights | frozen | buffers, micro_batch, scale, key, self.execution)
+            terms = self._terms(weights | frozen | buffers, micro_batch, scale, key)
             return terms["loss"], terms
 
         # A matrix is only ever multiplied in the compute type, so its gradient loses nothing in that type.
-        specs = self.objective.trained
-        narrow = {name for name, spec in specs.items() if spec.is_projection and self.num_micro_batches > 1}
+        specs, accumulating = self.objective.trained, self.num_micro_batches > self.micro_batches_a_loss
+        narrow = {name for name, spec in specs.items() if spec.is_projection and accumulating}
         inputs = {
             name: each.astype(self.execution.dtype) if name in narrow else each
             for name, each in state["weights"].items()
@@ -150,8 +168,8 @@ class Program:
                 terms["micro_grad_norm"] = share * self.optimizer.norm(gradients)
             return {name: each + gradients[name].astype(each.dtype) for name, each in sums.items()}, terms
 
-        if self.num_micro_batches == 1:
-            gradients, terms = differentiate({name: each[0] for name, each in batch.items()}, 0)
+        if not accumulating:
+            gradients, terms = differentiate(self._for_one_loss(batch), 0)
         else:
             zeros = {
                 name: jnp.zeros_like(each, self.accumulator if name in narrow else None)
@@ -176,12 +194,11 @@ class Program:
 
     @functools.cached_property
     def validate(self) -> Any:
-        """`validate(weights, batch) -> (summed loss, count, *summed scores)`, for one micro-batch."""
+        """`validate(weights, batch) -> (summed loss, count, *summed scores)`, for `micro_batches_a_loss`."""
 
         def validate(weights: Arrays, batch: Arrays) -> tuple[jax.Array, ...]:
-            micro_batch = {name: each[0] for name, each in batch.items()}
             with self.execution.precision():
-                terms = self.objective.loss(weights, micro_batch, jnp.float32(1), None, self.execution)
+                terms = self._terms(weights, self._for_one_loss(batch), jnp.float32(1), None)
             return terms["loss"], self.objective.count(batch), *(terms[name] for name in self.objective.scores)
 
         return jax.jit(validate)

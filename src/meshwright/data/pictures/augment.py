@@ -41,7 +41,7 @@ OPERATIONS: tuple[Callable[[Image.Image, float], Image.Image], ...] = (
 )
 
 
-def _box(
+def random_box(
     width: int, height: int, areas: tuple[float, float], ratio: float, random: np.random.Generator
 ) -> tuple[float, float, float, float] | None:
     """Of a share of the area within `areas`, and of a shape up to `ratio` from square. None if ten tries do not fit."""
@@ -58,7 +58,7 @@ def augmented(
     image: Image.Image, preprocessing: Preprocessing, settings: Augment, random: np.random.Generator
 ) -> np.ndarray:
     size = preprocessing.image_size
-    box = _box(*image.size, (settings.crop_min, 1), 4 / 3, random) if settings.crop_min < 1 else None
+    box = random_box(*image.size, (settings.crop_min, 1), 4 / 3, random) if settings.crop_min < 1 else None
     image = image.resize((size, size), resampling(preprocessing), box) if box else centred(image, preprocessing)
     if random.random() < settings.flip:
         image = ImageOps.mirror(image)
@@ -68,7 +68,7 @@ def augmented(
         if applies < 0.5:
             image = OPERATIONS[int(which * len(OPERATIONS))](image, math.copysign(magnitude / 10, sign - 0.5))
     pixels = np.array(image)
-    if random.random() < settings.erase and (box := _box(size, size, (0.02, 1 / 3), 1 / 0.3, random)):
+    if random.random() < settings.erase and (box := random_box(size, size, (0.02, 1 / 3), 1 / 0.3, random)):
         left, top, right, bottom = map(round, box)
         pixels[top:bottom, left:right] = random.integers(0, 256, (bottom - top, right - left, 3), np.uint8)
     return pixels

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from meshwright.data.pictures.picture import Picture, Unreadable, decode
-from meshwright.errors import InputError
+from meshwright.data.pictures.picture import Picture, decode
+from meshwright.errors import InputError, Unreadable
 from meshwright.files import cache_folder, read_optional_json, write_json
 from meshwright.terminal import counted, progress
 
@@ -26,11 +26,16 @@ class Checked(NamedTuple):
     digest: str  # Of the readable pictures' bytes.
 
     def notes(self, name: str) -> list[str]:
-        if not self.unreadable:
-            return []
-        named = [f"{each} ({reason})" for each, reason in itertools.islice(self.unreadable.items(), _NAMED)]
-        rest = [f"and {len(self.unreadable) - _NAMED:,} more"] * (len(self.unreadable) > _NAMED)
-        return [f"{name}: skipped {counted(len(self.unreadable), 'unreadable picture')}: {'; '.join(named + rest)}."]
+        return skipped(self.unreadable, "picture", name)
+
+
+def skipped(unreadable: dict[str, str], noun: str, name: str) -> list[str]:
+    """A note that counts them and names the first, if there are any."""
+    if not unreadable:
+        return []
+    named = [f"{each} ({reason})" for each, reason in itertools.islice(unreadable.items(), _NAMED)]
+    rest = [f"and {len(unreadable) - _NAMED:,} more"] * (len(unreadable) > _NAMED)
+    return [f"{name}: skipped {counted(len(unreadable), f'unreadable {noun}')}: {'; '.join(named + rest)}."]
 
 
 def each_of(work: Callable[[T], R], items: Iterable[T], encoded: bool) -> list[R]:

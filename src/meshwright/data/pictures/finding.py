@@ -1,6 +1,5 @@
 """Turns what the user named into a list of pictures, from the split that is wanted."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,14 +12,9 @@ from meshwright.data.pictures.picture import Listing, Picture, is_picture
 from meshwright.data.pictures.shards import read_parquet, read_tar
 from meshwright.data.pictures.tables import read_table
 from meshwright.data.sources import format_of, matching, walk
+from meshwright.data.splits import Tree, drop_unsplit, grouped, split_of
 from meshwright.errors import InputError
-from meshwright.terminal import counted, warn
 
-_SPLITS = {
-    "train": re.compile(r"(?<![a-z])(train(ing)?|data_batch)(?![a-z])"),
-    "validation": re.compile(r"(?<![a-z])(val|valid|validation|dev)(?![a-z])"),
-    "test": re.compile(r"(?<![a-z])(test(ing)?|t10k)(?![a-z])"),
-}
 _TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", re.IGNORECASE)
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _MAX_SHARDS = 100_000
@@ -31,14 +25,10 @@ _KNOWN = (
 Reader = Callable[[Path, PictureColumns], Listing]
 
 
-def _split_of(text: str) -> str | None:
-    return next((split for split, pattern in _SPLITS.items() if pattern.search(text.lower())), None)
-
-
 def _container(path: Path) -> Reader | None:
     if IDX_PICTURES.search(path.name):
         return lambda file, _: read_idx(file)
-    if path.suffix.lower() == ".bin" and _split_of(path.name):
+    if path.suffix.lower() == ".bin" and split_of(path.name):
         return lambda file, _: read_cifar(file)
     return read_parquet if format_of(path) == "parquet" else read_tar if _TAR.search(path.name) else None
 
@@ -54,8 +44,7 @@ class PictureSource:
         self.name, self._columns, path = name, columns, locate(name)
         self.reference, self._hub = str(path), None
         self._files: dict[str | None, list[Path]] = {}
-        self._root: Path | None = None  # If folders under it name the classes.
-        self._depth = 0
+        self._tree: Tree | None = None  # If folders name the classes.
         if is_url(name):
             self._files = self._in_bucket(path)
         elif path.is_dir():
@@ -79,30 +68,21 @@ class PictureSource:
         shards = [each for each in objects_at(path) if _container(each) in (read_parquet, read_tar)]
         if not shards:
             raise InputError(f"There are no Parquet or tar files at {path}.", "Copy other kinds to this machine first.")
-        keys = [_split_of(str(each).removeprefix(str(path))) if "*" not in self.name else None for each in shards]
-        return _grouped([mirror([each]) / each.name for each in shards], keys)
+        keys = [split_of(str(each).removeprefix(str(path))) if "*" not in self.name else None for each in shards]
+        return grouped([mirror([each]) / each.name for each in shards], keys)
 
     def _open_folder(self, root: Path) -> None:
         files = list(walk(root, follow_links=True))
-        pictures = [each for each in files if is_picture(each.name)]
-        # Archives often unpack into one folder, which is no class.
-        base = Path(os.path.commonpath([each.parent for each in pictures] or [root]))
-        base = base.parent if base != root and all(each.parent == base for each in pictures) else base
-        parts = [each.parts[len(base.parts) :] for each in pictures]
-        tops = {each[0]: _split_of(each[0]) for each in parts if len(each) > 1}
-        depth = int(bool(tops) and all(tops.values()))
-        in_classes = len({each[depth] for each in parts if len(each) > depth + 1}) > 1
-        for reader in () if in_classes else (_container, _table):
+        tree = Tree(root, [each for each in files if is_picture(each.name)])
+        for reader in () if tree.has_classes else (_container, _table):
             if found := list(filter(reader, files)):
-                self._files = _grouped(found, [_split_of(each.relative_to(root).as_posix()) for each in found])
+                self._files = grouped(found, [split_of(each.relative_to(root).as_posix()) for each in found])
                 break
         else:
-            self._root, self._depth = base, depth
-            self._files = _grouped(pictures, [tops.get(each[0]) if depth else None for each in parts])
+            self._tree, self._files = tree, tree.splits
         if not self._files:
             raise InputError(f"{self.name} holds no pictures.", _KNOWN)
-        if len(self._files) > 1 and (others := self._files.pop(None, None)):
-            warn(f"{self.name}: skipped {counted(len(others), 'file')} of no split, such as {others[0].name}.")
+        drop_unsplit(self._files, self.name)
 
     def _files_of(self, split: str) -> list[Path]:
         if self._hub is None:
@@ -119,19 +99,11 @@ class PictureSource:
 
     def _read(self, file: Path) -> Listing:
         if is_picture(file.name):
-            folders = file.parts[len(self._root.parts) + self._depth : -1] if self._root else ()
-            return Listing([Picture(str(file), folders[0] if folders else None, file)])
+            return Listing([Picture(str(file), self._tree and self._tree.class_of(file), file)])
         reader = _container(file) or _table(file)
         if reader is None and file.suffix.lower() != ".bin":
             raise InputError(f"{file} is not a kind of file that holds pictures.", _KNOWN)
         return reader(file, self._columns) if reader else read_cifar(file)
-
-
-def _grouped(files: Sequence[Path], keys: Sequence[str | None]) -> dict[str | None, list[Path]]:
-    groups: dict[str | None, list[Path]] = {}
-    for file, key in zip(files, keys, strict=True):
-        groups.setdefault(key, []).append(file)
-    return groups
 
 
 def _expanded(pattern: Path) -> list[Path]:

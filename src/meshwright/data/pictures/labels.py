@@ -1,4 +1,4 @@
-"""Turns labels into class numbers."""
+"""Pictures with the numbers of their classes."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshwright.data.classes import class_numbers
 from meshwright.data.pictures.checking import Checked, check
 from meshwright.data.pictures.picture import Listing, Picture
-from meshwright.errors import InputError, suggest
+from meshwright.errors import InputError
 from meshwright.terminal import counted
 
 
@@ -40,40 +41,5 @@ def check_labelled(listing: Listing, name: str) -> tuple[Checked, list[str]]:
     return checked, notes + checked.notes(name)
 
 
-def _is_number(label: str) -> bool:
-    return label.isascii() and label.isdigit() and len(label) < 10
-
-
-def _distinct(pictures: Sequence[Picture]) -> list[str]:
-    labels = {each.label for each in pictures if each.label is not None}
-    return sorted(labels, key=lambda each: (int(each), each)) if all(map(_is_number, labels)) else sorted(labels)
-
-
-def classes_of(pictures: Sequence[Picture], name: str) -> tuple[list[str], list[str]]:
-    """The class names, and a note if two differ only by case."""
-    names, first = _distinct(pictures), dict[str, str]()
-    if len(names) < 2:
-        raise InputError(f"{name} has only the class {names[0]!r}.", "A classifier needs two or more.")
-    clashes = [(other, each) for each in names if (other := first.setdefault(each.casefold(), each)) != each]
-    return names, [f"{name}: {one!r} and {other!r} count as two classes." for one, other in clashes[:3]]
-
-
 def numbered(pictures: Sequence[Picture], classes: Sequence[str], name: str, nameless: bool = False) -> Labelled:
-    """Labels match classes by name, or else count from 0. A `nameless` model's classes may also be matched by order."""
-    labels = _distinct(pictures)
-    by_name = {each.casefold(): index for index, each in enumerate(classes)} | {
-        each: index for index, each in enumerate(classes)
-    }
-    numbers = {each: by_name.get(each, by_name.get(each.casefold(), -1)) for each in labels}
-    unknown = [each for each in labels if numbers[each] < 0]
-    counts = nameless or not any(map(_is_number, classes))
-    if unknown and counts and all(_is_number(each) and int(each) < len(classes) for each in labels):
-        numbers = {each: int(each) for each in labels}
-    elif unknown and nameless and len(labels) == len(classes):
-        numbers = {each: index for index, each in enumerate(labels)}
-    elif unknown:
-        raise InputError(
-            f"{name} has the label {unknown[0]!r}, which is none of the {len(classes):,} classes.",
-            suggest(unknown[0], classes) if len(classes) <= 40 else "Use the classes' names, or their numbers from 0.",
-        )
-    return Labelled(list(pictures), np.array([numbers[str(each.label)] for each in pictures], np.int32))
+    return Labelled(list(pictures), class_numbers([each.label for each in pictures], classes, name, nameless))

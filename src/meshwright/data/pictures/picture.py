@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from meshwright.config.classify import Preprocessing
-from meshwright.errors import InputError, first_line
+from meshwright.errors import Unreadable, first_line
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 MAX_PIXELS, MAX_BYTES = 2**27, 2**29
@@ -40,12 +40,6 @@ class Picture(NamedTuple):
 class Listing(NamedTuple):
     pictures: list[Picture]
     class_names: list[str] | None = None  # In order, where the data set gives them.
-
-
-class Unreadable(InputError):
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(f"{name} cannot be read: {reason}.", "Repair or remove it.")
-        self.reason = reason
 
 
 def is_picture(name: str) -> bool:

@@ -15,8 +15,9 @@ import filelock
 from xopen import xopen
 
 from meshwright.config.classify import PictureColumns
+from meshwright.data.columns import Locator, label_text
 from meshwright.data.pictures.picture import MAX_BYTES, Listing, Picture, is_picture
-from meshwright.data.pictures.tables import Locator, choose_columns, label_text
+from meshwright.data.pictures.tables import choose_columns
 from meshwright.errors import InputError, first_line
 from meshwright.files import cache_folder, read_json, staged_folder, write_json
 
@@ -66,7 +67,8 @@ def _unpack_parquet(path: Path, columns: PictureColumns, copy: IO[bytes]) -> _In
             image, label = choose_columns(file.schema_arrow.names, columns, path)
             described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
             names = described.get("info", {}).get("features", {}).get(label, {}).get("names")
-            batches, locate = file.iter_batches(64, columns=list(filter(None, (image, label)))), Locator(path)
+            batches = file.iter_batches(64, columns=list(filter(None, (image, label))))
+            locate = Locator(path, is_picture)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 place, value, stored = f"{path}, row {number}", row.get(label), row[image]
                 if names and isinstance(value, int):  # The hub writes -1 for a label that it withholds.

@@ -6,16 +6,16 @@ import numpy as np
 
 from meshwright.config import ClassifyConfig
 from meshwright.config.classify import PictureColumns, Preprocessing
+from meshwright.data.classes import classes_of
 from meshwright.data.order import shuffled
 from meshwright.data.pictures.augment import augmented, mixed
 from meshwright.data.pictures.checking import each_of
 from meshwright.data.pictures.finding import PictureSource, merged
-from meshwright.data.pictures.labels import Labelled, check_labelled, classes_of, numbered
+from meshwright.data.pictures.labels import Labelled, check_labelled, numbered
 from meshwright.data.pictures.picture import Listing, Picture, centred, decode
 from meshwright.errors import InputError
+from meshwright.recipes.common import hold_out
 from meshwright.training.recipe import HostBatch
-
-_MOST_HELD_OUT = 10_000
 
 
 def listed(sources: Sequence[PictureSource], *splits: str) -> tuple[str, Listing]:
@@ -48,7 +48,7 @@ class Dataset:
         )
         name, listing = listed(self.sources, "train", "unsplit")
         checked, self.notes = check_labelled(listing, name)
-        found, clashes = classes_of(checked.pictures, name)
+        found, clashes = classes_of([each.label for each in checked.pictures], name)
         self.classes = data.class_names or listing.class_names or found
         if len(set(self.classes)) < len(self.classes):
             raise InputError("Two classes have the same name.", "Give each its own in data.class_names.")
@@ -69,12 +69,8 @@ class Dataset:
             ]
             if having:
                 return self._read_held_out(*listed(having, split))
-        count = len(self.training.pictures)
-        rows = shuffled(np.arange(count), count, "held out")
-        held = min(_MOST_HELD_OUT, int(count * self._config.data.validation_fraction))
-        if self._config.data.validation_fraction and not held:
-            self.notes.append("There is too little data to hold any out for validation.")
-        held_out, self.training = (self.training.subset(np.sort(each)) for each in (rows[:held], rows[held:]))
+        rows = hold_out(len(self.training.pictures), self._config.data.validation_fraction, self.notes)
+        self.training, held_out = map(self.training.subset, rows)
         return held_out, name
 
     def _read_held_out(self, name: str, listing: Listing) -> tuple[Labelled, str]:

@@ -17,7 +17,7 @@ NUM_SHOWN = 16
 _MOST_CLASSES, _LARGEST = 20, 128
 
 
-def _png(pixels: np.ndarray) -> str:
+def png(pixels: np.ndarray) -> str:
     image, file = Image.fromarray(pixels), io.BytesIO()
     image.thumbnail((_LARGEST, _LARGEST))
     image.save(file, "PNG")
@@ -34,7 +34,7 @@ def captions(batch: HostBatch, classes: Sequence[str]) -> list[str]:
 
 
 def training_batch(batch: HostBatch, classes: Sequence[str]) -> Gallery:
-    pictures = zip(map(_png, batch["pixels"]), captions(batch, classes), strict=True)
+    pictures = zip(map(png, batch["pixels"]), captions(batch, classes), strict=True)
     return Gallery("The first training pictures, augmented", list(pictures))
 
 
@@ -56,6 +56,4 @@ def worst_mistakes(examples: Labelled, scores: Scores, classes: Sequence[str], p
         + picture.name.rpartition("/")[2]
         for row, picture, label in zip(rows, *worst, strict=True)
     ]
-    return Gallery(
-        "The worst mistakes", list(zip(map(_png, viewed(worst.pictures, preprocessing)), texts, strict=True))
-    )
+    return Gallery("The worst mistakes", list(zip(map(png, viewed(worst.pictures, preprocessing)), texts, strict=True)))

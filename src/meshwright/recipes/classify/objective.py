@@ -1,8 +1,6 @@
 """A classifier's loss, with what it costs in arithmetic and memory."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +9,12 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from meshwright.config import ClassifyConfig
 from meshwright.config.classify import ClassifierModel, Preprocessing
-from meshwright.errors import InputError
 from meshwright.layers.batch_norm import is_statistic
-from meshwright.layers.weights import Arrays, Copies, Weight, fill, named
+from meshwright.layers.weights import Arrays, Weight, fill, named
 from meshwright.models.coatnet import CoAtNet
-from meshwright.runtime.devices import Hardware
+from meshwright.recipes.common import PlainObjective
 from meshwright.runtime.mesh import MeshShape
-from meshwright.runtime.sharding import AttentionKernel, Execution, Remat
+from meshwright.runtime.sharding import Execution, Remat
 from meshwright.training.recipe import HostBatch
 
 
@@ -46,20 +43,15 @@ def judged(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) 
     return {"loss": jax.nn.logsumexp(logits, 1) - own[:, 0], **scores}
 
 
-class Classification:
+class Classification(PlainObjective):
     """An example has two labels, of which the first has `shares` of it. `draws` decide which branches it skips."""
 
-    frozen: Mapping[str, Weight] = MappingProxyType({})
-    copies: Mapping[str, Copies] = MappingProxyType({})
-    noise_batch_size: int | None = None
-    unit: Literal["tokens", "examples"] = "examples"
-    scores: tuple[str, ...] = ("top1", "top5")
+    scores = ("top1", "top5")
     lighter = "Choose a smaller model, lower data.image_size"
 
     def __init__(self, blueprint: CoAtNet, preprocessing: Preprocessing, config: ClassifyConfig) -> None:
         self.blueprint, self._preprocessing, self._config = blueprint, preprocessing, config
         self.trained: Mapping[str, Weight]
-        self.buffers: Mapping[str, Weight]
         weights, model = named(blueprint), config.model
         self.trained, self.buffers = divide(weights, model)
         self.num_parameters = sum(spec.size for name, spec in weights.items() if not is_statistic(name))
@@ -76,9 +68,6 @@ class Classification:
             "draws": np.zeros((num_examples, len(self.blueprint.blocks), 2), np.float32),
             "weights": np.zeros(num_examples, np.float32),
         }
-
-    def count(self, batch: Arrays) -> jax.Array:
-        return batch["weights"].sum()
 
     def loss(
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
@@ -110,14 +99,6 @@ class Classification:
         if config.loss == "bce":
             return (jax.nn.softplus(logits) - targets * logits).mean(1)
         return -(targets * jax.nn.log_softmax(logits)).sum(1)
-
-    def attention_kernel(self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None) -> AttentionKernel:
-        if wanted not in (None, "plain"):
-            raise InputError(
-                f"compute.attention={wanted} cannot be used: it cannot add relative positions.",
-                "Leave it to be chosen.",
-            )
-        return "plain"
 
     def summed_values(self, remat: Remat) -> int:
         passes = 3 if remat == "full" else 2

@@ -1,8 +1,7 @@
 """Prepares a classifier's run: opens the model and the pictures, and makes every choice left open."""
 
 import hashlib
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +18,16 @@ from meshwright.recipes.classify.objective import Classification
 from meshwright.recipes.classify.outline import DEFAULT_BATCH_SIZE
 from meshwright.recipes.classify.scoring import score
 from meshwright.recipes.classify.source import source_of
+from meshwright.recipes.common import PlainRecipe, schedule, schedule_text
 from meshwright.runtime.sharding import Execution
 from meshwright.terminal import abbreviated, counted
-from meshwright.training.optimizer import learning_rate
-from meshwright.training.recipe import Exhibit, HostBatch, Record, Sample
+from meshwright.training.recipe import Exhibit, HostBatch
 
 _DEFAULT_EPOCHS = 5
 
 
-class ClassifyRecipe:
-    adjustable: tuple[str, ...] = ()
+class Recipe(PlainRecipe):
+    config: ClassifyConfig
 
     def __init__(self, config: ClassifyConfig) -> None:
         self._source = source_of(config)
@@ -50,16 +49,10 @@ class ClassifyRecipe:
 
     def _settled(self, config: ClassifyConfig) -> ClassifyConfig:
         data, model = self._data, config.model
-        count = len(data.training.pictures)
-        batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, count)
-        steps = config.steps or max(1, math.ceil(round((config.epochs or _DEFAULT_EPOCHS) * count / batch_size, 6)))
-        interval = max(10, math.ceil(steps / 10), math.ceil(3 * len(data.held_out.pictures) / batch_size))
+        lr = 1e-4 if model.path and not model.freeze_backbone else 1e-3
+        sizes = len(data.training.pictures), len(data.held_out.pictures)
         choices = {
-            "steps": steps,
-            "batch_size": batch_size,
-            "validate_every": config.validate_every or min(interval, 5000),
-            "optimizer.lr": config.optimizer.lr or (1e-4 if model.path and not model.freeze_backbone else 1e-3),
-            "optimizer.warmup_steps": config.optimizer.warmup(steps),
+            **schedule(config, *sizes, DEFAULT_BATCH_SIZE, _DEFAULT_EPOCHS, lr),
             "model.path": self._source.reference,
             "data.path": [each.reference for each in data.sources],
             "data.validation_path": [each.reference for each in data.validation_sources],
@@ -69,7 +62,6 @@ class ClassifyRecipe:
 
     def _facts(self) -> dict[str, str]:
         config, data, objective = self.config, self._data, self.objective
-        assert config.steps and config.batch_size
         count, held_out = len(data.training.pictures), len(data.held_out.pictures)
         head = "a new head" if self._new_head else "its own head"
         origin = f"from {config.model.path}, with {head}" if config.model.path else "from scratch"
@@ -79,9 +71,7 @@ class ClassifyRecipe:
             f"{'all' if objective.whole_batch else trained} trained; {self._preprocessing.image_size} pixels",
             "Data": f"{counted(count, 'picture')} of {len(data.classes):,} classes to train on; {held_out:,} held out"
             + f" from {data.held_out_from}" * bool(held_out),
-            "Schedule": f"{counted(config.steps, 'step')} of {counted(config.batch_size, 'picture')} "
-            f"({config.steps * config.batch_size / count:,.2f} epochs); "
-            f"{config.optimizer.name} at {config.optimizer.lr:g}",
+            "Schedule": schedule_text(config, count, "picture"),
         }
 
     def origin(self) -> dict[str, str]:
@@ -100,15 +90,6 @@ class ClassifyRecipe:
         kept = {name: spec for name, spec in weights.items() if name not in fresh}
         return initialise(fresh, mesh, self.config.seed) | self._source.load(kept, mesh)
 
-    def load_moments(self, moments: Mapping[str, Weight], mesh: Mesh) -> Arrays | None:
-        return None
-
-    def learning_rate(self, done: int) -> float:
-        return learning_rate(self.config.optimizer, done, self.config.steps or 0)
-
-    def meter(self, history: Iterable[Record]) -> Callable[[Record], Record]:
-        return lambda record: record
-
     def training_batch(self, positions: np.ndarray) -> HostBatch:
         return self._data.training_batch(positions, self._preprocessing, self.objective.blank)
 
@@ -117,24 +98,10 @@ class ClassifyRecipe:
         batch["labels"][:, 0], batch["weights"][:] = examples.labels, 1
         return batch | {"pixels": viewed(examples.pictures, self._preprocessing)}
 
-    def _names(self, positions: np.ndarray) -> list[str]:
-        return [self._data.training.pictures[row].name for row in self._data.rows_at(positions)]
-
-    def describe(self, positions: range) -> str:
-        more = f" and {len(positions) - 4:,} more" if len(positions) > 4 else ""
-        return "; ".join(self._names(np.array(positions[:4]))) + more
-
-    def preview(self, step: int) -> dict[str, Any]:
-        assert self.config.steps and self.config.batch_size
-        if not 1 <= step <= self.config.steps:
-            raise InputError(f"There is no step {step:,}.", f"Give --show-step 1 to {self.config.steps:,}.")
-        positions = np.arange(self.config.batch_size) + (step - 1) * self.config.batch_size
+    def listing(self, positions: np.ndarray) -> list[dict[str, str]]:
+        names = [self._data.training.pictures[row].name for row in self._data.rows_at(positions)]
         labels = exhibits.captions(self.training_batch(positions), self._data.classes)
-        pictures = [{"file": name, "label": label} for name, label in zip(self._names(positions), labels, strict=True)]
-        return {"step": step, "pictures": pictures, "notes": self.notes}
-
-    def samples(self, weights: Arrays, execution: Execution) -> list[Sample]:
-        return []
+        return [{"file": name, "label": label} for name, label in zip(names, labels, strict=True)]
 
     def exhibits(self, weights: Arrays, execution: Execution, trained: bool) -> list[Exhibit]:
         classes, held_out = self._data.classes, self._data.held_out

@@ -2,14 +2,10 @@
 
 import abc
 import functools
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 from pydantic import model_validator
 
@@ -21,16 +17,16 @@ from meshwright.errors import InputError, suggest
 from meshwright.files import read_json
 from meshwright.formats.hub import find_model
 from meshwright.formats.timm import TimmWeights, is_timm, read_description
-from meshwright.layers.weights import Arrays, Weight, abstract, initialise, named
+from meshwright.layers.weights import Arrays, Weight, initialise, named
 from meshwright.models.coatnet import CoAtNet
 from meshwright.models.coatnet_config import ARCHITECTURES, CoAtNetConfig
 from meshwright.recipes.classify.objective import divide
-from meshwright.recipes.kinds import checkpoint_of, find_checkpoint
+from meshwright.recipes.kinds import find_checkpoint
+from meshwright.recipes.registry import wrong_kind
+from meshwright.recipes.stored import StoredWeights, resized
 from meshwright.runtime.hosts import everywhere
-from meshwright.runtime.mesh import MeshShape, build_mesh
 from meshwright.runtime.sharding import sharding_for
 from meshwright.training.run_folder import RunFolder
-from meshwright.training.step import weights_part
 
 
 class Description(Section):
@@ -97,13 +93,6 @@ class Fresh(Source):
         return initialise(weights, mesh, self._seed)
 
 
-def _resized(offsets: np.ndarray, spec: Weight) -> np.ndarray:
-    """A bias table for another resolution, interpolated as in the paper."""
-    if offsets.shape == spec.shape:
-        return offsets
-    return np.asarray(jax.image.resize(offsets, spec.shape, "bilinear", antialias=False))
-
-
 class Timm(Source):
     def __init__(self, reference: str) -> None:
         self._files = find_model(reference)
@@ -121,46 +110,27 @@ class Timm(Source):
 
     def load(self, weights: Mapping[str, Weight], mesh: Mesh) -> Arrays:
         return {
-            name: everywhere(_resized(self._weights.read(name), spec), sharding_for(spec.axes, mesh))
+            name: everywhere(resized(self._weights.read(name), spec, "bilinear"), sharding_for(spec.axes, mesh))
             for name, spec in weights.items()
         }
 
 
-class Trained(Source):
+class FromRun(Source):
     def __init__(self, run: RunFolder, step: int | None) -> None:
         config, _ = run.read()
         if not isinstance(config, ClassifyConfig):
-            raise InputError(f"{run.location} is not an image classifier.", "For a language model, use generate.")
-        self._run, (self._step, self.reference) = run, checkpoint_of(run, step)
+            raise wrong_kind(run.location, config.recipe, "an image classifier")
         place = run.model_folder / "config.json"
         self.description = validated(Description, read_json(place), str(place))
-        self._held = named(self.description.blueprint())
-        buffers = () if config.optimizer.average_decay else divide(self._held, config.model)[1]
-        self._parts = {name: "buffers" if name in buffers else weights_part(config) for name in self._held}
+        held = named(self.description.blueprint())
+        self._stored = StoredWeights(run, step, held, divide(held, config.model)[1])
+        self.reference = self._stored.reference
 
     def fingerprint(self) -> str:
-        head = self.load({"head.bias": self._held["head.bias"]}, _own_mesh())
-        return hashlib.sha256(jax.device_get(head["head.bias"]).tobytes()).hexdigest()
+        return self._stored.fingerprint("head.bias")
 
     def load(self, weights: Mapping[str, Weight], mesh: Mesh) -> Arrays:
-        changed = {name: spec for name, spec in weights.items() if spec.shape != self._held[name].shape}
-        arrays = self._read([name for name in weights if name not in changed], mesh)
-        for name, table in self._read(list(changed), _own_mesh()).items():
-            arrays[name] = everywhere(
-                _resized(np.asarray(table), changed[name]), sharding_for(changed[name].axes, mesh)
-            )
-        return arrays
-
-    def _read(self, names: list[str], mesh: Mesh) -> Arrays:
-        wanted: dict[str, Any] = {}
-        for name, leaf in abstract({name: self._held[name] for name in names}, mesh, jnp.float32).items():
-            wanted.setdefault(self._parts[name], {})[name] = leaf
-        parts = self._run.checkpoints.restore(self._step, wanted) if wanted else {}
-        return {name: array for part in parts.values() for name, array in part.items()}
-
-
-def _own_mesh() -> Mesh:
-    return build_mesh(MeshShape(), jax.local_devices()[:1])
+        return self._stored.load(weights, mesh)
 
 
 def open_classifier(reference: str | Path) -> Source:
@@ -171,7 +141,7 @@ def open_classifier(reference: str | Path) -> Source:
             f"meshwright train coatnet-0 model.name={reference} data.path=DATA --out RUN",
         )
     run, step = find_checkpoint(reference)
-    return Trained(run, step) if run.exists() else Timm(str(reference))
+    return FromRun(run, step) if run.exists() else Timm(str(reference))
 
 
 def source_of(config: ClassifyConfig) -> Source:

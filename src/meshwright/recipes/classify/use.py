@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from meshwright.config import ClassifyConfig, finetune_config
@@ -13,19 +12,29 @@ from meshwright.data.pictures.checking import check
 from meshwright.data.pictures.labels import Labelled, check_labelled, numbered
 from meshwright.errors import InputError
 from meshwright.layers.weights import fill, named
+from meshwright.recipes.applying import check_settings, execution_for
 from meshwright.recipes.classify.dataset import listed, open_sources
 from meshwright.recipes.classify.scoring import Scores, score
 from meshwright.recipes.classify.source import open_classifier
 from meshwright.runtime import hosts
 from meshwright.runtime.devices import Hardware
-from meshwright.runtime.mesh import MeshShape, build_mesh, parse_mesh
-from meshwright.runtime.sharding import Execution
 from meshwright.terminal import counted, say, warn
 
 _SETTINGS = tuple(f"data.{key}" for key in (*Preprocessing.model_fields, "columns.image", "columns.label"))
 
 
-class Classifier:
+def prediction(name: str, best: list[tuple[str, float]], error: str | None) -> dict[str, Any]:
+    label, probability = (None, None) if error else best[0]
+    return {
+        "file": name,
+        "label": label,
+        "probability": probability,
+        "top": {} if error else dict(best),
+        "error": error,
+    }
+
+
+class Trained:
     """With the pictures that it is to look at."""
 
     def __init__(
@@ -39,16 +48,10 @@ class Classifier:
     ) -> None:
         if not paths:
             raise InputError("There are no pictures to look at.", "Name files or folders after the model.")
-        if others := [key for key in settings if key not in _SETTINGS]:
-            raise InputError(
-                f"A trained classifier has no setting {others[0]!r}.", f"It takes: {', '.join(_SETTINGS)}."
-            )
+        check_settings(settings, _SETTINGS)
         config = finetune_config(model, paths, {}, {**settings, "compute.dtype": dtype}, "classify")
         assert isinstance(config, ClassifyConfig)
-        count, dtype = len(hardware.devices), config.compute.dtype or hardware.fastest_dtype
-        shape = parse_mesh(mesh, count) if mesh else MeshShape(data=count)
-        self._execution = Execution(build_mesh(shape, hardware.devices), jnp.dtype(dtype), hardware.platform, "plain")
-        self._devices = f"{hardware}; {shape}; {dtype}"
+        self._execution, self._devices = execution_for(hardware, config.compute.dtype, mesh)
         with hosts.together():
             self._source = open_classifier(model)
             self._description = self._source.description.changed(config.data.model_dump())
@@ -82,8 +85,6 @@ class Classifier:
 
     def predict(self, top: int) -> list[dict[str, Any]]:
         """The fields of a `Prediction` for each picture, in order."""
-        if top < 1:
-            raise InputError(f"--top is {top}.", "Ask for one class or more.")
         name, listing = listed(self._sources, "all")
         name = name if len(self._sources) <= 3 else counted(len(self._sources), "path")
         checked, classes = check(listing.pictures, name), self._description.classes
@@ -93,8 +94,5 @@ class Classifier:
         for picture in listing.pictures:
             error = checked.unreadable.get(picture.name)
             best = [] if error else [(classes[guess], odds) for guess, odds in zip(*next(rows), strict=True)]
-            label, probability = best[0] if best else (None, None)
-            results.append(
-                {"file": picture.name, "label": label, "probability": probability, "top": dict(best), "error": error}
-            )
+            results.append(prediction(picture.name, best, error))
         return results

@@ -25,6 +25,7 @@ from meshwright.models.decoder_config import DecoderConfig
 from meshwright.recipes.kinds import checkpoint_of, find_checkpoint
 from meshwright.recipes.language.model_source import HubModel, ModelSource, digest
 from meshwright.recipes.language.mtj_model import MtjModel, as_mtj
+from meshwright.recipes.registry import wrong_kind
 from meshwright.runtime.mesh import MeshShape, build_mesh
 from meshwright.runtime.sharding import Axis, sharding_for
 from meshwright.terminal import warn
@@ -50,13 +51,6 @@ def blueprint_for(decoder: DecoderConfig, config: Config) -> Decoder:
     )
 
 
-def not_a_language_model(name: str) -> InputError:
-    return InputError(
-        f"{name} is an image classifier, and this needs a language model.",
-        "A classifier works with predict, eval, finetune and plan.",
-    )
-
-
 class RunModel(ModelSource):
     """A run's checkpoint, by default its latest. `load` gives weights with any adapters merged in."""
 
@@ -64,7 +58,7 @@ class RunModel(ModelSource):
         self._run = run
         settings, self._origin = run.read()
         if not isinstance(settings, Config):
-            raise not_a_language_model(str(run.location))
+            raise wrong_kind(run.location, settings.recipe, "a language model")
         self.settings = settings
         self.step, reference = checkpoint_of(run, step)
         place = run.model_folder / "config.json"
@@ -188,7 +182,7 @@ def open_model(reference: str | Path, config: MtjSettings | None = None) -> Mode
         )
     files = find_model(str(reference))
     if is_timm(files.folder):
-        raise not_a_language_model(str(reference))
+        raise wrong_kind(reference, "classify", "a language model")
     return HubModel(files, str(reference))
 
 

@@ -1,0 +1,1 @@
+"""Video and sound files, their subtitles and manifests, to clips."""

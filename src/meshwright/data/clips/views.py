@@ -1,0 +1,114 @@
+"""What a model sees and hears of a clip: a window in time, and a crop.
+
+Stored runs resume through the random draws here, so their order must never change.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from meshwright.config.contrastive import ClipAugment, ClipFormat
+from meshwright.data.clips.catalogue import Clip
+from meshwright.data.clips.media import read_frames, read_sound
+from meshwright.data.pictures.augment import random_box
+
+_SILENT = 1e-4
+_HELD_BYTES = 2**30
+_HELD_RATE = 2  # Frames that are held for each that is shown, so that a window can start between two.
+
+
+class View(NamedTuple):
+    """None is what the clip lacks, or what was not asked for."""
+
+    frames: np.ndarray | None
+    sound: np.ndarray | None  # With a peak of 1.
+
+
+def window(clip: Clip, seconds: float, place: float) -> float:
+    """The start of a window, from the earliest at `place` 0 to the latest at 1.
+
+    It lies within a clip that is longer than itself, and covers one that is shorter.
+    """
+    first, last = sorted((clip.start, clip.end - seconds))
+    slack = clip.recording.seconds - seconds
+    first, last = (min(max(each, min(0, slack)), max(0, slack)) for each in (first, last))
+    return first + place * (last - first)
+
+
+def evenly(clip: Clip, seconds: float, most: int) -> list[float]:
+    """The places of up to `most` windows that cover a clip. Less than a quarter of a window apart, one is enough."""
+    count = min(most, 1 + max(0, math.floor(4 * (clip.end - clip.start - seconds) / seconds)))
+    return np.linspace(0, 1, count).tolist() if count > 1 else [0.5]
+
+
+class Viewer:
+    """If all of `held` fits in a gibibyte, each of those clips is decoded only once."""
+
+    def __init__(
+        self, form: ClipFormat, pictures: bool, sound: bool, crop_min: float = 1, held: Sequence[Clip] = ()
+    ) -> None:
+        self._form, self._pictures, self._sound = form, pictures, sound
+        self._side = math.ceil(form.image_size / math.sqrt(crop_min))
+        a_second = pictures * _HELD_RATE * form.frame_rate * 6 * self._side**2 + sound * 4 * form.sample_rate
+        seconds = sum(window(each, form.seconds, 1) - window(each, form.seconds, 0) + form.seconds for each in held)
+        self.holds_all, self._whole = 0 < seconds * a_second <= _HELD_BYTES, functools.cache(self._read_whole)
+
+    def _read(self, clip: Clip, start: float, frames: np.ndarray, num_samples: int) -> View:
+        """`frames` are counted from `start`, each shown at its middle."""
+        times = (start + (frames + 0.5) / self._form.frame_rate).tolist()
+        pictures, sound = self._pictures and clip.recording.has_pictures, self._sound and clip.recording.has_sound
+        return View(
+            read_frames(clip.file, times, self._side) if pictures else None,
+            read_sound(clip.file, start, num_samples, self._form.sample_rate) if sound else None,
+        )
+
+    def _read_whole(self, clip: Clip) -> View:
+        form = self._form
+        first, last = (window(clip, form.seconds, place) for place in (0, 1))
+        frames = np.arange(round((last - first) * form.frame_rate * _HELD_RATE) + _HELD_RATE * form.frames)
+        return self._read(clip, first, frames / _HELD_RATE, round((last - first) * form.sample_rate) + form.samples)
+
+    def _window(self, clip: Clip, place: float) -> View:
+        form = self._form
+        start = window(clip, form.seconds, place)
+        if not self.holds_all:
+            return self._read(clip, start, np.arange(form.frames), form.samples)
+        (frames, sound), later = self._whole(clip), start - window(clip, form.seconds, 0)
+        return View(
+            None
+            if frames is None
+            else frames[round(later * form.frame_rate * _HELD_RATE) :: _HELD_RATE][: form.frames],
+            None if sound is None else sound[round(later * form.sample_rate) :][: form.samples],
+        )
+
+    def _cropped(self, frames: np.ndarray, box: tuple[float, float, float, float] | None) -> np.ndarray:
+        (height, width), size = frames.shape[1:3], self._form.image_size
+        left, top = max(0, width - height) / 2, max(0, height - width) / 2
+        box = box or (left, top, width - left, height - top)
+        return np.stack([Image.fromarray(each).resize((size, size), Image.Resampling.BILINEAR, box) for each in frames])
+
+    def plain(self, clip: Clip, place: float = 0.5) -> View:
+        frames, sound = self._window(clip, place)
+        return View(None if frames is None else self._cropped(frames, None), _levelled(sound))
+
+    def augmented(self, clip: Clip, settings: ClipAugment, random: np.random.Generator) -> View:
+        """Colours are changed later, on the devices."""
+        place, mirror = random.random(2).tolist()
+        frames, sound = self._window(clip, place)
+        if frames is not None:
+            size = frames.shape[2], frames.shape[1]
+            box = random_box(*size, (settings.crop_min, 1), settings.aspect, random) if settings.crop_min < 1 else None
+            frames = self._cropped(frames, box)[:, :, :: -1 if mirror < settings.flip else 1]
+        sound = _levelled(sound)
+        if sound is not None and settings.noise:
+            sound = np.clip(sound + settings.noise * random.standard_normal(len(sound), np.float32), -1, 1)
+        return View(frames, sound)
+
+
+def _levelled(sound: np.ndarray | None) -> np.ndarray | None:
+    """A track that is silent counts as no track."""
+    return None if sound is None or (peak := np.abs(sound).max()) < _SILENT else sound / peak

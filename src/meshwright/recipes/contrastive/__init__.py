@@ -1,0 +1,1 @@
+"""VATT: pretraining on video, sound and text, and classifying clips."""

@@ -1,0 +1,89 @@
+"""A run's clips: what they are for, and which are held out."""
+
+import numpy as np
+
+from meshwright.config import ContrastiveConfig
+from meshwright.config.contrastive import ClipFormat
+from meshwright.data.classes import class_numbers, classes_of
+from meshwright.data.clips.catalogue import Catalogue, Clip
+from meshwright.data.clips.finding import ClipSource, listed
+from meshwright.data.order import shuffled
+from meshwright.errors import InputError
+from meshwright.recipes.common import hold_out
+from meshwright.terminal import counted
+
+
+def labelled(catalogue: Catalogue, task: str) -> list[Clip]:
+    clips = catalogue.whole("pictures" if task == "action" else "sound")
+    without = [each for each in clips if each.label is None]
+    if len(without) == len(clips):
+        raise InputError(
+            f"The clips of {catalogue.name} have no labels.",
+            "Put each class in a folder of its own, or list them in a CSV with the header path,label.",
+        )
+    if without:
+        notice = f"skipped {counted(len(without), 'clip')} with no label, such as {without[0].name}"
+        catalogue.notes.append(f"{catalogue.name}: {notice}.")
+    return [each for each in clips if each.label is not None]
+
+
+def paired(catalogue: Catalogue, form: ClipFormat, num_narrations: int) -> list[Clip]:
+    clips = catalogue.cut(form.seconds, num_narrations, "pictures")
+    if not any(each.texts or each.recording.has_sound for each in clips):
+        raise InputError(
+            f"The videos of {catalogue.name} have neither sound nor text to be paired with.",
+            "Put an .srt or .vtt file of the same name beside each, or list them in a CSV with the header path,text.",
+        )
+    return clips
+
+
+def _implied_task(catalogue: Catalogue, config: ContrastiveConfig) -> str:
+    labels = {each.label for each in catalogue.entries} - {None}
+    if config.model.path and len(labels) > 1 and (config.model.freeze_backbone or not catalogue.has_text):
+        return "action" if catalogue.has_pictures else "sound"
+    return "pretrain"
+
+
+class Dataset:
+    def __init__(self, config: ContrastiveConfig, form: ClipFormat, task: str | None) -> None:
+        data, self._config, self._form = config.data, config, form
+        self.sources, self.validation_sources = (
+            [ClipSource(name, data.columns) for name in names] for names in (data.path, data.validation_path)
+        )
+        catalogue = self._catalogue(self.sources, "train", "unsplit")
+        self.task, self.notes = task or _implied_task(catalogue, config), catalogue.notes
+        self.training = self._clips(catalogue)
+        self.fingerprint, self.classes = catalogue.fingerprint(self.training), list[str]()
+        if self.task != "pretrain":
+            self.classes, clashes = classes_of([each.label for each in self.training], catalogue.name)
+            self.notes += clashes
+        self.held_out, self.held_out_from = self._hold_out(catalogue.name)
+        self.labels, self.held_out_labels = (
+            class_numbers([each.label for each in clips], self.classes, name) if self.classes else np.zeros(len(clips))
+            for clips, name in ((self.training, catalogue.name), (self.held_out, self.held_out_from))
+        )
+
+    def _catalogue(self, sources: list[ClipSource], *splits: str) -> Catalogue:
+        name, entries = listed(sources, *splits)
+        return Catalogue(entries, name, self._config.data.subtitles)
+
+    def _clips(self, catalogue: Catalogue) -> list[Clip]:
+        if self.task == "pretrain":
+            return paired(catalogue, self._form, self._config.data.narrations)
+        return labelled(catalogue, self.task)
+
+    def _hold_out(self, name: str) -> tuple[list[Clip], str]:
+        """Whole files are held out, as neighbouring clips are much alike."""
+        apart = self.validation_sources or [each for each in self.sources if each.first_of("validation", "test")]
+        if apart:
+            catalogue = self._catalogue(apart, "validation", "test", "unsplit")
+            clips = self._clips(catalogue)
+            self.notes += catalogue.notes
+            return clips, catalogue.name
+        files = list(dict.fromkeys(each.file for each in self.training))
+        held = {files[row] for row in hold_out(len(files), self._config.data.validation_fraction, self.notes)[1]}
+        clips, self.training = ([one for one in self.training if (one.file in held) == out] for out in (True, False))
+        return clips, name
+
+    def rows_at(self, positions: np.ndarray) -> np.ndarray:
+        return shuffled(positions, len(self.training), self._config.seed, "all")

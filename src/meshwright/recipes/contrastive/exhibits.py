@@ -1,0 +1,50 @@
+"""What a VATT run's report shows: training clips, how well it retrieves, and what it finds for some sentences."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from meshwright.config.contrastive import ClipFormat
+from meshwright.data.clips.views import Viewer
+from meshwright.errors import Unreadable
+from meshwright.recipes.classify.exhibits import png
+from meshwright.recipes.contrastive.objective import pixels_of
+from meshwright.recipes.contrastive.retrieval import Retrieval
+from meshwright.training.recipe import Exhibit, Gallery, HostBatch, Table
+
+NUM_SHOWN, _NUM_SEARCHES, _SIDE = 8, 4, 64
+
+
+def _sheet(frames: np.ndarray) -> str:
+    """Four of the frames, in two rows."""
+    four = np.pad(
+        frames[(2 * np.arange(4) + 1) * len(frames) // 8], ((0, 0), (0, 1), (0, 1), (0, 0)), constant_values=255
+    )
+    return png(np.vstack([np.hstack(four[:2]), np.hstack(four[2:])])[:-1, :-1])
+
+
+def training_batch(batch: HostBatch, captions: Sequence[str]) -> Gallery:
+    frames = np.round((np.asarray(pixels_of(batch["video"], batch["colours"])) + 1) * 127.5).astype(np.uint8)  # type: ignore[arg-type]
+    return Gallery("The first training clips, augmented", list(zip(map(_sheet, frames), captions, strict=True)))
+
+
+def retrieved(retrieval: Retrieval, form: ClipFormat) -> list[Exhibit]:
+    rows = [
+        [name.replace("_", " ").capitalize(), *(f"{each[f'recall_at_{count}']:.1%}" for count in (1, 5, 10))]
+        + [f"{each['median_rank']:g}"]
+        for name, each in retrieval.scores().items()
+    ]
+    header = ["", "Recall at 1", "at 5", "at 10", "Median rank"]
+    shown: list[Exhibit] = [Table(f"Retrieval among {len(retrieval.gallery):,} held-out clips", [header, *rows])]
+    viewer, count = Viewer(form.model_copy(update={"image_size": _SIDE}), True, False), len(retrieval.sentences)
+    for query in np.sort(np.random.default_rng(0).permutation(count)[:_NUM_SEARCHES]):
+        scores, pictures = retrieval.values["video_for_text"] @ retrieval.text[query], []
+        for row in np.argsort(-scores, kind="stable")[:NUM_SHOWN]:
+            clip, mark = retrieval.gallery[row], "✓ " * int(row == retrieval.owners[query])
+            with contextlib.suppress(Unreadable):
+                frames = viewer.plain(clip).frames
+                assert frames is not None
+                pictures.append((_sheet(frames), f"{mark}{scores[row]:.2f}\n{clip.name.rpartition('/')[2]}"))
+        shown.append(Gallery(f"Found for “{retrieval.sentences[query][:200]}”", pictures))
+    return shown
