@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from meshwright.cli.output import print_json, print_text
 from meshwright.errors import InputError
 from meshwright.terminal import counted
@@ -21,7 +23,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
 
 
 def _matches(found: "Embeddings", top: int) -> dict[str, list[dict[str, Any]]]:
-    rows = found.video_for_text.any(1).nonzero()[0]
+    rows = np.flatnonzero(found.video_for_text.any(1))
     return {
         sentence: [
             {"file": found.files[row], "start": found.starts[row], "end": found.ends[row], "score": float(scores[row])}
@@ -32,8 +34,6 @@ def _matches(found: "Embeddings", top: int) -> dict[str, list[dict[str, Any]]]:
 
 
 def show(found: "Embeddings", top: int, out: Path | None, as_json: bool) -> None:
-    import numpy as np
-
     arrays: dict[str, Any] = {each.name: getattr(found, each.name) for each in dataclasses.fields(found)}
     result = {"unreadable": arrays.pop("unreadable"), "matches": _matches(found, top) if found.files else {}}
     if out:

@@ -8,7 +8,6 @@ from typer import Argument, Option
 
 import meshwright
 from meshwright.cli import options
-from meshwright.cli.embedding_output import check_destination, show
 from meshwright.cli.output import print_json, print_text
 from meshwright.config import parse_overrides
 
@@ -38,6 +37,7 @@ def predict(
     debug: options.Debug = False,
 ) -> None:
     """Label pictures or clips with a classifier, or embed and search clips with a pretrained VATT."""
+    from meshwright.cli.embedding_output import check_destination, show
     from meshwright.recipes.kinds import gives_embeddings
 
     given: Any = {"settings": parse_overrides(settings or []), "dtype": dtype, "mesh": mesh}

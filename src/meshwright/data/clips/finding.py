@@ -57,7 +57,7 @@ class ClipSource:
     def _read(self, file: Path) -> list[Entry]:
         if _is_manifest(file) or format_of(file) in ("json", "parquet"):
             return read_manifest(file, self._columns)
-        return [Entry(file, label=self._tree and self._tree.class_of(file))]
+        return [Entry(file, label=self._tree.class_of(file) if self._tree else None)]
 
 
 def listed(sources: list[ClipSource], *splits: str) -> tuple[str, list[Entry]]:

@@ -17,7 +17,7 @@ from meshwright.data.clips.media import read_frames, read_sound
 from meshwright.data.pictures.augment import random_box
 
 _SILENT = 1e-4
-_HELD_BYTES = 2**30
+_HELD_BYTES = 2**31
 _HELD_RATE = 2  # Frames that are held for each that is shown, so that a window can start between two.
 
 
@@ -46,7 +46,7 @@ def evenly(clip: Clip, seconds: float, most: int) -> list[float]:
 
 
 class Viewer:
-    """If all of `held` fits in a gibibyte, each of those clips is decoded only once."""
+    """If all of `held` fits in 2 GiB, each of those clips is decoded only once."""
 
     def __init__(
         self, form: ClipFormat, pictures: bool, sound: bool, crop_min: float = 1, held: Sequence[Clip] = ()
@@ -89,7 +89,8 @@ class Viewer:
         (height, width), size = frames.shape[1:3], self._form.image_size
         left, top = max(0, width - height) / 2, max(0, height - width) / 2
         box = box or (left, top, width - left, height - top)
-        return np.stack([Image.fromarray(each).resize((size, size), Image.Resampling.BILINEAR, box) for each in frames])
+        images = (Image.fromarray(each).resize((size, size), Image.Resampling.BILINEAR, box) for each in frames)
+        return np.stack([np.asarray(each) for each in images])
 
     def plain(self, clip: Clip, place: float = 0.5) -> View:
         frames, sound = self._window(clip, place)

@@ -99,7 +99,7 @@ class PictureSource:
 
     def _read(self, file: Path) -> Listing:
         if is_picture(file.name):
-            return Listing([Picture(str(file), self._tree and self._tree.class_of(file), file)])
+            return Listing([Picture(str(file), self._tree.class_of(file) if self._tree else None, file)])
         reader = _container(file) or _table(file)
         if reader is None and file.suffix.lower() != ".bin":
             raise InputError(f"{file} is not a kind of file that holds pictures.", _KNOWN)

@@ -40,7 +40,7 @@ def _of_windows(model: Vatt, batch: Arrays, execution: Execution) -> Arrays:
     }
     if model.spaces is None:
         assert model.head is not None
-        values = {"logits": model.head(*features.values(), execution=execution)[:, 0]}
+        values = {"logits": model.head(next(iter(features.values())), execution)[:, 0]}
     else:
         wide, narrow, _ = model.spaces.video(features["video"], None, execution)
         values = {
@@ -55,7 +55,7 @@ def encode_clips(model: Vatt, clips: Sequence[Clip], num_views: int, execution: 
     """The mean over up to `num_views` evenly spaced windows, each cropped at its centre."""
     form, viewer = model.clip, Viewer(model.clip, "video" in model.towers, "audio" in model.towers)
     windows = [(row, place) for row, clip in enumerate(clips) for place in evenly(clip, form.seconds, num_views)]
-    blanks = {
+    blanks: HostBatch = {
         "video": np.zeros((form.frames, form.image_size, form.image_size, 3), np.uint8),
         "audio": np.zeros(form.samples, np.float32),
     }

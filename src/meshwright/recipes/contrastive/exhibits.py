@@ -21,20 +21,20 @@ def _sheet(frames: np.ndarray) -> str:
     four = np.pad(
         frames[(2 * np.arange(4) + 1) * len(frames) // 8], ((0, 0), (0, 1), (0, 1), (0, 0)), constant_values=255
     )
-    return png(np.vstack([np.hstack(four[:2]), np.hstack(four[2:])])[:-1, :-1])
+    return png(np.vstack([np.hstack(list(row)) for row in (four[:2], four[2:])])[:-1, :-1])
 
 
 def training_batch(batch: HostBatch, captions: Sequence[str]) -> Gallery:
-    frames = np.round((np.asarray(pixels_of(batch["video"], batch["colours"])) + 1) * 127.5).astype(np.uint8)  # type: ignore[arg-type]
+    pixels = np.asarray(pixels_of(batch["video"], batch["colours"]))  # type: ignore[arg-type]
+    frames = [np.round((each + 1) * 127.5).astype(np.uint8) for each in pixels]
     return Gallery("The first training clips, augmented", list(zip(map(_sheet, frames), captions, strict=True)))
 
 
 def retrieved(retrieval: Retrieval, form: ClipFormat) -> list[Exhibit]:
-    rows = [
-        [name.replace("_", " ").capitalize(), *(f"{each[f'recall_at_{count}']:.1%}" for count in (1, 5, 10))]
-        + [f"{each['median_rank']:g}"]
-        for name, each in retrieval.scores().items()
-    ]
+    rows = []
+    for name, each in retrieval.scores().items():
+        recalls = [f"{each[f'recall_at_{count}']:.1%}" for count in (1, 5, 10)]
+        rows.append([name.replace("_", " ").capitalize(), *recalls, f"{each['median_rank']:g}"])
     header = ["", "Recall at 1", "at 5", "at 10", "Median rank"]
     shown: list[Exhibit] = [Table(f"Retrieval among {len(retrieval.gallery):,} held-out clips", [header, *rows])]
     viewer, count = Viewer(form.model_copy(update={"image_size": _SIDE}), True, False), len(retrieval.sentences)

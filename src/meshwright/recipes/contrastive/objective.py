@@ -47,7 +47,7 @@ class OnClips(PlainObjective):
             if each in blueprint.towers
         }
         share = 1 - (config.model.drop_tokens or 0)
-        self.kept = {
+        self.kept: dict[Modality, int] = {
             each: max(1, round(share * count)) for each, count in self.tokens.items() if each != "text" and share < 1
         }
         # Each backbone's shape, the length of its sequences, and how many of them a clip has.
@@ -85,7 +85,7 @@ class OnClips(PlainObjective):
 
     def _features(self, model: Vatt, batch: Arrays, training: bool, execution: Execution) -> Arrays:
         """`[batch, count, width]` from each tower."""
-        rate, augment, features = self._config.model.dropout * training, self._config.augment, {}
+        rate, augment, features = self._config.model.dropout * training, self._config.augment, Arrays()
         keys = jax.random.wrap_key_data(batch["seeds"], impl="threefry2x32") if rate else None
         jittered = training and any((augment.brightness, augment.saturation, augment.hue, augment.contrast))
         for modality in self.tokens:

@@ -101,7 +101,7 @@ class Recipe(PlainRecipe):
         parts = {
             "video": f"{form.frames} frames of {form.image_size} pixels",
             "audio": f"sound at {form.sample_rate:,} Hz",
-            "text": f"{counted(config.data.narrations, 'narration')} from {counted(len(self._description.words), 'word')}",
+            "text": f"{counted(config.data.narrations, 'narration')}, {len(self._description.words):,} words known",
         }
         return {
             "Model": f"{self._description.name} {origin}, {_TASKS[data.task]}: "
