@@ -103,3 +103,9 @@ def test_plans_estimate_is_near_the_compilers_figure(command, line, fits):
 def test_coatnet_0_compiles_for_a_v3_8(command):
     found = json.loads(command("plan coatnet-0 --on v3-8 --batch-size 256 --compile --json")[1])
     assert (found["fits"], found["method"], found["image_size"]) == (True, "compiler", 224)
+
+
+@pytest.mark.slow
+def test_vatts_medium_base_small_compiles_for_a_v3_256(command):
+    found = json.loads(command("plan vatt-medium --on v3-256 --compile --json")[1])
+    assert (found["fits"], found["method"], found["batch_size"]) == (True, "compiler", 2048)

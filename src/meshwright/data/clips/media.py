@@ -85,7 +85,9 @@ def _from(path: Path, kind: str, start: float) -> Iterator[tuple[Any, Iterator[t
                 first = next(frames, None)
             except av.FFmpegError:
                 continue
-            if first and first[0] <= start + _LATE_S and (kind == "audio" or first[1].key_frame):
+            # In a program stream, the first frames after a seek may carry their neighbours' times.
+            latest = start - 1 if container.format.name == "mpeg" else start + _LATE_S
+            if first and first[0] <= latest and (kind == "audio" or first[1].key_frame):
                 yield stream, itertools.chain([first], frames)
                 return
 
