@@ -57,9 +57,9 @@ def _setting(video: str, audio: str, text: str, **others: Any) -> dict[str, Any]
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "vatt-tiny": {
-        "video": {"layers": 3, "width": 96, "mlp": 192, "heads": 3},
-        "audio": {"layers": 3, "width": 96, "mlp": 192, "heads": 3},
-        "text": {"layers": 2, "width": 64, "mlp": 128, "heads": 2},
+        "video": {"layers": 3, "width": 96, "mlp": 192, "heads": 6},
+        "audio": {"layers": 3, "width": 96, "mlp": 192, "heads": 6},
+        "text": {"layers": 2, "width": 64, "mlp": 128, "heads": 4},
         "video_patch": (4, 8),
         "audio_patch": 256,
         "vocab_size": 8192,
