@@ -11,12 +11,14 @@ from meshwright.errors import InputError, MeshwrightError
 
 if TYPE_CHECKING:
     from meshwright.api import (
+        Drawing,
         Embeddings,
         Evaluation,
         Generation,
         LanguageModel,
         Prediction,
         TrainResult,
+        draw,
         embed,
         evaluate,
         export,
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Drawing",
     "Embeddings",
     "Evaluation",
     "Generation",
@@ -36,6 +39,7 @@ __all__ = [
     "MeshwrightError",
     "Prediction",
     "TrainResult",
+    "draw",
     "embed",
     "evaluate",
     "export",

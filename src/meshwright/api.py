@@ -13,6 +13,7 @@ from meshwright.config import finetune_config, read_mtj_config, train_config
 from meshwright.errors import InputError
 from meshwright.evaluation.plan import Evaluation, Plan, named_in_config
 from meshwright.recipes.contrastive.embeddings import Embeddings
+from meshwright.recipes.diffusion.drawing import Drawing
 from meshwright.recipes.kinds import recipe_of
 from meshwright.recipes.language.deployment import Deployment
 from meshwright.recipes.language.export import ExportOptions, export_model
@@ -24,12 +25,14 @@ from meshwright.runtime.devices import find_hardware
 from meshwright.training.session import TrainResult
 
 __all__ = [
+    "Drawing",
     "Embeddings",
     "Evaluation",
     "Generation",
     "LanguageModel",
     "Prediction",
     "TrainResult",
+    "draw",
     "embed",
     "evaluate",
     "export",
@@ -137,6 +140,7 @@ def evaluate(
     num_fewshot: int | None = None,
     limit: int | None = None,
     chat: bool = False,
+    classifier: str | Path | None = None,
     config: MtjSettings | None = None,
     tokenizer: str | Path | None = None,
     dtype: str | None = None,
@@ -148,16 +152,20 @@ def evaluate(
     """Measures perplexity on `data`, scores on lm-evaluation-harness's `tasks`, or both.
 
     `settings` names the data's fields, as in `{"data.columns.text": "body"}`. Of a classifier, this measures
-    accuracy, and of a pretrained VATT, retrieval.
+    accuracy, and of a pretrained VATT, retrieval. Of a diffusion run it measures the loss, and with a `classifier`
+    the Fréchet distance of `limit` pictures.
     """
-    if (recipe := recipe_of(model)) != "language":
+    recipe = recipe_of(model)
+    if classifier is not None and recipe != "diffusion":
+        raise InputError(f"--classifier is for diffusion runs, and {model} is not one.", "Leave it out.")
+    if recipe != "language":
         for_text = (
             window,
             stride,
             tasks or None,
             include_path,
             num_fewshot,
-            limit,
+            None if classifier else limit,
             chat or None,
             config,
             tokenizer,
@@ -167,7 +175,8 @@ def evaluate(
             problem = f"{model} is {RECIPES[recipe].what}, and an option is for language models."
             raise InputError(problem, "It takes --set and --dtype.")
         hardware = find_hardware(platform, cpu_devices, join=True)
-        return Evaluation(**_trained(recipe, model, data, settings, dtype, mesh, hardware).evaluate())
+        trained = _trained(recipe, model, data, settings, dtype, mesh, hardware)
+        return Evaluation(**(trained.evaluate(classifier, limit) if classifier else trained.evaluate()))
     if config is not None and not (data or tasks):
         data, tasks = named_in_config(read_mtj_config(config), config)
     plan = Plan(_listed(data), window, stride, settings or {}, _listed(tasks), include_path, num_fewshot, limit, chat)
@@ -230,6 +239,33 @@ def embed(
     """Embeds the clips in `data`, and `sentences`, with a pretrained VATT. A long file is cut into clips."""
     encoder = _trained("contrastive", model, data, settings, dtype, mesh, find_hardware(platform, cpu_devices))
     return Embeddings(**encoder.embed(_listed(sentences)))
+
+
+def draw(
+    model: str | Path,
+    prompts: str | Sequence[str],
+    *,
+    out: str | Path | None = None,
+    n: int = 1,
+    seed: int | None = None,
+    guidance: float | str | Sequence[float] | None = None,
+    steps: int | str | Sequence[int] | None = None,
+    sampler: str | None = None,
+    negative: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    dtype: str | None = None,
+    mesh: str | None = None,
+    platform: str | None = None,
+    cpu_devices: int | None = None,
+) -> list[Drawing]:
+    """Draws `n` pictures of each prompt with the trained stages of a diffusion run, and saves them in `out` if given.
+
+    `guidance` and `steps` are one value, or one for each stage. By default each stage samples as its run did.
+    """
+    flags = {"guidance": guidance, "steps": steps, "sampler": sampler, "negative": negative}
+    given = {f"samples.{key}": value for key, value in flags.items() if value is not None} | dict(settings or {})
+    cascade = _trained("diffusion", model, (), given, dtype, mesh, find_hardware(platform, cpu_devices))
+    return cascade.draw(_listed(prompts), n, seed, None if out is None else Path(out).expanduser())
 
 
 def _trained(recipe: str, model: str | Path, data: Any, settings: Mapping[str, Any] | None, *compute: Any) -> Any:

@@ -36,8 +36,12 @@ def evaluate(
         Path | None, Option(metavar="FOLDER", help="Holds tasks of your own.", rich_help_panel=_TASKS)
     ] = None,
     num_fewshot: Annotated[int | None, Option(help="Examples in each prompt.", rich_help_panel=_TASKS)] = None,
-    limit: Annotated[int | None, Option(help="Only this many questions a task.", rich_help_panel=_TASKS)] = None,
+    limit: Annotated[int | None, Option(help="Only this many questions a task, or drawn pictures.")] = None,
     chat: Annotated[bool, Option("--chat", help="Ask in the chat template.", rich_help_panel=_TASKS)] = False,
+    classifier: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Of a diffusion run, measure the Fréchet distance in this one's features."),
+    ] = None,
     config: options.MtjConfig = None,
     tokenizer: options.Tokenizer = None,
     dtype: options.Dtype = None,
@@ -48,7 +52,7 @@ def evaluate(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Measure perplexity on files, lm-evaluation-harness's tasks, a classifier's accuracy, or VATT's retrieval."""
+    """Measure a model: perplexity, lm-evaluation-harness's tasks, accuracy, retrieval, or a Fréchet distance."""
     result = meshwright.evaluate(
         model_name(model, config),
         data or (),
@@ -62,6 +66,7 @@ def evaluate(
         num_fewshot=num_fewshot,
         limit=limit,
         chat=chat,
+        classifier=classifier,
         dtype=dtype,
         quantize=quantize,
         mesh=mesh,
@@ -84,6 +89,12 @@ def _print(result: "Evaluation") -> None:
         print_text(
             (f"{name.replace('_', ' ').capitalize():<16}", "bold"),
             f"recall {recalls}; median rank {each['median_rank']:g} of {result.examples:,}",
+        )
+    for stage, loss in (result.stage_losses or {}).items():
+        print_text((f"Stage {stage}  loss {loss:.5f}", "bold"), f", over {counted(result.examples or 0, 'picture')}")
+    if result.drawn:
+        print_text(
+            (f"Fréchet distance {result.frechet_distance:,.3f}", "bold"), f", over {result.drawn:,} drawn pictures"
         )
     if result.top1 is not None:
         print_text((f"Top 1  {result.top1:.2%}", "bold"))

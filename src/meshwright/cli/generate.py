@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import meshwright
 from meshwright.buckets import is_url
 from meshwright.cli import options
 from meshwright.cli.chat import converse
+from meshwright.cli.drawing import draw
 from meshwright.cli.generation_output import Printer
 from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json
-from meshwright.config import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
+from meshwright.config import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, parse_overrides
 from meshwright.errors import InputError, at_place
 from meshwright.terminal import console, progress
 
@@ -24,15 +25,23 @@ if TYPE_CHECKING:
 
 _SAMPLING = "Sampling"
 _CHAT_TOKENS = 1024
+_PICTURES = "Pictures, from a diffusion run"
+_FOR_PICTURES = ("out", "guidance", "steps", "sampler", "negative", "changes")
+_FOR_BOTH = ("model", "prompt", "prompts", "n", "seed", "dtype", "mesh", "platform", "cpu_devices", "json", "debug")
 
 
 def _sampling(text: str) -> Any:
     return Option(help=text, rich_help_panel=_SAMPLING)
 
 
+def _pictures(text: str, metavar: str | None = None) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel=_PICTURES)
+
+
 def generate(
+    context: Context,
     model: options.OptionalModel = None,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to continue.")] = None,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to continue, or to draw.")] = None,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="A prompt a line, or records with a prompt or messages.")
     ] = None,
@@ -42,7 +51,7 @@ def generate(
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message of a chat.")] = None,
     max_tokens: Annotated[int | None, Option(help="By default 64, or 1,024 in a conversation.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
-    n: Annotated[int, Option("-n", "--n", help="Texts for each prompt.")] = 1,
+    n: Annotated[int, Option("-n", "--n", help="Texts or pictures for each prompt.")] = 1,
     logprobs: Annotated[bool, Option("--logprobs", help="Also give each token's log-probability.")] = False,
     top_logprobs: Annotated[int, Option(metavar="K", help="Also give the K likeliest tokens at each step.")] = 0,
     temperature: Annotated[float, _sampling("0 always takes the likeliest token.")] = DEFAULT_TEMPERATURE,
@@ -56,7 +65,16 @@ def generate(
         bool,
         Option("--filter-first", help="Judge top-p before temperature and top-k.", rich_help_panel=_SAMPLING),
     ] = False,
-    seed: Annotated[int | None, _sampling("Makes the text repeatable.")] = None,
+    seed: Annotated[int | None, _sampling("Makes the result repeatable.")] = None,
+    out: Annotated[Path | None, _pictures("The folder for the PNG files.", "DIR")] = None,
+    guidance: Annotated[str | None, _pictures("1 is none. One value, or one a stage.", "W[,W...]")] = None,
+    steps: Annotated[str | None, _pictures("One value, or one a stage.", "N[,N...]")] = None,
+    sampler: Annotated[str | None, _pictures("ddim is deterministic, and needs fewer steps.", "ddim|ddpm")] = None,
+    negative: Annotated[str | None, _pictures("What to steer away from.", "TEXT")] = None,
+    changes: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Such as stage=1 or samples.threshold=0.", rich_help_panel=_PICTURES),
+    ] = None,
     config: options.MtjConfig = None,
     tokenizer: options.Tokenizer = None,
     dtype: options.Dtype = None,
@@ -67,11 +85,11 @@ def generate(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Continue a prompt or a file of them, or chat."""
+    """Continue a prompt or a file of them, chat, or draw pictures."""
     if config and model and prompt is None and prompts is None and not (is_url(model) or os.path.exists(model)):  # noqa: PTH110
         model, prompt = None, model
     model, unprompted = model_name(model, config), prompt is None and prompts is None
-    conversing = unprompted and chat
+    conversing, drawing = unprompted and chat, _draws(model, context)
     if (unprompted and not (chat or config)) or (prompt is not None and prompts is not None):
         raise InputError("generate needs one source of prompts.", "Give a PROMPT, or --prompts FILE, or --chat alone.")
     if (system is not None and not chat) or (conversing and n != 1):
@@ -81,6 +99,18 @@ def generate(
         from meshwright.data.prompt_files import read_prompts
 
         given = read_prompts(prompts)
+    if drawing:
+        chosen: Any = {
+            "guidance": guidance,
+            "steps": steps,
+            "sampler": sampler,
+            "negative": negative,
+            "n": n,
+            "seed": seed,
+        }
+        chosen |= {"dtype": dtype, "mesh": mesh, "platform": platform, "cpu_devices": cpu_devices}
+        draw(model, [each for _, each in given], out, json, settings=parse_overrides(changes or []), **chosen)
+        return
     settings: Any = {
         "max_tokens": (_CHAT_TOKENS if conversing else DEFAULT_MAX_TOKENS) if max_tokens is None else max_tokens,
         "temperature": temperature,
@@ -122,6 +152,19 @@ def generate(
         print_json(printer.record(loaded.generate(given[0][1], **settings)))
     else:
         printer.show("" if chat else given[0][1], loaded.stream(given[0][1], **settings))
+
+
+def _draws(model: str, context: Context) -> bool:
+    """Whether the model makes pictures. An option for the other kind of model is refused."""
+    from meshwright.recipes.kinds import recipe_of
+
+    drawing = recipe_of(model) == "diffusion"
+    for option in context.command.params:
+        source, name = context.get_parameter_source(option.name or ""), option.name
+        if source and source.name == "COMMANDLINE" and name not in _FOR_BOTH and (name in _FOR_PICTURES) != drawing:
+            kind = "language models" if drawing else "diffusion runs"
+            raise InputError(f"{option.opts[0]} is for {kind}, and {model} is not one.", "Leave it out.")
+    return drawing
 
 
 def _typed_lines() -> Iterator[str]:

@@ -14,7 +14,12 @@ from meshwright.terminal import counted, per_second, printable
 if TYPE_CHECKING:
     from meshwright.training.session import TrainResult
 
-_TRY = {"language": 'generate {} "Once upon"', "classify": "predict {} PICTURE", "contrastive": "predict {} CLIPS"}
+_TRY = {
+    "language": 'generate {} "Once upon"',
+    "classify": "predict {} PICTURE",
+    "contrastive": "predict {} CLIPS",
+    "diffusion": 'generate {} "PROMPT" --out pictures',
+}
 
 
 class Failed(Exception):
@@ -62,7 +67,8 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
     if result.top1 is not None:
         print_text((f"Held-out accuracy: {result.top1:.2%} top 1, {result.top5:.2%} top 5.", "bold"))
     print_text(f"Report: {result.run / 'report.html'}")
-    run = shlex.quote(str(result.run))
+    later_stage = result.recipe == "diffusion" and result.run.name.startswith("stage-")
+    run = shlex.quote(str(result.run.parent if later_stage else result.run))
     print_text("Try it: meshwright " + _TRY[result.recipe].format(run))
 
 

@@ -2,6 +2,7 @@
 
 from meshwright.config.classify import ClassifyConfig
 from meshwright.config.contrastive import ContrastiveConfig
+from meshwright.config.diffusion import DiffusionConfig
 from meshwright.config.load import (
     AnyConfig,
     build_config,
@@ -25,6 +26,7 @@ __all__ = [
     "Config",
     "ContrastiveConfig",
     "DataConfig",
+    "DiffusionConfig",
     "LoraConfig",
     "OptimizerConfig",
     "RunConfig",

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from meshwright.buckets import locate
 from meshwright.config.classify import ClassifyConfig
 from meshwright.config.contrastive import ContrastiveConfig
+from meshwright.config.diffusion import DiffusionConfig
 from meshwright.config.mtj import MtjConfig, is_mtj
 from meshwright.config.mtj_settings import known_keys, split_overrides, to_settings
 from meshwright.config.run import RunConfig
@@ -22,10 +23,10 @@ from meshwright.files import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 Settings = TypeVar("Settings", bound=RunConfig)
-AnyConfig = Config | ClassifyConfig | ContrastiveConfig
+AnyConfig = Config | ClassifyConfig | ContrastiveConfig | DiffusionConfig
 
 _RECIPES: dict[str, type[AnyConfig]] = {each.model_fields["recipe"].default: each for each in get_args(AnyConfig)}
-_FAMILIES = {"coatnet": "classify", "vatt": "contrastive"}
+_FAMILIES = {"coatnet": "classify", "vatt": "contrastive", "imagen": "diffusion"}
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000

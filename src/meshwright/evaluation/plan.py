@@ -22,6 +22,7 @@ class Evaluation:
     `tasks` holds each task's metrics by name.
     A classifier's `loss`, and its fractions `top1` and `top5`, are over the `examples` that were not `unreadable`.
     `retrieval` has, for `text_to_video` and `audio_to_video`, the recalls and the median rank among `examples` clips.
+    A cascade's `loss` is the first of its `stage_losses`. Its `frechet_distance` is over `drawn` pictures.
     """
 
     perplexity: float | None = None
@@ -38,6 +39,9 @@ class Evaluation:
     examples: int | None = None
     unreadable: int | None = None
     retrieval: dict[str, dict[str, float]] | None = None
+    stage_losses: dict[str, float] | None = None
+    frechet_distance: float | None = None
+    drawn: int | None = None
 
 
 def named_in_config(config: MtjConfig, source: Any) -> tuple[list[str], list[str]]:

@@ -66,6 +66,13 @@ class CoAtNet:
         kept: Float[Array, "batch blocks 2"] | None = None,
     ) -> tuple[Float[Array, "batch classes"], Arrays]:
         """The logits, and by name the statistics of the examples that are `present`."""
+        x, measured = self.features(pixels, execution, present, kept)
+        return self.head(x.astype(jnp.float32), execution)[:, 0], measured
+
+    def features(
+        self, pixels: jax.Array, execution: Execution, present: Present = None, kept: jax.Array | None = None
+    ) -> tuple[Float[Array, "batch 1 width"], Arrays]:
+        """What the head reads."""
         x = execution.constrain(as_places(pixels.astype(execution.dtype)), "batch", "seq", "features")
         stem = functools.partial(CoAtNet._stem, execution=execution)
         x, stem_measured = (stem if execution.remat == "none" else jax.checkpoint(stem))(self, x, present)
@@ -77,9 +84,7 @@ class CoAtNet:
             x = jnp.tanh(self.hidden(self.final_norm(x.mean(1, keepdims=True)), execution))
         else:
             x = self.final_norm(x).mean(1, keepdims=True)
-        return self.head(x.astype(jnp.float32), execution)[:, 0], named(
-            {"stem_norm": stem_measured, "blocks": measured}
-        )
+        return x, named({"stem_norm": stem_measured, "blocks": measured})
 
     @jax.named_scope("stem")
     def _stem(self, x: Places, present: Present, execution: Execution) -> tuple[Places, Arrays]:

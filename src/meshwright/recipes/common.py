@@ -33,6 +33,7 @@ class PlainObjective:
     unit: Literal["tokens", "examples"] = "examples"
     scores: tuple[str, ...] = ()
     whole_batch = False
+    image_size: int
 
     def count(self, batch: Arrays) -> jax.Array:
         return batch["weights"].sum()

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from meshwright.buckets import is_url, locate
+from meshwright.buckets import is_url, locate, names_in
 from meshwright.errors import InputError
 from meshwright.formats.timm import is_timm
 from meshwright.models.coatnet_config import ARCHITECTURES
+from meshwright.models.unet_config import CASCADES
 from meshwright.models.vatt_config import ARCHITECTURES as VATT_ARCHITECTURES
 from meshwright.training.bucket_run import open_run
-from meshwright.training.run_folder import RunFolder
+from meshwright.training.run_folder import RunFolder, is_stage
 
 
 def find_checkpoint(reference: str | Path) -> tuple[RunFolder, int | None]:
@@ -31,13 +32,23 @@ def checkpoint_of(run: RunFolder, step: int | None) -> tuple[int, str]:
     return step or steps[-1], str(location / "checkpoints" / str(step) if step else location)
 
 
+def stage_folder(cascade: Path, stage: int) -> Path:
+    """A cascade's folder is the run of its first stage, and holds those of the others."""
+    name = f"stage-{stage}"
+    return cascade if stage == 1 or cascade.name == name else cascade / name
+
+
 def recipe_of(reference: str | Path) -> str:
     """Downloads no weights, and leaves it to the recipe to say what is wrong with a name."""
     (run, _), name = find_checkpoint(reference), str(reference).lower()
     if run.exists():
         return run.read()[0].recipe
     if is_url(reference) or run.path.is_dir():
+        if any(map(is_stage, names_in(run.location))):
+            return "diffusion"
         return "classify" if is_timm(run.path) else "language"
+    if name in CASCADES:
+        return "diffusion"
     if name in VATT_ARCHITECTURES:
         return "contrastive"
     return "classify" if name in ARCHITECTURES or name.startswith("timm/") or "coatnet" in name else "language"

@@ -101,7 +101,7 @@ def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str])
         parameters=sum(spec.size for name, spec in weights.items() if not is_statistic(name)),
         batch_size=config.batch_size,
         seq_len=objective.tokens_per_example if is_text else None,
-        image_size=None if isinstance(config, Config) else config.data.image_size,
+        image_size=None if is_text else objective.image_size,
         fits=fits,
         method=method,
         bytes_per_device=total,

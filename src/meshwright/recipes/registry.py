@@ -17,6 +17,7 @@ RECIPES = {
     "language": Registered("a language model", "generate, serve, eval, export, finetune and plan"),
     "classify": Registered("an image classifier", "predict, eval, finetune and plan", "vision", ("PIL",)),
     "contrastive": Registered("a VATT model", "predict, eval, finetune and plan", "video", ("av", "PIL")),
+    "diffusion": Registered("a diffusion model", "generate, eval, finetune and plan", "vision", ("PIL",)),
 }
 
 

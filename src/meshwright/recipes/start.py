@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.buckets import is_url, locate, names_in
-from meshwright.config import AnyConfig, Config
+from meshwright.config import AnyConfig, Config, DiffusionConfig
 from meshwright.config.mtj import MtjConfig
 from meshwright.errors import InputError
 from meshwright.formats.mtj_files import holds_checkpoint
+from meshwright.recipes.kinds import stage_folder
 from meshwright.recipes.language.mtj_recipe import MtjRecipe
 from meshwright.recipes.language.preview import preview_batch
 from meshwright.recipes.language.recipe import LanguageRecipe
@@ -35,7 +36,9 @@ def find_run(config: AnyConfig, out: str | Path | None) -> RunFolder:
             raise InputError("The run needs a folder.", "Add --out runs/NAME")
         if str(out).startswith("s3://"):
             raise InputError("Checkpoints cannot be kept in s3://.", "Give --out a folder, or a gs:// bucket.")
-        return open_run(out)
+        return open_run(
+            stage_folder(locate(out), config.stage) if isinstance(config, DiffusionConfig) and config.stage > 1 else out
+        )
     if out is None:
         try:
             return open_run(mtj.location)

@@ -22,12 +22,14 @@ from meshwright.terminal import duration, per_second, progress, say
 from meshwright.training.feed import place, prefetched
 from meshwright.training.layout import CompiledStep
 from meshwright.training.metrics import MetricsLog
-from meshwright.training.recipe import Recipe, Record
+from meshwright.training.recipe import Glimpsing, Recipe, Record
+from meshwright.training.report import write_report
 from meshwright.training.run_folder import RunFolder
 from meshwright.training.step import State, model_of
 from meshwright.training.stopping import Ballot, stop_requests
 
 _CHECKPOINT_INTERVAL_S = 600
+_MOST_GLIMPSES = 10
 
 
 class Loop:
@@ -107,8 +109,10 @@ class Loop:
             validate = last or bool(config.validate_every and step % config.validate_every == 0)
             save = last or stopping or (step % config.checkpoint_every == 0 if config.checkpoint_every else overdue)
             save = save or bool(config.keep_every and step % config.keep_every == 0)
-            if save or (validate and self._recipe.validation_sets):
+            if save or (validate and (self._recipe.validation_sets or isinstance(self._recipe, Glimpsing))):
                 record(pending, validate)
+                if validate and not last:
+                    self._glimpse()
                 if save:
                     self._save(log)
                     saved_at, saved_step = time.perf_counter(), step
@@ -228,6 +232,21 @@ class Loop:
 
         sums = [self._program.validate(weights, each) for each in prefetched(batch, positions[::size])]
         return np.array(jax.device_get(sums), np.float64).sum(0)
+
+    def _glimpse(self) -> None:
+        """The report keeps a few from all through the run, and is written anew so that they can be watched."""
+        if not isinstance(self._recipe, Glimpsing):
+            return
+        gallery = self._recipe.glimpse(
+            model_of(self._state) | self._frozen, self._program.execution, f"Step {self.done:,}"
+        )
+        self._progress()
+        if gallery:
+            earlier = [each for each in self._run.read_summary().get("during", []) if each["step"] < self.done]
+            by_part = {each["step"] * _MOST_GLIMPSES // self.done: each for each in reversed(earlier)}
+            kept = [*reversed(by_part.values()), {"step": self.done, **dataclasses.asdict(gallery)}]
+            self._run.update_summary(during=kept)
+            write_report(self._run)
 
     def _showing(self, trained: bool) -> dict[str, list[Record]]:
         model = model_of(self._state) | self._frozen, self._program.execution

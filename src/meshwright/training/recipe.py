@@ -139,3 +139,10 @@ class Recipe(Protocol):
 
     def exhibits(self, weights: Arrays, execution: Execution, trained: bool) -> list[Exhibit]:
         """For the report: once before the first step, and once after the last."""
+
+
+@runtime_checkable
+class Glimpsing(Protocol):
+    """A recipe that also shows its work at each validation."""
+
+    def glimpse(self, weights: Arrays, execution: Execution, title: str) -> Gallery | None: ...

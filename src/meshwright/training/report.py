@@ -104,7 +104,11 @@ def write_report(run: RunFolder) -> None:
         unit=unit,
         per_second=per_second,
         summary=summary,
-        exhibits=[each for moment in ("before", "after") for each in summary.get(moment, {}).get("exhibits", [])],
+        exhibits=[
+            *before.get("exhibits", []),
+            *summary.get("during", []),
+            *summary.get("after", {}).get("exhibits", []),
+        ],
         charts=charts,
         frame={"left": _LEFT, "right": _RIGHT, "bottom": _BOTTOM},
         samples=samples,

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,7 +22,15 @@ from meshwright.training.checkpoints import Checkpoints
 FORMAT_VERSION = 1
 WRITTEN = ("summary.json", "checkpoints", "metrics.jsonl", "report.html", "model", "tensorboard", "wandb")
 _KEPT_CONFIG = "original_config.json"
-PATH_KEYS = ("model.path", "model.config", "model.tokenizer", "data.path", "data.validation_path", "data.chat_template")
+PATH_KEYS = (
+    "model.path",
+    "model.config",
+    "model.tokenizer",
+    "model.encoder",
+    "data.path",
+    "data.validation_path",
+    "data.chat_template",
+)
 # These may change when a run resumes. Of the paths, what they hold is compared instead.
 _FREE_KEYS = (
     *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
@@ -29,6 +38,11 @@ _FREE_KEYS = (
     *("mtj.bucket", "mtj.model_dir", "mtj.train_set", "mtj.val_", "mtj.ckpt_every", "mtj.keep_every", "mtj.name"),
     *("mtj.wandb_project", "mtj.comment", "mtj.eval_harness_tasks", "mtj.noise_scale_alpha", "mtj.early_cast"),
 )
+
+
+def is_stage(name: str) -> bool:
+    """A cascade keeps the runs of its later stages in that of its first."""
+    return re.fullmatch(r"stage-\d", name) is not None
 
 
 class RunFolder:
@@ -68,7 +82,7 @@ class RunFolder:
         write_json(self.config_file, {"format_version": FORMAT_VERSION, **config.model_dump(), "origin": origin})
 
     def _check_usable(self, beside_original: bool) -> None:
-        names = {name for name in names_in(self.location) if not name.startswith(".")}
+        names = {name for name in names_in(self.location) if not (name.startswith(".") or is_stage(name))}
         shared = beside_original and "meta.json" in names and names.isdisjoint((*WRITTEN, _KEPT_CONFIG))
         if names and not (self.exists() or shared):
             raise InputError(

@@ -1,16 +1,18 @@
 """Turns what the user named into a list of pictures, from the split that is wanted."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from meshwright.buckets import is_url, locate, mirror, objects_at
-from meshwright.config.classify import PictureColumns
+from meshwright.config.diffusion import CaptionColumns
 from meshwright.data.hub import download_split, hub_id
 from meshwright.data.pictures.arrays import IDX_PICTURES, read_cifar, read_idx
+from meshwright.data.pictures.captions import Beside
 from meshwright.data.pictures.picture import Listing, Picture, is_picture
 from meshwright.data.pictures.shards import read_parquet, read_tar
-from meshwright.data.pictures.tables import read_table
+from meshwright.data.pictures.tables import Columns, read_table
 from meshwright.data.sources import format_of, matching, walk
 from meshwright.data.splits import Tree, drop_unsplit, grouped, split_of
 from meshwright.errors import InputError
@@ -22,7 +24,7 @@ _KNOWN = (
     "Give a folder for each class, a CSV of paths and labels, Parquet or WebDataset files, "
     "MNIST's files, or the binary version of CIFAR (its Python version is pickled, and could run code)."
 )
-Reader = Callable[[Path, PictureColumns], Listing]
+Reader = Callable[[Path, Columns], Listing]
 
 
 def _container(path: Path) -> Reader | None:
@@ -40,11 +42,13 @@ def _table(path: Path) -> Reader | None:
 class PictureSource:
     """A file, a pattern, a folder or a hub data set. Only the last two have splits; the others are `all`."""
 
-    def __init__(self, name: str, columns: PictureColumns) -> None:
+    def __init__(self, name: str, columns: Columns) -> None:
         self.name, self._columns, path = name, columns, locate(name)
         self.reference, self._hub = str(path), None
         self._files: dict[str | None, list[Path]] = {}
         self._tree: Tree | None = None  # If folders name the classes.
+        self._caption_of = Beside() if isinstance(columns, CaptionColumns) else None
+        self._loose: list[Path] = []  # A folder's pictures, which its tables should caption.
         if is_url(name):
             self._files = self._in_bucket(path)
         elif path.is_dir():
@@ -74,7 +78,11 @@ class PictureSource:
     def _open_folder(self, root: Path) -> None:
         files = list(walk(root, follow_links=True))
         tree = Tree(root, [each for each in files if is_picture(each.name)])
-        for reader in () if tree.has_classes else (_container, _table):
+        by_folder = tree.has_classes
+        if self._caption_of:
+            self._loose = [each for some in tree.splits.values() for each in some]
+            by_folder = any(map(self._caption_of, self._loose))
+        for reader in () if by_folder else (_container, _table):
             if found := list(filter(reader, files)):
                 self._files = grouped(found, [split_of(each.relative_to(root).as_posix()) for each in found])
                 break
@@ -94,10 +102,29 @@ class PictureSource:
         """The first of these splits that there is. `unsplit` is data that names none."""
         for split in splits:
             if files := self._files.get(None, []) if split == "unsplit" else self._files_of(split):
-                return split, merged([self._read(file) for file in files], self.name)
+                listing = merged([self._read(file) for file in files], self.name)
+                return split, listing._replace(pictures=listing.pictures + self._unlisted(files, listing))
         return None
 
+    def _unlisted(self, files: Sequence[Path], listing: Listing) -> list[Picture]:
+        """The pictures that lack a caption, as the only table above them leaves them out."""
+        others = (
+            {each.parent for some in self._files.values() for each in some if each not in files}
+            if self._tree is None
+            else set()
+        )
+        folders = {each.parent for each in files if _table(each)} - others
+        listed = {os.path.normpath(each.file) for each in listing.pictures if each.file} if folders else set()
+        return [
+            Picture(str(each), None, each)
+            for each in (self._loose if folders else ())
+            if os.path.normpath(each) not in listed
+            and next((one for one in each.parents if one in folders or one in others), None) in folders
+        ]
+
     def _read(self, file: Path) -> Listing:
+        if is_picture(file.name) and self._caption_of:
+            return Listing([Picture(str(file), self._caption_of(file), file)])
         if is_picture(file.name):
             return Listing([Picture(str(file), self._tree.class_of(file) if self._tree else None, file)])
         reader = _container(file) or _table(file)

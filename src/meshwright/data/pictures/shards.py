@@ -14,10 +14,10 @@ from typing import IO, Any
 import filelock
 from xopen import xopen
 
-from meshwright.config.classify import PictureColumns
-from meshwright.data.columns import Locator, label_text
+from meshwright.config.diffusion import CaptionColumns
+from meshwright.data.columns import Locator
 from meshwright.data.pictures.picture import MAX_BYTES, Listing, Picture, is_picture
-from meshwright.data.pictures.tables import choose_columns
+from meshwright.data.pictures.tables import Columns, choose_columns, text_in
 from meshwright.errors import InputError, first_line
 from meshwright.files import cache_folder, read_json, staged_folder, write_json
 
@@ -28,9 +28,7 @@ _Entry = tuple[str, str | None, str | None, int, int | None]
 _Index = tuple[list[_Entry], list[str] | None]
 
 
-def _cached(
-    path: Path, columns: PictureColumns, unpack: Callable[[Path, PictureColumns, IO[bytes]], _Index]
-) -> Listing:
+def _cached(path: Path, columns: Columns, unpack: Callable[[Path, Columns, IO[bytes]], _Index]) -> Listing:
     stat = path.stat()
     key = json.dumps([FORMAT_VERSION, str(path), stat.st_size, stat.st_mtime_ns, columns.model_dump()])
     folder = cache_folder("pictures") / hashlib.sha256(key.encode()).hexdigest()[:32]
@@ -49,15 +47,15 @@ def _cached(
     return Listing(pictures, index["names"])
 
 
-def read_parquet(path: Path, columns: PictureColumns) -> Listing:
+def read_parquet(path: Path, columns: Columns) -> Listing:
     return _cached(path, columns, _unpack_parquet)
 
 
-def read_tar(path: Path, columns: PictureColumns) -> Listing:
+def read_tar(path: Path, columns: Columns) -> Listing:
     return _cached(path, columns, _unpack_tar)
 
 
-def _unpack_parquet(path: Path, columns: PictureColumns, copy: IO[bytes]) -> _Index:
+def _unpack_parquet(path: Path, columns: Columns, copy: IO[bytes]) -> _Index:
     import pyarrow
     import pyarrow.parquet
 
@@ -76,19 +74,20 @@ def _unpack_parquet(path: Path, columns: PictureColumns, copy: IO[bytes]) -> _In
                 if isinstance(stored, dict):
                     stored = stored.get("bytes") or stored.get("path")
                 if isinstance(stored, str):
-                    entries.append((place, label_text(value, place), str(locate(stored, place)), 0, None))
+                    entries.append((place, text_in(value, columns, place), str(locate(stored, place)), 0, None))
                 else:
                     start = copy.tell()
                     size = copy.write(stored if isinstance(stored, bytes) else b"")
-                    entries.append((place, label_text(value, place), None, start, size))
+                    entries.append((place, text_in(value, columns, place), None, start, size))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}).", "Fetch or write it again.") from error
     return entries, names
 
 
-def _unpack_tar(path: Path, columns: PictureColumns, copy: IO[bytes]) -> _Index:
-    """Members that share a name up to its first dot are one sample. Its `.cls`, `.json` or folder labels it."""
-    plain = path.suffix.lower() == ".tar"
+def _unpack_tar(path: Path, columns: Columns, copy: IO[bytes]) -> _Index:
+    """Members that share a name up to its first dot are one sample. Its `.cls`, `.txt`, `.json` or folder labels it."""
+    plain, captioned = path.suffix.lower() == ".tar", isinstance(columns, CaptionColumns)
+    suffix, keys = ("txt", ("caption", "text", "prompt")) if captioned else ("cls", ("label",))
     found: list[tuple[str, int, int]] = []
     labels: dict[str, Any] = {}
     try:
@@ -102,19 +101,22 @@ def _unpack_tar(path: Path, columns: PictureColumns, copy: IO[bytes]) -> _Index:
                     found.append((member.name, member.offset_data, member.size))
                 elif is_picture(name):
                     found.append((member.name, copy.tell(), copy.write(content.read())))
-                elif name.endswith(f".{columns.label or 'cls'}".lower()):
-                    labels[_sample(member.name)] = content.read(_MAX_NOTE_BYTES).decode()
+                elif name.endswith(f".{columns.label or suffix}".lower()):
+                    labels[_sample(member.name)] = content.read(_MAX_NOTE_BYTES).decode("utf-8-sig")
                 elif name.endswith(".json") and isinstance(note := json.loads(content.read(_MAX_NOTE_BYTES)), dict):
-                    labels.setdefault(_sample(member.name), note.get(columns.label or "label"))
+                    given = (note[key] for key in ([columns.label] if columns.label else keys) if key in note)
+                    labels.setdefault(_sample(member.name), next(given, None))
     except Exception as error:  # Each decompressor has an error class of its own.
         raise InputError(f"Cannot read {path} as a tar file: {first_line(error)}.", "Fetch it again.") from error
     if not found:
         raise InputError(f"{path} holds no picture files.", "If it is CIFAR's binary version, unpack it first.")
     entries: list[_Entry] = []
     for name, start, size in found:
-        label = labels.get(_sample(name)) if labels else posixpath.basename(posixpath.dirname(name)).strip(".")
+        label = (
+            labels.get(_sample(name)) if labels or captioned else posixpath.basename(posixpath.dirname(name)).strip(".")
+        )
         entries.append(
-            (f"{path}, {name}", label_text(label, f"{path}, {name}"), str(path) if plain else None, start, size)
+            (f"{path}, {name}", text_in(label, columns, f"{path}, {name}"), str(path) if plain else None, start, size)
         )
     return entries, None
 

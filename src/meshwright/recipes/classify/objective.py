@@ -51,6 +51,7 @@ class Classification(PlainObjective):
 
     def __init__(self, blueprint: CoAtNet, preprocessing: Preprocessing, config: ClassifyConfig) -> None:
         self.blueprint, self._preprocessing, self._config = blueprint, preprocessing, config
+        self.image_size = blueprint.image_size
         self.trained: Mapping[str, Weight]
         weights, model = named(blueprint), config.model
         self.trained, self.buffers = divide(weights, model)

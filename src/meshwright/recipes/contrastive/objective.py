@@ -38,7 +38,7 @@ class OnClips(PlainObjective):
 
     def __init__(self, blueprint: Vatt, config: ContrastiveConfig) -> None:
         self.blueprint, self._config, weights = blueprint, config, named(blueprint)
-        self.buffers = untrained(weights, config.model)
+        self.buffers, self.image_size = untrained(weights, config.model), blueprint.clip.image_size
         self.trained: Mapping[str, Weight] = {name: spec for name, spec in weights.items() if name not in self.buffers}
         self.num_parameters = sum(spec.size for name, spec in weights.items() if not is_statistic(name))
         self.tokens: dict[Modality, int] = {

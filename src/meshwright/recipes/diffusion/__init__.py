@@ -1,0 +1,1 @@
+"""Imagen: a cascade of diffusion models, from text to pictures."""
