@@ -49,16 +49,22 @@ def train(data, out, settings=None, **options):
     return meshwright.train(config(data), out=out, settings=settings, **{"cpu_devices": 1} | options)
 
 
-@functools.cache
-def timm():
-    """It may be kept apart, since transformers fails to import beside a torchvision for another build of torch."""
+def import_torchvision():
     torch = require("torch")
-    sys.path.extend(filter(None, [os.environ.get("MESHWRIGHT_TEST_TIMM")]))
-    if importlib.util.find_spec("timm") is None:
-        pytest.skip("needs MESHWRIGHT_TEST_TIMM, a folder from: pip install --no-deps --target FOLDER timm torchvision")
     if torch.__version__.endswith("+cpu"):  # PyPI's torchvision is compiled for another build, and looks for these.
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+    importlib.import_module("torchvision")
+
+
+@functools.cache
+def timm():
+    """It may be kept apart, since transformers fails to import beside a torchvision for another build of torch."""
+    require("torch")
+    sys.path.extend(filter(None, [os.environ.get("MESHWRIGHT_TEST_TIMM")]))
+    if importlib.util.find_spec("timm") is None:
+        pytest.skip("needs MESHWRIGHT_TEST_TIMM, a folder from: pip install --no-deps --target FOLDER timm torchvision")
+    import_torchvision()
     importlib.import_module("timm.loss")
     return importlib.import_module("timm")
 

@@ -109,3 +109,10 @@ def test_coatnet_0_compiles_for_a_v3_8(command):
 def test_vatts_medium_base_small_compiles_for_a_v3_256(command):
     found = json.loads(command("plan vatt-medium --on v3-256 --compile --json")[1])
     assert (found["fits"], found["method"], found["batch_size"]) == (True, "compiler", 2048)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ["imagen-64 --on v4-512", "imagen-256 --on v4-256", "imagen-1024 --on v4-256"])
+def test_imagens_three_models_compile_for_the_papers_slices(command, line):
+    found = json.loads(command(f"plan {line} --compile --json")[1])
+    assert (found["fits"], found["method"], found["batch_size"]) == (True, "compiler", 2048)

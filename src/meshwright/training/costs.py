@@ -35,9 +35,8 @@ def _size(weights: Mapping[str, Weight], mesh: MeshShape) -> int:
     return sum(size_per_device(spec.axes, mesh._asdict()) for spec in weights.values())
 
 
-def memory_bytes(
-    objective: Objective, optimizer: Optimizer, layout: Layout, dtype: str, platform: str
-) -> dict[str, int]:
+def held_bytes(objective: Objective, optimizer: Optimizer, layout: Layout, dtype: str, platform: str) -> dict[str, int]:
+    """All but activations. Of the micro-batches, it matters only whether there are several."""
     trained, narrow = _size(objective.trained, layout.mesh), jnp.dtype(dtype).itemsize
     gradients = 4 * trained
     if layout.num_micro_batches > 1:
@@ -55,7 +54,6 @@ def memory_bytes(
         "optimizer": 4 * _size(optimizer.state, layout.mesh) + saved * bool(optimizer.average_decay),
         "gradients": gradients,
         "working copies": round(copies),
-        "activations": objective.activation_bytes(layout.rows_per_device, layout.mesh, layout.remat, dtype, platform),
     }
 
 

@@ -18,7 +18,7 @@ from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.runtime.sharding import Execution, Remat
 from meshwright.terminal import memory_size, warn
-from meshwright.training.costs import Layout, memory_bytes
+from meshwright.training.costs import Layout, held_bytes
 from meshwright.training.optimizer import Optimizer
 from meshwright.training.recipe import Comparing, Objective
 from meshwright.training.step import Program
@@ -54,6 +54,7 @@ class Planner:
         num_devices = len(hardware.devices)
         meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices)
         layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
+        self._held: dict[tuple[MeshShape, bool, str], dict[str, int]] = {}
         self._estimates = {layout: sum(self.estimate(layout).values()) for layout in layouts}
         limit = hardware.bytes_per_device
         # Those that are too close to call come after the others, but before any that rounds the gradient.
@@ -118,7 +119,13 @@ class Planner:
 
     def estimate(self, layout: Layout) -> dict[str, int]:
         """A device's bytes, by part."""
-        return memory_bytes(self._objective, self._optimizer, layout, self.dtype, self._hardware.platform)
+        objective, platform = self._objective, self._hardware.platform
+        if (key := (layout.mesh, layout.num_micro_batches > 1, layout.accumulator)) not in self._held:
+            self._held[key] = held_bytes(objective, self._optimizer, layout, self.dtype, platform)
+        activations = objective.activation_bytes(
+            layout.rows_per_device, layout.mesh, layout.remat, self.dtype, platform
+        )
+        return self._held[key] | {"activations": activations}
 
     def _may_fit(self, layout: Layout, failed: Layout) -> bool:
         """Estimates err differently with and without accumulation, so one says little about the other."""
