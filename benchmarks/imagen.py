@@ -36,10 +36,10 @@ THEIRS = {
 }
 OURS = {
     "image_size": SIDE,
-    "widths": [64, 96, 192],
+    "widths": [64, 64, 256],
     "blocks": [1, 1, 1],
     "attention": ["none", "none", "both"],
-    "condition_width": 512,
+    "condition_width": 256,
     "head_width": 64,
 }
 PEERS = ("imagen-pytorch", "imagen-pytorch, channels last")
@@ -81,7 +81,7 @@ def trial(name: str, options: argparse.Namespace, scratch: Path) -> tuple[list[d
     environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     if name in PEERS:
         measured = measure([sys.executable, "-m", "benchmarks.imagen", *sys.argv[1:], "--peer", name], environment)
-        return list(map(json.loads, measured.output.splitlines())), measured.peak_gib
+        return list(map(json.loads, measured.output.splitlines()[-options.steps :])), measured.peak_gib
     config = {
         "model": {"name": "imagen-tiny", "architecture": OURS},
         "data": {"path": str(scratch / "pictures"), "validation_fraction": 0, "max_tokens": WORDS},

@@ -151,6 +151,6 @@ def test_a_random_window_has_the_pictures_and_the_sound_of_one_moment(recording,
 
 
 def test_words():
-    words = commonest(["Stir, STIR the café's pot!", "the 猫"], 5)
+    words = commonest(["Stir, STIR the café's pot!", "the 猫"], 4)
     assert words == ["stir", "the", "café"]
-    assert Vocabulary(words, 5).encode("The cafe\u0301 … opens").tolist() == [3, 4, 1, 0, 0]
+    assert Vocabulary(words, 5).encode("The old cafe\u0301 … opens").tolist() == [2, 3, 0, 0, 0]

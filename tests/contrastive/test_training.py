@@ -32,7 +32,7 @@ def first_step(run):
     specs = {f"mu.{name}": spec for name, spec in named(open_trained(run).description.blueprint()).items()}
     specs = {name: spec for name, spec in specs.items() if not name.endswith((".mean", ".variance"))}
     moments = RunFolder(run).checkpoints.restore(1, {"optimizer": abstract(specs, ONE, jnp.float32)})["optimizer"]
-    return jax.device_get(moments) | {key: np.array(tiny.metrics(run, key)) for key in ("loss", "validation_loss")}
+    return jax.device_get(moments) | {key: np.array(tiny.metrics(run, key)[0]) for key in ("loss", "validation_loss")}
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,8 @@ def alone(walls, tmp_path_factory):
 
 
 def assert_same_step(run, alone, record_property):
-    error = max(np.abs(each - alone[name]).max() for name, each in first_step(run).items())
+    """Gradients reach 90 here, where float32's own steps are 8e-6, so an error counts against its tensor's size."""
+    error = max(np.abs(each - alone[name]).max() / max(1, np.abs(each).max()) for name, each in first_step(run).items())
     record_property("errors", float(error))
     assert error < 1e-5 < np.abs(alone["mu.towers.text.words"]).max() / 100
 

@@ -97,7 +97,8 @@ class Tower:
 
     def _tokens(self, patches: jax.Array, kept: jax.Array | None, execution: Execution) -> Tokens:
         if self.words is not None:
-            x = jax.nn.gelu(self.tokeniser(self.words[patches].astype(execution.dtype), execution))
+            vectors = execution.constrain(self.words[patches].astype(execution.dtype), "batch", "seq", "features")
+            x = jax.nn.gelu(self.tokeniser(vectors, execution))
         else:
             patches = patches if kept is None else jnp.take_along_axis(patches, kept[:, :, None], 1)
             x = self.tokeniser(patches.astype(execution.dtype), execution)

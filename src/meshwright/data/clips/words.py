@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from tokenizers import normalizers, pre_tokenizers
 
-_UNKNOWN, _FIRST = 1, 2  # 0 is padding.
+_FIRST = 1  # 0 is padding.
 _NORMALIZER = normalizers.Sequence([normalizers.NFKC(), normalizers.BertNormalizer(strip_accents=False)])
 
 
@@ -33,7 +33,8 @@ class Vocabulary:
         self._ids, self._length = {word: index for index, word in enumerate(words, _FIRST)}, length
 
     def encode(self, text: str) -> np.ndarray:
-        ids = [self._ids.get(word, _UNKNOWN) for word in words_of(text)[: self._length]]
+        """Unknown words are left out: a token for them would go untrained wherever the vocabulary has room."""
+        ids = [self._ids[word] for word in words_of(text) if word in self._ids][: self._length]
         return np.array(ids + [0] * (self._length - len(ids)), np.int32)
 
     def unknown(self, text: str) -> list[str]:

@@ -99,7 +99,8 @@ class OnClips(PlainObjective):
                 x = x.reshape(-1, x.shape[2])
             kept = batch.get(f"kept_{modality}") if training else None
             found = model.encode(modality, x, execution, kept, Dropout(own, rate))
-            features[modality] = found.reshape(len(batch["weights"]), -1, found.shape[2])
+            found = found.reshape(len(batch["weights"]), -1, found.shape[2])
+            features[modality] = execution.constrain(found, "batch", "seq", "features")
         return features
 
     def summed_values(self, remat: Remat) -> int:

@@ -64,7 +64,7 @@ class Recipe(PlainRecipe):
         unknown, total = (sum(len(split(each)) for each in texts) for split in (vocabulary.unknown, words_of))
         if unknown > 0.05 * total:
             self.notes.append(
-                f"{unknown / total:.0%} of the words are not in the model's vocabulary, and look alike to it."
+                f"{unknown / total:.0%} of the words are not in the model's vocabulary, and are left out."
             )
         return given
 

@@ -122,7 +122,7 @@ class Trained:
                     examples if described.words else "Pretrain it on clips with subtitles.",
                 )
             if unknown:
-                warn(f"The model does not know {', '.join(map(repr, unknown[:8]))}.")
+                warn(f"The model does not know {', '.join(map(repr, unknown[:8]))}, and goes by the other words.")
         catalogue = self._catalogue("all", with_subtitles=False) if self._sources or not sentences else None
         clips = (
             list({each[:3]: each for each in catalogue.cut(described.clip.seconds, 1, None)}.values())
