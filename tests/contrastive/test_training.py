@@ -42,8 +42,11 @@ def alone(walls, tmp_path_factory):
 
 def assert_same_step(run, alone, record_property):
     """Gradients reach 90 here, where float32's own steps are 8e-6, so an error counts against its tensor's size."""
-    error = max(np.abs(each - alone[name]).max() / max(1, np.abs(each).max()) for name, each in first_step(run).items())
-    record_property("errors", float(error))
+    found = first_step(run)
+    assert found.pop("validation_loss") == pytest.approx(alone["validation_loss"], rel=1e-3)  # After Adam's step.
+    errors = {name: float(np.abs(each - alone[name]).max()) for name, each in found.items()}
+    error = max(errors[name] / max(1.0, float(np.abs(each).max())) for name, each in found.items())
+    record_property("errors", {"loss": errors["loss"], "relative": error, "absolute": max(errors.values())})
     assert error < 1e-5 < np.abs(alone["mu.towers.text.words"]).max() / 100
 
 

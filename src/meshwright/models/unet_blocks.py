@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from meshwright.layers import winograd
 from meshwright.layers.attention.unordered import attend_all
 from meshwright.layers.convolution import Places, as_grid, as_places, convolve, halve
 from meshwright.layers.linear import Linear
@@ -72,10 +73,13 @@ class Convolution:
         return cls(weight(*TAPS, into, out, std=gain * (9 * inputs) ** -0.5), weight(out), resize)
 
     def __call__(self, x: Places, _: Conditioning | None, execution: Execution) -> Places:
-        x = convolve(x, self.weight, 2 if self.resize == "down" else 1, execution.platform)
+        side = math.isqrt(x.shape[1])
+        if self.resize != "down" and winograd.pays(side, self.weight, x.dtype, execution.platform):
+            x = as_places(winograd.convolve(as_grid(x), self.weight.astype(x.dtype)))
+        else:
+            x = convolve(x, self.weight, 2 if self.resize == "down" else 1, execution.platform)
         x += self.bias.astype(x.dtype)[None, None]
         if self.resize == "up":
-            side = math.isqrt(x.shape[1])
             x = x.reshape(len(x), side, side, 2, -1).swapaxes(2, 3).reshape(len(x), 4 * side**2, -1)
         return x
 
