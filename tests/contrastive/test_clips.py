@@ -55,6 +55,10 @@ def read(path, language=None, narrations=5):
         ("TALK.SRT", SRT.replace("\n", "\r\n").encode("utf-8-sig")),
         ("talk.mp4.srt", ("\n" + SRT.replace(",", ".")).encode("utf-16")),
         ("talk.en-GB.vtt", VTT.encode()),
+        (
+            "talk.vtt",
+            b"WEBVTT\r\r00:01.000 --> 00:02.500\rChop the onion\r\r00:03.000 --> 00:04.000\rSalt &amp; stir\r",
+        ),
         ("list.csv", b"path,start,end,text\ntalk.mp4,1,2.5,Chop the onion\ntalk.mp4,3,4,Salt & stir\n"),
         (
             "list.csv",

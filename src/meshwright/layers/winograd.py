@@ -13,7 +13,7 @@ from meshwright.layers.convolution import Grid
 Kernel = Float[Array, "3 3 inputs outputs"]
 Tiles = Float[Array, "place tiles features"]
 _OF_INPUT, _OF_KERNEL, _TO_OUTPUT = (
-    np.kron(each, each).astype(np.float32)
+    np.kron(np.array(each), np.array(each)).astype(np.float32)
     for each in (
         [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
         [[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]],

@@ -1,6 +1,7 @@
 """Decodes a stretch of a video or sound file, through PyAV. Times are seconds from the file's start."""
 
 import contextlib
+import io
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -33,10 +34,11 @@ def is_media(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def opened(path: Path, containers: str = _CONTAINERS) -> Iterator[Any]:
+def opened(path: Path, containers: str = _CONTAINERS, content: bytes | None = None) -> Iterator[Any]:
     options = {"format_whitelist": containers, "protocol_whitelist": "file"}
+    source = str(path.absolute()) if content is None else io.BytesIO(content)
     try:
-        with av.open(str(path.absolute()), container_options=options, metadata_errors="replace") as container:
+        with av.open(source, "r", container_options=options, metadata_errors="replace") as container:
             yield container
     except Unreadable:
         raise

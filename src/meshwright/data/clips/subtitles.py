@@ -21,8 +21,12 @@ class Cue(NamedTuple):
 def read_cues(path: Path) -> list[Cue]:
     if path.stat().st_size > MAX_BYTES:
         raise Unreadable(str(path), f"larger than the limit of {MAX_BYTES // 2**20} MiB")
-    cues = []
-    with opened(path, "srt,webvtt") as container:
+    try:
+        content, cues = path.read_bytes(), []
+    except OSError as error:
+        raise Unreadable(str(path), str(error.strerror)) from error
+    # WebVTT allows lines to end in a bare CR, but FFmpeg then loses the first cue.
+    with opened(path, "srt,webvtt", content if b"\n" in content else content.replace(b"\r", b"\n")) as container:
         for packet in container.demux():
             try:
                 text = " ".join(html.unescape(_MARKUP.sub("", bytes(packet).decode())).split())

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,14 +70,12 @@ def denoiser(model: UNet, batch: Arrays, method: Method, execution: Execution) -
         if method.guidance == 1:
             return diffusion.denoised(shape.prediction, noisy, model(noisy, levels, text, small, execution), levels)
         other = text_of(batch["other_text"], batch["other_words"])
-        inputs = jax.tree.map(
+        inputs: tuple[Any, Any, Any, Any] = jax.tree.map(
             lambda *pair: jnp.stack(pair, 1).reshape(-1, *pair[0].shape[1:]),
             (noisy, levels, text, small),
             (noisy, levels, other, small),
         )
-        wanted, unwanted = jnp.unstack(
-            model(*inputs, execution=execution).reshape(len(noisy), 2, *noisy.shape[1:]), axis=1
-        )
+        wanted, unwanted = jnp.unstack(model(*inputs, execution).reshape(len(noisy), 2, *noisy.shape[1:]), axis=1)
         return diffusion.denoised(shape.prediction, noisy, unwanted + method.guidance * (wanted - unwanted), levels)
 
     return denoise
