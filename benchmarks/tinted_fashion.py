@@ -68,7 +68,8 @@ def score(run: Path, judge: Path, each: int, guidances: list[float], grid_file: 
     print("| Guidance | All | Seen pairs | Unseen pairs |\n|---|---|---|---|")
     for guidance in guidances:
         with tempfile.TemporaryDirectory() as folder:
-            drawings = meshwright.draw(run, list(map(caption, PAIRS)), n=each, seed=0, guidance=guidance, out=folder)
+            prompts = list(map(caption, PAIRS))
+            drawings = meshwright.draw(run, prompts, n=each, seed=100, guidance=[guidance, 1], out=folder)
             guesses = meshwright.predict(judge, [one.file for one in drawings])
         right = np.reshape(
             [one.prompt == guess.label for one, guess in zip(drawings, guesses, strict=True)], (-1, each)
@@ -87,7 +88,7 @@ def main() -> None:
     parser.add_argument("job", choices=("make", "score"))
     parser.add_argument("paths", nargs=2, type=Path)
     parser.add_argument("--each", type=int, default=8, help="pictures of each pair")
-    parser.add_argument("--guidance", type=float, nargs="+", default=[1, 3])
+    parser.add_argument("--guidance", type=float, nargs="+", default=[1, 3], help="of the first stage")
     parser.add_argument("--grid", type=Path, help="where to save a picture of each pair, at the last guidance")
     options = parser.parse_args()
     if options.job == "make":

@@ -90,9 +90,9 @@ CASCADES: dict[str, list[dict[str, Any]]] = {
             "image_size": 32,
             "small_size": 16,
             "efficient": True,
-            "widths": (24, 48, 64),
-            "blocks": (1, 1, 1),
-            "attention": ("none", "none", "both"),
+            "widths": (48, 64),
+            "blocks": (1, 1),
+            "attention": ("none", "text"),
         },
     ],
 }
