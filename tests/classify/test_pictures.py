@@ -25,7 +25,7 @@ from meshwright.data.pictures.labels import numbered
 from meshwright.data.pictures.picture import Picture, Unreadable, centred, decode
 from meshwright.recipes.classify.dataset import Dataset
 from meshwright.recipes.classify.objective import judged
-from meshwright.recipes.classify.recipe import ClassifyRecipe
+from meshwright.recipes.classify.recipe import Recipe
 from tests.support import pictures
 from tests.support.references import require
 
@@ -275,7 +275,7 @@ def test_a_mixed_label_is_the_share_of_the_pixels(seed, alphas):
 
 
 def test_an_example_depends_on_its_position_alone_and_an_epoch_holds_each_once(colours):
-    recipe = ClassifyRecipe(build_config(pictures.config(colours), {}, "config"))
+    recipe = Recipe(build_config(pictures.config(colours), {}, "config"))
     whole = recipe.training_batch(np.arange(66))
     for name, values in recipe.training_batch(np.array([41, 2, 7])).items():
         np.testing.assert_array_equal(values, whole[name][[41, 2, 7]])

@@ -51,7 +51,8 @@ def test_presets_have_their_sizes():
         architecture = {"vocab_size": 50257} | load_config(name, {"data.path": "d"}).model.architecture
         return sum(each.size for each in named(Decoder.blueprint(read_config(architecture, name))).values()) // 10**6
 
-    assert {name: millions(name) for name in preset_names() if "coatnet" not in name} == {
+    others = ("coatnet", "vatt", "imagen")
+    assert {name: millions(name) for name in preset_names() if not name.startswith(others)} == {
         "decoder-tiny": 7,
         "gpt2-124m": 124,
         "gptj-6b": 6051,

@@ -155,7 +155,7 @@ def test_the_loss_and_its_gradient_are_the_released_codes_on_any_devices(symmetr
         loss, gradients = run(*jax.device_put((*inputs, has_video, has_candidate), rows))
         errors = [abs(float(loss) - released_nce(*inputs, has_video, has_candidate, symmetric))]
         errors += [np.abs(np.asarray(found) - wanted).max() for found, wanted in zip(gradients, expected, strict=True)]
-        record_property("errors", errors)
+        record_property("error", float(max(errors)))
         assert max(errors) < 1e-5
     loss, gradients = run(0 * inputs[0], inputs[1], has_video, has_candidate & False)
     assert (loss, all(jnp.all(each == 0) for each in gradients)) == (0, True)
