@@ -124,6 +124,7 @@ def test_fine_tuning_a_new_head_at_a_new_size_leaves_a_frozen_backbone(trained, 
     np.testing.assert_allclose(after[table], expected[0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_accumulating_says_that_statistics_are_split(colours, tmp_path):
     result = pictures.train(colours, tmp_path / "run", {"steps": 30, "compute.micro_batch_size": 8})
     assert ["over 8 examples at a time" in each for each in result.notes] == [True]

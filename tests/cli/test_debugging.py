@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.support import tiny
@@ -29,6 +30,7 @@ def test_dumps_and_a_profile_are_written(llama, story, tmp_path):
     assert list(tmp_path.glob("hlo/*step*after_optimizations.txt")) and list(tmp_path.glob("trace/**/*.xplane.pb"))
 
 
+@pytest.mark.slow
 def test_without_jit_the_loss_is_the_same(command, tmp_path):
     for name, switch in (("a", ""), ("b", "--debug-no-jit")):
         status, _, err = command(f"finetune MODEL STORY --out {name} {SHORT} {switch}")

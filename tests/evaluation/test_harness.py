@@ -76,6 +76,7 @@ def test_scores_with_examples_in_a_chat_template(llama, tasks, record_property):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_scores_of_a_real_model(tasks, record_property):
     assert_same_scores("HuggingFaceTB/SmolLM2-135M", tasks, record_property, limit=8)
 

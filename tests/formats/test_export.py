@@ -39,7 +39,11 @@ def test_transformers_reads_the_exported_config_alike(peers, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("gpt2", {}), ("neox", {"lora.targets": "query,value,down"}), ("gemma3", {"compute.scan": True})],
+    [
+        pytest.param("gpt2", {}, marks=pytest.mark.slow),
+        ("neox", {"lora.targets": "query,value,down"}),
+        ("gemma3", {"compute.scan": True}),
+    ],
 )
 def test_trap_21_live_merged_and_adapter_agree(peers, story, tmp_path, name, settings, record_property):
     peft = require("peft")

@@ -66,6 +66,7 @@ def test_sigterm_saves_on_all_and_the_run_resumes_on_one_host(llama, story, tmp_
     )
 
 
+@pytest.mark.slow
 def test_a_short_fault_campaign(llama, story, tmp_path):
     assert [name for name, _, _ in campaign(llama, story, tmp_path, 2, seed=0)] == ["SIGKILL", "SIGTERM"]
 

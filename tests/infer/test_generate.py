@@ -39,6 +39,7 @@ def test_trap_23_each_listed_stop_token_ends_a_reply_after_export_too(tmp_path, 
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_greedy_chat_is_transformers_text(peers):
     """`benchmarks/greedy_text.py` does this at length."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

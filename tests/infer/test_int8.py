@@ -33,7 +33,7 @@ def test_int8_is_close_and_smaller_on_a_mesh_too(llama):
     assert saved == 2 * (3 * (2 * 48 * 48 + 2 * 48 * 24 + 3 * 48 * 64) - 4 * (48 * 3 + 24 * 2 + 64 * 2))
 
 
-@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize("scan", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_lora_trains_on_an_int8_base_and_the_export_is_the_model_that_was_trained(llama, tmp_path, scan):
     held_out = tmp_path / "held-out.txt"
     held_out.write_text(tiny.prose(8, seed=1))

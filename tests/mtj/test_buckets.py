@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from meshwright.buckets import copy_file, names_in
 from meshwright.recipes.language.sources import open_model
@@ -15,6 +16,7 @@ from tests.support import mtj, tiny
 from tests.support.buckets import upload
 
 
+@pytest.mark.slow
 def test_a_run_from_bucket_to_bucket(bucket, tmp_path, command):
     parts = mtj.save_checkpoint(Path("original"), shards=1, layers=1, bucket="mine", ckpt_every=1)
     upload(Path("original"), bucket / "tuned")

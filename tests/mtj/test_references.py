@@ -47,7 +47,7 @@ def test_desynchronised_norms_are_refused():
 
 
 @pytest.mark.parametrize("mesh", [None, "data=2,fsdp=2,model=2"])
-@pytest.mark.parametrize("name", READABLE[-3:])
+@pytest.mark.parametrize("name", [pytest.param(READABLE[-3], marks=pytest.mark.slow), *READABLE[-2:]])
 def test_an_interrupted_run_goes_on_as_the_original_did(name, mesh, tmp_path, command):
     folder, original = mtj.reference(name, copy_to=tmp_path / "run")
     config, rows = (folder / "config.json").read_text(), original["batches"].reshape(48, -1)

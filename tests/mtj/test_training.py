@@ -71,6 +71,7 @@ def test_fine_tuning_resuming_and_writing_back(command):
     np.testing.assert_allclose(tiny.metrics(back), tiny.metrics(whole)[4:], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_from_scratch_without_accumulation_has_no_noise_scale():
     settings = {"gradient_accumulation_steps": 1, "norm": "scalenorm", "pe": "t5", "layers": 1, "total_steps": 2}
     result = meshwright.train("their.json", out="run", settings=settings, cpu_devices=1)

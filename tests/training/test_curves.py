@@ -64,8 +64,8 @@ def one_device_curve(llama, story, tmp_path_factory):
 @pytest.mark.parametrize(
     ("devices", "mesh", "settings"),
     [
-        (8, "data=8", {}),
-        (8, "fsdp=8", {}),
+        pytest.param(8, "data=8", {}, marks=pytest.mark.slow),
+        pytest.param(8, "fsdp=8", {}, marks=pytest.mark.slow),
         (8, "data=2,fsdp=2,model=2", {}),
         (8, "fsdp=2,model=4", {"compute.scan": True, "compute.micro_batch_size": 2, "compute.remat": "full"}),
         (3, None, {}),
@@ -88,6 +88,7 @@ def test_under_fsdp_a_device_holds_at_most_a_seventh_of_the_state(llama, archite
     assert share <= 1 / 7
 
 
+@pytest.mark.slow
 def test_scanned_and_unrolled_start_and_train_alike_from_scratch(llama, story, tmp_path):
     # Five layers with a period of two: the scan takes four, and the last is unrolled.
     architecture = tiny.LLAMA | {"model_type": "gemma2", "head_dim": 8, "sliding_window": 4, "num_hidden_layers": 5}

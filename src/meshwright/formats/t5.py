@@ -63,6 +63,9 @@ class T5Files:
             raise InputError(f"{path} is not a tokenizer ({error}).", "Fetch it again.") from error
         if tokenizer.get_vocab_size() > self.config.vocab_size:
             raise InputError(f"{path} has more tokens than {self.reference}.", "Use the encoder's own tokenizer.")
+        # SentencePiece drops the spaces at both ends, where Flan's file would make a token of the last.
+        steps = [tokenizer.normalizer] if tokenizer.normalizer else []
+        tokenizer.normalizer = tokenizers.normalizers.Sequence([*steps, tokenizers.normalizers.Strip()])
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
