@@ -163,3 +163,12 @@ def test_batch_norm_is_torchs_and_ignores_padding():
     for ours, wanted in [*pairs, (measured["mean"], theirs.running_mean), (measured["variance"], theirs.running_var)]:
         np.testing.assert_allclose(ours, wanted.detach().numpy(), atol=1e-4)
     assert not gradient[present == 0].any()
+
+
+def test_batch_norm_keeps_the_variance_of_examples_that_are_much_alike():
+    x = np.random.default_rng(0).normal(100, 0.05, (12, 1, 3)).astype(np.float32)
+    norm, exact = BatchNorm(jnp.ones(3), jnp.zeros(3), jnp.zeros(3), jnp.ones(3)), x.astype(np.float64)
+    y, measured = norm(x, np.ones(12, np.float32), alike=True)
+    np.testing.assert_allclose(y, (exact - exact.mean(0)) / np.sqrt(exact.var(0) + 1e-5), atol=1e-5)
+    np.testing.assert_allclose(measured["mean"], exact.mean((0, 1)), rtol=1e-6)
+    np.testing.assert_allclose(measured["variance"], exact.var((0, 1), ddof=1), rtol=1e-5)

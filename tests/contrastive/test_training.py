@@ -40,14 +40,14 @@ def alone(walls, tmp_path_factory):
     return first_step(clips.train(walls, tmp_path_factory.mktemp("runs") / "alone", ONE_STEP).run)
 
 
-def assert_same_step(run, alone, record_property):
+def assert_same_step(run, alone, record_property, bound=1e-5):
     """Gradients reach 90 here, where float32's own steps are 8e-6, so an error counts against its tensor's size."""
     found = first_step(run)
     assert found.pop("validation_loss") == pytest.approx(alone["validation_loss"], rel=1e-3)  # After Adam's step.
     errors = {name: float(np.abs(each - alone[name]).max()) for name, each in found.items()}
     error = max(errors[name] / max(1.0, float(np.abs(each).max())) for name, each in found.items())
     record_property("errors", {"loss": errors["loss"], "relative": error, "absolute": max(errors.values())})
-    assert error < 1e-5 < np.abs(alone["mu.towers.text.words"]).max() / 100
+    assert error < bound < np.abs(alone["mu.towers.text.words"]).max() / 100
 
 
 @pytest.mark.parametrize(
@@ -68,12 +68,14 @@ def test_no_mesh_or_micro_batch_changes_the_loss_or_gradient(
 
 
 @pytest.mark.slow
-def test_two_hosts_train_and_retrieve_as_one_does(walls, alone, pretrained, tmp_path, record_property):
-    (tmp_path / "config.json").write_text(json.dumps(clips.config(walls)))
+@pytest.mark.parametrize(("mesh", "bound"), [("data=2", 1e-5), ("model=2", 2e-5)])
+def test_two_hosts_train_and_retrieve_as_one_does(walls, alone, pretrained, tmp_path, record_property, mesh, bound):
+    """A `model` axis reorders the sum within every product, which takes the leading token's gradient past 1e-5."""
+    (tmp_path / "config.json").write_text(json.dumps(clips.config(walls) | {"mesh": mesh}))
     lines = ["train config.json steps=1 optimizer.beta1=0 --out run", f"eval {pretrained.run} {walls} --json"]
     (status, output, log), other = on_hosts(*[[f"{line} --platform cpu" for line in lines]] * 2, folder=tmp_path)
     assert (status, other[0]) == (0, 0), log
-    assert_same_step(tmp_path / "run", alone, record_property)
+    assert_same_step(tmp_path / "run", alone, record_property, bound)
     assert json.loads(output.splitlines()[-1])["retrieval"] == meshwright.evaluate(pretrained.run, walls).retrieval
 
 

@@ -31,15 +31,27 @@ class BatchNorm:
 
     @jax.named_scope("batch_norm")
     def __call__(
-        self, x: Float[Array, "batch places features"], present: Float[Array, " batch"] | None
+        self, x: Float[Array, "batch places features"], present: Float[Array, " batch"] | None, alike: bool = False
     ) -> tuple[Float[Array, "batch places features"], Arrays]:
-        """Measures the examples that are `present`, and gives what it found. Without any, uses the stored values."""
+        """Measures the examples that are `present`, and gives what it found. Without any, uses the stored values.
+
+        Examples that may be much `alike` are centred first. That takes a second pass, but their variance is otherwise
+        lost in the rounding of their squares.
+        """
         y, mean, variance, measured = x.astype(jnp.float32), self.mean, self.variance, {}
         if present is not None:
             count = jnp.maximum(present.sum() * x.shape[1], 1)
-            sums = ((each.sum(1) * present[:, None]).sum(0) for each in (y, jnp.square(y)))
-            mean, square = (checkpoint_name(each / count, SUMMARY) for each in sums)
+
+            def average(values: jax.Array) -> jax.Array:
+                return checkpoint_name((values.sum(1) * present[:, None]).sum(0) / count, SUMMARY)
+
+            centre = jax.lax.stop_gradient(average(y)) if alike else None
+            y = y if centre is None else y - centre[None, None]
+            mean, square = average(y), average(jnp.square(y))
             variance = jnp.maximum(square - jnp.square(mean), 0)
-            measured = {"mean": mean, "variance": variance * count / jnp.maximum(count - 1, 1)}
+            measured = {
+                "mean": mean if centre is None else centre + mean,
+                "variance": variance * count / jnp.maximum(count - 1, 1),
+            }
         scale = self.weight * jax.lax.rsqrt(variance + _EPSILON)
         return (y * scale[None, None] + (self.bias - mean * scale)[None, None]).astype(x.dtype), measured

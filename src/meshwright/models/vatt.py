@@ -143,9 +143,9 @@ class CommonSpaces:
         self, x: Vectors, present: Float[Array, " batch"] | None, execution: Execution
     ) -> tuple[Vectors, Vectors, Arrays]:
         """Towards sound, towards text, and the statistics of the clips that are `present`."""
-        x, hidden = self.hidden_norm(self.video_hidden(x, execution), present)
-        wide, audio = self.audio_norm(self.video_to_audio(jax.nn.relu(x), execution), present)
-        narrow, text = self.text_norm(self.video_to_text(jax.nn.relu(wide), execution), present)
+        x, hidden = self.hidden_norm(self.video_hidden(x, execution), present, alike=True)
+        wide, audio = self.audio_norm(self.video_to_audio(jax.nn.relu(x), execution), present, alike=True)
+        narrow, text = self.text_norm(self.video_to_text(jax.nn.relu(wide), execution), present, alike=True)
         return wide, narrow, named({"spaces": {"hidden_norm": hidden, "audio_norm": audio, "text_norm": text}})
 
 
