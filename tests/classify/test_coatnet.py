@@ -130,7 +130,7 @@ def test_any_shape_is_cropped_as_timm_crops_it(width, height, crop, interpolatio
     np.testing.assert_allclose(found[0], theirs.permute(1, 2, 0).numpy(), atol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "stride"), [("depthwise", 1), ("depthwise", 2), ("convolve", 1)])
+@pytest.mark.parametrize(("name", "stride"), [("depthwise", 1), ("depthwise", 2), ("convolve", 1), ("convolve", 2)])
 def test_the_cpus_convolutions_and_their_gradients_are_xlas(name, stride):
     random, features = np.random.default_rng(0), (5,) if name == "depthwise" else (5, 4)
     x, kernel = (random.normal(size=shape).astype(np.float32) for shape in ((3, 36, 5), (3, 3, *features)))

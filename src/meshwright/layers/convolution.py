@@ -38,8 +38,10 @@ def _larger(pairs: jax.Array, axis: int) -> jax.Array:
 
 
 def convolve(x: Places, kernel: Float[Array, "3 3 inputs outputs"], stride: int, platform: str) -> Places:
-    run = _dense if platform == "cpu" and stride == 1 else functools.partial(_xla, stride=stride)
-    return as_places(run(as_grid(x), kernel.astype(x.dtype)))
+    grid, kernel = as_grid(x), kernel.astype(x.dtype)
+    if platform != "cpu":
+        return as_places(_xla(grid, kernel, stride))
+    return as_places(_dense(grid, kernel) if stride == 1 else _strided(grid, kernel, stride))
 
 
 @jax.named_scope("depthwise")
@@ -65,6 +67,13 @@ def _xla(x: Grid, kernel: jax.Array, stride: int = 1, groups: int = 1) -> Grid:
 def _padded(x: Grid, stride: int = 1) -> Grid:
     around = (1, stride, stride - 1)
     return jax.lax.pad(x, jnp.zeros((), x.dtype), ((0, 0, 0), around, around, (0, 0, 0)))
+
+
+def _strided(x: Grid, kernel: Float[Array, "3 3 inputs outputs"], stride: int) -> Grid:
+    """One product with all nine taps side by side, which at a stride of 2 take only 9/4 of the input's memory."""
+    side, padded = x.shape[1], jax.lax.optimization_barrier(_padded(x))
+    taps = [padded[:, i : i + side : stride, j : j + side : stride] for i in range(3) for j in range(3)]
+    return jnp.concatenate(taps, 3) @ kernel.reshape(-1, kernel.shape[3])
 
 
 def _slide(padded: Grid, kernel: Float[Array, "3 3 features"], stride: int) -> Grid:
