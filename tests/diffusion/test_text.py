@@ -25,14 +25,23 @@ from tests.support.references import require
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", [pytest.param("google-t5/t5-small", marks=pytest.mark.slow), "google/flan-t5-small"])
-def test_the_encoder_is_transformers_with_padding(name, record_property):
+@pytest.mark.parametrize(
+    ("name", "revision"),
+    [
+        pytest.param("google-t5/t5-small", "main", marks=pytest.mark.slow),
+        ("google/flan-t5-small", "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab"),
+    ],
+)
+def test_the_encoder_is_transformers_with_padding(name, revision, record_property):
     transformers, torch = require("transformers"), require("torch")
     texts = ["a red sneaker", "Ein Café, très chic!", "A brain riding a rocketship heading towards the moon. " * 12]
-    inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    inputs = transformers.AutoTokenizer.from_pretrained(name, revision=revision)(
+        texts, padding=True, return_tensors="pt"
+    )
+    theirs = transformers.T5EncoderModel.from_pretrained(name, revision=revision).eval()
     with torch.no_grad():
-        expected = transformers.T5EncoderModel.from_pretrained(name).eval()(**inputs).last_hidden_state.numpy()
-    files, tokens, present = T5Files(name), inputs.input_ids.numpy(), inputs.attention_mask.numpy() > 0
+        expected = theirs(**inputs).last_hidden_state.numpy()
+    files, tokens, present = T5Files(f"{name}@{revision}"), inputs.input_ids.numpy(), inputs.attention_mask.numpy() > 0
     assert [files.tokenizer.encode(each).ids for each in texts] == [
         row[own].tolist() for row, own in zip(tokens, present, strict=True)
     ]
