@@ -18,7 +18,7 @@ _TRY = {
     "language": 'generate {} "Once upon"',
     "classify": "predict {} PICTURE",
     "contrastive": "predict {} CLIPS",
-    "diffusion": 'generate {} "PROMPT" --out pictures',
+    "diffusion": 'generate {} "PROMPT" --out drawn',
 }
 
 
