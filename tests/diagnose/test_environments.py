@@ -21,6 +21,7 @@ def build(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(uv.find_uv_bin()).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # The suite's are for another jaxlib.
 
     def make(*changes):
         subprocess.run(["uv", "venv", "--quiet", "--python", PYTHON, tmp_path / "env"], check=True)
