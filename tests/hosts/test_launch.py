@@ -119,7 +119,9 @@ def test_a_preemptible_tpu_is_created_and_created_again(command, gcloud):
     assert sum("--coordinator 192.0.2.1:8482 --num-hosts 2" in " ".join(call) for call in gcloud()) == 4
     with tarfile.open("sent.tar.gz") as sent:
         assert {"files/my.toml", "code/meshwright/__main__.py"} <= set(sent.getnames())
-        assert b"jax[tpu]==" in sent.extractfile("requirements.txt").read()
+        installed = {line.partition(b"==")[0] for line in sent.extractfile("requirements.txt") if b"==" in line}
+    assert {b"jax[tpu]", b"pillow", b"av"} <= installed
+    assert not [name for name in installed if name.startswith(b"meshwright")]  # It is sent, never fetched.
 
 
 def test_no_tpu_is_deleted_unasked(command, gcloud):

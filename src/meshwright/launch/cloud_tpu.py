@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.launch.process import Process, host_flags
+from meshwright.recipes.registry import RECIPES
 from meshwright.runtime.cluster import POD_PORT
 from meshwright.terminal import counted, memory_size, say
 
@@ -142,7 +143,7 @@ def _call(command: Sequence[str], unless: str | None = None) -> str | None:
     return None if done.returncode else done.stdout
 
 
-_EXTRAS = ("tpu", "gcs", "s3", "vision")
+_EXTRAS = ("tpu", "gcs", "s3", *(recipe.extra for recipe in RECIPES.values()))
 
 
 def requirements() -> list[str]:
