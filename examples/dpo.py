@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshwright.account import Account
 from meshwright.config import finetune_config, parse_overrides, revised
 from meshwright.data.order import shuffled
 from meshwright.data.packing import STARTS, TRAINED, unpack
@@ -65,7 +66,7 @@ class PreferenceRecipe(PlainRecipe, DecoderRecipe):
     def __init__(self, config: Any) -> None:
         self._source, self.notes, length = open_model(config.model.path), [], config.data.seq_len or 128
         self.tokenizer = open_tokenizer(self._source, None, None)
-        records = read_records(Path(config.data.path[0]), "jsonl", ())
+        records = read_records(Path(config.data.path[0]), ("prompt", "chosen", "rejected"), Account())
         self.places, pairs = zip(*((place, self._pair(each, place, length)) for place, each in records), strict=True)
         self.pairs = np.stack(pairs)
         self.training, self.held_out = hold_out(len(pairs), config.data.validation_fraction, self.notes)

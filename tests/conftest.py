@@ -21,6 +21,7 @@ os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0")  # Or `datasets` reports each l
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
 
+from meshwright import InputError  # noqa: E402
 from meshwright.cli.main import run  # noqa: E402
 from meshwright.runtime.devices import simulate_devices  # noqa: E402
 from tests.support import references, tiny  # noqa: E402
@@ -42,6 +43,16 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU, and JAX_PLATFORMS=cuda,cpu")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except InputError as error:
+        if item.get_closest_marker("hub") and "hub did not serve it" in error.problem:
+            pytest.skip(error.problem)
+        raise
 
 
 @pytest.fixture(scope="session")

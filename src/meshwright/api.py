@@ -112,8 +112,12 @@ def load(
     mesh: str | None = None,
     platform: str | None = None,
     cpu_devices: int | None = None,
+    allow_special_tokens: bool = False,
 ) -> LanguageModel:
-    """Opens a hub id, a Hugging Face folder or a run's latest checkpoint, to generate and score text."""
+    """Opens a hub id, a Hugging Face folder or a run's latest checkpoint, to generate and score text.
+
+    With `allow_special_tokens`, the text of a special token in a chat's message becomes that token.
+    """
     return LanguageModel(
         Deployment(
             model,
@@ -124,6 +128,7 @@ def load(
             mesh=mesh,
             platform=platform,
             cpu_devices=cpu_devices,
+            allow_special_tokens=allow_special_tokens,
         )
     )
 

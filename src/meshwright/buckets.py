@@ -1,18 +1,14 @@
 """Paths that may lie in a Google Cloud Storage or S3 bucket."""
 
 import contextlib
-import hashlib
-import json
 import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import filelock
-
 from meshwright.errors import InputError, at_place, first_line, require_extra
-from meshwright.files import cache_folder, staged_folder
+from meshwright.files import cache_key, cached_folder
 
 # The extra, its client, and how to sign in.
 _SERVICES = {
@@ -82,15 +78,13 @@ def copy_file(source: Path, target: Path) -> None:
 
 def mirror(files: Sequence[Any]) -> Path:
     """A folder in the cache with these objects, under their last names. It is fetched again if any has changed."""
-    key = hashlib.sha256(json.dumps([[str(each), _version(each)] for each in files]).encode()).hexdigest()[:32]
-    folder = cache_folder("buckets") / key
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            with staged_folder(folder) as staging:
-                for each in files:
-                    with reaching(each):
-                        copy_file(each, staging / each.name)
-    return folder
+
+    def fetch(folder: Path) -> None:
+        for each in files:
+            with reaching(each):
+                copy_file(each, folder / each.name)
+
+    return cached_folder("buckets", cache_key(*([str(each), _version(each)] for each in files)), fetch)
 
 
 def _version(file: Any) -> list[str]:
@@ -107,32 +101,47 @@ def objects_at(path: Any) -> list[Path]:
     return [locate(f"{_scheme(path)}://{name}") for name in sorted(names) if not name.endswith("/")]
 
 
-def remove(path: Any) -> None:
-    """A bucket's object, or all under a prefix."""
-    with contextlib.suppress(FileNotFoundError):
-        path.fs.rm(path.fs.find(path.path) or path.path)
+def files_in(folder: Path) -> list[str]:
+    """The paths from a folder to all its files, at any depth. A link counts as a file, and is not followed."""
+    if is_url(folder):
+        prefix = f"{folder}/"
+        return [str(each).removeprefix(prefix) for each in objects_at(folder) if str(each).startswith(prefix)]
+    paths = (each for each in folder.rglob("*") if each.is_symlink() or not each.is_dir())
+    return sorted(each.relative_to(folder).as_posix() for each in paths)
 
 
-@contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """As `staged_folder`. For a bucket the files are uploaded at the end, those at the top last."""
-    if not is_url(folder):
-        with staged_folder(folder) as staging:
-            yield staging
-        return
-    check_writable(folder)
-    with tempfile.TemporaryDirectory(dir=cache_folder("uploads")) as name:
-        yield Path(name)
-        files = sorted(filter(Path.is_file, Path(name).rglob("*")), key=lambda file: -len(file.parts))
-        written = {file.relative_to(name).as_posix(): file for file in files}
+def delete_files(folder: Path, names: Iterable[str]) -> None:
+    """Also deletes the folders that this leaves empty, up to `folder`, which stays."""
+    for name in names:
         with reaching(folder):
-            for old in names_in(folder):
-                remove(folder / old)
-            for relative, file in written.items():
-                copy_file(file, folder / relative)
+            (folder / name).unlink(missing_ok=True)
+        _prune(folder, name)
+
+
+def move_files(source: Path, target: Path, names: Iterable[str]) -> None:
+    """Within one disk or bucket."""
+    for name in names:
+        if is_url(source):
+            store: Any = source
+            with reaching(source):
+                store.fs.cp_file(str(source / name), str(target / name))
+                (source / name).unlink()
+        else:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).rename(target / name)
+            _prune(source, name)
+
+
+def _prune(folder: Path, name: str) -> None:
+    if is_url(folder):
+        return
+    with contextlib.suppress(OSError):
+        for parent in Path(name).parents[:-1]:
+            (folder / parent).rmdir()
 
 
 def check_writable(folder: Path, fix: str = "") -> None:
+    probe = folder / f".writable-{uuid.uuid4().hex}"
     with reaching(folder, fix):
-        (folder / ".writable").write_bytes(b"yes")
-        remove(folder / ".writable")
+        probe.write_bytes(b"yes")
+        probe.unlink()

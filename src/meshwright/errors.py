@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import importlib.util
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 
 class MeshwrightError(Exception):
@@ -43,6 +43,15 @@ def at_place(prefix: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(prefix + error.problem, error.fix) from error
+
+
+@contextlib.contextmanager
+def explained_by(notes: Callable[[], Iterable[str]]) -> Iterator[None]:
+    """Ends an `InputError` from inside the block with notes on what was left out, which may be its cause."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(" ".join([error.problem, *notes()]), error.fix) from error
 
 
 def first_line(error: BaseException) -> str:

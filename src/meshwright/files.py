@@ -1,17 +1,22 @@
 """Where Meshwright keeps files, and how it writes them so that a crash leaves no half of one."""
 
+import collections
 import contextlib
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import filelock
 import platformdirs
 
 from meshwright.errors import InputError
+
+_SCRATCH_MARK = "meshwright-scratch"
 
 
 def cache_folder(name: str) -> Path:
@@ -30,6 +35,15 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from error
 
 
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Of a key that is repeated, the parser would keep the last value alone."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key[:80]!r} comes more than once.")
+    return values
+
+
 def read_json(path: Path) -> dict[str, Any]:
     fix = "Repair the file, or fetch it again."
     try:
@@ -45,13 +59,31 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
+def read_cached_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged, so that the caller makes it again."""
+    try:
+        return read_json(path)
+    except InputError:
+        return {}
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a file that takes the place of `path` only if the block ends well."""
+    partial = path.with_name(f".{path.name}.partial-{uuid.uuid4().hex[:8]}")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial-{os.getpid()}")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))  # A file's name may hold bytes that are not UTF-8.
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -59,23 +91,41 @@ def write_json(path: Path, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder whose contents take the place of those of `path` only if the block ends well."""
-    # A folder that exists may be a mount point or someone's working directory, so it is filled in place.
-    exists = path.exists()
-    staging = (path if exists else path.parent) / f".{path.name}.partial-{uuid.uuid4().hex[:8]}"
-    staging.mkdir(parents=True)
+def scratch_folder(parent: Path, name: str) -> Iterator[Path]:
+    """Yields an empty folder, hidden in `parent`. If this process is killed, a later one deletes the folder."""
+    sweep_scratch(parent)
+    scratch = parent / f".{name[:64]}.partial-{uuid.uuid4().hex[:8]}"
+    (scratch / "files").mkdir(parents=True)
     try:
-        yield staging
-        if not exists:
-            staging.rename(path)
-            return
-        for old in list(path.iterdir()):
-            if old.is_file():
-                old.unlink()
-            elif ".partial-" not in old.name:
-                shutil.rmtree(old)
-        for new in list(staging.iterdir()):
-            new.rename(path / new.name)
+        with filelock.FileLock(scratch / "lock"):
+            (scratch / _SCRATCH_MARK).touch()
+            yield scratch / "files"
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def sweep_scratch(parent: Path) -> None:
+    """Deletes the scratch folders whose process is gone. The mark shows that they are ours."""
+    for mark in list(parent.glob(f".*.partial-*/{_SCRATCH_MARK}")):
+        with contextlib.suppress(OSError):  # It is in use, or another user's.
+            with filelock.FileLock(mark.with_name("lock"), blocking=False):
+                pass
+            shutil.rmtree(mark.parent)
+
+
+def cache_key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+
+
+def cached_folder(
+    kind: str, key: str, build: Callable[[Path], None], is_whole: Callable[[Path], bool] = Path.exists
+) -> Path:
+    """The folder that `build` fills for this key. One that is damaged is built again."""
+    folder = cache_folder(kind) / key[:32]
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not is_whole(folder):
+            with scratch_folder(folder.parent, folder.name) as staging:
+                build(staging)
+                shutil.rmtree(folder, ignore_errors=True)
+                staging.rename(folder)
+    return folder

@@ -4,13 +4,14 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+MAX_LISTED = 5
 _PLAIN_INTERVAL_S = 10
 
 
@@ -64,6 +65,13 @@ def progress(topic: str, total: float, *, announce: bool = False) -> Iterator[Ca
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], total: int | None = None) -> str:
+    """The first few names, and how many of the `total` are left."""
+    shown = names[:MAX_LISTED]
+    rest = (len(names) if total is None else total) - len(shown)
+    return "; ".join([*shown, f"and {rest:,} more"] if rest else shown)
 
 
 def abbreviated(number: float) -> str:

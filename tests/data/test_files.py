@@ -9,7 +9,7 @@ import pytest
 from xopen import xopen
 
 from meshwright import InputError
-from meshwright.data import cache, records
+from meshwright.data import cache
 from tests.support import tiny
 from tests.support.reading import read, trained_spans
 
@@ -60,11 +60,11 @@ def test_named_columns_win(tokenizer, tmp_path):
     path = tiny.write_jsonl(
         tmp_path / "a.jsonl", [{"text": "no", "Q": "why", "A": "so", "body": "all", "messages": []}]
     )
-    assert trained_spans(read(path, tokenizer, prompt="q", completion="a"), tokenizer) == ["so</s>"]
-    assert trained_spans(read(path, tokenizer, text="body"), tokenizer) == ["all</s>"]
+    assert trained_spans(read(path, tokenizer, columns={"prompt": "q", "completion": "a"}), tokenizer) == ["so</s>"]
+    assert trained_spans(read(path, tokenizer, columns={"text": "body"}), tokenizer) == ["all</s>"]
 
 
-def test_a_folder_is_read_in_order_and_what_is_skipped_is_reported(tokenizer, tmp_path, capsys):
+def test_a_folder_is_read_in_order_and_what_is_skipped_is_reported(tokenizer, tmp_path):
     files = {
         "b/2.md": "two",
         "a.txt": "one</s>\nuno</s>\n",
@@ -78,8 +78,12 @@ def test_a_folder_is_read_in_order_and_what_is_skipped_is_reported(tokenizer, tm
         (tmp_path / name).write_text(text)
     part = read(tmp_path, tokenizer)
     assert trained_spans(part, tokenizer) == ["one</s>", "\nuno</s>", "two</s>"]
-    assert "1 record skipped as empty" in part.notes()[0]
-    assert "skipped 1 file of other types, such as x.png" in capsys.readouterr().err
+    assert [note.removeprefix(f"{tmp_path}: ") for note in part.notes()] == [
+        "skipped 1 folder holding a run or a model: run.",
+        "skipped 1 hidden file: .hidden.txt.",
+        "skipped 1 file of other types: x.png.",
+        "skipped 1 empty file: empty.txt.",
+    ]
     assert trained_spans(read(tmp_path / "**" / "*.md", tokenizer), tokenizer) == ["two</s>"]
 
 
@@ -101,7 +105,7 @@ def test_a_folder_is_read_in_order_and_what_is_skipped_is_reported(tokenizer, tm
         ("a.json", b'[\n{"text": "a"},\n{"text": }]', "line 3"),
         ("a.csv", b'text,id\n"open,1\nb,2\n', "line 2: a quote is not closed"),
         ("a.csv", b"prompt,completion\na,b\na,b,c\n", "line 3: 3 cells under a header of 2"),
-        ("a.csv", b"question,answer\nwhich format?,text\na,b\n", "'question', 'answer'"),
+        ("a.csv", b"ticket,team\nwhich format?,text\na,b\n", "'ticket', 'team'"),
         ("a.csv", b"text,text\na,b\n", "two columns"),
         ("a.txt.gz", b"\x1f\x8b\x08\x00cut", "Cannot read"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
@@ -111,13 +115,6 @@ def test_broken_files(tokenizer, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         read(tmp_path / name, tokenizer)
-
-
-@pytest.mark.parametrize(("name", "limit"), [("a.jsonl", "MAX_RECORD_CHARS"), ("a.json", "MAX_JSON_CHARS")])
-def test_size_limits(tokenizer, tmp_path, monkeypatch, name, limit):
-    monkeypatch.setattr(records, limit, 100)
-    with pytest.raises(InputError, match="limit of 100 characters"):
-        read(tiny.write_jsonl(tmp_path / name, [{"text": "a" * 100}]), tokenizer)
 
 
 def test_the_cache_follows_content_and_heals(tokenizer, tmp_path, monkeypatch):

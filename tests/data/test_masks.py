@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import meshwright
 from meshwright import InputError
+from meshwright.data.messages import Chat
 from meshwright.data.packing import ID_BITS
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.recipes.language.sources import tokenizer_folder
@@ -53,7 +54,7 @@ def test_traps_5_and_6_exactly_the_replies_are_trained_and_each_ends_on_a_stop(l
 
 @pytest.mark.hub
 def test_trap_5_with_a_real_stock_template(tmp_path):
-    tokenizer = Tokenizer(tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    tokenizer = Tokenizer(tokenizer_folder(tiny.CHAT_MODEL))
     part = read(tiny.write_jsonl(tmp_path / "a.jsonl", [{"messages": CHAT}]), tokenizer)
     assert trained_spans(part, tokenizer) == [reply + "<|im_end|>" for reply in REPLIES]
 
@@ -78,7 +79,7 @@ def test_trap_5_a_chat_that_cannot_be_trained_is_an_error(tmp_path, template, me
 def test_trap_7_a_template_that_rewrites_earlier_turns(llama, tmp_path):
     tokenizer = Tokenizer(llama, DROPS_REASONING)
     messages = tiny.chat("a", "<think>hm</think>one", "b", "<think>ah</think>two")
-    assert not tokenizer.chat.render(messages).startswith(tokenizer.chat.render(messages[:2]))
+    assert not tokenizer.chat.render(Chat(messages)).startswith(tokenizer.chat.render(Chat(messages[:2])))
     part = read(tiny.write_jsonl(tmp_path / "a.jsonl", [{"messages": messages}]), tokenizer)
     assert trained_spans(part, tokenizer) == ["one<done>", "<think>ah</think>two<done>"]
     assert "1 message shortened by the chat template" in part.notes()[0]

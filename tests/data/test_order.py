@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshwright.config import DataConfig
-from meshwright.data import examples
+from meshwright.data import blocks
 from meshwright.data.corpus import Corpus
 from meshwright.data.order import Order, shuffled
 from meshwright.data.packing import ID_BITS, STARTS, TRAINED, pack, unpack
@@ -37,7 +37,7 @@ def test_packing_keeps_every_piece_whole_and_once(lengths):
 @pytest.mark.parametrize("style", ["bytes", "metaspace", "prepend"])
 @pytest.mark.parametrize("bos", [True, False])
 def test_a_streamed_document_trains_each_token_of_the_whole_once(tmp_path, monkeypatch, style, bos):
-    monkeypatch.setattr(examples, "BLOCK_CHARS", 50)
+    monkeypatch.setattr(blocks, "BLOCK_CHARS", 50)
     tokenizer = Tokenizer(tiny.save_tokenizer(tmp_path / "model", style=style, bos=bos))
     text = "  " + tiny.prose(300).replace("bell ", "bell   ").replace("a lamp", "a\n\nlamp")
     (tmp_path / "a.txt").write_text(text)

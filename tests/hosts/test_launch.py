@@ -26,12 +26,12 @@ def scripted(*attempts):
     return start, commands
 
 
-def test_a_restart_keeps_the_work_that_the_job_has_done(capsys):
+def test_each_restart_has_the_same_job_id(capsys):
     start, commands = scripted(
         ["kill -9 $$", "sleep 200"], ["echo 'Training   1/9' >&2", "exit 1"], ["echo result", "echo hello >&2"]
     )
     assert supervisor.supervise(start, ["train", "--overwrite"], 2) == ["result"]
-    assert commands == [["train", "--overwrite"], ["train", "--overwrite"], ["train"]]
+    assert commands == [["train", "--overwrite", "--job-id", commands[0][-1]]] * 3
     assert "[host 1] hello" in capsys.readouterr().err
 
 

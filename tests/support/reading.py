@@ -2,14 +2,24 @@
 
 import numpy as np
 
-from meshwright.config.schema import Columns
+from meshwright.config import DataConfig
 from meshwright.data.cache import tokenise
 from meshwright.data.packing import ID_BITS, STARTS, TRAINED
 from meshwright.data.sources import find_source
 
 
-def read(path, tokenizer, seq_len=256, **columns):
-    return tokenise(find_source(str(path)), tokenizer, seq_len, Columns(**columns))
+def read(path, tokenizer, seq_len=256, **settings):
+    """`settings` are those of `data`."""
+    data = DataConfig(path="unread", **settings)
+    return tokenise(find_source(str(path), splits=data.splits), tokenizer, seq_len, data, for_training=True)
+
+
+def texts(part, tokenizer):
+    return [tokenizer.decode((piece & ID_BITS).tolist()) for piece in pieces(part)]
+
+
+def notes(part):
+    return "\n".join(part.notes())
 
 
 def pieces(part):

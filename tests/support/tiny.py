@@ -15,6 +15,7 @@ from meshwright.formats.hub_names import hub_tensors
 from meshwright.layers.weights import named
 from meshwright.models.decoder import Decoder
 
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"  # A real one.
 VOCAB_SIZE = 331  # A prime, so that it divides by no mesh.
 SPECIAL = ["<s>", "</s>", "<turn>", "<done>"]
 BOS, EOS, TURN, DONE = range(4)

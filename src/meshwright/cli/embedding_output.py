@@ -8,6 +8,7 @@ import numpy as np
 
 from meshwright.cli.output import print_json, print_text
 from meshwright.errors import InputError
+from meshwright.files import replacing
 from meshwright.terminal import counted
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def show(found: "Embeddings", top: int, out: Path | None, as_json: bool) -> None
     arrays: dict[str, Any] = {each.name: getattr(found, each.name) for each in dataclasses.fields(found)}
     result = {"unreadable": arrays.pop("unreadable"), "matches": _matches(found, top) if found.files else {}}
     if out:
-        with out.open("wb") as file:
+        with replacing(out) as file:
             np.savez(file, format_version=1, **arrays)
     if as_json:
         listed = {name: np.asarray(each).tolist() for name, each in arrays.items() if not (out or result["matches"])}

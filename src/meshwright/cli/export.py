@@ -8,6 +8,7 @@ from typer import Argument, Option
 import meshwright
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
+from meshwright.ownership import is_bookkeeping
 
 
 def export(
@@ -41,7 +42,7 @@ def export(
     path = meshwright.export(
         model, folder, **dataclasses.asdict(how), config=config, tokenizer=tokenizer, overwrite=overwrite
     )
-    files = sorted(each.name for each in path.iterdir())
+    files = sorted(each.name for each in path.iterdir() if not is_bookkeeping(each.name))
     if json:
         print_json({"path": path, "format": how.format, "dtype": how.dtype, "files": files})
     else:

@@ -1,8 +1,10 @@
 """`meshwright generate`."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from json import loads
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -42,13 +44,15 @@ def generate(
     context: Context,
     model: options.OptionalModel = None,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to continue, or to draw.")] = None,
-    prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="A prompt a line, or records with a prompt or messages.")
-    ] = None,
+    prompts: Annotated[Path | None, Option(metavar="FILE", help="A prompt a line, or records as for finetune.")] = None,
     chat: Annotated[
         bool, Option("--chat", help="Send prompts as a user's messages. Without any, hold a conversation.")
     ] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message of a chat.")] = None,
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help='Variables for the template, such as {"enable_thinking": false}.')
+    ] = None,
+    allow_special_tokens: options.AllowSpecialTokens = False,
     max_tokens: Annotated[int | None, Option(help="By default 64, or 1,024 in a conversation.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
     n: Annotated[int, Option("-n", "--n", help="Texts or pictures for each prompt.")] = 1,
@@ -98,7 +102,7 @@ def generate(
     if prompts is not None:
         from meshwright.data.prompt_files import read_prompts
 
-        given = read_prompts(prompts)
+        given = read_prompts(prompts, as_chats=chat)
     if drawing:
         chosen: Any = {
             "guidance": guidance,
@@ -124,6 +128,7 @@ def generate(
         "stop": stop or (),
         "seed": seed,
         "top_logprobs": top_logprobs,
+        "chat_template_kwargs": _variables(chat_template_kwargs),
     }
     loaded = meshwright.load(
         model,
@@ -134,6 +139,7 @@ def generate(
         mesh=mesh,
         platform=platform,
         cpu_devices=cpu_devices,
+        allow_special_tokens=allow_special_tokens,
     )
     printer = Printer(loaded, logprobs or top_logprobs > 0, json)
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -144,8 +150,7 @@ def generate(
         for line in _typed_lines():
             _generate_many(loaded, [("", line)], n, settings, printer)
         return
-    if chat:
-        given = [(place, [*opening, *_as_messages(each)]) for place, each in given]
+    given = [(place, _as_sent(each, opening, chat, loaded.has_chat_template)) for place, each in given]
     if prompts is not None or n != 1:
         _generate_many(loaded, given, n, settings, printer)
     elif json:
@@ -176,8 +181,24 @@ def _typed_lines() -> Iterator[str]:
         yield line.rstrip("\r\n")
 
 
-def _as_messages(prompt: Any) -> list[Any]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+def _variables(text: str | None) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        variables = loads(text or "{}")
+        if isinstance(variables, dict):
+            return variables
+    raise InputError("--chat-template-kwargs is not a JSON object.", """Write it as '{"enable_thinking": false}'.""")
+
+
+def _as_sent(prompt: Any, opening: list[Any], as_chat: bool, has_template: bool) -> Any:
+    """Text, or a chat. An instruction takes the form that `finetune` gives it."""
+    from meshwright.data.messages import Chat
+    from meshwright.data.shapes import Instruction
+
+    if isinstance(prompt, Instruction):
+        prompt = Chat(prompt.as_messages()) if as_chat or has_template else prompt.as_prompt()
+    if isinstance(prompt, str):
+        return Chat([*opening, {"role": "user", "content": prompt}]) if as_chat else prompt
+    return prompt._replace(messages=[*opening, *prompt.messages])
 
 
 def _generate_many(
@@ -186,17 +207,18 @@ def _generate_many(
     encoded = []
     for place, prompt in given:
         with at_place(place):
-            encoded.append(model.encode(prompt))
+            encoded.append(model.encode(prompt, chat_template_kwargs=settings["chat_template_kwargs"]))
     results = model.generate_many(encoded, n=n, **settings)
     count, records = n * len(given), []
+    shown = [prompt if isinstance(prompt, str) else prompt.messages for _, prompt in given]
     if not printer.as_json:
         for index, result in enumerate(results):
-            prompt = given[index // n][1]
+            prompt = shown[index // n]
             printer.heading(f"{index + 1} of {count}")
             printer.show(prompt if isinstance(prompt, str) else f"{prompt[-1]['content']}\n", [result])
         return
     with progress("Generating", count) as update:
         for index, result in enumerate(results):
-            records.append({"prompt": given[index // n][1], **printer.record(result)})
+            records.append({"prompt": shown[index // n], **printer.record(result)})
             update(index + 1, f"{index + 1:,} of {count:,} texts")
     print_json(records)

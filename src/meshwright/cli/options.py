@@ -39,3 +39,6 @@ Out = Annotated[str | None, Option(metavar="RUN", help="The run's folder. The sa
 Overwrite = Annotated[bool, Option("--overwrite", help="Delete the run in --out, and start again.")]
 ShowBatch = Annotated[bool, Option("--show-batch", help="Print a batch with its trained tokens marked, and stop.")]
 ShowStep = Annotated[int, Option(metavar="STEP", help="The step whose batch --show-batch prints.")]
+AllowSpecialTokens = Annotated[
+    bool, Option("--allow-special-tokens", help="Let a message's text, such as <|im_end|>, become special tokens.")
+]

@@ -54,7 +54,8 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
             )
     examples, noun = result.examples_per_second, noun_of(result.recipe)
     speed = f"{per_second(examples)} {noun}s/s" if examples else f"{result.tokens_per_second:,.0f} tokens/s"
-    print_text(f"\nTrained {counted(result.steps, 'step')} at {speed}; last loss {result.loss:.4f}.")
+    figures = "" if result.loss is None else f" at {speed}; last loss {result.loss:.4f}"
+    print_text(f"\nTrained {counted(result.steps, 'step')}{figures}.")
     if result.validation_loss is not None and result.validation_loss_before is not None:
         print_text(
             (

@@ -25,6 +25,7 @@ def serve(
     cors: Annotated[
         list[str] | None, Option(metavar="SITE", help="Let this site's pages use the server; '*' is all. Repeatable.")
     ] = None,
+    allow_special_tokens: options.AllowSpecialTokens = False,
     config: options.MtjConfig = None,
     tokenizer: options.Tokenizer = None,
     dtype: options.Dtype = None,
@@ -50,6 +51,7 @@ def serve(
         mesh=mesh,
         platform=platform,
         cpu_devices=cpu_devices,
+        allow_special_tokens=allow_special_tokens,
     )
     settings = ServerSettings(
         name or model, host, port, api_key, max_batch, max_queue, cache_tokens, drain_seconds, tuple(cors or ())

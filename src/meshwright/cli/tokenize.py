@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from meshwright.account import Account
 from meshwright.buckets import locate
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
@@ -44,7 +45,8 @@ def tokenize(
     target = locate(output_dir or ".") / name
     if not name.strip() or name.endswith("/"):
         raise InputError(f"NAME is {name!r}.", "Give the start of the file's name, such as my_data.")
-    files = find_inputs(source)
+    account = Account()
+    files = find_inputs(source, account)
     how = Repacking(
         seq_len=seq_len,
         ftfy=normalize_with_ftfy,
@@ -55,7 +57,8 @@ def tokenize(
         preserve_order=preserve_data_order,
         verbose=verbose,
     )
-    result = repack(files, target.parent, target.name, Tokenizer(tokenizer_folder(tokenizer)), how)
+    result = repack(files, target.parent, target.name, Tokenizer(tokenizer_folder(tokenizer)), how, account)
+    account.warn(source)
     if json:
         print_json(dataclasses.asdict(result))
         return

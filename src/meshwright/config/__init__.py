@@ -8,12 +8,12 @@ from meshwright.config.load import (
     build_config,
     finetune_config,
     load_config,
-    parse_overrides,
     preset_names,
     read_mtj_config,
     revised,
     train_config,
 )
+from meshwright.config.overrides import parse_overrides
 from meshwright.config.run import ComputeConfig, OptimizerConfig, RunConfig
 from meshwright.config.schema import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, Config, DataConfig, LoraConfig
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from meshwright.config.fields import ANY_CASE, NUMBER, NonNegative, Section, Share, Texts, split_commas
+from meshwright.config.fields import ANY_CASE, NUMBER, DataSection, NonNegative, Section, Share, split_commas
 from meshwright.config.run import ModelOrigin, RunConfig
 
 
@@ -27,6 +27,7 @@ NumClasses = Annotated[int, Field(ge=2, le=2**20), NUMBER]
 Mean = Annotated[list[float], BeforeValidator(split_commas), AfterValidator(_per_channel)]
 Deviation = Annotated[Mean, AfterValidator(_above_zero)]
 Interpolation = Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], ANY_CASE]
+LabelsFrom = Annotated[Literal["folders", "table"] | None, ANY_CASE]
 
 
 class Preprocessing(Section):
@@ -57,11 +58,10 @@ class PictureColumns(Section):
     label: str | None = None
 
 
-class PictureData(Section):
-    path: Annotated[Texts, Field(min_length=1)]
-    validation_path: Texts = []
+class PictureData(DataSection):
     validation_fraction: Share = 0.05
     columns: PictureColumns = PictureColumns()
+    labels: LabelsFrom = None
     class_names: Annotated[list[str] | None, BeforeValidator(split_commas)] = None
     image_size: Side | None = None
     crop: Part | None = None

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from meshwright.config.classify import Chance, NumClasses, Part, Side
-from meshwright.config.fields import ANY_CASE, NUMBER, NonNegative, Positive, Section, Share, Texts
+from meshwright.config.classify import Chance, LabelsFrom, NumClasses, Part, Side
+from meshwright.config.fields import ANY_CASE, NUMBER, DataSection, NonNegative, Positive, Section, Share
 from meshwright.config.run import ModelOrigin, RunConfig
 
 Frames = Annotated[int, Field(ge=1, le=1024), NUMBER]
@@ -52,11 +52,10 @@ class ClipColumns(Section):
     label: str | None = None
 
 
-class ClipData(Section):
-    path: Annotated[Texts, Field(min_length=1)]
-    validation_path: Texts = []
+class ClipData(DataSection):
     validation_fraction: Share = 0.05
     columns: ClipColumns = ClipColumns()
+    labels: LabelsFrom = None
     subtitles: str | None = None
     narrations: Few = 5
     views: Few = 4

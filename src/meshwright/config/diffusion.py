@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from meshwright.config.classify import Chance
-from meshwright.config.fields import ANY_CASE, NUMBER, Positive, Section, Share, Texts, split_commas
+from meshwright.config.fields import ANY_CASE, NUMBER, DataSection, Positive, Section, Share, Texts, split_commas
 from meshwright.config.run import ModelOrigin, RunConfig
 
 MAX_STAGES = 8
@@ -29,9 +29,7 @@ class CaptionColumns(Section):
         return self.caption
 
 
-class CaptionedData(Section):
-    path: Annotated[Texts, Field(min_length=1)]
-    validation_path: Texts = []
+class CaptionedData(DataSection):
     validation_fraction: Share = 0.025
     columns: CaptionColumns = CaptionColumns()
     max_tokens: Annotated[int, Field(ge=2, le=1024), NUMBER] = 128

@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
 def split_commas(value: Any) -> Any:
@@ -37,3 +37,16 @@ Texts = Annotated[list[str], BeforeValidator(_as_list)]
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+LATEST_READING = 2
+
+
+class DataSection(Section):
+    """What the data of every recipe has."""
+
+    path: Annotated[Texts, Field(min_length=1)]
+    validation_path: Texts = []
+    splits: bool | None = None  # Whether names such as train and test mean splits.
+    # The rules by which files become examples. A run keeps those that it began with; data/v1 holds the first.
+    reading: Annotated[int, Field(ge=1, le=LATEST_READING), NUMBER] = LATEST_READING

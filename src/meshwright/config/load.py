@@ -1,9 +1,10 @@
 """Reads a config from a preset or a TOML, YAML or JSON file, with `key=value` overrides on top."""
 
 import copy
+import functools
 import json
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -19,7 +20,7 @@ from meshwright.config.mtj_settings import known_keys, split_overrides, to_setti
 from meshwright.config.run import RunConfig
 from meshwright.config.schema import Config
 from meshwright.errors import InputError, suggest
-from meshwright.files import read_text
+from meshwright.files import read_text, without_repeats
 
 Model = TypeVar("Model", bound=BaseModel)
 Settings = TypeVar("Settings", bound=RunConfig)
@@ -139,12 +140,29 @@ def settings_of(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {_FLAG_KEYS.get(flag, flag): value for flag, value in flags.items() if value is not None}
 
 
+class _YamlLoader(yaml.SafeLoader):
+    """Of a key that is repeated, PyYAML would keep the last value alone."""
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        mapping, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in mapping.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ValueError(f"the key {key.value!r} comes a second time on line {key.start_mark.line + 1}.")
+                seen.add(key.value)
+        return mapping
+
+
+# No setting is a date, and a folder may be named like one.
+_YamlLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
 def _read(path: Path) -> dict[str, Any]:
     parsers: dict[str, Any] = {
         ".toml": tomllib.loads,
-        ".json": json.loads,
-        ".yaml": yaml.safe_load,
-        ".yml": yaml.safe_load,
+        ".json": functools.partial(json.loads, object_pairs_hook=without_repeats),
+        ".yaml": functools.partial(yaml.load, Loader=_YamlLoader),
+        ".yml": functools.partial(yaml.load, Loader=_YamlLoader),
     }
     suffix = path.suffix.lower()
     if suffix not in parsers or path.stat().st_size > _MAX_BYTES:
@@ -167,26 +185,6 @@ def _read(path: Path) -> dict[str, Any]:
         value = pending.pop()
         pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     raise InputError(f"{path} holds more than {_MAX_VALUES:,} values.", "Name a folder in place of its files.")
-
-
-def parse_overrides(items: Iterable[str]) -> dict[str, Any]:
-    """Values are JSON where they parse as JSON, lists where they are in brackets, and otherwise text."""
-
-    def parse(text: str) -> Any:
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            if text.startswith("[") and text.endswith("]"):
-                return [part.strip(" '\"") for part in text[1:-1].split(",")]
-            return text
-
-    overrides = {}
-    for item in items:
-        key, equals, text = item.partition("=")
-        if not equals or not key.strip():
-            raise InputError(f"{item!r} is not a setting.", "Write key=value, such as optimizer.lr=1e-4.")
-        overrides[key.strip()] = parse(text.strip())
-    return overrides
 
 
 def recipe_named(architecture: str) -> str | None:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from meshwright.config.fields import (
     ANY_CASE,
     NUMBER,
+    DataSection,
     NonNegative,
     Positive,
     Section,
@@ -41,22 +42,42 @@ class Columns(Section):
     prompt: str = "prompt"
     completion: str = "completion"
     messages: str = "messages"
+    input: str | None = None
 
 
-class DataConfig(Section):
-    path: Annotated[Texts, Field(min_length=1)]
+class DataConfig(DataSection):
     weights: Annotated[list[Positive] | None, BeforeValidator(split_commas)] = None
     seq_len: Annotated[int, Field(ge=2, le=2**20)] | None = None
     validation_fraction: Share = 0.05
-    validation_path: Texts = []
     columns: Columns = Columns()
+    ignore: Annotated[list[str], BeforeValidator(split_commas)] = []
+    quoted: bool | None = None
+    chat: bool | None = None
+    system: str | None = None
+    roles: dict[str, str] = {}
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    allow_special_tokens: bool = False
 
     @model_validator(mode="after")
     def _a_weight_each(self) -> Self:
         if self.weights is not None and len(self.weights) != len(self.path):
             raise ValueError(f"has {len(self.path)} paths but {len(self.weights)} weights")
         return self
+
+
+# The keys of `data` that decide which examples a file gives.
+EXAMPLE_SETTINGS = (
+    "columns",
+    "ignore",
+    "splits",
+    "quoted",
+    "chat",
+    "system",
+    "roles",
+    "chat_template_kwargs",
+    "allow_special_tokens",
+)
 
 
 class LoraConfig(Section):

@@ -1,26 +1,31 @@
-"""Tokenises a source once, as a stream, into a cache that is keyed by content."""
+"""Tokenises a source once, as a stream, into a cache that is keyed by content.
+
+The cache's format version is that of the reading, `data.reading`. Version 2 also stores the reader's account.
+"""
 
 import hashlib
 import json
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import filelock
 import numpy as np
 
-from meshwright.config.schema import Columns
+from meshwright.account import Account
+from meshwright.config import DataConfig
+from meshwright.config.schema import EXAMPLE_SETTINGS
 from meshwright.data.examples import Example, ExampleReader, size_of
+from meshwright.data.file_types import format_of
 from meshwright.data.packing import ID_BITS, TRAINED, pack, to_pieces
-from meshwright.data.sources import Source, format_of
+from meshwright.data.sources import Source
 from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.v1 import text as v1
 from meshwright.errors import InputError
-from meshwright.files import cache_folder, read_json, staged_folder, write_json
-from meshwright.terminal import abbreviated, counted, progress
+from meshwright.files import cached_folder, read_json, write_json
+from meshwright.terminal import abbreviated, progress
 
-FORMAT_VERSION = 1
 _WORD = np.dtype("<u4")
 
 
@@ -31,6 +36,7 @@ class TokenRows:
     digest: str  # Of the rows, so the same tokens from another kind of file count as the same data.
     highest_id: int
     counts: Counter[str]
+    account: Account
 
     @property
     def longest_exchange(self) -> int:
@@ -38,41 +44,36 @@ class TokenRows:
         return self.counts["longest_exchange"]
 
     def notes(self) -> list[str]:
-        """Whatever was cut or skipped, in words."""
+        """Whatever was guessed, cut or skipped, in words."""
         limit = f"the sequence length of {self.rows.shape[1] - 1}"
         wording = {
-            "empty": ("record", "skipped as empty"),
-            "without_reply": ("example", "skipped for having no reply"),
-            "cut_before_reply": ("example", f"skipped, as the prompt alone fills {limit}; raise --seq-len"),
-            "cut_in_reply": ("example", f"cut at {limit}, losing part of the replies; raise --seq-len"),
-            "shortened_by_template": (
-                "message",
-                "shortened by the chat template, which drops text such as earlier reasoning",
-            ),
+            "without_reply": "skipped for having no reply",
+            "cut_before_reply": f"skipped, as the prompt alone fills {limit}; raise --seq-len",
+            "cut_in_reply": f"cut at {limit}, losing part of the replies; raise --seq-len",
         }
-        return [
-            f"{self.name}: {counted(self.counts[key], noun)} {fate}."
-            for key, (noun, fate) in wording.items()
-            if self.counts[key]
-        ]
+        account = Account()
+        account.merge(self.account)
+        for key, fate in wording.items():
+            account.tally("", "example", fate, count=self.counts[key])
+        return account.notes(self.name)
 
 
-def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, columns: Columns) -> TokenRows:
-    folder = cache_folder("tokens") / _key(source, tokenizer, seq_len, columns)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not _is_whole(folder):
-            for abandoned in folder.parent.glob(f".{folder.name}.partial-*"):
-                shutil.rmtree(abandoned)
-            with staged_folder(folder) as staging:
-                _write(staging, source, tokenizer, seq_len + 1, columns)
+def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfig, for_training: bool) -> TokenRows:
+    def build(folder: Path) -> None:
+        _write(folder, source, tokenizer, seq_len + 1, data, for_training)
+
+    folder = cached_folder("tokens", _key(source, tokenizer, seq_len, data, for_training), build, _is_whole)
     index = read_json(folder / "index.json")
+    account = Account()
+    account.merge(source.account)
+    account.merge(Account.from_json(index.get("account", {})))
     shape = (index["num_rows"], index["width"])
     rows = np.memmap(folder / "rows.u32", _WORD, "r", shape=shape) if shape[0] else np.zeros(shape, _WORD)
-    result = TokenRows(source.name, rows, index["digest"], index["highest_id"], Counter(index["counts"]))
+    result = TokenRows(source.name, rows, index["digest"], index["highest_id"], Counter(index["counts"]), account)
     if not len(rows):
         if not result.counts["examples"]:
             raise InputError(
-                f"{source.name} is empty: it holds no text to train on.",
+                " ".join([f"{source.name} is empty: it holds no text to train on.", *result.notes()]),
                 "Check that it is the file you meant.",
             )
         raise InputError(
@@ -82,39 +83,51 @@ def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, columns: Column
     return result
 
 
-def _key(source: Source, tokenizer: Tokenizer, seq_len: int, columns: Columns) -> str:
-    described = [FORMAT_VERSION, tokenizer.fingerprint, seq_len, columns.model_dump()]
-    digest = hashlib.sha256(json.dumps(described).encode())
+def _key(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfig, for_training: bool) -> str:
+    described: list[Any] = [data.reading, tokenizer.fingerprint, seq_len]
+    if data.reading == 1:
+        described.append(data.columns.model_dump(exclude={"input"}))
+    else:
+        names = [path.name for path in source.files] if len(source.files) > 1 else []  # The notes hold these.
+        described += [data.model_dump(include=set(EXAMPLE_SETTINGS)), for_training, names]
+    digest = hashlib.sha256(json.dumps(described, default=str).encode())
     for path in source.files:
         try:
             with path.open("rb") as file:
                 digest.update(f"{format_of(path)}".encode() + hashlib.file_digest(file, "sha256").digest())
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.", "Check that it is yours to read.") from error
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()
 
 
 def _is_whole(folder: Path) -> bool:
     try:
         index = read_json(folder / "index.json")
-        return (folder / "rows.u32").stat().st_size == index["num_rows"] * index["width"] * _WORD.itemsize
-    except (InputError, OSError, KeyError):
+        with (folder / "rows.u32").open("rb") as rows:
+            digest = hashlib.file_digest(rows, "sha256").hexdigest()
+            return digest == index["digest"] and rows.tell() == index["num_rows"] * index["width"] * _WORD.itemsize
+    except (InputError, OSError, KeyError, TypeError):
         return False
 
 
-def _write(folder: Path, source: Source, tokenizer: Tokenizer, width: int, columns: Columns) -> None:
+def _write(
+    folder: Path, source: Source, tokenizer: Tokenizer, width: int, data: DataConfig, for_training: bool
+) -> None:
     counts: Counter[str] = Counter()
-    reader = ExampleReader(tokenizer, columns, counts)
+    account = Account()
+    if data.reading == 1:
+        unread = v1.ExampleReader(tokenizer, data.columns).read(source)
+    else:
+        unread = ExampleReader(tokenizer, data, account, for_training).read(source)
     digest, num_rows, highest_id = hashlib.sha256(), 0, 0
     total_bytes = sum(path.stat().st_size for path in source.files)
     num_chars = 0
 
     def examples() -> Iterator[Example]:
         nonlocal num_chars
-        for path in source.files:
-            for example in reader.read(path):
-                num_chars += size_of(example)
-                yield example
+        for example in unread:
+            num_chars += size_of(example)
+            yield example
 
     with (folder / "rows.u32").open("wb") as file, progress("Tokenising", total_bytes) as update:
         for row in pack(to_pieces(examples(), tokenizer, width, counts), width):
@@ -130,4 +143,5 @@ def _write(folder: Path, source: Source, tokenizer: Tokenizer, width: int, colum
                     f"{source.name}: {abbreviated(num_rows * width)} tokens so far",
                 )
     index = {"width": width, "num_rows": num_rows, "digest": digest.hexdigest(), "highest_id": highest_id}
-    write_json(folder / "index.json", {"format_version": FORMAT_VERSION, **index, "counts": dict(+counts)})
+    index |= {"counts": dict(+counts), "account": account.to_json()}
+    write_json(folder / "index.json", {"format_version": data.reading, **index})

@@ -4,63 +4,36 @@ Stock templates do not mark replies, and some rewrite earlier turns as a chat gr
 where the prompt for it ends, and runs to the template's end-of-turn token.
 """
 
+import contextlib
 import datetime
 import functools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+import string
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from meshwright.data.messages import Chat, Message
 from meshwright.errors import InputError
 
 Span = tuple[int, int]
-Message = dict[str, Any]
 
-MAX_MESSAGES = 1000
 _MARK = "\ue000reply\ue001"
-# Templates that print today's date get this one, so that the same data always gives the same tokens.
-_DATE = datetime.date(2025, 1, 1)
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_SHAPE = 'Write each message as {"role": "user" or "assistant", "content": "..."}.'
+# In training, templates that print today's date get this one, so that the same data always gives the same tokens.
+_TRAINING_DAY = datetime.date(2025, 1, 1)
+_NO_SPACE = dict.fromkeys(map(ord, string.whitespace))
+_PROBING_TOOL = {"description": "A tool.", "parameters": {"type": "object", "properties": {}, "required": []}}
+_RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
 
 class RenderedChat(NamedTuple):
     text: str
     replies: list[Span]
     num_shortened: int  # Replies of which the template left something out.
-
-
-def read_messages(value: Any) -> list[Message]:
-    """Takes OpenAI's shape, ShareGPT's, and either as JSON text in a table's cell."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise InputError("the messages are text, and not a JSON list.", _SHAPE) from error
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise InputError("the messages are not a list of objects.", _SHAPE)
-    if len(value) > MAX_MESSAGES:
-        raise InputError(f"the chat has {len(value):,} messages, and the limit is {MAX_MESSAGES:,}.", "Split it.")
-    return [_read_message(each) for each in value]
-
-
-def _read_message(given: Message) -> Message:
-    message = {key.strip().lower(): value for key, value in given.items() if value is not None}
-    role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(role, str) or not isinstance(content, str | int | float):
-        raise InputError("a message lacks a role, or its content is not text.", _SHAPE)
-    role = role.strip().lower()
-    return message | {"role": _ROLES.get(role, role), "content": str(content)}
 
 
 def _refuse(message: str) -> NoReturn:
@@ -81,7 +54,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_DATE.strftime)
+        environment.globals.update(special_tokens, raise_exception=_refuse)
         # transformers' own tag for marking replies has nothing to tell us.
         source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
         source = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source)
@@ -92,19 +65,29 @@ class ChatTemplate:
                 f"The chat template, line {error.lineno}: {error.message}", "Correct the template."
             ) from error
         self._added_tokens = added_tokens
+        self._special_names = frozenset(special_tokens)
+        self._words = frozenset(re.findall(r"\w+", source))
+        self._omissions: dict[str, list[str]] = {}
 
-    def render(self, messages: Sequence[Message], *, prompt: bool = False, tools: Any = None) -> str:
+    def mentions(self, word: str) -> bool:
+        """Whether the template could know a role, a field or a variable of this name."""
+        return word in self._words
+
+    def render(self, chat: Chat, *, prompt: bool = False, day: datetime.date = _TRAINING_DAY) -> str:
         """With `prompt`, the text ends where the next reply would begin."""
+        if taken := [name for name in chat.variables if name in _RESERVED or name in self._special_names]:
+            raise InputError(f"chat_template_kwargs cannot set {taken[0]!r}.", "Leave it out.")
+        given = {"messages": chat.messages, "tools": chat.tools, "add_generation_prompt": prompt}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=prompt, tools=tools)
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+            return self._template.render({**chat.variables, **given, "strftime_now": day.strftime})
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError) as error:
             raise InputError(
                 f"the chat template refuses these messages ({error}).", "Reshape them as it asks."
             ) from error
 
     @functools.cached_property
     def end_of_turn(self) -> str:
-        probe = self.render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}])
+        probe = self.render(Chat([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]))
         after = probe.partition(_MARK)[2]
         found = [(after.index(token), -len(token), token) for token in self._added_tokens if token in after]
         if not found:
@@ -115,14 +98,78 @@ class ChatTemplate:
             )
         return min(found)[2]
 
-    def with_replies(self, messages: Sequence[Message], first: int = 0, tools: Any = None) -> RenderedChat:
-        """The chat's text, and the span of each reply from message `first` on, with its end-of-turn token."""
-        text, num_shortened = self.render(messages, tools=tools), 0
+    @functools.cached_property
+    def turn_tokens(self) -> list[str]:
+        """The added tokens that open and close turns. Not every tokenizer marks them as special."""
+        turns = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant", "user")]
+        for messages in (turns, turns[1:]):
+            with contextlib.suppress(InputError):
+                text = self.render(Chat(messages))
+                return [token for token in self._added_tokens if token in text]
+        return []
+
+    @functools.cached_property
+    def _wants_text_arguments(self) -> bool:
+        """Most templates write a call's arguments as JSON themselves. Some expect them as text, as OpenAI has them."""
+
+        def writes_json(arguments: Any) -> bool:
+            call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": arguments}}
+            messages: list[Message] = [
+                {"role": "user", "content": "Hello"},
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+            ]
+            with contextlib.suppress(InputError):
+                return '{"key": "value"}' in self.render(Chat(messages))
+            return False
+
+        return writes_json('{"key": "value"}') and not writes_json({"key": "value"})
+
+    def adapted(self, chat: Chat) -> Chat:
+        """With the arguments of its tool calls in the form that this template takes."""
+        if not any("tool_calls" in each for each in chat.messages) or not self._wants_text_arguments:
+            return chat
+
+        def as_text(function: Message) -> Message:
+            arguments = function["arguments"]
+            return function | {"arguments": arguments if isinstance(arguments, str) else _to_json(arguments)}
+
+        return chat._replace(messages=[_with_functions(each, as_text) for each in chat.messages])
+
+    def omissions(self, chat: Chat) -> list[str]:
+        """What the template has no place for, in words. It is found by rendering a mark in the place of each part."""
+        shape = [(each["role"], bool(each["content"]), len(each.get("tool_calls", ()))) for each in chat.messages]
+        key = repr((shape, bool(chat.tools), sorted(chat.variables.items())))
+        if key not in self._omissions:
+            if len(self._omissions) > 1000:
+                self._omissions.clear()
+            self._omissions[key] = self._find_omissions(chat)
+        return self._omissions[key]
+
+    def _find_omissions(self, chat: Chat) -> list[str]:
+        parts: list[str] = []
+
+        def mark(part: str) -> str:
+            parts.append(part)
+            return f"MeshwrightPart{len(parts) - 1}End"
+
+        def marked(message: Message) -> Message:
+            if "tool_calls" in message:  # Many templates drop the words beside a call, which is counted elsewhere.
+                return _with_functions(message, lambda function: function | {"name": mark("tool calls")})
+            content = message["content"] and mark(f"messages of the role {message['role'][:40]!r}")
+            return message | {"content": content}
+
+        messages = list(map(marked, chat.messages))
+        tools = chat.tools and [{"type": "function", "function": _PROBING_TOOL | {"name": mark("a list of tools")}}]
+        text = self.render(Chat(messages, tools, chat.variables))
+        found = set(map(int, re.findall(r"MeshwrightPart(\d+)End", text)))
+        return list(dict.fromkeys(part for index, part in enumerate(parts) if index not in found))
+
+    def with_replies(self, chat: Chat, trained: Sequence[int]) -> RenderedChat:
+        """The chat's text, and the span of each of the `trained` messages, with its end-of-turn token."""
+        text, num_shortened = self.render(chat), 0
         replies: list[Span] = []
-        for index, message in enumerate(messages):
-            if index < first or message["role"] != "assistant":
-                continue
-            start, end_of_content = self._locate(text, messages, index, tools)
+        for index in trained:
+            start, end_of_content = self._locate(text, chat, index)
             stop = text.find(self.end_of_turn, end_of_content)
             if stop < 0 or (replies and start < replies[-1][1]):
                 raise InputError(
@@ -130,25 +177,37 @@ class ChatTemplate:
                     "Put a user's message between replies, or use another template: --set data.chat_template=FILE",
                 )
             replies.append((start, stop + len(self.end_of_turn)))
-            kept = "".join(text[start:stop].split())
-            written = (message["content"], message.get("reasoning_content"))
-            num_shortened += any("".join(str(part).split()) not in kept for part in written if part)
+            kept = text[start:stop].translate(_NO_SPACE)
+            written = (chat.messages[index].get(key) for key in ("content", "reasoning_content"))
+            num_shortened += any(str(part).translate(_NO_SPACE) not in kept for part in written if part)
         return RenderedChat(text, replies, num_shortened)
 
-    def _locate(self, text: str, messages: Sequence[Message], index: int, tools: Any) -> Span:
+    def _changed_reply(self, message: Message) -> Message:
+        """Without its calls too, as some templates write those alone, and ignore the content."""
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": _MARK}
+
+    def _locate(self, text: str, chat: Chat, index: int) -> Span:
         """Where a reply starts, and a place from which the next end-of-turn token is its own."""
+        messages = chat.messages
         content = messages[index]["content"].strip()
-        before = self.render(messages[:index], prompt=True, tools=tools) if index else None
-        if before is not None and text.startswith(before) and before != self.render(messages[:index], tools=tools):
+        earlier = chat._replace(messages=messages[:index])
+        before = self.render(earlier, prompt=True) if index else None
+        if before is not None and text.startswith(before) and before != self.render(earlier):
             start = len(before)
             quotes_the_token = self.end_of_turn in content and content in text[start:]
             return start, text.index(content, start) + len(content) if quotes_the_token else start
         # The prompt says nothing of where the reply is, so see what changes when the reply does.
-        marked = [*messages[:index], messages[index] | {"content": _MARK}, *messages[index + 1 :]]
-        other = self.render(marked, tools=tools)
+        changed = self._changed_reply(messages[index])
+        other = self.render(chat._replace(messages=[*messages[:index], changed, *messages[index + 1 :]]))
         start = _shared_length(text, other)
         end = len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
         # Llama 2 writes a space after the prompt, and the model has to produce it.
         if before is not None and text.startswith(before) and not text[len(before) : start].strip():
             start = min(start, len(before))
         return start, end
+
+
+def _with_functions(message: Message, change: Callable[[Message], Message]) -> Message:
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": [call | {"function": change(call["function"])} for call in message["tool_calls"]]}

@@ -1,10 +1,14 @@
 """Turns labels into class numbers."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
+from meshwright.account import Account
 from meshwright.errors import InputError, suggest
+
+_MOST_RELABELLED = 0.05  # A smaller share is noise in the labels, not a second label for each example.
 
 
 def _is_number(label: str) -> bool:
@@ -22,7 +26,9 @@ def classes_of(given: Sequence[str | None], name: str) -> tuple[list[str], list[
     if len(names) < 2:
         raise InputError(f"{name} has only the class {names[0]!r}.", "A classifier needs two or more.")
     clashes = [(other, each) for each in names if (other := first.setdefault(each.casefold(), each)) != each]
-    return names, [f"{name}: {one!r} and {other!r} count as two classes." for one, other in clashes[:3]]
+    account = Account()
+    account.tally("has", "class name", "differing only in case", [f"{a!r} and {b!r}" for a, b in clashes], len(clashes))
+    return names, account.notes(name)
 
 
 def class_numbers(given: Sequence[str | None], classes: Sequence[str], name: str, nameless: bool = False) -> np.ndarray:
@@ -44,3 +50,23 @@ def class_numbers(given: Sequence[str | None], classes: Sequence[str], name: str
             suggest(unknown[0], classes) if len(classes) <= 40 else "Use the classes' names, or their numbers from 0.",
         )
     return np.array([numbers[str(each)] for each in given], np.int32)
+
+
+def check_single_labels(examples: Sequence[tuple[str, str]], name: str, account: Account) -> None:
+    """Refuses data that gives its examples several labels each. `examples` are names, with their labels."""
+    labels = {label for _, label in examples}
+    fix = "Keep one label for each."
+    for label in sorted(labels):
+        parts = [part.strip() for part in label.split(",")]
+        # A comma may also part a class's synonyms, as in ImageNet, or a number's thousands.
+        is_list = len(parts) > 1 and not label.replace(",", "").isdigit() and not labels.isdisjoint(parts)
+        if is_list or re.search(r"\S\s*[;|]\s*\S|^\[.*,.*\]$", label):
+            raise InputError(
+                f"{name} has the label {label!r}, which looks like several, and a classifier takes one an example.",
+                f"{fix} If it is one class, rename it, or for pictures list the classes in data.class_names.",
+            )
+    first: dict[str, str] = {}
+    torn = list(dict.fromkeys(each for each, label in examples if first.setdefault(each, label) != label))
+    if len(torn) > _MOST_RELABELLED * len(first):
+        raise InputError(f"{name} lists {torn[0]} with several labels, and a classifier takes one an example.", fix)
+    account.tally("lists", "example", "again with another label, and trains on both", torn, len(torn))

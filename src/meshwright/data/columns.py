@@ -2,54 +2,84 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshwright.data.sources import walk
+from meshwright.account import Account, is_missing
+from meshwright.data.fields import Records, plain_name
+from meshwright.data.folders import list_files
+from meshwright.data.records import read_records
+from meshwright.data.splits import Tree
 from meshwright.errors import InputError
 
 
+class NoColumn(InputError):
+    """In a folder, such a table is taken to be about something else."""
+
+
+class TableRules:
+    """The parts of reading a table that have changed between releases. data/v1 has the earlier ones."""
+
+    version = 2
+
+    def records(self, path: Path, columns: Collection[str], account: Account) -> Records:
+        return read_records(path, columns, account)
+
+    def files(self, folder: Path) -> Iterable[Path]:
+        return list_files(folder, Account())
+
+    def sees(self, name: str) -> bool:
+        """Whether files of this type are known."""
+        return True
+
+    def in_archive(self, names: Sequence[str]) -> list[tuple[str | None, str | None]]:
+        """The class and the split of each file in an archive, by its folders."""
+        files = [Path("/", name) for name in names]
+        tree = Tree(Path("/"), files, None)
+        return [(tree.class_of(file), tree.split_of(file)) for file in files]
+
+    def is_missing(self, value: Any) -> bool:
+        return is_missing(value)
+
+    def whole(self, text: str) -> str:
+        """A spreadsheet may write the class or the file 3 as 3.0. With three zeros it may be a thousand."""
+        return re.sub(r"^(\d+)[.,](?!000$)0+$", r"\1", text)
+
+    def label(self, value: Any, place: str) -> str | None:
+        if isinstance(value, list | dict):
+            raise InputError(f"{place}: the label is {str(value)[:60]}, and an example has one class.", "Keep one.")
+        return None if self.is_missing(value) else self.whole(str(value).strip()) or None
+
+
 def spellings(named: str | None, usual: Sequence[str]) -> list[str]:
-    """In lower case: the name that the user gave, or else the usual ones."""
-    return [each for name in ([named.lower()] if named else usual) for each in (name, name.replace("_", " "))]
+    """The name that the user gave, or else the usual ones."""
+    return [plain_name(named)] if named else list(usual)
 
 
 def find_column(
     header: Iterable[str], kind: str, named: str | None, usual: Sequence[str], path: Path, needed: bool
 ) -> str | None:
-    present = {name.strip().lower().replace(" ", "_"): name for name in header}
-    keys = (each.replace(" ", "_") for each in spellings(named, usual))
-    found = next((present[key] for key in keys if key in present), None)
+    present = {plain_name(name): name for name in header}
+    found = next((present[key] for key in spellings(named, usual) if key in present), None)
     if found is None and (needed or named):
-        raise InputError(
+        raise NoColumn(
             f"{path} has no {kind} column among {', '.join(map(repr, list(present.values())[:12]))}.",
             f"Call one {usual[0]}, or name the column: data.columns.{kind}=NAME",
         )
     return found
 
 
-def _whole(text: str) -> str:
-    """A spreadsheet may write the class or the file 3 as 3.0."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
-
-
-def label_text(value: Any, place: str) -> str | None:
-    if isinstance(value, list | dict):
-        raise InputError(f"{place}: the label is {str(value)[:60]}, and an example has one class.", "Keep one.")
-    return None if value is None else _whole(str(value).strip()) or None
-
-
 class Locator:
     """Finds what a table calls a file: a path from the table's folder, or else the one file of that name below."""
 
-    def __init__(self, table: Path, is_wanted: Callable[[str], bool]) -> None:
-        self._folder, self._is_wanted = table.parent, is_wanted
+    def __init__(self, table: Path, is_wanted: Callable[[str], bool], rules: TableRules) -> None:
+        self._folder, self._is_wanted, self._rules = table.parent, is_wanted, rules
 
     @functools.cached_property
     def _by_name(self) -> Mapping[str, list[Path]]:
         found: dict[str, list[Path]] = {}
-        for file in walk(self._folder):
+        for file in self._rules.files(self._folder):
             for name in (file.name, file.stem) if self._is_wanted(file.name) else ():
                 found.setdefault(name.lower(), []).append(file)
         return found
@@ -58,7 +88,7 @@ class Locator:
         path = self._folder / written.strip().replace("\\", "/")
         if path.is_file():
             return path
-        matches = self._by_name.get(path.name.lower()) or self._by_name.get(_whole(path.name), [])
+        matches = self._by_name.get(path.name.lower()) or self._by_name.get(self._rules.whole(path.name), [])
         if "/" in written.replace("\\", "/"):
             matches = [each for each in matches if each.parent.name.lower() == path.parent.name.lower()]
         if len(matches) > 1:

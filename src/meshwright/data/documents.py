@@ -7,32 +7,39 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from meshwright.account import Account
 from meshwright.data.archives import Member, members, open_archive, unpacking
-from meshwright.data.examples import BLOCK_CHARS, as_text, in_blocks, read_blocks
+from meshwright.data.blocks import BLOCK_CHARS, in_blocks, read_blocks
+from meshwright.data.fields import Fields, as_text
+from meshwright.data.file_types import check_text, format_of
+from meshwright.data.folders import close_files
 from meshwright.data.records import read_records
-from meshwright.data.sources import check_text, find_source, format_of
+from meshwright.data.sources import find_source, note_held_out
 from meshwright.errors import InputError, at_place
-from meshwright.terminal import counted, warn
 
 _ORIGINAL_TYPES = ("jsonl.zst", ".txt", ".xz", ".tar.gz")
 _TAR = re.compile(r".*\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
 
 
-def find_inputs(name: str) -> list[Path]:
+def find_inputs(name: str, account: Account) -> list[Path]:
     """Of a folder, the files that the original would take. If it has none, those that `finetune` would."""
     folder = Path(name).expanduser()
-    entries = sorted(each for each in folder.glob("*") if not each.name.startswith("."))
-    files = [each for each in entries if each.is_file() and each.name.lower().endswith(_ORIGINAL_TYPES)]
-    others = sorted(set(entries) - set(files))
-    if files and others:
-        warn(f"{name}: skipped {counted(len(others), 'file')} or folders of other types, such as {others[0].name}.")
-    files = files or list(find_source(name).files)
+    entries = sorted(folder.glob("*"))
+    visible = (each for each in entries if each.is_file() and not each.name.startswith("."))
+    files = [each for each in visible if each.name.lower().endswith(_ORIGINAL_TYPES)]
+    if files:
+        close_files(account, folder, entries, set(files), "or folders of other types")
+        note_held_out(files, account)
+    else:
+        source = find_source(name)
+        files = list(source.files)
+        account.merge(source.account)
     if tokens := [each for each in files if format_of(each) == "tfrecords"]:
         raise InputError(f"{tokens[0]} holds tokens already.", "Name the text instead.")
     return files
 
 
-def read_texts(path: Path) -> Iterator[Iterable[str]]:
+def read_texts(path: Path, account: Account) -> Iterator[Iterable[str]]:
     """Each text as blocks, which must be used up before the next text is asked for."""
     file_format = format_of(path) or "text"
     if _TAR.fullmatch(path.name) or (path.suffix.lower() == ".xz" and tarfile.is_tarfile(path)):
@@ -45,9 +52,9 @@ def read_texts(path: Path) -> Iterator[Iterable[str]]:
     elif file_format == "text":
         yield read_blocks(path)
     else:
-        for place, record in read_records(path, file_format, ["text"]):
+        for place, record in read_records(path, ["text"], account):
             with at_place(f"{path}, {place}: "):
-                text = _text_of(record)
+                text = _text_of(record, account)
             yield in_blocks(text)
 
 
@@ -61,14 +68,14 @@ def _member_blocks(member: Member, archive: Path) -> Iterator[str]:
         line += block.count("\n")
 
 
-def _text_of(record: object) -> str:
+def _text_of(record: object, account: Account) -> str:
     if isinstance(record, dict):
-        fields = {key.strip().lower(): value for key, value in record.items()}
-        if "text" not in fields:
-            raise InputError(
-                f"there is no field 'text' among {', '.join(map(repr, list(record)[:20]))}.", "Rename the field."
-            )
-        record = fields["text"]
+        fields = Fields(record)
+        if not fields.has("text"):
+            raise InputError(f"there is no field 'text' among {fields}.", "Rename the field.")
+        record = fields.take("text")
+        fields.close(account)
+        account.tally("skipped", "record", "with no text", count=record is None)
     if isinstance(record, list):  # Paragraphs.
         return "\n\n".join(as_text(each, "paragraph") for each in record)
     return as_text(record, "text")

@@ -1,24 +1,27 @@
 """Reads files as examples: plain text or tokens, which are all trained, and text of which only the replies are."""
 
-import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from meshwright.config.schema import Columns
+from meshwright.account import Account
+from meshwright.config import DataConfig
 from meshwright.data import tfrecords
-from meshwright.data.chat import Span, read_messages
+from meshwright.data.blocks import BLOCK_CHARS, cut_between_words, in_blocks, read_blocks
+from meshwright.data.chat import Span
+from meshwright.data.fields import Fields, as_text, plain_name
+from meshwright.data.file_types import format_of
+from meshwright.data.messages import ROLES, Chat, Message
 from meshwright.data.records import read_records
-from meshwright.data.sources import check_text, format_of, open_text
+from meshwright.data.shapes import Instruction, Pair, Shape, ShapeReader, as_fields, take_chat
+from meshwright.data.sources import Source
+from meshwright.data.splits import marked_split, skipped_split
 from meshwright.data.tokenizer import Tokenizer
-from meshwright.errors import InputError, at_place
+from meshwright.errors import InputError, at_place, suggest
 
-BLOCK_CHARS = 2**14
-_OTHER_NAMES = {"conversations": "messages", "conversation": "messages", "response": "completion"}
-# The last place where a cut changes no token: before a lone space, or else after a lone line break.
-_BETWEEN_WORDS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
+_MESSAGE_FIELDS = ("role", "content", "weight", "tool_calls", "tool_call_id")
+_WEIGHTS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
 class Passage(NamedTuple):
@@ -48,130 +51,154 @@ def size_of(example: Example) -> int:
     return len(example.ids if isinstance(example, Tokens) else example.text)
 
 
-class ExampleReader:
-    def __init__(self, tokenizer: Tokenizer, columns: Columns, counts: Counter[str], vocab_size: int = 2**30) -> None:
-        self._tokenizer, self._counts, self._vocab_size = tokenizer, counts, vocab_size
-        given = {kind: name.strip().lower() for kind, name in columns.model_dump().items()}
-        self._chosen = {kind for kind, name in given.items() if name != kind}
-        # Names that the user chose come last, and so win.
-        self._kinds = _OTHER_NAMES | {"tools": "tools"} | {kind: kind for kind in given}
-        self._kinds = {name: kind for name, kind in self._kinds.items() if kind not in self._chosen}
-        self._kinds |= {given[kind]: kind for kind in sorted(self._chosen)}
+def split_documents(blocks: Iterable[str], separator: re.Pattern[str]) -> Iterator[Passage]:
+    """Documents of nothing but white space are left out."""
+    is_open, blank = False, ""
+    for block in cut_between_words(blocks):
+        *ended, rest = separator.split(block)
+        for text, closes in [*((each, True) for each in ended), (rest, False)]:
+            if is_open or text.strip():
+                yield Passage(blank + text, not is_open, closes)
+                is_open, blank = not closes, ""
+            else:
+                blank = "" if closes else (blank + text)[-BLOCK_CHARS:]
+    if is_open:
+        yield Passage("", False, True)
 
-    def read(self, path: Path) -> Iterator[Example]:
+
+def joined(pair: Pair) -> Exchange:
+    return Exchange(pair.prompt + pair.completion, [(len(pair.prompt), len(pair.prompt) + len(pair.completion))], False)
+
+
+class ExampleReader:
+    def __init__(
+        self, tokenizer: Tokenizer, data: DataConfig, account: Account, for_training: bool, vocab_size: int = 2**30
+    ) -> None:
+        """`for_training` leaves out the records that a `split` field marks as held out."""
+        self._tokenizer, self._data, self._account, self._vocab_size = tokenizer, data, account, vocab_size
+        self._heeds_splits = for_training and data.splits is not False
+        self._makes_chats = tokenizer.template_source is not None if data.chat is None else data.chat
+        self._shapes = ShapeReader(data, self._makes_chats)
+        self._ignored = frozenset(map(plain_name, data.ignore))
+        self._place = ""  # Of the record that is being read, for notes.
+
+    def read(self, source: Source) -> Iterator[Example]:
+        for path in source.files:
+            yield from self._read_file(path, path.name if len(source.files) > 1 else "")
+
+    def _read_file(self, path: Path, name: str) -> Iterator[Example]:
         file_format = format_of(path) or "text"
         if file_format == "text":
-            yield from self._documents(read_blocks(path))
+            passage = None
+            for passage in split_documents(read_blocks(path), self._document_separator()):
+                yield passage
+            if passage is None:
+                self._account.tally("skipped", "empty file", "", filter(None, [name]))
         elif file_format == "tfrecords":
             for place, frame in tfrecords.read_file(path):
-                yield Tokens(tfrecords.to_tokens(frame, self._vocab_size, place).tolist())
+                yield Tokens(tfrecords.to_tokens(frame, self._vocab_size, place, self._account).tolist())
         else:
-            for place, record in read_records(path, file_format, self._kinds):
+            columns = self._shapes.names | {"label", "split"}
+            for place, record in read_records(path, columns, self._account, self._data.quoted):
+                self._place = f"{name}, {place}" if name else place
                 with at_place(f"{path}, {place}: "):
-                    yield from self._from_record(record)
+                    yield from self._from_record(as_fields(record, self._ignored))
 
-    def _documents(self, blocks: Iterable[str]) -> Iterator[Passage]:
-        """The end-of-text token, written out, separates documents."""
-        is_open, blank, found = False, "", False
-        for block in cut_between_words(blocks):
-            *ended, rest = block.split(self._tokenizer.eos_text)
-            for text, closes in [*((each, True) for each in ended), (rest, False)]:
-                if is_open or text.strip():
-                    yield Passage(blank + text, not is_open, closes)
-                    is_open, blank, found = not closes, "", True
-                else:
-                    blank = "" if closes else (blank + text)[-BLOCK_CHARS:]
-        if is_open:
-            yield Passage("", False, True)
-        if not found:
-            self._counts["empty"] += 1
+    def _document_separator(self) -> re.Pattern[str]:
+        """The end-of-text token, written out. Where that also ends a chat's turns, not if another turn follows."""
+        special = self._tokenizer.special_tokens.values()
+        openings = "|".join(re.escape(each) for each in self._tokenizer.turn_tokens if each not in special) or "(?!)"
+        return re.compile(rf"{re.escape(self._tokenizer.eos_text)}(?!\s*(?:{openings}))")
 
-    def _from_record(self, record: Any) -> Iterator[Passage | Exchange]:
-        fields = self._fields(record)
-        present = [kind for kind in ("messages", "completion", "text") if kind in fields]
-        if "prompt" not in fields and "completion" in present:
-            present.remove("completion")
-        chosen = self._chosen | ({"completion"} if "prompt" in self._chosen else set())
-        present = [kind for kind in present if kind in chosen or not chosen]
-        if not present:
-            raise InputError(
-                f"there is nothing to train on among the fields {', '.join(map(repr, list(record)[:20]))}.",
-                "Use text, or prompt and completion, or messages; or name yours, as in --set data.columns.text=body "
-                "or --set data.columns.prompt=question --set data.columns.completion=answer",
-            )
-        kind = next((kind for kind in present if fields[kind] not in (None, "", [])), None)
-        if kind is None:
-            self._counts["empty"] += 1
-        elif kind == "text":
-            yield from self._documents(in_blocks(as_text(fields["text"], "text")))
-        elif kind == "messages":
-            yield self._chat([], fields["messages"], fields.get("tools"))
-        elif isinstance(fields["prompt"], list):
-            yield self._chat(fields["prompt"], fields["completion"], fields.get("tools"))
+    def _from_record(self, fields: Fields) -> Iterator[Example]:
+        if self._heeds_splits and (split := marked_split(fields.peek("split"))):
+            fields.take("split")
+            if split != "train":
+                self._account.skip("record", f"{skipped_split(split)} (data.splits=false keeps them)", self._place)
+                return
+        shape = self._shapes.read(fields)
+        if shape is None or (isinstance(shape, str) and not shape.strip()):
+            self._account.skip("record", "with an empty or missing text, prompt or reply", self._place)
+            return
+        # In the files of KTO, this label marks a reply that is not wanted. Beside plain text it may mean anything.
+        if not isinstance(shape, str) and (label := str(fields.peek("label")).strip().lower()) in ("true", "false"):
+            fields.take("label")
+            if label == "false":
+                self._account.skip("record", "labelled false (data.ignore=label keeps them)", self._place)
+                return
+        yield from self._examples(shape, fields)
+        fields.close(self._account)
+
+    def _examples(self, shape: Shape, fields: Fields) -> Iterator[Example]:
+        if isinstance(shape, str):
+            yield from self._document(shape)
+        elif isinstance(shape, Pair):
+            yield joined(shape)
+        elif isinstance(shape, Chat):
+            yield self._chat(shape)
+        elif self._makes_chats:
+            self._account.guess(f"the fields {shape.fields} are read as a chat, in the model's template")
+            yield self._chat(take_chat(fields, shape.as_messages()))
         else:
-            prompt, completion = (as_text(fields[name], name) for name in ("prompt", "completion"))
-            yield Exchange(prompt + completion, [(len(prompt), len(prompt) + len(completion))], False)
+            yield self._under_headings(shape)
 
-    def _fields(self, record: Any) -> dict[str, Any]:
-        if isinstance(record, str | list):
-            return {"text" if isinstance(record, str) else "messages": record}
-        if not isinstance(record, dict):
-            raise InputError(f"{json.dumps(record)} is not a record.", 'Write it as {"text": "..."}.')
-        fields: dict[str, Any] = {}
-        names: dict[str, str] = {}
-        for name, value in record.items():
-            kind = self._kinds.get(name.strip().lower())
-            if kind is None or (kind in fields and value is None):
-                continue
-            if fields.get(kind) is not None:
-                raise InputError(f"both {names[kind]!r} and {name!r} could be the {kind}.", "Remove or rename one.")
-            fields[kind], names[kind] = value, name
-        return fields
+    def _document(self, text: str) -> Iterator[Passage]:
+        """A record is one example, whatever tokens it holds. It ends with one end-of-text token."""
+        if text.rstrip().endswith(self._tokenizer.eos_text):
+            text = text.rstrip().removesuffix(self._tokenizer.eos_text)
+        for index, block in enumerate(cut_between_words(in_blocks(text))):
+            yield Passage(block, index == 0, False)
+        yield Passage("", False, True)
 
-    def _chat(self, context: Any, turns: Any, tools: Any) -> Exchange:
-        if isinstance(tools, str):
-            try:
-                tools = json.loads(tools or "null")
-            except (ValueError, RecursionError) as error:
-                raise InputError("the tools are not JSON.", "Write them as a list of function schemas.") from error
-        if context and isinstance(turns, str):
-            turns = [{"role": "assistant", "content": turns}]
-        earlier = read_messages(context)
-        chat = self._tokenizer.chat.with_replies(earlier + read_messages(turns), len(earlier), tools or None)
-        self._counts["shortened_by_template"] += chat.num_shortened
-        return Exchange(as_text(chat.text, "chat"), chat.replies, True)
+    def _under_headings(self, instruction: Instruction) -> Exchange:
+        layout = Instruction(["..."] * len(instruction.parts[:2]), None, None, [], "").as_prompt()
+        self._account.guess(f"the fields {instruction.fields} are read as plain text. Prompt the model with {layout!r}")
+        instruction = instruction._replace(system=instruction.system or self._data.system)
+        return joined(Pair(instruction.as_prompt(), instruction.answer or ""))
 
+    def _chat(self, chat: Chat) -> Exchange:
+        data, template = self._data, self._tokenizer.chat
+        messages = chat.messages
+        if data.system and not (messages and messages[0]["role"] == "system"):
+            messages = [{"role": "system", "content": data.system}, *messages]
+        trained = [index for index, message in enumerate(messages) if self._is_trained(message)]
+        chat = Chat(messages, chat.tools, {**data.chat_template_kwargs, **chat.variables})
+        for name in chat.variables:
+            if not template.mentions(name):
+                self._account.guess(f"the chat template has no variable {name[:80]!r}, so that changes nothing")
+        chat = self._tokenizer.prepared(chat, data.allow_special_tokens)
+        for part in template.omissions(chat):
+            if part != "a list of tools":
+                raise InputError(
+                    f"the model's chat template has no place for {part}, and would drop them.",
+                    "Train with a template that has: --set data.chat_template=chatml, or another model's, or a file.",
+                )
+            self._account.tally("the chat template leaves out the tools of", "chat", "", [self._place])
 
-def as_text(value: Any, name: str) -> str:
-    if isinstance(value, dict | list | bytes):
-        raise InputError(f"the {name} is a {type(value).__name__}, and should be text.", "Give each record one string.")
-    text = "" if value is None else str(value)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"the {name} holds half a character, {text[error.start]!a}.", "Delete that escape.") from error
-    return text
+        rendered = template.with_replies(chat, trained)
+        if rendered.num_shortened:
+            fate = "shortened by the chat template, which drops text such as earlier reasoning"
+            self._account.tally("", "message", fate, count=rendered.num_shortened)
+        if self._tokenizer.control.has_mask(rendered.text):
+            fate = "as plain text (data.allow_special_tokens=true makes them tokens)"
+            self._account.tally("reads the special tokens in", "chat", fate, [self._place])
+        return Exchange(as_text(rendered.text, "chat"), rendered.replies, True)
 
-
-def in_blocks(text: str) -> Iterator[str]:
-    return (text[start : start + BLOCK_CHARS] for start in range(0, len(text), BLOCK_CHARS))
-
-
-def read_blocks(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        line = 1
-        while block := file.read(BLOCK_CHARS):
-            yield check_text(block, path, line)
-            line += block.count("\n")
-
-
-def cut_between_words(blocks: Iterable[str]) -> Iterator[str]:
-    """The same text, in pieces that give the tokens of the whole."""
-    held = ""
-    for block in blocks:
-        match = (_BETWEEN_WORDS[0].match(held) or _BETWEEN_WORDS[1].match(held)) if held else None
-        cut = match.end() if match else len(held) if len(held) > 4 * BLOCK_CHARS else 0
-        if cut:
-            yield held[:cut]
-        held = held[cut:] + block
-    yield held
+    def _is_trained(self, message: Message) -> bool:
+        """Also checks that all of the message is understood."""
+        role, template = message["role"], self._tokenizer.chat
+        if role not in (*ROLES, *self._data.roles.values()) and not (role == "ipython" and template.mentions(role)):
+            raise InputError(
+                f"a message has the role {role[:40]!r}, which is unknown.",
+                f"{suggest(role, ROLES)} Correct it, or say what it stands for: --set data.roles.{role[:40]}=ROLE",
+            )
+        for call in message.get("tool_calls", ()):
+            if not isinstance(call["function"]["arguments"], dict):
+                name = call["function"]["name"]
+                raise InputError(f"the arguments of the call to {name!r} are not a JSON object.", "Correct them.")
+        used = [key for key in message if key in _MESSAGE_FIELDS or template.mentions(key)]
+        self._account.close_fields(message, used, "message")
+        weight = _WEIGHTS.get(str(message.get("weight", 1)).strip().lower())
+        if weight is None:
+            raise InputError(f"a message has the weight {str(message['weight'])[:40]}.", "Give it 0 or 1.")
+        return role == "assistant" and weight

@@ -1,8 +1,6 @@
 """Downloads from the Hugging Face hub, with its failures put into words."""
 
 import contextlib
-import fnmatch
-import glob
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,19 +9,19 @@ from typing import NamedTuple
 import huggingface_hub
 from huggingface_hub import errors, utils
 
-from meshwright.errors import InputError, first_line, suggest
+from meshwright.errors import InputError, first_line
 
-_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?(?:@([\w./-]+))?", re.ASCII)
+_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+(?::[\w.-]+)?))?(?:@([\w./-]+))?", re.ASCII)
 
 
 class HubId(NamedTuple):
     repository: str
-    inner: str | None  # A data set's subset.
+    inner: str | None  # A data set's subset, its split, or both.
     revision: str | None
 
 
 def hub_id(reference: str) -> HubId | None:
-    """Reads `owner/name[:subset][@revision]`, unless it is more likely a mistyped local path."""
+    """Reads `owner/name[:subset][:split][@revision]`, unless it is more likely a mistyped local path."""
     match = _ID.fullmatch(reference)
     if match is None or ("/" in match[1] and Path(match[1]).parent.is_dir()):
         return None
@@ -69,47 +67,9 @@ def download(repository: str, revision: str | None, patterns: Sequence[str], kin
     return Path(folder)
 
 
-def download_split(name: HubId, split: str) -> list[Path]:
-    """The files of a data set's split: those that its card lists, or else those named so. Only `train` must exist."""
-    folder = download(name.repository, name.revision, ["README.md"], "dataset")
-    patterns = _listed_in_card(folder / "README.md", name, split)
-    guesses = [[f"{split}*", f"*/{split}*", f"*[-_.]{split}*"], *[["*"]] * (split == "train")]
-    for choice in [patterns] if patterns else guesses:
-        choice = [f"{glob.escape(name.inner)}/{each}" for each in choice] if name.inner and not patterns else choice
-        download(name.repository, folder.name, choice, "dataset")
-        files = [
-            path
-            for path in sorted(folder.rglob("*"))
-            if path.is_file()
-            and path.name not in ("README.md", "dataset_infos.json")
-            and any(fnmatch.fnmatch(path.relative_to(folder).as_posix(), pattern) for pattern in choice)
-        ]
-        if files:
-            return files
-    return []
-
-
-def _listed_in_card(card: Path, name: HubId, split: str) -> list[str]:
-    metadata = huggingface_hub.metadata_load(card) if card.exists() else None
-    subsets = {each["config_name"]: each for each in (metadata or {}).get("configs") or []}
-    if not subsets:
-        return []
-    defaults = [key for key, each in subsets.items() if each.get("default") or key == "default" or len(subsets) == 1]
-    wanted = name.inner or next(iter(defaults), "")
-    if wanted not in subsets:
-        raise InputError(
-            f"The data set {name.repository} has several subsets" + (f", and none is {wanted!r}." if wanted else "."),
-            f"Name one as {name.repository}:SUBSET. {suggest(wanted, subsets)}",
-        )
-    files = subsets[wanted].get("data_files") or []
-    patterns: list[str] = []
-    for entry in [files] if isinstance(files, str) else files:
-        owner, path = ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
-        if owner == split:
-            patterns += [path] if isinstance(path, str) else path
-    if files and not patterns and split == "train":
-        raise InputError(
-            f"The data set {name.repository} has no train split.",
-            "Download the split that you want, and name its files.",
-        )
-    return patterns
+def list_dataset(repository: str, snapshot: Path) -> list[str]:
+    """The paths of a data set's files at the snapshot's commit. Offline, those that are in the cache."""
+    try:
+        return huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=snapshot.name)
+    except Exception:  # Each HTTP client has error classes of its own. A download would name the cause.
+        return [each.relative_to(snapshot).as_posix() for each in snapshot.rglob("*") if each.is_file()]

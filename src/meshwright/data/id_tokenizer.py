@@ -42,7 +42,10 @@ class IdTokenizer(Tokenizer):
             raise self._refusal()
         return [list(map(int, each)) for each in words]
 
-    def encode_marked(self, texts: Sequence[Any]) -> list[tuple[list[int], np.ndarray]]:
+    def encode_rendered(self, text: str, opening: bool = True) -> list[int]:
+        return self.encode_many([text], opening=opening)[0]
+
+    def encode_marked(self, texts: Sequence[Any], opening: bool = True) -> list[tuple[list[int], np.ndarray]]:
         if texts:
             raise self._refusal()
         return []

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from meshwright.data.blocks import LONG_CHARS
 from meshwright.data.examples import Example, Exchange, Passage, Tokens, size_of
 from meshwright.data.tokenizer import Tokenizer
 
@@ -61,13 +62,13 @@ def to_pieces(
     held = prefix
     for batch in batched(examples):
         encoded = iter(tokenizer.encode_passages([each for each in batch if isinstance(each, Passage)]))
-        marked = iter(
-            tokenizer.encode_marked([(each.text, each.replies) for each in batch if isinstance(each, Exchange)])
-        )
+        short = [each for each in batch if isinstance(each, Exchange) and len(each.text) <= LONG_CHARS]
+        marked = iter(tokenizer.encode_marked([(each.text, each.replies) for each in short]))
         for example in batch:
             if isinstance(example, Exchange):
                 counts["examples"] += 1
-                yield from _exchange(example, *next(marked), tokenizer, width, counts)
+                tokens = next(marked) if len(example.text) <= LONG_CHARS else _opening_of(example, tokenizer, width)
+                yield from _exchange(example, *tokens, tokenizer, width, counts)
                 continue
             if isinstance(example, Tokens):
                 counts["examples"] += 1
@@ -87,6 +88,19 @@ def to_pieces(
                 held[len(prefix)] &= ID_BITS
             if example.closes and len(held) > 1:
                 yield _started(held)
+
+
+def _opening_of(example: Exchange, tokenizer: Tokenizer, width: int) -> tuple[list[int], np.ndarray]:
+    """Enough of a long example's tokens to fill a row. If a reply is left over, one more token stands for it."""
+    ids: list[int] = []
+    marks: list[bool] = []
+    for block_ids, block_marks in tokenizer.encode_in_blocks(example.text, example.replies):
+        if len(ids) > width:
+            num_read = int(np.count_nonzero(np.diff(marks, prepend=False) & marks))
+            return [*ids, tokenizer.eos], np.array([*marks, num_read < len(example.replies)])
+        ids += block_ids
+        marks += block_marks.tolist()
+    return ids, np.array(marks)
 
 
 def _exchange(

@@ -1,58 +1,77 @@
-"""Reads a file of prompts: one a line, or records with a `prompt`, a `text` or `messages`."""
+"""Reads a file of prompts: one a line, or the records that `finetune` takes, less their replies."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from meshwright.data.chat import read_messages
-from meshwright.data.records import read_lines, read_records
-from meshwright.data.sources import format_of, open_text
+from meshwright.account import Account
+from meshwright.data.fields import Fields, Records, as_text
+from meshwright.data.file_types import format_of, open_text, read_lines
+from meshwright.data.messages import Chat, read_messages
+from meshwright.data.records import read_records
+from meshwright.data.shapes import (
+    KNOWN_NAMES,
+    MESSAGES,
+    Instruction,
+    as_fields,
+    asking_names,
+    take_chat,
+    take_instruction,
+)
 from meshwright.errors import InputError, at_place
 
 MAX_PROMPTS = 1_000_000
-_FIELDS = ("messages", "prompt", "text")
 
 
-def read_prompts(path: Path) -> list[tuple[str, Any]]:
-    """Each prompt, after the words that name its place in a message. Blank ones are left out."""
+def read_prompts(path: Path, as_chats: bool = False) -> list[tuple[str, str | Instruction | Chat]]:
+    """Each prompt, after the words that name its place in a message. `as_chats` makes a plain prompt a user's turn."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.", "Check the path.")
-    prompts = []
-    for place, record in _records(path):
+    prompts, account = [], Account()
+    for place, record in _records(path, account):
         with at_place(f"{path}, {place}: "):
-            prompt = _prompt(record)
-        if prompt:
-            prompts.append((f"{path}, {place}: ", prompt))
+            fields = as_fields(record if isinstance(record, str | list | dict) else as_text(record, "prompt"))
+            prompt = _prompt(fields, as_chats, account)
+        if prompt is None:
+            account.skip("blank prompt", "", place)
+            continue
+        fields.close(account)
+        prompts.append((f"{path}, {place}: ", prompt))
         if len(prompts) > MAX_PROMPTS:
             raise InputError(f"{path} holds more than {MAX_PROMPTS:,} prompts.", "Split it.")
     if not prompts:
         raise InputError(f"{path} holds no prompts.", "Write one on each line.")
+    account.warn(str(path))
     return prompts
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    file_format = format_of(path) or "text"
-    if file_format != "text":
-        yield from read_records(path, file_format, _FIELDS)
+def _records(path: Path, account: Account) -> Records:
+    if (format_of(path) or "text") != "text":
+        yield from read_records(path, KNOWN_NAMES, account)
         return
     with open_text(path) as file:
         for number, line in enumerate(read_lines(file, path), 1):
-            yield f"line {number}", line.rstrip()  # A space that nobody sees would change the reply.
+            if line.strip():
+                yield f"line {number}", line.rstrip()  # A space that nobody sees would change the reply.
 
 
-def _prompt(record: Any) -> str | list[dict[str, Any]] | None:
-    field = None
-    if isinstance(record, dict):
-        fields = {name.strip().lower(): value for name, value in record.items()}
-        if not fields.keys() & _FIELDS:
-            raise InputError(
-                f"there is no prompt among the fields {', '.join(map(repr, list(record)[:20]))}.",
-                "Call it prompt, text or messages.",
-            )
-        field = next((name for name in _FIELDS if fields.get(name) not in (None, "", [])), None)
-        record = fields[field] if field else None
-    if isinstance(record, list | dict) or field == "messages":
-        messages = read_messages(record)
-        # A file of training chats holds the answers too.
-        return messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
-    return None if record is None or not str(record).strip() else str(record)
+def _prompt(fields: Fields, as_chats: bool, account: Account) -> str | Instruction | Chat | None:
+    if fields.find(*MESSAGES) or isinstance(fields.peek("prompt"), list):
+        messages = read_messages(fields.take(*MESSAGES) or fields.take("prompt"))
+        if len(messages) > 1 and messages[-1]["role"] == "assistant":  # A file of training chats holds the answers.
+            account.tally("left out the last reply of", "chat", "")
+            messages.pop()
+        return take_chat(fields, messages) if messages else None
+    names = asking_names(fields)
+    if "prompt" in names or not (fields.find("prompt") or names):
+        # An input beside a prompt follows it.
+        text = "\n\n".join(as_text(fields.take(name), name) for name in names or ["text"])
+    elif fields.find("prompt"):
+        text = as_text(fields.take("prompt"), "prompt")
+    elif fields.find("text") and not fields.find("instruction") and not fields.find("question"):
+        text = as_text(fields.take("text"), "text")
+    else:
+        return take_instruction(fields)
+    if not fields.has(*MESSAGES, "prompt", "text", "instruction", "question"):
+        raise InputError(f"there is no prompt among the fields {fields}.", "Call it prompt, text or messages.")
+    if not text.strip():
+        return None
+    return take_chat(fields, [{"role": "user", "content": text}]) if as_chats else text

@@ -7,19 +7,17 @@ it also keeps the records, as such a file cannot be entered in the middle.
 import functools
 import hashlib
 import io
-import json
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from meshwright.buckets import open_binary, reaching
 from meshwright.data import tfrecords
 from meshwright.data.packing import STARTS, TRAINED
 from meshwright.errors import InputError
-from meshwright.files import cache_folder, staged_folder
+from meshwright.files import cache_key, cached_folder
 from meshwright.terminal import counted, progress
 
 FORMAT_VERSION = 1
@@ -40,13 +38,17 @@ class RecordFile:
 
     @functools.cached_property
     def _folder(self) -> Path:
-        key = [FORMAT_VERSION, self.name, self.digest, self._path.stat().st_mtime, self._seq_len, self._vocab_size]
-        folder = cache_folder("records") / hashlib.sha256(json.dumps(key, default=str).encode()).hexdigest()[:32]
-        with filelock.FileLock(folder.with_suffix(".lock")):
-            if not (folder / "starts.npy").exists():
-                with staged_folder(folder) as staging:
-                    self._scan(staging)
-        return folder
+        modified = self._path.stat().st_mtime
+        key = cache_key(FORMAT_VERSION, self.name, self.digest, modified, self._seq_len, self._vocab_size)
+        return cached_folder("records", key, self._scan, self._is_whole)
+
+    def _is_whole(self, folder: Path) -> bool:
+        """A wrong offset or byte needs no check here: each record is read with its own checksum."""
+        try:
+            size = (folder / "inflated").stat().st_size or self._path.stat().st_size
+            return np.load(folder / "starts.npy", mmap_mode="r")[-1] in (0, size)
+        except (OSError, ValueError, EOFError):
+            return False
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:

@@ -7,7 +7,6 @@ disk, and memory holds only where each document starts.
 import dataclasses
 import itertools
 import random
-import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,15 +15,18 @@ from typing import IO
 
 import numpy as np
 
-from meshwright.buckets import check_writable, copy_file, is_url, reaching
+from meshwright.account import Account
+from meshwright.buckets import check_writable, copy_file, is_url, names_in, reaching
 from meshwright.data import tfrecords
+from meshwright.data.blocks import cut_between_words, in_blocks
 from meshwright.data.documents import read_texts
-from meshwright.data.examples import Passage, cut_between_words, in_blocks
+from meshwright.data.examples import Passage
 from meshwright.data.packing import batched
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.data.wikitext import detokenize
 from meshwright.errors import InputError
-from meshwright.files import cache_folder
+from meshwright.files import cache_folder, scratch_folder
+from meshwright.ownership import checksum, set_aside
 from meshwright.terminal import abbreviated, counted, progress, say
 
 _TOKEN = np.dtype(np.uint32)
@@ -53,15 +55,19 @@ class Repacked:
     excluded_sequences: int
 
 
-def repack(files: Sequence[Path], folder: Path, name: str, tokenizer: Tokenizer, how: Repacking) -> Repacked:
+def repack(
+    files: Sequence[Path], folder: Path, name: str, tokenizer: Tokenizer, how: Repacking, account: Account
+) -> Repacked:
     if is_url(folder):
         check_writable(folder)
     else:
         folder.mkdir(parents=True, exist_ok=True)
     room = cache_folder("uploads") if is_url(folder) else folder
-    with tempfile.TemporaryDirectory(dir=room, prefix=".tokenize-") as scratch:
-        result = _Repacker(Path(scratch), tokenizer, how).run(files)
+    with scratch_folder(room, "tokenize") as scratch:
+        result = _Repacker(scratch, tokenizer, how, account).run(files)
         path = folder / f"{name}_{result.sequences}.tfrecords"
+        if path.name in names_in(folder) and checksum(path) != checksum(result.path):
+            set_aside(folder, [path.name])
         with reaching(path):
             copy_file(result.path, path) if is_url(path) else result.path.replace(path)
     return dataclasses.replace(result, path=path)
@@ -74,7 +80,8 @@ def _read(file: IO[bytes], start: int, stop: int) -> Iterator[np.ndarray]:
 
 
 class _Repacker:
-    def __init__(self, scratch: Path, tokenizer: Tokenizer, how: Repacking) -> None:
+    def __init__(self, scratch: Path, tokenizer: Tokenizer, how: Repacking, account: Account) -> None:
+        self._account = account
         self._scratch, self._tokenizer, self._how, self._width = scratch, tokenizer, how, how.seq_len + 1
         self._random, self._num_excluded = random.Random(how.seed), 0
 
@@ -150,7 +157,7 @@ class _Repacker:
                 for done, path in enumerate(files):  # noqa: B007
                     if self._how.verbose:
                         say("Reading", str(path))
-                    for blocks in read_texts(path):
+                    for blocks in read_texts(path, self._account):
                         yield from self._normalised(self._documents(blocks))
 
             for batch in batched(passages()):

@@ -1,31 +1,29 @@
-"""Turns what the user named (a file, a folder, a pattern or a hub data set) into files, and opens them."""
+"""Turns what the user named (a file, a folder, a pattern or a hub data set) into the files of the wanted split."""
 
-import contextlib
-import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
 
-from xopen import xopen
-
+from meshwright.account import Account
 from meshwright.buckets import is_url, locate, mirror, objects_at, reaching
-from meshwright.data.hub import download_split, hub_id
+from meshwright.data.file_types import KNOWN, format_of
+from meshwright.data.folders import close_files, list_files, shown
+from meshwright.data.hub import HubId, hub_id
+from meshwright.data.hub_datasets import HubDataset
+from meshwright.data.splits import first_split, grouped, mentioned_split, skipped_split, splits_of
 from meshwright.data.tfrecords import read_index
-from meshwright.errors import InputError
-from meshwright.terminal import counted, warn
+from meshwright.errors import InputError, at_place
 
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-_FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-}
-_KNOWN = "Meshwright reads .txt, .md, .jsonl, .json, .csv, .tsv, .parquet and .tfrecords files"
+# For each use of data, the splits that serve, best first.
+TRAINING = ("train", "unsplit")
+VALIDATION = ("validation", "test", "unsplit")
+EVALUATION = ("test", "validation", "all")
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|citation|data(set)?[ _-]?card)(\.\w+)*"
+    r"|(dataset[_-](infos?|dict|metadata)|state|croissant)\.json",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -33,51 +31,87 @@ class Source:
     name: str  # As the user wrote it.
     reference: str  # Good from any working directory.
     files: tuple[Path, ...]
+    account: Account = field(default_factory=Account)
+    validation: "Source | None" = None  # A folder's own validation split, if that was asked for.
 
 
-def format_of(path: Path) -> str | None:
-    if re.search(r"\.tfrecords?(?!\w)(?!.*\.index$)", path.name, re.IGNORECASE):  # Such as a.tfrecord-00001-of-00008.
-        return "tfrecords"
-    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
-    return _FORMATS.get(plain.suffix.lower())
+def find_source(
+    name: str, wanted: Sequence[str] = TRAINING, splits: bool | None = None, with_validation: bool = False
+) -> Source:
+    """`splits` is the setting `data.splits`. A file or a pattern is taken as it is, whatever its name."""
+    path, account = locate(name), Account()
+    if source := find_named_files(name):
+        if wanted == TRAINING and splits is None:
+            note_held_out(source.files, source.account)
+        return source
+    if is_url(name):
+        files = objects_at(path)
+        hidden = {each for each in files if "/." in f"/{shown(each, path)}"}
+        account.skip("hidden file", "", *sorted(shown(each, path) for each in hidden))
+        files = [each for each in files if each not in hidden]
+    elif path.is_dir():
+        files = list_files(path, account)
+    else:
+        return _from_hub(name, dataset_named(name), wanted)
+
+    files = _data_files(name, path, files, account)
+    with at_place(f"{name}: "):
+        groups = grouped(files, splits_of([shown(each, path) for each in files], splits))
+    keys = first_split(groups, wanted) or first_split(groups, ["all"] if len(groups) == 1 else ())
+    if not keys:
+        raise InputError(
+            f"{name} has no {wanted[0]} split, only {' and '.join(map(str, groups))}.", "Name the files that you want."
+        )
+    if len(groups) == 1 and keys != [None] and keys[0] not in wanted:
+        account.guess(f"all its files are named as the {keys[0]} split, and are used all the same")
+    validation = None
+    if with_validation and "validation" in groups and "validation" not in keys:
+        validation = Source(f"{name} (validation)", str(path), fetched(groups.pop("validation")))
+        account.guess("its validation split is held out, to validate on")
+    chosen = {each for key in keys for each in groups.pop(key)}
+    for key, others in groups.items():
+        close_files(account, path, others, (), skipped_split(key))
+    _note_mixture(sorted(chosen), path, account)
+    return Source(name, str(path), fetched([each for each in files if each in chosen]), account, validation)
 
 
-def find_source(name: str) -> Source:
+def find_named_files(name: str) -> Source | None:
+    """A file, an index of TFRecords, or what a pattern matches. None for a folder or a hub data set."""
     path = locate(name)
-    is_index = path.suffix.lower() == ".index"
-    if is_url(name) and not (is_index or (format_of(path) == "tfrecords" and "*" not in name)):
-        return Source(name, str(path), _in_bucket(name, path))
-    if is_index or is_url(name):
+    if path.suffix.lower() == ".index" or (is_url(name) and format_of(path) == "tfrecords" and "*" not in name):
         files = find_records(name)
         if others := [each for each in files if format_of(each) != "tfrecords"]:
             raise InputError(f"{name} lists {others[0]}, which is not named .tfrecords.", "Rename it.")
         return Source(name, str(path), files)
-    if path.is_file():
-        return Source(name, str(path), (path,))
+    if is_url(name):
+        found = objects_at(path)
+        if not found:
+            raise InputError(f"There is nothing at {name}.", "Check the address.")
+        return Source(name, str(path), fetched(found)) if found == [path] or "*" in name else None
     if path.is_dir():
-        return Source(name, str(path), _readable(name, list(walk(path))))
-    if path.exists():
+        return None
+    if path.exists() and not path.is_file():
         raise InputError(f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file first.")
-    if matches := matching(path):
-        return Source(name, str(path), matches)
-    dataset = hub_id(name)
-    if dataset is None or "/" not in dataset.repository or format_of(path):
-        raise InputError(f"There is no file or folder {name}.", "Check the path. A hub data set is named owner/name.")
-    return Source(name, name, _readable(name, download_split(dataset, "train")))
+    files = (path,) if path.is_file() else matching(path)
+    return Source(name, str(path), files) if files else None
+
+
+def note_held_out(files: Sequence[Path], account: Account) -> None:
+    """For files that are all taken, as the user asked, though some of them look like another split."""
+    held_out = [each.name for each in files if mentioned_split(each.name) in ("validation", "test")]
+    if len(held_out) < len(files):
+        account.tally("includes", "file", "named like held-out data", held_out, len(held_out))
 
 
 def matching(pattern: Path) -> tuple[Path, ...]:
     return tuple(filter(Path.is_file, sorted(Path(pattern.anchor).glob(str(pattern.relative_to(pattern.anchor))))))
 
 
-def _in_bucket(name: str, path: Path) -> tuple[Path, ...]:
-    """TFRecords are read in place. Other files are fetched, as tokenising reads all of them more than once."""
-    found = objects_at(path)
-    if not found:
-        raise InputError(f"There is nothing at {name}.", "Check the address.")
-    if found != [path] and "*" not in name:
-        found = list(_readable(name, [each for each in found if not each.name.startswith(".")]))
-    return tuple(each if format_of(each) == "tfrecords" else mirror([each]) / each.name for each in found)
+def fetched(files: Sequence[Path]) -> tuple[Path, ...]:
+    """TFRecords in a bucket are read in place. Other files are copied, as tokenising reads them more than once."""
+    return tuple(
+        mirror([each]) / each.name if is_url(each) and format_of(each) != "tfrecords" else each for each in files
+    )
 
 
 def find_records(name: str) -> tuple[Path, ...]:
@@ -89,55 +123,45 @@ def find_records(name: str) -> tuple[Path, ...]:
         return (path,) if format_of(path) == "tfrecords" else tuple(read_index(path))
 
 
-def walk(root: Path, follow_links: bool = False) -> Iterator[Path]:
-    for folder, children, names in os.walk(root, followlinks=follow_links):
-        above = (Path(folder).resolve(), *Path(folder).resolve().parents)
-        # Runs and models often lie beside the data, and their JSON files are not examples.
-        children[:] = sorted(
-            child
-            for child in children
-            if not child.startswith((".", "__MACOSX"))
-            and not Path(folder, child, "config.json").exists()
-            and Path(folder, child).resolve() not in above
-        )
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+def dataset_named(name: str) -> HubId:
+    """For a name that is no path on this machine."""
+    dataset = hub_id(name)
+    if dataset is None or "/" not in dataset.repository or format_of(Path(name)):
+        raise InputError(f"There is no file or folder {name}.", "Check the path. A hub data set is named owner/name.")
+    return dataset
 
 
-def _readable(name: str, files: list[Path]) -> tuple[Path, ...]:
+def _from_hub(name: str, identity: HubId, wanted: Sequence[str]) -> Source:
+    account = Account()
+    dataset = HubDataset(identity, lambda path: bool(format_of(path)) and not _ABOUT_THE_DATA.fullmatch(path.name))
+    if not dataset.splits:
+        raise InputError(f"{name} holds no data files.", f"{KNOWN}.")
+    split = dataset.find(*wanted)
+    if split is None:
+        raise dataset.no_split(wanted[0])
+    account.skip("split", f"other than {split}", *(each for each in dataset.splits if each != split))
+    folder, files = dataset.download(split)
+    return Source(name, name, tuple(_data_files(name, folder, files, account)), account)
+
+
+def _data_files(name: str, root: Path, files: Sequence[Path], account: Account) -> list[Path]:
+    known = [each for each in files if format_of(each)]
+    close_files(account, root, files, set(known), "of other types")
+    data = [each for each in known if not _ABOUT_THE_DATA.fullmatch(each.name)]
+    close_files(account, root, known, set(data), "about the data")
     # Token files often lie beside the text that they were made from.
-    known = tuple(each for each in files if format_of(each) not in (None, "tfrecords")) or tuple(
-        filter(format_of, files)
-    )
-    others = sorted(set(files) - set(known))
-    if not known:
+    chosen = [each for each in data if format_of(each) != "tfrecords"] or data
+    close_files(account, root, data, set(chosen), "of tokens, beside other data")
+    if not chosen:
         raise InputError(
-            f"{name} holds no data files.",
-            f"{_KNOWN}. To read others as text, name them with a pattern: 'code/**/*.py'",
+            " ".join([f"{name} holds no data files.", *account.notes(name)]),
+            f"{KNOWN}. To read others as text, name them with a pattern: 'code/**/*.py'",
         )
-    if others:
-        warn(f"{name}: skipped {counted(len(others), 'file')} of other types, such as {others[0].name}.")
-    return known
+    return chosen
 
 
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Bytes that are not UTF-8 come through as surrogates, so that `check_text` can name their line."""
-    try:
-        with xopen(path, "rt", encoding="utf-8-sig", errors="surrogateescape", threads=0) as file:
-            yield file
-    except InputError:
-        raise
-    except Exception as error:  # Each decompressor has an error class of its own.
-        raise InputError(f"Cannot read {path}: {error}.", "Check that the file is whole, and yours to read.") from error
-
-
-def check_text(text: str, path: Path, first_line: int) -> str:
-    try:
-        text.encode()
-        position = text.find("\0")
-    except UnicodeEncodeError as error:
-        position = error.start
-    if position >= 0:
-        line = first_line + text.count("\n", 0, position)
-        raise InputError(f"{path}, line {line}: not UTF-8 text, or a NUL byte.", f"Save it as UTF-8. {_KNOWN}.")
-    return text
+def _note_mixture(files: Sequence[Path], root: Path, account: Account) -> None:
+    """Prose among files of records may be somebody's notes."""
+    prose = [shown(each, root) for each in files if format_of(each) == "text"]
+    if len(prose) < len(files):
+        account.tally("beside its records, reads", "file", "as plain text", prose, len(prose))

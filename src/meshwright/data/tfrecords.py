@@ -17,6 +17,7 @@ import google_crc32c
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
+from meshwright.account import Account
 from meshwright.buckets import is_url, locate, open_binary, reaching
 from meshwright.errors import InputError
 from meshwright.files import read_text
@@ -65,7 +66,7 @@ def to_frame(record: bytes) -> bytes:
     return length + _FOOTER.pack(_checksum(length)) + record + _FOOTER.pack(_checksum(record))
 
 
-def to_tokens(record: bytes, vocab_size: int, place: str) -> np.ndarray:
+def to_tokens(record: bytes, vocab_size: int, place: str, account: Account | None = None) -> np.ndarray:
     try:
         features = {entry.key: entry.feature for entry in _example_class().FromString(record).features.entries}
     except message.DecodeError as error:
@@ -75,6 +76,8 @@ def to_tokens(record: bytes, vocab_size: int, place: str) -> np.ndarray:
             f"{place} has no list of integers named 'text', among {', '.join(map(repr, features)) or 'no features'}.",
             "Write token ids with: meshwright tokenize",
         )
+    if account:
+        account.close_fields(features, ["text"])
     tokens = np.array(features["text"].int64_list.value, np.int64)
     if (outside := tokens[(tokens < 0) | (tokens >= vocab_size)]).size:
         raise InputError(

@@ -2,27 +2,35 @@
 
 import bisect
 import contextlib
+import datetime
 import functools
 import hashlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
+from meshwright.data.blocks import BLOCK_CHARS, LONG_CHARS, cut_between_words, in_blocks
 from meshwright.data.chat import ChatTemplate, Span
+from meshwright.data.control_tokens import ControlTokens, LiteralEncoder
+from meshwright.data.messages import Chat
 from meshwright.errors import InputError
 from meshwright.files import read_optional_json, read_text
+from meshwright.terminal import warn
 
 # GPT-2's alphabet writes each byte as a visible character: itself, or else the next one from 256 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
+CHATML = Path(__file__).with_name("chatml.jinja")
+_SEAM_TOKENS = 4  # More than a cut between two blocks adds to a text.
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def _as_ids(value: Any) -> list[int]:
@@ -40,6 +48,8 @@ def stored_template(folder: Path) -> str | None:
 
 
 class Tokenizer:
+    _template_class = ChatTemplate
+
     def __init__(self, folder: Path, template: str | None = None) -> None:
         """`template` takes the place of the folder's own chat template."""
         self.folder: Path | None = folder
@@ -54,11 +64,13 @@ class Tokenizer:
             self._backend = _plain_backend(self._source)
         except Exception as error:  # The library raises nothing narrower.
             raise InputError(f"{path} is not a tokenizer ({error}).", "Fetch it again.") from error
-        self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
 
         settings = read_optional_json(folder / "special_tokens_map.json") | read_optional_json(
             folder / "tokenizer_config.json"
         )
+        if self._add_listed_tokens(folder, settings):
+            self._source = self._backend.to_str()
+        self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
         model, generation = (read_optional_json(folder / name) for name in ("config.json", "generation_config.json"))
         self._special = {
             key: text
@@ -81,6 +93,32 @@ class Tokenizer:
         self._backend.post_processor = None  # It would also trim the offsets that masks are made from.
         self.template_source = template or stored_template(folder)
         self._spellings: dict[int, bytes] = {}
+        self._literal_encoders: dict[bool, LiteralEncoder] = {}
+
+    def _add_listed_tokens(self, folder: Path, settings: dict[str, Any]) -> bool:
+        """Adds, as transformers does, the tokens that other files list and tokenizer.json lacks. Says if any were."""
+        named = [value for key, value in settings.items() if key.endswith("_token")]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            more = settings.get(key) or []
+            named += more.values() if isinstance(more, dict) else more
+        contents = (each.get("content") if isinstance(each, dict) else each for each in named)
+        special = dict.fromkeys(each for each in contents if isinstance(each, str) and each)
+
+        listed = {int(number): each for number, each in (settings.get("added_tokens_decoder") or {}).items()}
+        for text, number in read_optional_json(folder / "added_tokens.json").items():
+            listed.setdefault(int(number), {"content": text, "special": text in special})
+        for text in special:
+            if (number := self._backend.token_to_id(text)) is not None:
+                listed.setdefault(number, {"content": text, "special": True})
+
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        missing = {number: each for number, each in sorted(listed.items()) if each["content"] not in known}
+        for number, each in missing.items():
+            flags = {key: bool(each[key]) for key in _TOKEN_FLAGS if key in each}
+            self._backend.add_tokens([tokenizers.AddedToken(each["content"], **flags)])
+            if (found := self._backend.token_to_id(each["content"])) != number:
+                warn(f"{folder} lists the token {each['content']!r} as {number}. As in transformers, it gets {found}.")
+        return bool(missing)
 
     def _find(self, key: str, fallback: Sequence[int]) -> int | None:
         """The id of a special token, whose text is then known to chat templates too."""
@@ -117,7 +155,31 @@ class Tokenizer:
                 "Use its instruction-tuned release, or train it with one: --set data.chat_template=FILE_OR_MODEL",
             )
         added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
-        return ChatTemplate(self.template_source, self._special, [text for text in added if text.strip()])
+        return self._template_class(self.template_source, self._special, [text for text in added if text.strip()])
+
+    @functools.cached_property
+    def turn_tokens(self) -> list[str]:
+        """Empty without a chat template that works."""
+        try:
+            return self.chat.turn_tokens
+        except InputError:
+            return []
+
+    @functools.cached_property
+    def control(self) -> ControlTokens:
+        """The tokens that only a chat template may write."""
+        special = (token.content for token in self._backend.get_added_tokens_decoder().values() if token.special)
+        return ControlTokens({text for text in (*special, *self.turn_tokens) if text.strip()})
+
+    def prepared(self, chat: Chat, allow_special_tokens: bool) -> Chat:
+        """Ready for the template. Unless they are allowed, control tokens in it will be tokenised as text."""
+        chat = self.chat.adapted(chat)
+        if allow_special_tokens:
+            return chat
+        try:
+            return Chat(*self.control.masked([chat.messages, chat.tools, dict(chat.variables)]))
+        except RecursionError as error:
+            raise InputError("the chat is nested too deeply.", "Simplify it.") from error
 
     @functools.cached_property
     def stop_ids(self) -> list[int]:
@@ -143,11 +205,46 @@ class Tokenizer:
         """A text from its start, with one BOS if the model expects one."""
         return self.with_prefix(self.encode_many([text], opening=True)[0])
 
-    def encode_chat(self, messages: Sequence[dict[str, Any]]) -> list[int]:
-        """A chat up to the start of the next reply. The template alone decides about BOS."""
-        text = self.chat.render(messages, prompt=True)
+    def encode_end(self, text: str, num_tokens: int) -> list[int]:
+        """The last tokens of a text, for which only enough of its end is read."""
+        size = BLOCK_CHARS
+        while len(ids := self.encode(text[-size:])) < num_tokens + BLOCK_CHARS // 64 and size < len(text):
+            size *= 2
+        return ids[-num_tokens:]
+
+    def render_prompt(self, chat: Chat, allow_special_tokens: bool = False) -> str:
+        """A chat up to the start of the next reply, for `encode_rendered`."""
+        return self.chat.render(self.prepared(chat, allow_special_tokens), prompt=True, day=datetime.datetime.now())
+
+    def encode_rendered(self, text: str, opening: bool = True) -> list[int]:
+        """The template alone decides about BOS."""
         text.encode()  # Half a character is refused here, in words.
-        return self.encode_many([text], opening=True)[0]
+        return self._with_offsets([text], opening)[0][0]
+
+    def encode_chat(self, messages: Sequence[dict[str, Any]]) -> list[int]:
+        return self.encode_rendered(self.render_prompt(Chat(list(messages))))
+
+    def is_longer(self, text: str, num_tokens: int) -> bool:
+        """Whether a long text surely has more tokens than that. It stops reading as soon as it knows."""
+        counts = (
+            len(self.encode_rendered(block, False)) - _SEAM_TOKENS for block in cut_between_words(in_blocks(text))
+        )
+        return len(text) > BLOCK_CHARS and any(total > num_tokens for total in itertools.accumulate(counts))
+
+    def _with_offsets(self, texts: Sequence[str], opening: bool) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        backend = self._backend if opening else self._continuing
+        masked = list(map(self.control.has_mask, texts))
+        if any(masked) and opening not in self._literal_encoders:
+            self._literal_encoders[opening] = LiteralEncoder(backend, self.control)
+        plain = iter(backend.encode_batch([text for text, has_mask in zip(texts, masked, strict=True) if not has_mask]))
+        results = []
+        for text, has_mask in zip(texts, masked, strict=True):
+            if has_mask:
+                results.append(self._literal_encoders[opening].encode(text))
+            else:
+                encoding = next(plain)
+                results.append((encoding.ids, encoding.offsets))
+        return results
 
     def encode_many(self, texts: Sequence[str], *, opening: bool) -> list[list[int]]:
         """On all cores, and without BOS. `opening` says whether these start their documents."""
@@ -163,17 +260,30 @@ class Tokenizer:
         }
         return [next(encoded[each.opens]) for each in passages]
 
-    def encode_marked(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> list[tuple[list[int], np.ndarray]]:
+    def encode_in_blocks(self, text: str, spans: Sequence[Span]) -> Iterator[tuple[list[int], np.ndarray]]:
+        """As `encode_marked`, for a text of any length."""
+        start = 0
+        for block in cut_between_words(in_blocks(text)) if len(text) > LONG_CHARS else [text]:
+            stop = start + len(block)
+            inside = [(max(first, start), min(last, stop)) for first, last in spans if first <= stop and last >= start]
+            yield from self.encode_marked(
+                [(block, [(first - start, last - start) for first, last in inside])], not start
+            )
+            start = stop
+
+    def encode_marked(
+        self, texts: Sequence[tuple[str, Sequence[Span]]], opening: bool = True
+    ) -> list[tuple[list[int], np.ndarray]]:
         """For each text its ids, and which of them spell its spans, exactly."""
         results = []
-        for (text, spans), whole in zip(texts, self._backend.encode_batch([text for text, _ in texts]), strict=True):
-            ids, offsets = whole.ids, whole.offsets
+        encodings = self._with_offsets([text for text, _ in texts], opening)
+        for (text, spans), (ids, offsets) in zip(texts, encodings, strict=True):
             edges = [edge for span in spans for edge in span]
             cuts = [bisect.bisect_left(offsets, (edge, 0)) for edge in edges]
             if any(cut and offsets[cut - 1][1] > edge for cut, edge in zip(cuts, edges, strict=True)):
                 # A token straddles an edge. Encoding the parts apart is also what generating will see.
                 parts = [
-                    (self._continuing if start else self._backend).encode(text[start:stop]).ids
+                    self._with_offsets([text[start:stop]], opening and not start)[0][0]
                     for start, stop in itertools.pairwise([0, *edges, len(text)])
                 ]
                 ids, cuts = (

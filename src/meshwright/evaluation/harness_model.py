@@ -12,6 +12,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from meshwright.data.messages import Chat
 from meshwright.errors import InputError
 from meshwright.infer.request import Piece, Request, Sampling
 from meshwright.recipes.language.deployment import Deployment
@@ -63,7 +64,7 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.template_source if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        text = self._tokenizer.chat.render(chat_history, prompt=add_generation_prompt)
+        text = self._tokenizer.chat.render(Chat(chat_history), prompt=add_generation_prompt)
         if add_generation_prompt:
             return text
         last = chat_history[-1]["content"]  # The model is to go on with this message.

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from meshwright.config.schema import Columns
+from meshwright.account import Account
+from meshwright.config import DataConfig
 from meshwright.data.examples import Example, ExampleReader, Exchange, Passage, Tokens
 from meshwright.data.sources import Source
 from meshwright.data.tokenizer import Tokenizer
@@ -47,9 +48,8 @@ class Windows:
                 scored = [False] * len(tokens)
 
 
-def _examples(sources: Sequence[Source], deployment: Deployment, columns: Columns) -> Iterator[Example]:
-    reader = ExampleReader(deployment.tokenizer, columns, Counter(), deployment.config.vocab_size)
-    return (example for source in sources for file in source.files for example in reader.read(file))
+def _examples(source: Source, deployment: Deployment, data: DataConfig, account: Account) -> Iterator[Example]:
+    return ExampleReader(deployment.tokenizer, data, account, False, deployment.config.vocab_size).read(source)
 
 
 def _closes(example: Example) -> bool:
@@ -60,7 +60,7 @@ def _scored_bytes(example: Example, tokenizer: Tokenizer) -> int:
     if isinstance(example, Tokens):
         return sum(len(tokenizer.spell(token)) for token in example.ids[1:])
     spans = example.replies if isinstance(example, Exchange) else [(0, len(example.text))]
-    return sum(len(example.text[start:stop].encode()) for start, stop in spans)
+    return sum(len(tokenizer.control.unmasked(example.text[start:stop]).encode()) for start, stop in spans)
 
 
 def _marked(examples: Iterable[Example], tokenizer: Tokenizer) -> Marked:
@@ -69,10 +69,10 @@ def _marked(examples: Iterable[Example], tokenizer: Tokenizer) -> Marked:
         if isinstance(example, Tokens):
             yield from zip(example.ids, itertools.repeat(True))
         elif isinstance(example, Exchange):
-            ((ids, marks),) = tokenizer.encode_marked([(example.text, example.replies)])
-            if not example.is_chat and (tokenizer.with_prefix(ids) != ids or marks[:1].any()):
-                yield tokenizer.opening, False
-            yield from zip(ids, marks.tolist(), strict=True)
+            for index, (ids, marks) in enumerate(tokenizer.encode_in_blocks(example.text, example.replies)):
+                if index == 0 and not example.is_chat and (tokenizer.with_prefix(ids) != ids or marks[:1].any()):
+                    yield tokenizer.opening, False
+                yield from zip(ids, marks.tolist(), strict=True)
         else:
             (ids,) = tokenizer.encode_many([example.text], opening=example.opens)
             if example.opens and ids[:1] != [tokenizer.opening]:
@@ -83,7 +83,7 @@ def _marked(examples: Iterable[Example], tokenizer: Tokenizer) -> Marked:
 
 
 def measure_perplexity(
-    deployment: Deployment, sources: Sequence[Source], columns: Columns, window: int | None, stride: int | None
+    deployment: Deployment, sources: Sequence[Source], data: DataConfig, window: int | None, stride: int | None
 ) -> dict[str, Any]:
     """The fields of an `Evaluation`."""
     tokenizer, context = deployment.tokenizer, deployment.config.max_positions
@@ -95,9 +95,11 @@ def measure_perplexity(
         raise InputError(f"The stride is {stride:,} tokens.", f"Give 1 to {window:,}, the window.")
     num_bytes = num_documents = 0
     with hosts.together():
-        for example in _examples(sources, deployment, columns):  # Also finds a bad record before the long work.
-            num_bytes += _scored_bytes(example, tokenizer)
-            num_documents += _closes(example)
+        for source in sources:  # This also finds a bad record before the long work.
+            for example in _examples(source, deployment, data, source.account):
+                num_bytes += _scored_bytes(example, tokenizer)
+                num_documents += _closes(example)
+            source.account.warn(source.name)
     hosts.agree({"the data's size": num_bytes, "--window": window, "--stride": stride})
     if not num_bytes:
         raise InputError(
@@ -114,7 +116,8 @@ def measure_perplexity(
 
     def requests() -> Iterator[Request]:
         windows = Windows(tokenizer.prefix, window, stride)
-        cut = windows.cut(_marked(_examples(sources, deployment, columns), tokenizer))
+        examples = (each for source in sources for each in _examples(source, deployment, data, Account()))
+        cut = windows.cut(_marked(examples, tokenizer))
         for tokens, scored in itertools.islice(cut, jax.process_index() % copies, None, copies):
             first = scored.index(True)
             masks.append(scored[first:])

@@ -8,7 +8,8 @@ from typing import Any
 from meshwright.config import Config, finetune_config
 from meshwright.config.mtj import MtjConfig
 from meshwright.config.mtj_settings import find_index
-from meshwright.data.sources import find_source
+from meshwright.config.schema import EXAMPLE_SETTINGS
+from meshwright.data.sources import EVALUATION, find_source
 from meshwright.errors import InputError, require_extra
 from meshwright.evaluation.perplexity import measure_perplexity
 from meshwright.recipes.language.deployment import Deployment
@@ -78,24 +79,25 @@ class Plan:
             raise InputError("--set and --stride are for data files.", "Name some, or leave that option out.")
         if (self.num_fewshot or 0) < 0 or (self.limit is not None and self.limit < 1):
             raise InputError("--num-fewshot is negative, or --limit is below 1.", "Give a count.")
-        if others := [key for key in self.settings if not key.startswith("data.columns.")]:
-            raise InputError(f"eval has no setting {others[0]!r}.", "It takes only the data.columns keys.")
+        known = [f"data.{key}" for key in EXAMPLE_SETTINGS]
+        if others := [key for key in self.settings if ".".join(key.split(".")[:2]) not in known]:
+            raise InputError(f"eval has no setting {others[0]!r}.", f"It takes: {', '.join(known)}.")
         if self._task_names:
             require_extra("eval", "lm_eval")
 
     def run(self, deployment: Deployment) -> Evaluation:
         """Reads all that it is given before it scores any."""
         found: dict[str, Any] = {}
-        sources = [find_source(name) for name in self.data]
+        config = finetune_config(deployment.source.reference, self.data or ["none"], {}, self.settings)
+        assert isinstance(config, Config)
+        sources = [find_source(name, EVALUATION, config.data.splits) for name in self.data]
         if self._task_names:
             from meshwright.evaluation.tasks import Tasks
 
             folder = Path(self.include_path).expanduser() if self.include_path else None
             tasks = Tasks(deployment, self._task_names, folder, self.window, self.chat)
         if sources:
-            config = finetune_config(deployment.source.reference, self.data, {}, self.settings)
-            assert isinstance(config, Config)
-            found = measure_perplexity(deployment, sources, config.data.columns, self.window, self.stride)
+            found = measure_perplexity(deployment, sources, config.data, self.window, self.stride)
         if self._task_names:
             found["tasks"] = tasks.run(self.num_fewshot, self.limit)
         return Evaluation(**found)

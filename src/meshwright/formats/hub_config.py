@@ -1,4 +1,4 @@
-"""Reads a Hugging Face `config.json` into a `DecoderConfig`, and refuses what it does not understand.
+"""Reads a Hugging Face `config.json` into a `DecoderConfig`, and refuses what transformers would compute differently.
 
 Defaults for absent keys are transformers' own, family by family.
 """
@@ -6,6 +6,7 @@ Defaults for absent keys are transformers' own, family by family.
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from meshwright.account import Account
 from meshwright.errors import InputError, suggest
 from meshwright.formats.hub_keys import Keys
 from meshwright.formats.hub_rope import read_rotary, spell_both_ways
@@ -33,7 +34,7 @@ def text_config(values: Mapping[str, Any]) -> dict[str, Any]:
     return {**values.get("text_config", {}), **outer, "model_type": "gemma3_text"}
 
 
-def read_config(values: Mapping[str, Any], place: str) -> DecoderConfig:
+def read_config(values: Mapping[str, Any], place: str, account: Account | None = None) -> DecoderConfig:
     family = values.get("model_type")
     if not isinstance(family, str) or family not in _READERS:
         raise InputError(
@@ -42,15 +43,29 @@ def read_config(values: Mapping[str, Any], place: str) -> DecoderConfig:
         )
     if values.get("quantization_config"):
         raise InputError(f"{place}: the weights are quantised.", "Use the unquantised release of this model.")
-    keys = Keys(values, place)
+    keys = Keys(values, place, account)
     config = _READERS[family](keys)
-    keys.refuse_unread()
+    _require_plain_decoder(keys, config)
+    keys.close()
     if config.num_heads % config.num_kv_heads:
         raise keys.error(f"{config.num_heads} heads cannot share {config.num_kv_heads} key heads evenly")
     for kind in config.layers:
         if kind.rotary and (kind.rotary.width % 2 or kind.rotary.width > config.head_dim):
             raise keys.error(f"a rotary width of {kind.rotary.width} is odd, or wider than a head")
     return config
+
+
+def _require_plain_decoder(keys: Keys, config: DecoderConfig) -> None:
+    """The keys that transformers' shared code reads for every family: its masks, caches and loader."""
+    keys.require(add_cross_attention=False, is_encoder_decoder=False, tie_encoder_decoder=False, is_causal=True)
+    keys.require(cross_attention_hidden_size=None, pruned_heads={}, quantization_config=None)
+    keys.require(attention_chunk_size=None, per_layer_config={}, num_kv_shared_layers=0, kv_sharing_modes=None)
+    keys.require(transformers_weights=None, configuration_files=None, fusion_config=None)
+    if keys.family in ("gpt2", "gptj", "gpt_neox", "llama"):
+        keys.require(sliding_window=None)
+    kinds = [_LAYER_TYPES[kind.window is not None] for kind in config.layers]
+    if not keys.family.startswith(("qwen", "gemma")):  # Those have read it.
+        keys.require(layer_types=kinds)
 
 
 def exported_config(values: Mapping[str, Any], config: DecoderConfig, dtype: str) -> dict[str, Any]:
@@ -79,23 +94,28 @@ def _head_dim(keys: Keys, hidden_size: int, num_heads: int) -> int:
 def _gpt(keys: Keys) -> DecoderConfig:
     is_gptj = keys.family == "gptj"
     vocab, positions, width, depth, heads = (50400, 2048, 4096, 28, 16) if is_gptj else (50257, 1024, 768, 12, 12)
-    width, heads = keys.count("n_embd", width), keys.count("n_head", heads)
+    # transformers also takes other families' names for these four, and lets them win.
+    width = keys.count("hidden_size", keys.count("n_embd", width))
+    heads = keys.count("num_attention_heads", keys.count("n_head", heads))
+    positions = keys.count("max_position_embeddings", keys.count("n_positions", positions))
+    depth = keys.depth("num_hidden_layers", keys.depth("n_layer", depth))
     head_dim = _head_dim(keys, width, heads)
-    keys.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     keys.ignore("n_ctx", "reorder_and_upcast_attn")
     rotary = None
     if is_gptj:
-        keys.require(rotary=True)
+        keys.expect(rotary=True, scale_attn_weights=True)
         rotary = Rotary(keys.optional_count("rotary_dim", 64) or width, interleaved=True)
+    else:
+        keys.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     return DecoderConfig(
         vocab_size=keys.count("vocab_size", vocab),
-        max_positions=keys.count("n_positions", positions),
+        max_positions=positions,
         hidden_size=width,
         mlp_size=keys.optional_count("n_inner") or 4 * width,
         num_heads=heads,
         num_kv_heads=heads,
         head_dim=head_dim,
-        layers=(LayerKind(rotary=rotary),) * keys.depth("n_layer", depth),
+        layers=(LayerKind(rotary=rotary),) * depth,
         norm="layer",
         norm_bias=True,
         norm_epsilon=keys.number("layer_norm_epsilon", 1e-5),
@@ -115,6 +135,7 @@ def _gpt(keys: Keys) -> DecoderConfig:
 def _gpt_neox(keys: Keys) -> DecoderConfig:
     width, heads = keys.count("hidden_size", 6144), keys.count("num_attention_heads", 64)
     head_dim = _head_dim(keys, width, heads)
+    keys.require(head_dim=head_dim)
     positions, bias = keys.count("max_position_embeddings", 2048), keys.switch("attention_bias", True)
     return DecoderConfig(
         vocab_size=keys.count("vocab_size", 50432),
@@ -157,13 +178,10 @@ def _llama_like(keys: Keys) -> DecoderConfig:
     head_dim = keys.optional_count("head_dim", head_dim) or _head_dim(keys, width, heads)
     positions = keys.count("max_position_embeddings", positions)
     is_gemma = family.startswith("gemma")
-    keys.require(rope_interleaved=False, use_mrope=False, use_bidirectional_attention=False)
-    if family != "llama":
-        keys.require(mlp_bias=False)
-    if family == "mistral":
-        keys.require(attention_bias=False)
+    keys.expect(rope_interleaved=False, use_mrope=False, mlp_bias=False, attention_bias=family == "qwen2")
     bias = family not in ("mistral", "qwen2") and keys.switch("attention_bias", False)
     if is_gemma:
+        keys.require(use_bidirectional_attention=False)
         keys.ignore("hidden_act")  # transformers reads only hidden_activation.
     if family == "gemma3_text":
         keys.require(attn_logit_softcapping=None)  # transformers would read it and not apply it.
@@ -189,7 +207,7 @@ def _llama_like(keys: Keys) -> DecoderConfig:
         query_key_norm=family in ("qwen3", "gemma3_text"),
         query_key_value_bias=bias or family == "qwen2",
         attention_output_bias=bias,
-        mlp_bias=keys.switch("mlp_bias", False),
+        mlp_bias=family == "llama" and keys.switch("mlp_bias", False),
         tied_head=keys.switch("tie_word_embeddings", is_gemma),
         embedding_scale=width**0.5 if is_gemma else 1.0,
         attention_soft_cap=keys.optional_number("attn_logit_softcapping", 50.0) if family == "gemma2" else None,
@@ -202,7 +220,6 @@ def _llama_like(keys: Keys) -> DecoderConfig:
 
 def _windows(keys: Keys, depth: int) -> list[int | None]:
     if keys.family == "llama":
-        keys.require(sliding_window=None)
         return [None] * depth
     window = keys.optional_count("sliding_window", 4096)
     if keys.family == "mistral":

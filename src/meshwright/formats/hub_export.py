@@ -98,30 +98,31 @@ def write_adapter(
     folder: Path,
     tensors: Sequence[HubTensor],
     adapters: Mapping[str, np.ndarray],
-    alpha: float,
+    scale: float,
     base_model: str,
+    revision: str | None,
     dtype: Any,
 ) -> None:
     """Where the hub fuses query, key and value, their adapters become one of their summed rank."""
-    rank = next(array.shape[1] for name, array in adapters.items() if name.endswith("lora_a"))
+    rank = min(array.shape[1] for name, array in adapters.items() if name.endswith("lora_a"))
     stored, ranks, transposed = {}, {}, True
     for tensor in tensors:
         layers = [part.removesuffix(".weight") for part in tensor.parts]
         adapted = [layer for layer in layers if f"{layer}.lora_a" in adapters]
         if not adapted:
             continue
-        no_change = np.zeros((rank, tensor.shape[-1]), np.float32)
         down = np.concatenate([adapters[f"{layer}.lora_a"] for layer in adapted], axis=1)
+        ups = {layer: adapters[f"{layer}.lora_b"] for layer in adapted}
         up = np.concatenate(
             [
-                tensor.join([adapters[f"{layer}.lora_b"] if each == layer else no_change for each in layers])
-                for layer in adapted
+                tensor.join([own if each == layer else np.zeros_like(own) for each in layers])
+                for layer, own in ups.items()
             ]
         )
         module = tensor.name.removesuffix(".weight")
         stored[f"base_model.model.{module}.lora_A.weight"] = storable(module, down.T, dtype)
         stored[f"base_model.model.{module}.lora_B.weight"] = storable(module, up.T, dtype)
-        ranks[".".join(module.split(".")[-2:])] = rank * len(adapted)
+        ranks[".".join(module.split(".")[-2:])] = len(up)
         transposed = tensor.transposed
     file = folder / "adapter_model.safetensors"
     save_file(stored, file, _METADATA)
@@ -131,11 +132,12 @@ def write_adapter(
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
+        "revision": revision,
         "target_modules": sorted(ranks),
         "r": rank,
-        "lora_alpha": alpha,
+        "lora_alpha": scale * rank,
         "rank_pattern": wider,
-        "alpha_pattern": {module: alpha * each / rank for module, each in wider.items()},
+        "alpha_pattern": {module: scale * each for module, each in wider.items()},
         "fan_in_fan_out": not transposed,
         "inference_mode": True,
     }

@@ -1,4 +1,4 @@
-"""Typed access to a hub config that remembers which keys were read, so that the rest can be refused."""
+"""Typed access to a hub config that remembers which keys were read, so that the rest can be named."""
 
 import difflib
 import re
@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
+from meshwright.account import Account
 from meshwright.errors import InputError
 
 # Keys that cannot change a logit: provenance, token ids, training and decoding preferences, other heads.
@@ -24,9 +25,11 @@ _HARMLESS = re.compile(
 
 
 class Keys:
-    def __init__(self, values: Mapping[str, Any], place: str) -> None:
+    def __init__(self, values: Mapping[str, Any], place: str, account: Account | None = None) -> None:
+        """A published config's unread keys go to the `account`. Without one they are a user's slips, and refused."""
         self.values = values
         self.place = place
+        self.account = account
         self.family: str = values.get("model_type", "")
         self._known: set[str] = set()
 
@@ -72,15 +75,23 @@ class Keys:
             if self.values.get(key) not in (None, value):
                 raise self.error(f"{key} = {self.values[key]!r} is not supported")
 
-    def refuse_unread(self) -> None:
-        self.require(add_cross_attention=False, is_encoder_decoder=False, tie_encoder_decoder=False)
-        self.require(cross_attention_hidden_size=None, pruned_heads={}, quantization_config=None)
+    def expect(self, **usual: Any) -> None:
+        """Keys that transformers ignores, and that are not worth a note while they say what it does anyway."""
+        self.ignore(*(key for key, value in usual.items() if self.values.get(key) in (None, value)))
+
+    def close(self) -> None:
+        """Whatever else transformers would read has been `require`d by now, so it ignores these keys too."""
         for key in self.values:
-            if key not in self._known and not _HARMLESS.fullmatch(key):
-                nearest = difflib.get_close_matches(key, self._known, n=1, cutoff=0.8)
+            if key in self._known or _HARMLESS.fullmatch(key):
+                continue
+            nearest = difflib.get_close_matches(key, self._known - self.values.keys(), n=1, cutoff=0.8)
+            if self.account is None:
                 raise InputError(
-                    f"{self.place}: the key {key!r} is unknown, and could change what the model computes.",
-                    f"Did you mean {nearest[0]!r}?"
-                    if nearest
-                    else "If you know that it does not, delete it from a local copy of the model's config.json.",
+                    f"{self.place}: the key {key!r} is unknown.",
+                    f"Did you mean {nearest[0]!r}?" if nearest else "Leave it out.",
                 )
+            if key == "auto_map":
+                self.account.guess(f"auto_map names code, which is never run: this is read as a plain {self.family}")
+            else:
+                hint = f", which resembles {nearest[0]!r}," if nearest else ""
+                self.account.guess(f"the key {key[:80]!r}{hint} is ignored, as transformers ignores it")

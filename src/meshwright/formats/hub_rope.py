@@ -45,12 +45,14 @@ def _parameters(keys: Keys, layer_type: str) -> dict[str, Any]:
 
 
 def read_rotary(keys: Keys, head_dim: int, max_positions: int, layer_type: str = "full_attention") -> Rotary:
-    rope = Keys(_parameters(keys, layer_type), f"{keys.place}, rope settings")
+    rope = Keys(_parameters(keys, layer_type), f"{keys.place}, rope settings", keys.account)
     if keys.family != "gpt_neox":
         rope.require(partial_rotary_factor=1.0)
     rotary = Rotary(int(head_dim * rope.number("partial_rotary_factor", 1.0)), rope.number("rope_theta"))
     kind = rope.text("rope_type", "default")
     original_length = rope.count("original_max_position_embeddings", max_positions)
+    if kind in ("llama3", "yarn"):  # transformers 5 would let this one win, and version 4 would not.
+        keys.require(original_max_position_embeddings=original_length)
     if kind == "dynamic":
         rope.ignore("factor")  # It acts only past max_position_embeddings, and we never go there.
     elif kind == "linear":
@@ -60,7 +62,7 @@ def read_rotary(keys: Keys, head_dim: int, max_positions: int, layer_type: str =
         if kind == "llama3":
             slow, fast, amplitude = rope.number("low_freq_factor"), rope.number("high_freq_factor"), 1.0
         else:
-            rope.require(truncate=True)
+            rope.require(truncate=True, mscale=None, mscale_all_dim=None)
             slow, fast = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
             amplitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
         if slow >= fast:
@@ -69,7 +71,8 @@ def read_rotary(keys: Keys, head_dim: int, max_positions: int, layer_type: str =
         rotary = Rotary(rotary.width, rotary.base, False, scaling, factor, original_length, slow, fast, amplitude)
     elif kind != "default":
         raise rope.error(f"the rope type {kind!r} is not supported (default, linear, dynamic, llama3 and yarn are)")
-    rope.refuse_unread()
+    rope.require(full_attention=None, sliding_attention=None)
+    rope.close()
     return rotary
 
 

@@ -1,20 +1,16 @@
 """Finds a mesh-transformer-jax checkpoint: a step's folder, a run with a meta.json, or an archive of either."""
 
-import hashlib
-import json
 import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from meshwright.buckets import locate, names_in, reaching
 from meshwright.config.mtj import refuse_v2
 from meshwright.data.archives import open_archive
 from meshwright.errors import InputError
-from meshwright.files import cache_folder, read_json, staged_folder
+from meshwright.files import cache_folder, cache_key, cached_folder, read_json
 from meshwright.formats.hub import TOKENIZER_FILES
 from meshwright.terminal import memory_size, progress, say
 
@@ -97,16 +93,13 @@ def _unpacked(archive: Path) -> Path:
     """Every weight is spread over the whole archive, which can only be read in order, so it goes to disk once."""
     with reaching(archive):
         status = archive.stat()
-    key = hashlib.sha256(json.dumps([str(archive), status.st_size, status.st_mtime], default=str).encode())
-    folder = cache_folder("unpacked") / key.hexdigest()[:32]
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            for abandoned in folder.parent.glob(f".{folder.name}.partial-*"):
-                shutil.rmtree(abandoned)
-            say("Unpacking", f"{archive} into {folder}, where it stays for later commands until you delete it")
-            with staged_folder(folder) as staging:
-                _unpack(archive, status.st_size, staging)
-    return folder
+
+    def unpack(folder: Path) -> None:
+        place = cache_folder("unpacked")
+        say("Unpacking", f"{archive} into {place}, where it stays for later commands until you delete it")
+        _unpack(archive, status.st_size, folder)
+
+    return cached_folder("unpacked", cache_key(str(archive), status.st_size, status.st_mtime), unpack)
 
 
 def _unpack(archive: Path, size: int, folder: Path) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import re
 import signal
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -36,14 +37,12 @@ class _Attempt:
     output: list[str] = field(default_factory=list)
     log: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=_KEPT_LINES))
     failures: list[tuple[int | None, int]] = field(default_factory=list)  # Hosts and statuses, the first first.
-    has_trained: bool = False
 
     def hear(self, number: int | None, news: News) -> None:
         self.output += [re.sub(r"^ *\d+: ", "", line) if number is None else line for line in news.output]
         for line in (each for each in news.log if each.strip() and "[Gloo] Rank" not in each):
             line = re.sub(r"^ *(\d+): ", r"[host \1] ", line) if number is None else f"[host {number}] {line}"
             self.log.append(line)
-            self.has_trained |= bool(re.match(_PREFIX + "Training ", line))
             if number is None and (killed := re.match(_SRUN_KILLED, line)):
                 self.failures.append((int(killed[1]), -signal.SIGKILL))
             console.print(printable(line))
@@ -108,6 +107,8 @@ def _watch(hosts: dict[int | None, Host], signals: list[int]) -> _Attempt:
 
 def supervise(start: Starter, command: Sequence[str], max_restarts: int) -> list[str]:
     """Gives the job's standard output."""
+    if "--overwrite" in command:  # The run records this id, and so knows at a restart that the work in it is new.
+        command = [*command, "--job-id", uuid.uuid4().hex]
     for restarts in range(max_restarts + 1):
         with contextlib.ExitStack() as stack:
             hosts = {}
@@ -123,8 +124,6 @@ def supervise(start: Starter, command: Sequence[str], max_restarts: int) -> list
         problem, fix = attempt.cause()
         if any(status == InputError.exit_status for _, status in attempt.failures):
             raise InputError(problem, fix)
-        if attempt.has_trained:  # From now on the folder holds this job's own work.
-            command = [word for word in command if word != "--overwrite"]
         if restarts < max_restarts:
             say("Restarting", f"{restarts + 1} of {max_restarts}. {problem}")
     raise MeshwrightError(f"The job failed after {counted(max_restarts, 'restart')}. {problem}", fix)

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from meshwright.buckets import is_url, locate, names_in
+from meshwright.data.hub import hub_id
 from meshwright.errors import InputError
+from meshwright.formats.hub import find_model
 from meshwright.formats.timm import is_timm
 from meshwright.models.coatnet_config import ARCHITECTURES
 from meshwright.models.unet_config import CASCADES
@@ -39,19 +41,20 @@ def stage_folder(cascade: Path, stage: int) -> Path:
 
 
 def recipe_of(reference: str | Path) -> str:
-    """Downloads no weights, and leaves it to the recipe to say what is wrong with a name."""
+    """By what the model's files say, or for one of our architectures by its exact name. Downloads no weights."""
     (run, _), name = find_checkpoint(reference), str(reference).lower()
     if run.exists():
         return run.read()[0].recipe
     if is_url(reference) or run.path.is_dir():
-        if any(map(is_stage, names_in(run.location))):
+        if any(open_run(run.location / each).exists() for each in names_in(run.location) if is_stage(each)):
             return "diffusion"
         return "classify" if is_timm(run.path) else "language"
-    if name in CASCADES:
-        return "diffusion"
-    if name in VATT_ARCHITECTURES:
-        return "contrastive"
-    return "classify" if name in ARCHITECTURES or name.startswith("timm/") or "coatnet" in name else "language"
+    for recipe, names in (("diffusion", CASCADES), ("contrastive", VATT_ARCHITECTURES), ("classify", ARCHITECTURES)):
+        if name in names:
+            return recipe
+    if run.path.exists() or hub_id(str(reference)) is None:
+        return "language"  # It is an archive, or a mistake that the recipe will name.
+    return "classify" if is_timm(find_model(str(reference)).folder) else "language"
 
 
 def gives_embeddings(reference: str | Path) -> bool:

@@ -15,9 +15,11 @@ class Registered(NamedTuple):
 
 RECIPES = {
     "language": Registered("a language model", "generate, serve, eval, export, finetune and plan"),
-    "classify": Registered("an image classifier", "predict, eval, finetune and plan", "vision", ("PIL",)),
-    "contrastive": Registered("a VATT model", "predict, eval, finetune and plan", "video", ("av", "PIL")),
-    "diffusion": Registered("a diffusion model", "generate, eval, finetune and plan", "vision", ("PIL",)),
+    "classify": Registered("an image classifier", "predict, eval, finetune and plan", "vision", ("PIL", "pillow_heif")),
+    "contrastive": Registered(
+        "a VATT model", "predict, eval, finetune and plan", "video", ("av", "PIL", "pillow_heif")
+    ),
+    "diffusion": Registered("a diffusion model", "generate, eval, finetune and plan", "vision", ("PIL", "pillow_heif")),
 }
 
 

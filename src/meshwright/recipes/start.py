@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.buckets import is_url, locate, names_in
-from meshwright.config import AnyConfig, Config, DiffusionConfig
+from meshwright.config import AnyConfig, Config, DiffusionConfig, revised
+from meshwright.config.fields import LATEST_READING
 from meshwright.config.mtj import MtjConfig
 from meshwright.errors import InputError
 from meshwright.formats.mtj_files import holds_checkpoint
@@ -15,6 +16,7 @@ from meshwright.recipes.language.preview import preview_batch
 from meshwright.recipes.language.recipe import LanguageRecipe
 from meshwright.recipes.registry import part_of
 from meshwright.runtime import hosts
+from meshwright.runtime.cluster import job_id
 from meshwright.runtime.devices import Hardware
 from meshwright.runtime.mesh import parse_mesh
 from meshwright.training.bucket_run import open_run
@@ -49,9 +51,21 @@ def find_run(config: AnyConfig, out: str | Path | None) -> RunFolder:
 
 
 def open_recipe(config: AnyConfig, scan: bool, run: RunFolder | None) -> Any:
-    if not isinstance(config, Config):
-        return part_of(config.recipe, "recipe").Recipe(config)
-    return MtjRecipe(config, config.mtj, scan, run) if config.mtj else LanguageRecipe(config, scan)
+    """`run` is where it will train, unless what that holds is to be overwritten."""
+    if run and run.has_begun():
+        config = revised(config, {"data.reading": run.read()[0].data.reading})
+    if isinstance(config, Config) and config.mtj:
+        return MtjRecipe(config, config.mtj, scan, run)
+    recipe = (
+        LanguageRecipe(config, scan) if isinstance(config, Config) else part_of(config.recipe, "recipe").Recipe(config)
+    )
+    if config.data.reading < LATEST_READING:
+        recipe.notes.append(
+            f"This run keeps the reading of its data that it began with under an earlier release "
+            f"(data.reading={config.data.reading}). A new run may read the same files differently, and names all that "
+            "it leaves out: compare with --show-batch and no --out."
+        )
+    return recipe
 
 
 def preview(config: AnyConfig, run: RunFolder | None, step: int) -> dict[str, Any]:
@@ -69,6 +83,8 @@ def start(config: AnyConfig, out: str | Path | None, overwrite: bool, hardware: 
             stack.enter_context(run.claimed(beside_original=_mtj_of(config) is not None))
         check_shared(run)
         with hosts.together():
+            if overwrite and job_id() and run.job() == job_id():
+                overwrite = False  # This is a restart, and the folder holds this job's own work.
             # On a CPU a scan copies every layer's weights; elsewhere it saves minutes of compiling.
             # A checkpoint holds its layers one way or the other, so a run keeps its first choice.
             stored = run.read()[0].compute.scan if run.exists() and not overwrite else None

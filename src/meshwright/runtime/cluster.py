@@ -11,7 +11,7 @@ from meshwright.errors import InputError, MeshwrightError
 # Each flag, and the variable that it sets.
 VARIABLES = {
     flag: f"MESHWRIGHT_{flag[2:].upper().replace('-', '_')}"
-    for flag in ("--coordinator", "--num-hosts", "--host-id", "--join-timeout", "--hang-timeout")
+    for flag in ("--coordinator", "--num-hosts", "--host-id", "--join-timeout", "--hang-timeout", "--job-id")
 }
 POD_PORT, MOST_HOSTS = 8482, 8192
 
@@ -27,6 +27,11 @@ class Membership:
     def address(self) -> tuple[str, int]:
         name, _, port = self.coordinator.rpartition(":")
         return name.strip("[]"), int(port)
+
+
+def job_id() -> str | None:
+    """What `launch` calls its job. It is the same at each restart."""
+    return os.environ.get(VARIABLES["--job-id"]) or None
 
 
 def number(flag: str, default: int | None = None, variables: Mapping[str, str] = os.environ) -> int:

@@ -87,6 +87,11 @@ class Body(BaseModel):
     def echoes(self) -> bool:
         return False
 
+    @property
+    def variables(self) -> dict[str, Any]:
+        """For the chat template."""
+        return {}
+
     def requests(self, prompts: list[list[int]], context: int) -> list[Request]:
         """One for each choice of the reply."""
         # OpenAI takes a top_p of 0 to mean the likeliest token, and takes negative seeds.
@@ -151,14 +156,18 @@ class ChatBody(Body):
     prompt_key = "messages"
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
+    chat_template_kwargs: dict[str, Any] = {}
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
     @property
     def prompts(self) -> list[Any]:
-        # OpenAI's newer name for the system role, which no template knows.
-        return [[each | {"role": "system"} if each.get("role") == "developer" else each for each in self.messages]]
+        return [self.messages]
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return self.chat_template_kwargs
 
     @property
     def num_alternatives(self) -> int | None:

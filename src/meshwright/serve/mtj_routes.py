@@ -84,8 +84,8 @@ class _Routes:
         tokenizer = self._deployment.tokenizer
         try:
             async with self._tokenising:
-                ids = await asyncio.to_thread(tokenizer.encode, text)
-            return self._deployment.encode(ids[-self._context :] or "")
+                ids = await asyncio.to_thread(tokenizer.encode_end, text, self._context)
+            return self._deployment.encode(ids or "")
         except InputError as error:
             raise Refusal.of(error) from error
 

@@ -25,17 +25,23 @@ class Reply(abc.ABC):
         self._body, self._requests, self._tokenizer = body, requests, tokenizer
         self._heading = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._pieces: dict[int, list[Piece]] = defaultdict(list)
+        self._num_reused: dict[int, int] = {}
+        self._num_generated = 0
+
+    def _count(self, index: int, piece: Piece) -> None:
+        self._num_reused.setdefault(index, piece.num_reused)
+        self._num_generated += len(piece.tokens)
 
     def add(self, index: int, piece: Piece) -> None:
+        """For the `whole` reply."""
+        self._count(index, piece)
         self._pieces[index].append(piece)
 
-    def chunk(self, index: int) -> Json:
-        """For the piece that was last added."""
-        pieces = self._pieces[index]
-        return self._heading | {
-            "object": self.chunk_object,
-            "choices": [self._choice(index, pieces[-1], len(pieces) == 1)],
-        }
+    def chunk(self, index: int, piece: Piece) -> Json:
+        """For a stream, which keeps no piece."""
+        opens = index not in self._num_reused
+        self._count(index, piece)
+        return self._heading | {"object": self.chunk_object, "choices": [self._choice(index, piece, opens)]}
 
     def usage_chunk(self) -> Json:
         return self._heading | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
@@ -47,12 +53,12 @@ class Reply(abc.ABC):
     def _usage(self) -> Json:
         firsts = range(0, len(self._requests), self._body.n)
         prompt = sum(len(self._requests[index].prompt) for index in firsts)
-        completion = sum(len(piece.tokens) for pieces in self._pieces.values() for piece in pieces)
+        completion = self._num_generated
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(self._pieces[index][0].num_reused for index in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(self._num_reused[index] for index in firsts)},
         }
 
     def _choice(self, index: int, piece: Piece, opens: bool) -> Json:

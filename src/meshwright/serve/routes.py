@@ -129,7 +129,7 @@ class _Completions:
         return Response(await asyncio.to_thread(lambda: json.dumps(reply.whole())), media_type="application/json")
 
     def _encode(self, body: Body) -> list[list[int]]:
-        return [self._deployment.encode(each, self._context) for each in body.prompts]
+        return [self._deployment.encode(each, self._context, body.variables) for each in body.prompts]
 
 
 async def _cancel_on_leaving(request: Request, ticket: Ticket) -> None:
@@ -142,8 +142,7 @@ async def _cancel_on_leaving(request: Request, ticket: Ticket) -> None:
 async def _events(ticket: Ticket, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
     try:
         async for index, piece in ticket.pieces():
-            reply.add(index, piece)
-            yield f"data: {json.dumps(reply.chunk(index))}\n\n"
+            yield f"data: {json.dumps(reply.chunk(index, piece))}\n\n"
     except Refusal as refusal:
         yield f"data: {json.dumps(refusal.body)}\n\n"
         return

@@ -17,12 +17,15 @@ from meshwright.errors import InputError
 from meshwright.infer.shapes import MAX_BATCH
 from meshwright.recipes.language.deployment import Deployment
 from meshwright.runtime.host_memory import release_freed_memory
+from meshwright.serve.connections import ACCEPTED_AT_ONCE, Connections
 from meshwright.serve.guard import Access, is_loopback, read_origin
 from meshwright.serve.reading import max_body_bytes
 from meshwright.serve.refusal import Refusal
 from meshwright.serve.routes import build_app
 from meshwright.serve.worker import Worker
 from meshwright.terminal import duration, memory_size, progress, say, warn
+
+_BACKLOG = 2048
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Server:
 
     def run(self, ready: Callable[[], None]) -> None:
         with self._socket, self._signals(), self.worker.running():
-            self._socket.listen(self._uvicorn.config.backlog)
+            self._socket.listen(_BACKLOG)
             say("Ready", f"{self.url} has the playground, and {self.url}/v1 the API ({duration(self._startup_s)})")
             ready()
             self._uvicorn.run([self._socket])
@@ -113,8 +116,25 @@ class Server:
 
 class _Uvicorn(uvicorn.Server):
     def __init__(self, app: FastAPI, worker: Worker, drain_s: int) -> None:
-        super().__init__(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))
+        self.connections = Connections(app)
+        config = uvicorn.Config(
+            self.connections,
+            interface="asgi3",
+            http=self.connections.protocol(),
+            proxy_headers=False,  # Connections are known by the client's real address.
+            backlog=ACCEPTED_AT_ONCE,
+            log_level="error",
+            lifespan="off",
+            ws="none",
+        )
+        super().__init__(config)
         self._worker, self.drain_s = worker, drain_s
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for each in sockets or ():
+            each.listen(_BACKLOG)  # asyncio has one number for this queue, and for how many it accepts at once.
+        self._watcher = asyncio.create_task(self.connections.watch())
 
     def capture_signals(self) -> Any:
         """uvicorn would raise the signal again after draining, and so report a clean stop as a failure."""

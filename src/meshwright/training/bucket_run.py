@@ -7,36 +7,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from meshwright.buckets import check_writable, copy_file, is_url, locate, names_in, reaching, remove
+from meshwright.buckets import check_writable, copy_file, is_url, locate, names_in, reaching
 from meshwright.files import cache_folder
+from meshwright.ownership import MANIFEST
 from meshwright.training.checkpoints import Checkpoints
-from meshwright.training.run_folder import WRITTEN, RunFolder
-
-_WHOLE = "commit_success.txt"
-
-
-class BucketCheckpoints(Checkpoints):
-    """A bucket cannot rename a folder, so there Orbax marks a whole checkpoint with a file."""
-
-    def steps(self) -> list[int]:
-        numbers = filter(str.isdigit, names_in(self._folder))
-        return sorted(int(name) for name in numbers if _WHOLE in names_in(self._folder / name))
-
-    def _sweep(self) -> None:
-        for name in set(filter(str.isdigit, names_in(self._folder))) - set(map(str, self.steps())):
-            remove(self._folder / name)
-
-    def _delete(self, step: int) -> None:
-        remove(self._folder / str(step) / _WHOLE)
-        remove(self._folder / str(step))
-
-    def _set_aside(self, step: int, name: str) -> None:
-        folder: Any = self._folder
-        for file in folder.fs.find((folder / str(step)).path):
-            folder.fs.cp_file(file, file.replace(f"{folder.path}/{step}/", f"{folder.path}/{name}/", 1))
-        self._delete(step)
+from meshwright.training.run_folder import MODEL_FILES, RunFolder
+from meshwright.training.step_folders import BucketStepFolders
 
 
 class CopiedRun(RunFolder):
@@ -49,7 +26,7 @@ class CopiedRun(RunFolder):
         self._published: dict[Path, tuple[int, int]] = {}
         self._fetch("config.json")
         if self.exists():
-            self._fetch(*(f"model/{name}" for name in names_in(location / "model")))
+            self._fetch(*(f"model/{name}" for name in names_in(location / "model") if name in (*MODEL_FILES, MANIFEST)))
 
     def _fetch(self, *names: str) -> None:
         for name in names:
@@ -57,16 +34,20 @@ class CopiedRun(RunFolder):
                 copy_file(self.location / name, self.path / name)
                 self._published[self.path / name] = _version(self.path / name)
 
+    def _forget_copies(self) -> None:
+        shutil.rmtree(self.model_folder, ignore_errors=True)
+        self.summary_file.unlink(missing_ok=True)
+        self.metrics_file.unlink(missing_ok=True)
+
 
 class BucketRun(CopiedRun):
     def __init__(self, location: Path) -> None:
         super().__init__(location)
-        self.checkpoints = BucketCheckpoints(location / "checkpoints")
+        self.checkpoints = Checkpoints(BucketStepFolders(location / "checkpoints"))
 
     def publish(self) -> None:
-        files = [
-            file for file in self.path.rglob("[!.]*") if file.is_file() and self.path / "wandb" not in file.parents
-        ]
+        written = (*self.path.rglob("[!.]*"), self.model_folder / MANIFEST)
+        files = [file for file in written if file.is_file() and self.path / "wandb" not in file.parents]
         # The config of an original run is copied to its new name before ours takes the old one.
         for file in sorted(files, key=lambda file: ("config.json" not in file.name, file == self.config_file)):
             if (version := _version(file)) != self._published.get(file):
@@ -87,10 +68,7 @@ class BucketRun(CopiedRun):
 
     def clear(self) -> None:
         super().clear()
-        for step in self.checkpoints.steps():
-            remove(self.location / "checkpoints" / str(step) / _WHOLE)
-        for name in set(WRITTEN) & set(names_in(self.location)):
-            remove(self.location / name)
+        self._forget_copies()
 
 
 def _version(file: Path) -> tuple[int, int]:

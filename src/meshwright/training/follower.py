@@ -4,7 +4,7 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 
-from meshwright.buckets import is_url, remove
+from meshwright.buckets import delete_files
 from meshwright.errors import InputError
 from meshwright.runtime import hosts
 from meshwright.training.bucket_run import CopiedRun
@@ -20,6 +20,10 @@ class FollowedRun(CopiedRun):
     def claimed(self, beside_original: bool = False) -> Iterator[None]:
         self._fetch("summary.json", "metrics.jsonl")
         yield
+
+    def clear(self) -> None:
+        """The leader deletes the run's own files."""
+        self._forget_copies()
 
 
 def check_shared(run: RunFolder) -> None:
@@ -39,4 +43,4 @@ def check_shared(run: RunFolder) -> None:
                 )
     finally:
         if hosts.is_leader():
-            remove(mark) if is_url(mark) else mark.unlink()
+            delete_files(run.location, [mark.name])

@@ -26,9 +26,10 @@ from meshwright.training.recipe import Glimpsing, Recipe, Record
 from meshwright.training.report import write_report
 from meshwright.training.run_folder import RunFolder
 from meshwright.training.step import State, model_of
-from meshwright.training.stopping import Ballot, stop_requests
+from meshwright.training.stopping import Ballot, Stopped, stop_requests
 
 _CHECKPOINT_INTERVAL_S = 600
+_REPORT_INTERVAL_S = 60  # The report reads the whole log, so not every checkpoint renews it.
 _MOST_GLIMPSES = 10
 
 
@@ -42,6 +43,7 @@ class Loop:
         self._recent_s: collections.deque[float] = collections.deque(maxlen=20)
         self._clock, self.done = 0.0, config.first_step
         self._waited_s = 0.0  # For input, since a step was last read.
+        self._report_due = 0.0
         self._progress: Callable[[], None] = lambda: None
 
         objective, execution = recipe.objective, self._program.execution
@@ -77,9 +79,7 @@ class Loop:
             finally:
                 self._run.checkpoints.wait()
         if self.done < self._num_steps:
-            raise MeshwrightError(
-                f"Stopped on request, and saved at step {self.done:,}.", "Run the same command to resume."
-            )
+            raise Stopped(f"Stopped on request, and saved at step {self.done:,}.", "Run the same command to resume.")
         self._run.update_summary(after=self._showing(trained=True))
 
     def _take_steps(self, log: MetricsLog, stop: threading.Event, update: Callable[[float, str], None]) -> None:
@@ -190,6 +190,9 @@ class Loop:
             "The weights are no longer finite", bool(jax.device_get(_all_finite(self._state["weights"])))
         )
         log.sync()
+        if time.monotonic() >= self._report_due:
+            write_report(self._run)
+            self._report_due = time.monotonic() + _REPORT_INTERVAL_S
         self._run.publish()
         self._run.checkpoints.save(self.done, self._state, self._config.keep_checkpoints, self._config.keep_every)
 

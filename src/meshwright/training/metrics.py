@@ -9,6 +9,7 @@ import sys
 import time
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from meshwright.config import RunConfig
@@ -44,14 +45,7 @@ class MetricsLog(contextlib.ExitStack):
         self._wandb = self.enter_context(_start_wandb(run, config)) if wanted else None
         run.rewind_metrics(first_step)
         self._file = self.enter_context(run.metrics_file.open("a", encoding="utf-8"))
-        # The suffix keeps a run that restarts within the same second from writing over its events.
-        writer = _tensorboard().SummaryWriter(
-            str(run.events_folder),
-            purge_step=first_step + 1,
-            flush_secs=10,
-            filename_suffix=f".{time.time_ns()}",
-        )
-        self._events = self.enter_context(writer)
+        self._events = self.enter_context(contextlib.closing(_Events(run.events_folder, first_step + 1)))
 
     def write(self, record: Mapping[str, Any]) -> None:
         self._file.write(json.dumps(record) + "\n")
@@ -59,16 +53,37 @@ class MetricsLog(contextlib.ExitStack):
         self.plot(record)
 
     def plot(self, record: Mapping[str, Any]) -> None:
-        for name, value in record.items():
-            if name != "step":
-                self._events.add_scalar(name, value, record["step"])
+        self._events.write(record["step"], {name: value for name, value in record.items() if name != "step"})
         if self._wandb:
             self._wandb.log(dict(record))
 
     def sync(self) -> None:
         """Before a checkpoint, so that no checkpoint is ever ahead of the log."""
         os.fsync(self._file.fileno())
-        self._events.flush()
+
+
+class _Events:
+    """Written in the caller's thread. tensorboardX's own thread dies on a full disk, and its queue then blocks."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        library = _tensorboard()
+        self._protocol, self._scalar = library.proto.event_pb2, library.summary.scalar
+        folder.mkdir(exist_ok=True)
+        # The suffix keeps a run that restarts within the same second from writing over its events.
+        self._writer = library.event_file_writer.EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        # This tells TensorBoard to drop what an earlier file holds from this step on.
+        self._add(first_step, session_log=self._protocol.SessionLog(status=self._protocol.SessionLog.START))
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._writer.write_event(self._protocol.Event(wall_time=time.time(), step=step, **content))
+
+    def write(self, step: int, figures: Mapping[str, float]) -> None:
+        for name, value in figures.items():
+            self._add(step, summary=self._scalar(name, value))
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
 
 
 def _tensorboard() -> Any:

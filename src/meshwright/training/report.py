@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,27 +49,58 @@ class _Scale:
         return round(self.start + share * (self.end - self.start), 1)
 
     def labels(self) -> list[tuple[float, str]]:
-        if self.ticks[-1] < 0.01:
-            return [
-                (self(tick), f"{tick:.1e}".replace(".0", "").replace("e-0", "e-") if tick else "0")
-                for tick in self.ticks
-            ]
-        return [(self(tick), f"{tick:,.0f}" if tick >= 1000 else f"{tick:.5g}") for tick in self.ticks]
+        return [(self(tick), _label(tick, self.ticks)) for tick in self.ticks]
 
 
-def _thinned(points: Sequence[tuple[float, float]]) -> np.ndarray:
-    """A long run is drawn as means over neighbouring steps."""
-    return np.array([part.mean(0) for part in np.array_split(np.array(points), min(len(points), _MAX_POINTS))])
+def _label(tick: float, ticks: Sequence[float]) -> str:
+    """Short enough for the margin, with all the digits that tell it from its neighbours."""
+    largest = max(abs(ticks[0]), abs(ticks[-1]))
+    if not tick:
+        return "0"
+    if not 0.01 <= largest < 1e15:
+        return re.sub(r"\.?0*e\+?(-?)0*", r"e\1", f"{tick:.4e}")
+    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if largest >= max(size, 1e5):
+            return f"{tick / size:.9g}{letter}"
+    return f"{tick:,.9g}"
 
 
-def _chart(title: str, lines: dict[str, np.ndarray], last_step: int) -> dict[str, Any]:
-    values = np.concatenate([points[:, 1] for points in lines.values()])
+def _line(label: str, points: Sequence[tuple[float, float]], x: _Scale, y: _Scale) -> dict[str, Any]:
+    """A long run is drawn as means over neighbouring steps, in front of their extremes, so that no spike is hidden."""
+    parts = np.array_split(np.array(points), min(len(points), _MAX_POINTS))
+    extremes = [part[row] for part in parts for row in sorted({part[:, 1].argmin(), part[:, 1].argmax()})]
+    return {
+        "label": label,
+        "points": [(x(step), y(value)) for step, value in (part.mean(0) for part in parts)],
+        "extremes": [(x(step), y(value)) for step, value in extremes] if len(points) > _MAX_POINTS else [],
+    }
+
+
+def _chart(title: str, lines: dict[str, list[tuple[float, float]]], last_step: int) -> dict[str, Any]:
+    values = [value for points in lines.values() for _, value in points]
     x = _Scale.covering(0, last_step, _LEFT, _RIGHT, finest=1)
-    y = _Scale.covering(values.min() if title == "Loss" else 0, values.max(), _BOTTOM, _TOP)
-    drawn = [
-        {"label": label, "points": [(x(step), y(value)) for step, value in points]} for label, points in lines.items()
-    ]
+    y = _Scale.covering(min(values) if title == "Loss" else 0, max(values), _BOTTOM, _TOP, finest=1e-4 * max(values))
+    drawn = [_line(label, points, x, y) for label, points in lines.items()]
     return {"title": title, "lines": drawn, "x": x.labels(), "y": y.labels()}
+
+
+def _held_out(losses: Sequence[tuple[float, float]], first_step: int) -> dict[str, Any]:
+    """The held-out loss before training, the latest since, and the lowest, each as a step and a value."""
+    since = [each for each in losses if each[0] > first_step]
+    return {
+        "before": next((each for each in losses if each[0] == first_step), None),
+        "latest": since[-1] if since else None,
+        "lowest": min(losses, key=lambda each: each[1], default=None),
+    }
+
+
+def _training_rose(losses: Sequence[tuple[float, float]]) -> tuple[float, float] | None:
+    """The mean losses of the first and the last tenth of the steps, if the last is clearly higher."""
+    count = max(1, len(losses) // 10)
+    if len(losses) < 2:
+        return None
+    first, last = (float(np.mean([loss for _, loss in part])) for part in (losses[:count], losses[-count:]))
+    return (first, last) if last > 1.1 * first else None
 
 
 def write_report(run: RunFolder) -> None:
@@ -79,12 +111,12 @@ def write_report(run: RunFolder) -> None:
     for record in (last.copy(), *run.read_metrics()):
         last |= record
         for key, points in series.items():
-            if record.get(key) is not None:
+            if record.get(key) is not None and math.isfinite(record[key]):
                 points.append((record["step"], record[key]))
     charts = [
         _chart(title, lines, last["step"])
         for title, keys in _CHARTS
-        if (lines := {label: _thinned(series[key]) for key, label in keys.items() if series[key]})
+        if (lines := {label: series[key] for key, label in keys.items() if series[key]})
     ]
     samples: dict[str, dict[str, str]] = {}
     for moment in ("before", "after"):
@@ -99,7 +131,10 @@ def write_report(run: RunFolder) -> None:
         name=run.name,
         steps=config.steps,
         last=last,
-        before=before,
+        held_out=_held_out(series["validation_loss"], config.first_step),
+        top1=next(reversed(series["validation_top1"]), None),
+        checkpoint=run.checkpoints.latest(),
+        training_rose=_training_rose(series["loss"]),
         speed=float(np.median(speeds)) if speeds else None,
         unit=unit,
         per_second=per_second,

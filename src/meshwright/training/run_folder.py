@@ -4,23 +4,29 @@ import contextlib
 import itertools
 import json
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from meshwright.buckets import names_in
+from meshwright.buckets import delete_files, names_in
 from meshwright.config import AnyConfig, RunConfig, build_config
 from meshwright.config.load import RECORD_KEYS, flattened
 from meshwright.errors import InputError
-from meshwright.files import read_json, read_optional_json, write_json, write_text
+from meshwright.files import read_cached_json, read_json, write_json, write_text
+from meshwright.formats.hub import TOKENIZER_FILES
+from meshwright.ownership import MANIFEST, own_files, set_aside
 from meshwright.terminal import warn
 from meshwright.training.checkpoints import Checkpoints
+from meshwright.training.step_folders import StepFolders
 
 FORMAT_VERSION = 1
-WRITTEN = ("summary.json", "checkpoints", "metrics.jsonl", "report.html", "model", "tensorboard", "wandb")
+MODEL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+TRAINING_SET = "number of training examples"  # In a run's origin. With the data, it tells how that was split.
+_LOGS = ("summary.json", "metrics.jsonl", "report.html")
+_FOLDERS = ("checkpoints", "model", "tensorboard", "wandb")
+_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\..*\.\d{19}")  # Ours end with the time in nanoseconds.
 _KEPT_CONFIG = "original_config.json"
 PATH_KEYS = (
     "model.path",
@@ -34,7 +40,16 @@ PATH_KEYS = (
 # These may change when a run resumes. Of the paths, what they hold is compared instead.
 _FREE_KEYS = (
     *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
-    *(*PATH_KEYS, "data.columns.", "data.views"),
+    *(
+        *PATH_KEYS,
+        "data.columns.",
+        "data.views",
+        "data.reading",
+        "data.splits",
+        "data.labels",
+        "data.ignore",
+        "data.quoted",
+    ),
     *("mtj.bucket", "mtj.model_dir", "mtj.train_set", "mtj.val_", "mtj.ckpt_every", "mtj.keep_every", "mtj.name"),
     *("mtj.wandb_project", "mtj.comment", "mtj.eval_harness_tasks", "mtj.noise_scale_alpha", "mtj.early_cast"),
 )
@@ -52,7 +67,7 @@ class RunFolder:
         self.config_file, self.summary_file = self.path / "config.json", self.path / "summary.json"
         self.metrics_file, self.report_file = self.path / "metrics.jsonl", self.path / "report.html"
         self.model_folder, self.events_folder = self.path / "model", self.path / "tensorboard"
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(StepFolders(self.path / "checkpoints"))
 
     @property
     def name(self) -> str:
@@ -73,7 +88,16 @@ class RunFolder:
                 f"{self.config_file} has format version {version}, and this Meshwright reads up to {FORMAT_VERSION}.",
                 "Upgrade Meshwright.",
             )
+        values.setdefault("data", {}).setdefault("reading", 1)  # The first release had one way to read data.
         return build_config(values, {}, str(self.config_file)), origin
+
+    def has_begun(self) -> bool:
+        """A run that never took a step has nothing to lose."""
+        return self.exists() and (self.checkpoints.latest() is not None or any(self.read_metrics()))
+
+    def job(self) -> str | None:
+        """The id of the `launch` that last trained here."""
+        return read_json(self.config_file)["origin"].get("job") if self.exists() else None
 
     def write(self, config: RunConfig, origin: Mapping[str, Any]) -> None:
         if self.config_file.exists() and not self.exists():
@@ -83,7 +107,7 @@ class RunFolder:
 
     def _check_usable(self, beside_original: bool) -> None:
         names = {name for name in names_in(self.location) if not (name.startswith(".") or is_stage(name))}
-        shared = beside_original and "meta.json" in names and names.isdisjoint((*WRITTEN, _KEPT_CONFIG))
+        shared = beside_original and "meta.json" in names and names.isdisjoint((*_LOGS, *_FOLDERS, _KEPT_CONFIG))
         if names and not (self.exists() or shared):
             raise InputError(
                 f"{self.location} holds other files, and is not a run.", "Give --out a new or empty folder."
@@ -137,6 +161,8 @@ class RunFolder:
             if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(_FREE_KEYS))
         }
         changes = [text for key, text in changed.items() if key not in adjustable]
+        if TRAINING_SET not in stored_origin:
+            stored_origin[TRAINING_SET] = self._training_set_in_summary() or origin.get(TRAINING_SET)
         if before.get("data.seq_len") == now.get("data.seq_len"):
             changes = [f"the {key} has changed" for key in origin if origin[key] != stored_origin.get(key)] + changes
         if changes:
@@ -148,27 +174,40 @@ class RunFolder:
         if changed:
             warn(f"The run goes on with other settings: {'; '.join(changed.values())}.")
 
+    def _training_set_in_summary(self) -> str | None:
+        """The first release stored this count only in a sentence."""
+        sentence = self.read_summary().get("facts", {}).get("Data", "")
+        match = re.search(r"([\d,]+) (picture|clip|row)s? [^;]*to train on", sentence)
+        return match[1].replace(",", "") if match else None
+
     def clear(self) -> None:
-        """Deletes what the run wrote. config.json stays, so that the folder is still known as a run."""
-        discarded = self.path / ".discarded"
-        shutil.rmtree(discarded, ignore_errors=True)
-        discarded.mkdir()
-        for name in WRITTEN:
-            with contextlib.suppress(FileNotFoundError):
-                (self.path / name).rename(discarded / name)
-        shutil.rmtree(discarded)
+        """Deletes what the run wrote. config.json stays, so that the folder is still known as a run.
+
+        What is in wandb/ was written by that service's client, and may not have been uploaded.
+        """
+        events, model = self.location / "tensorboard", self.location / "model"
+        self.checkpoints.folders.clear()
+        delete_files(self.location, _LOGS)
+        delete_files(events, filter(_EVENTS.fullmatch, names_in(events)))
+        delete_files(model, [*own_files(model), MANIFEST])
+        set_aside(model, [name for name in names_in(model) if name in MODEL_FILES])
 
     def read_summary(self) -> dict[str, Any]:
-        return read_optional_json(self.summary_file)
+        """Empty if it is lost. It holds nothing that training needs."""
+        return read_cached_json(self.summary_file)
 
     def update_summary(self, **values: Any) -> None:
-        write_json(self.summary_file, {"format_version": FORMAT_VERSION} | self.read_summary() | values)
+        """A value of None takes its key out."""
+        summary = {"format_version": FORMAT_VERSION} | self.read_summary() | values
+        write_json(self.summary_file, {key: value for key, value in summary.items() if value is not None})
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
-        with contextlib.suppress(FileNotFoundError), self.metrics_file.open(encoding="utf-8") as file:
+        with contextlib.suppress(FileNotFoundError), self.metrics_file.open("rb") as file:
             for line in file:
                 with contextlib.suppress(ValueError):  # A crash can cut the last line short.
-                    yield json.loads(line)
+                    record = json.loads(line)
+                    if isinstance(record, dict) and record.keys() >= {"step", "loss"}:
+                        yield record
 
     def rewind_metrics(self, step: int) -> None:
         """Drops the lines after a checkpoint, as those steps are about to be taken again."""

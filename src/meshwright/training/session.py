@@ -1,24 +1,32 @@
 """From a prepared recipe to a finished run: checks, compiling, training, the report."""
 
 import collections
+import contextlib
+import shutil
 import statistics
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from meshwright.buckets import is_url
 from meshwright.config import RunConfig
 from meshwright.config.load import flattened
-from meshwright.files import staged_folder
+from meshwright.errors import MeshwrightError, first_line
+from meshwright.ownership import staged
 from meshwright.runtime import hosts
+from meshwright.runtime.cluster import job_id
 from meshwright.runtime.devices import Hardware, peak_flops
 from meshwright.runtime.host_memory import release_freed_memory
-from meshwright.terminal import duration, memory_size, say, warn
-from meshwright.training.layout import Planner
+from meshwright.terminal import counted, duration, memory_size, say, warn
+from meshwright.training.layout import CompiledStep, Planner
 from meshwright.training.loop import Loop
 from meshwright.training.recipe import Recipe, micro_batches_matter
 from meshwright.training.report import write_report
 from meshwright.training.run_folder import PATH_KEYS, RunFolder
+from meshwright.training.stopping import Stopped
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class TrainResult:
 
     run: Path
     steps: int
-    loss: float
+    loss: float | None  # None only if a finished run's metrics.jsonl has been lost.
     validation_loss_before: float | None
     validation_loss: float | None
     tokens_per_second: float
@@ -53,15 +61,14 @@ def _fingerprints(origin: dict[str, str]) -> dict[str, str]:
 
 def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bool) -> TrainResult:
     """Starts, resumes or merely reports the run. The caller holds the folder's lock."""
-    # A run that never took a step has nothing to lose.
-    resuming = run.exists() and not overwrite and (run.checkpoints.latest() is not None or any(run.read_metrics()))
+    resuming = not overwrite and run.has_begun()
     with hosts.together():
         origin = recipe.origin() if resuming else {}
     hosts.agree(shared_settings(recipe.config) | {"the newest checkpoint": resuming and run.checkpoints.latest()})
     if resuming:
         hosts.agree(_fingerprints(origin))
         run.check_continues(recipe.config, origin, recipe.adjustable)
-        if "after" in run.read_summary() and run.checkpoints.latest() == recipe.config.steps:
+        if _is_finished(run, recipe.config):
             say("Finished", f"{run.location} has taken all its steps already")
             write_report(run)
             return _result(run)
@@ -96,44 +103,104 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
         warn(notes[-1])
 
     with hosts.together():
+        if hosts.is_leader():
+            _check_room(run, compiled, recipe.config, resuming)
+    with hosts.together():
         if not resuming:
             run.clear()
-        run.write(recipe.config, origin)
-        if not run.model_folder.exists():
-            with staged_folder(run.model_folder) as folder:
+        run.write(recipe.config, origin | ({"job": job} if (job := job_id()) else {}))
+        if not (run.model_folder / "config.json").exists():
+            with staged(run.model_folder) as folder:
                 recipe.write_model_files(folder)
-        run.update_summary(facts=facts, notes=notes)
+        run.update_summary(facts=facts, notes=notes, after=None, ending=None)
+        write_report(run)  # If the process is killed, no earlier report then speaks for it.
         run.publish()
     try:
         Loop(recipe, compiled, run, peak).train()
-    finally:
-        write_report(run)
-        run.publish()
+    except BaseException as error:
+        with contextlib.suppress(OSError):  # On a full disk, the first error is the one to tell.
+            run.update_summary(ending=_ending(error))
+            write_report(run)
+            run.publish()
+        raise
+    write_report(run)
+    run.publish()
     return _result(run)
 
 
+def _is_finished(run: RunFolder, config: RunConfig) -> bool:
+    """A run whose last checkpoint is damaged is not: it resumes from the one before."""
+    step = run.checkpoints.latest()
+    if step is None or step != config.steps or "after" not in run.read_summary():
+        return False
+    try:
+        with hosts.together():
+            run.checkpoints.verify(step)
+    except MeshwrightError:
+        return False
+    return True
+
+
+def _check_room(run: RunFolder, compiled: CompiledStep, config: RunConfig, resuming: bool) -> None:
+    if is_url(run.location) or (resuming and run.checkpoints.latest() == config.steps):
+        return
+    folders = run.checkpoints.folders
+    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(compiled.program.abstract_state()))
+    if resuming:
+        folders.sweep()
+    disk = shutil.disk_usage(folders.folder if folders.folder.exists() else run.path)
+    room = disk.free + folders.size()
+    if disk.total and (disk.free if resuming else room) < needed:  # Some mounted stores report no size at all.
+        raise MeshwrightError(
+            f"A checkpoint takes {memory_size(needed)}, and the disk of {run.location} is too full for one.",
+            "Free some disk space, or choose another --out.",
+        )
+    if disk.total and room < (config.keep_checkpoints + 1) * needed:
+        warn(
+            f"The disk has room for only {counted(room // needed, 'checkpoint')} of {memory_size(needed)}, "
+            f"and the run may hold {config.keep_checkpoints + 1} at once."
+        )
+
+
+def _ending(error: BaseException) -> dict[str, str]:
+    """Why the run did not finish, for its report."""
+    if isinstance(error, KeyboardInterrupt):
+        return {"state": "Stopped", "cause": "It was interrupted.", "fix": "Run the same command to resume."}
+    if isinstance(error, MeshwrightError):
+        state = "Stopped" if isinstance(error, Stopped) else "Failed"
+        return {"state": state, "cause": error.problem, "fix": error.fix}
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    return {"state": "Failed", "cause": cause, "fix": "Give the run's log to: meshwright explain"}
+
+
 def _result(run: RunFolder) -> TrainResult:
+    config, _ = run.read()
+    assert config.steps
     summary = run.read_summary()
-    recent: Any = collections.deque(run.read_metrics(), maxlen=100)
+    recent = collections.deque(run.read_metrics(), maxlen=100)
     tokens, examples = (
-        statistics.median_high(each.get(f"{unit}_per_second", 0.0) for each in recent)
+        statistics.median_high([each.get(f"{unit}_per_second", 0.0) for each in recent] or [0.0])
         for unit in ("tokens", "examples")
     )
-    before = {each["prompt"]: each["text"] for each in summary["before"]["samples"]}
+    last = recent[-1] if recent and recent[-1]["step"] == config.steps else {}
+    if not last:
+        warn(f"{run.location / 'metrics.jsonl'} lacks the last step, so its loss is not known. The model is whole.")
+    before = summary.get("before", {})
+    earlier = {each["prompt"]: each["text"] for each in before.get("samples", [])}
     return TrainResult(
         run=run.location,
-        steps=recent[-1]["step"],
-        loss=recent[-1]["loss"],
-        validation_loss_before=summary["before"]["validation_loss"],
-        validation_loss=recent[-1].get("validation_loss"),
+        steps=config.steps,
+        loss=last.get("loss"),
+        validation_loss_before=before.get("validation_loss"),
+        validation_loss=last.get("validation_loss"),
         tokens_per_second=tokens,
         samples=[
-            {"prompt": each["prompt"], "before": before.get(each["prompt"], ""), "after": each["text"]}
+            {"prompt": each["prompt"], "before": earlier.get(each["prompt"], ""), "after": each["text"]}
             for each in summary["after"]["samples"]
         ],
         notes=summary["notes"],
         examples_per_second=examples or None,
-        recipe=run.read()[0].recipe,
-        top1=recent[-1].get("validation_top1"),
-        top5=recent[-1].get("validation_top5"),
+        recipe=config.recipe,
+        top1=last.get("validation_top1"),
+        top5=last.get("validation_top5"),
     )

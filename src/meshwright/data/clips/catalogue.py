@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from meshwright.account import Account
 from meshwright.data.clips.checking import Found, check
 from meshwright.data.clips.manifests import Entry
 from meshwright.data.clips.media import Recording
 from meshwright.data.clips.subtitles import Subtitles
 from meshwright.data.pictures.checking import skipped
 from meshwright.errors import InputError
-from meshwright.terminal import counted
 
 Needs = Literal["pictures", "sound"] | None
 
@@ -51,9 +51,9 @@ class Catalogue:
         self.name, self.entries, subtitles = name, entries, Subtitles(language)
         bare = {each.file for each in entries if with_subtitles and self._is_bare(each)}
         files = dict.fromkeys(each.file for each in entries)
-        self._found, self.unreadable = check(
-            [(file, subtitles.beside(file) if file in bare else None) for file in files], name
-        )
+        beside = {file: subtitles.beside(file) if file in bare else None for file in files}
+        self.subtitle_files = list(filter(None, beside.values()))
+        self._found, self.unreadable = check(list(beside.items()), name)
         self.notes = skipped(self.unreadable, "file", name)
         if not self._found:
             raise InputError(f"No file can be read. {self.notes[0]}", "Check the files, and the paths to them.")
@@ -105,10 +105,10 @@ class Catalogue:
         for clip in clips:
             faults.setdefault(fault(clip), []).append(clip)
         usable = faults.pop(None, [])
-        notes = [
-            f"{self.name}: skipped {counted(len(some), 'clip')} {why}, such as in {some[0].file}."
-            for why, some in faults.items()
-        ]
+        account = Account()
+        for why, some in faults.items():
+            account.skip("clip", str(why), *(str(clip.file) for clip in some))
+        notes = account.notes(self.name)
         if not usable:
             raise InputError(f"No clip is left. {notes[0]}", "Check the files, and that times are in seconds.")
         self.notes += notes

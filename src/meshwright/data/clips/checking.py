@@ -10,7 +10,7 @@ from meshwright.data.clips.media import Recording, examine
 from meshwright.data.clips.subtitles import Cue, read_cues
 from meshwright.data.pictures.checking import each_of
 from meshwright.errors import Unreadable
-from meshwright.files import cache_folder, read_optional_json, write_json
+from meshwright.files import cache_folder, read_cached_json, write_json
 from meshwright.terminal import counted, progress
 
 FORMAT_VERSION = 1
@@ -34,7 +34,7 @@ def check(files: Sequence[tuple[Path, Path | None]], name: str) -> tuple[dict[Pa
             stat = path.stat()
             key.update(repr((stat.st_size, stat.st_mtime_ns, stat.st_mode)).encode())
     record = cache_folder("clips") / f"{key.hexdigest()[:32]}.json"
-    results = read_optional_json(record).get("files")
+    results = read_cached_json(record).get("files")
     if results is None:
         results = []
         with progress("Checking", len(files)) as update:

@@ -1,75 +1,131 @@
 """Turns what the user named into entries, from the split that is wanted."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Protocol
 
+from meshwright.account import Account
 from meshwright.buckets import is_url, locate
 from meshwright.config.contrastive import ClipColumns
 from meshwright.data.clips.manifests import Entry, read_manifest
 from meshwright.data.clips.media import is_media
-from meshwright.data.sources import format_of, matching, walk
-from meshwright.data.splits import Tree, drop_unsplit, grouped, split_of
+from meshwright.data.columns import TableRules
+from meshwright.data.file_types import format_of
+from meshwright.data.folders import close_files, shown
+from meshwright.data.media_folders import MediaFolder, by_split, close_splits, is_table
+from meshwright.data.sources import matching
+from meshwright.data.splits import first_split
 from meshwright.errors import InputError
 
 _KNOWN = "Give video or sound files, a folder of them with .srt or .vtt subtitles, or a CSV or JSONL file of paths."
 
 
-def _is_manifest(path: Path) -> bool:
-    return format_of(path) in ("csv", "tsv", "jsonl")
+class Source(Protocol):
+    name: str
+    reference: str
+
+    def first_of(self, *splits: str) -> tuple[str, list[Entry]] | None:
+        """The first of these splits that there is. `unsplit` is data that names none."""
+
+    def use(self, split: str) -> None: ...
+
+    def notes(self, subtitles: Iterable[Path]) -> list[str]:
+        """On all that was guessed, or not used, given the subtitle files that were."""
+
+
+def is_manifest(path: Path) -> bool:
+    return is_table(path) or format_of(path) in ("json", "parquet")
 
 
 class ClipSource:
-    """A file, a pattern or a folder. Only a folder has splits."""
+    """A file, a pattern or a folder."""
 
-    def __init__(self, name: str, columns: ClipColumns) -> None:
+    def __init__(
+        self,
+        name: str,
+        columns: ClipColumns,
+        splits: bool | None = None,
+        labels: str | None = None,
+        every_file: bool = False,
+    ) -> None:
+        """`splits` and `labels` are the settings. With `every_file`, a folder's tables leave no recording out."""
         if is_url(name):
             raise InputError(f"Clips are not read from {name}.", "Copy them to this machine, or mount the bucket.")
         path = locate(name)
         self.name, self.reference, self._columns = name, str(path), columns
-        self._tree: Tree | None = None  # If folders may name classes.
+        self._account, self._used = Account(), set[str | None]()
+        self._folder: MediaFolder[Entry] | None = None
+        choice = False if every_file else splits
         if path.is_dir():
-            files = list(walk(path, follow_links=True))
-            if manifests := list(filter(_is_manifest, files)):
-                self._files = grouped(manifests, [split_of(each.relative_to(path).as_posix()) for each in manifests])
-            else:
-                self._tree = Tree(path, [each for each in files if is_media(each.name)])
-                self._files = self._tree.splits
-            drop_unsplit(self._files, name)
-        elif named := [path] if path.is_file() else [each for each in matching(path) if self._is_data(each)]:
-            self._files = {None: named}
+            self._folder = MediaFolder(path, is_media, choice, True, self._account)
+            entries = self._in_folder(self._folder, labels, every_file)
         else:
-            raise InputError(f"There is no file or folder {name}.", _KNOWN)
-        if not self._files:
-            raise InputError(f"{name} holds no video or sound files.", _KNOWN)
+            entries = [entry for file in self._named(path) for entry in self._read(file, self._account)]
+        self._entries = by_split(entries, choice)
+        if not entries:
+            raise InputError(" ".join([f"{name} lists no video or sound files.", *self.notes(())]), _KNOWN)
 
-    @staticmethod
-    def _is_data(path: Path) -> bool:
-        return is_media(path.name) or _is_manifest(path)
+    def _named(self, path: Path) -> list[Path]:
+        matches = [path] if path.is_file() else matching(path)
+        files = [each for each in matches if each == path or is_media(each.name) or is_table(each)]
+        if not files:
+            raise InputError(f"There is no file or folder {self.name}.", _KNOWN)
+        others = (each for each in matches if each.suffix.lower() not in (".srt", ".vtt"))
+        close_files(self._account, path.parent, others, set(files), "of other types")
+        return files
+
+    def _in_folder(self, folder: MediaFolder[Entry], labels: str | None, every_file: bool) -> list[Entry]:
+        tree = folder.tree
+        rows, account, tables = ([], Account(), []) if labels == "folders" else folder.read_tables(self._read)
+        only_labels = all(row[1:4] == (None, None, None) for row in rows)
+        if rows and only_labels and tree.has_classes and labels is None and not every_file:
+            rows = rows if folder.table_wins(rows, tables) else []
+        if not rows:
+            self._account.merge(tree.account)
+            return [Entry(file, label=tree.class_of(file), split=tree.split_of(file)) for file in folder.media]
+        folder.use(tables)
+        self._account.merge(account)
+        unlisted = folder.unlisted(rows)
+        if every_file:
+            return rows + [Entry(file) for file in unlisted]
+        folder.use(unlisted)
+        close_files(self._account, folder.root, unlisted, (), "that no table lists")
+        return rows
+
+    def _read(self, file: Path, account: Account) -> list[Entry]:
+        return read_manifest(file, self._columns, TableRules(), account) if is_manifest(file) else [Entry(file)]
 
     def first_of(self, *splits: str) -> tuple[str, list[Entry]] | None:
-        """The first of these splits that there is, with a name. `unsplit` is data that names none."""
         for split in splits:
-            files = [file for key, files in self._files.items() if split in (key or "unsplit", "all") for file in files]
-            if files:
-                name = self.name if split in ("unsplit", "all") else f"{self.name} ({split})"
-                return name, [entry for file in files for entry in self._read(file)]
+            if keys := first_split(self._entries, [split]):
+                return split, [entry for key in keys for entry in self._entries[key]]
         return None
 
-    def _read(self, file: Path) -> list[Entry]:
-        if _is_manifest(file) or format_of(file) in ("json", "parquet"):
-            return read_manifest(file, self._columns)
-        return [Entry(file, label=self._tree.class_of(file) if self._tree else None)]
+    def use(self, split: str) -> None:
+        self._used.update(first_split(self._entries, [split]))
+
+    def notes(self, subtitles: Iterable[Path]) -> list[str]:
+        account, root = Account(), Path(self.reference)
+        account.merge(self._account)
+        left = {key: entries for key, entries in self._entries.items() if key not in self._used}
+        close_splits({key: [shown(one.file, root) for one in each] for key, each in left.items()}, "clip", account)
+        if self._folder:
+            self._folder.use([*subtitles, *(entry.file for each in self._entries.values() for entry in each)])
+            account.merge(self._folder.close())
+        return account.notes(self.name)
 
 
-def listed(sources: list[ClipSource], *splits: str) -> tuple[str, list[Entry]]:
+def take_split(sources: Sequence[Source], *splits: str) -> tuple[str, list[Entry]]:
     """Of each source, the first of these splits that it has. With a name for them all."""
     names, entries = [], []
     for source in sources:
         found = source.first_of(*splits)
         if found is None:
-            raise InputError(f"{source.name} has no {splits[0]} split.", "Name the files or the folder that you want.")
-        names.append(found[0])
+            raise InputError(
+                f"{source.name} has no {splits[0]} split.",
+                "Name the files or the folder that you want, or take all of it with data.splits=false.",
+            )
+        source.use(found[0])
+        names.append(source.name if found[0] in ("unsplit", "all") else f"{source.name} ({found[0]})")
         entries += found[1]
-    name = ", ".join(names) if len(names) <= 3 else f"{len(names):,} paths"
-    if not entries:
-        raise InputError(f"{name} lists no recordings.", _KNOWN)
-    return name, entries
+    return ", ".join(names) if len(names) <= 3 else f"{len(names):,} paths", entries

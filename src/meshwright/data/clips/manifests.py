@@ -1,5 +1,6 @@
 """Tables of recordings: a path, and any of a start, an end, a sentence and a label."""
 
+import contextlib
 import functools
 import math
 import re
@@ -7,12 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from meshwright.account import Account
 from meshwright.config.contrastive import ClipColumns
 from meshwright.data.clips.media import is_media
-from meshwright.data.columns import Locator, find_column, label_text, spellings
-from meshwright.data.records import read_records
-from meshwright.data.sources import format_of
-from meshwright.errors import InputError
+from meshwright.data.columns import Locator, NoColumn, TableRules, find_column, spellings
+from meshwright.data.splits import marked_split
+from meshwright.errors import InputError, at_place
 
 _NAMES = {
     "path": ("path", "video", "audio", "file", "filename", "file_name", "filepath", "file_path", "video_path"),
@@ -32,6 +33,7 @@ class Entry(NamedTuple):
     end: float | None = None
     text: str | None = None
     label: str | None = None
+    split: str | None = None
 
 
 def seconds_of(value: Any, place: str) -> float | None:
@@ -50,29 +52,33 @@ def seconds_of(value: Any, place: str) -> float | None:
 
 
 def _choose(header: Iterable[str], columns: ClipColumns, path: Path) -> dict[str, str | None]:
-    return {
+    chosen = {
         kind: find_column(header, kind, getattr(columns, kind), usual, path, needed=kind == "path")
         for kind, usual in _NAMES.items()
     }
+    return chosen | {"split": find_column(header, "split", None, ["split"], path, needed=False)}
 
 
-def read_manifest(path: Path, columns: ClipColumns) -> list[Entry]:
+def read_manifest(path: Path, columns: ClipColumns, rules: TableRules, account: Account) -> list[Entry]:
     known = {each for kind, usual in _NAMES.items() for each in spellings(getattr(columns, kind), usual)}
-    entries, locate, choose = [], Locator(path, is_media), functools.cache(_choose)
-    for line, record in read_records(path, format_of(path) or "csv", known):
+    entries, locate, choose = list[Entry](), Locator(path, is_media, rules), functools.cache(_choose)
+    for line, record in rules.records(path, known | {"split"}, account):
         place = f"{path}, {line}"
         if not isinstance(record, dict):
-            raise InputError(f"{place}: not a record with a path.", "Correct or delete it.")
-        cells = {kind: record.get(name) for kind, name in choose(tuple(record), columns, path).items()}
+            raise (InputError if entries else NoColumn)(f"{place}: not a record with a path.", "Correct or delete it.")
+        with at_place(f"{place}: ") if entries else contextlib.nullcontext():  # That makes it a plain error.
+            names = choose(tuple(record), columns, path)
+        cells = {kind: None if rules.is_missing(record.get(name)) else record[name] for kind, name in names.items()}
+        split = marked_split(cells["split"])
+        account.close_fields(record, [name for kind, name in names.items() if kind != "split" or split], "row")
         written = "" if cells["path"] is None else str(cells["path"]).strip()
         if not written or isinstance(cells["path"], dict | list):
             raise InputError(f"{place}: the path is missing.", "Fill it in, or delete the row.")
         start, end = (seconds_of(cells[kind], place) for kind in ("start", "end"))
         if end is not None and end <= (start or 0):
             raise InputError(f"{place}: it ends at {end:g} s, and starts at {start or 0:g} s.", "Correct one.")
-        file, label = locate(written, place), label_text(cells["label"], place)
+        file, label = locate(written, place), rules.label(cells["label"], place)
         for text in cells["text"] or [None] if isinstance(cells["text"], list) else [cells["text"]]:
-            entries.append(
-                Entry(file, start, end, None if text is None else " ".join(str(text).split()) or None, label)
-            )
+            sentence = None if text is None else " ".join(str(text).split()) or None
+            entries.append(Entry(file, start, end, sentence, label, split))
     return entries

@@ -18,8 +18,15 @@ _CIFAR_PIXELS = 3 * 32 * 32
 _FETCH = "Fetch it again."
 
 
+def companions(path: Path) -> list[Path]:
+    """The files beside an IDX or a CIFAR file that may hold its labels, or their names."""
+    if IDX_PICTURES.search(path.name):
+        return [path.with_name(IDX_PICTURES.sub(r"labels\1idx1", path.name))]
+    return [path.with_name(name) for name in ("fine_label_names.txt", "batches.meta.txt") if path.suffix == ".bin"]
+
+
 def read_idx(path: Path) -> Listing:
-    labels_file = path.with_name(IDX_PICTURES.sub(r"labels\1idx1", path.name))
+    (labels_file,) = companions(path)
     if not labels_file.exists():
         raise InputError(f"{path} has no {labels_file.name} beside it.", "Fetch that file too.")
     pixels, labels = _idx_array(path, 3), _idx_array(labels_file, 1)

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from meshwright.account import Account
 from meshwright.errors import InputError
 from meshwright.files import read_text
 
@@ -11,8 +12,10 @@ COLUMNS = ("text", "caption", "captions", "prompt", "description", "sentence", "
 _MAX_BYTES = 2**20
 
 
-def caption_text(value: Any, place: str) -> str | None:
+def caption_text(value: Any, place: str, account: Account) -> str | None:
     """Of several, the first."""
+    if isinstance(value, list):
+        account.tally("skipped", "caption", "after a picture's first", count=len(value[1:]))
     value = next(iter(value), None) if isinstance(value, list) else value
     if isinstance(value, list | dict):
         raise InputError(f"{place}: the caption is {str(value)[:60]}, which is not text.", "Name another column.")
@@ -27,9 +30,12 @@ class Beside:
             lambda folder: {each.name.lower(): each for each in folder.glob("*.[tT][xX][tT]")}
         )
 
-    def __call__(self, picture: Path) -> str | None:
+    def file_of(self, picture: Path) -> Path | None:
         exact, texts = picture.with_suffix(".txt"), self._texts(picture.parent)
-        file = exact if exact.is_file() else texts.get(exact.name.lower()) or texts.get(f"{picture.name.lower()}.txt")
+        return exact if exact.is_file() else texts.get(exact.name.lower()) or texts.get(f"{picture.name.lower()}.txt")
+
+    def __call__(self, picture: Path) -> str | None:
+        file = self.file_of(picture)
         if file and file.stat().st_size > _MAX_BYTES:
             raise InputError(f"{file} is larger than the limit of 1 MiB for a caption.", "Shorten it.")
-        return caption_text(read_text(file), str(file)) if file else None
+        return caption_text(read_text(file), str(file), Account()) if file else None

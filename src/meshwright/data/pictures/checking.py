@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from meshwright.account import Account
+from meshwright.data.pictures.decoding import DAMAGED_EXIF
 from meshwright.data.pictures.picture import Picture, decode
 from meshwright.errors import InputError, Unreadable
-from meshwright.files import cache_folder, read_optional_json, write_json
+from meshwright.files import cache_folder, read_cached_json, write_json
 from meshwright.terminal import counted, progress
 
-FORMAT_VERSION = 1
-_NAMED = 5
+FORMAT_VERSION = 2
 T = TypeVar("T")
 R = TypeVar("R")
 _POOL = ThreadPoolExecutor(thread_name_prefix="meshwright-decode")
@@ -24,18 +25,17 @@ class Checked(NamedTuple):
     pictures: list[Picture]
     unreadable: dict[str, str]  # Why, by name.
     digest: str  # Of the readable pictures' bytes.
+    account: Account
 
     def notes(self, name: str) -> list[str]:
-        return skipped(self.unreadable, "picture", name)
+        return skipped(self.unreadable, "picture", name) + self.account.notes(name)
 
 
 def skipped(unreadable: dict[str, str], noun: str, name: str) -> list[str]:
     """A note that counts them and names the first, if there are any."""
-    if not unreadable:
-        return []
-    named = [f"{each} ({reason})" for each, reason in itertools.islice(unreadable.items(), _NAMED)]
-    rest = [f"and {len(unreadable) - _NAMED:,} more"] * (len(unreadable) > _NAMED)
-    return [f"{name}: skipped {counted(len(unreadable), f'unreadable {noun}')}: {'; '.join(named + rest)}."]
+    account = Account()
+    account.skip(f"unreadable {noun}", "", *(f"{each} ({reason})" for each, reason in unreadable.items()))
+    return account.notes(name)
 
 
 def each_of(work: Callable[[T], R], items: Iterable[T], encoded: bool) -> list[R]:
@@ -49,9 +49,9 @@ def check(pictures: Sequence[Picture], name: str) -> Checked:
         digest = hashlib.sha256()
         for each in pictures:
             digest.update(each.read())
-        return Checked(list(pictures), {}, digest.hexdigest())
+        return Checked(list(pictures), {}, digest.hexdigest(), Account())
     record = cache_folder("pictures") / f"{_key(pictures)}.json"
-    found = read_optional_json(record)
+    found = read_cached_json(record)
     if not found:
         write_json(record, found := _examine(pictures, name))
     reasons = {int(index): reason for index, reason in found["unreadable"].items()}
@@ -59,6 +59,7 @@ def check(pictures: Sequence[Picture], name: str) -> Checked:
         [each for index, each in enumerate(pictures) if index not in reasons],
         {pictures[index].name: reason for index, reason in reasons.items()},
         found["digest"],
+        Account.from_json(found["account"]),
     )
     if not checked.pictures:
         raise InputError(f"No picture can be read. {checked.notes(name)[0]}", "Check the files, and the paths to them.")
@@ -66,7 +67,7 @@ def check(pictures: Sequence[Picture], name: str) -> Checked:
 
 
 def _key(pictures: Sequence[Picture]) -> str:
-    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, len(pictures)]).encode())
+    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, type(pictures[0]).__name__, len(pictures)]).encode())
     for file, group in itertools.groupby(pictures, lambda each: each.file):
         digest.update(repr((file, [(each.start, each.size) if file else each.read() for each in group])).encode())
         with contextlib.suppress(OSError, ValueError):
@@ -76,20 +77,25 @@ def _key(pictures: Sequence[Picture]) -> str:
 
 
 def _examine(pictures: Sequence[Picture], name: str) -> dict[str, Any]:
-    def examine(picture: Picture) -> bytes | Unreadable:
+    def examine(picture: Picture) -> tuple[bytes, list[str]] | Unreadable:
+        remarks: list[str] = []
         try:
-            decode(picture, roughly=True)
+            decode(picture, roughly=True, remarks=remarks)
         except Unreadable as error:
-            return error
-        return hashlib.sha256(picture.read()).digest()
+            return Unreadable(picture.name, error.reason)  # Without the traceback, which holds the image.
+        return hashlib.sha256(picture.read()).digest(), remarks
 
-    digest, unreadable = hashlib.sha256(), dict[str, str]()
+    digest, unreadable, account = hashlib.sha256(), dict[str, str](), Account()
     with progress("Checking", len(pictures)) as update:
         for start in range(0, len(pictures), 256):
             update(start, f"{name}: {start:,} of {counted(len(pictures), 'picture')}")
             for index, result in enumerate(each_of(examine, pictures[start : start + 256], encoded=True), start):
-                if isinstance(result, bytes):
-                    digest.update(result)
-                else:
+                if isinstance(result, Unreadable):
                     unreadable[str(index)] = result.reason
-    return {"format_version": FORMAT_VERSION, "digest": digest.hexdigest(), "unreadable": unreadable}
+                    continue
+                digest.update(result[0])
+                for remark in result[1]:
+                    # A phone's whole album may have the same fault, and its pictures are all used.
+                    account.tally("has", "picture", remark, [pictures[index].name] if remark != DAMAGED_EXIF else [])
+    found = {"digest": digest.hexdigest(), "unreadable": unreadable, "account": account.to_json()}
+    return {"format_version": FORMAT_VERSION, **found}

@@ -1,20 +1,26 @@
 """Turns what the user named into a list of pictures, from the split that is wanted."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Protocol
 
+from meshwright.account import Account
 from meshwright.buckets import is_url, locate, mirror, objects_at
 from meshwright.config.diffusion import CaptionColumns
-from meshwright.data.hub import download_split, hub_id
-from meshwright.data.pictures.arrays import IDX_PICTURES, read_cifar, read_idx
+from meshwright.data.columns import TableRules
+from meshwright.data.file_types import format_of
+from meshwright.data.folders import close_files, shown
+from meshwright.data.hub import HubId
+from meshwright.data.hub_datasets import HubDataset
+from meshwright.data.media_folders import MediaFolder, by_split, close_splits, is_table
+from meshwright.data.pictures.arrays import IDX_PICTURES, companions, read_cifar, read_idx
 from meshwright.data.pictures.captions import Beside
 from meshwright.data.pictures.picture import Listing, Picture, is_picture
 from meshwright.data.pictures.shards import read_parquet, read_tar
 from meshwright.data.pictures.tables import Columns, read_table
-from meshwright.data.sources import format_of, matching, walk
-from meshwright.data.splits import Tree, drop_unsplit, grouped, split_of
+from meshwright.data.sources import dataset_named, matching
+from meshwright.data.splits import first_split, grouped, mentioned_split, splits_of
 from meshwright.errors import InputError
 
 _TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", re.IGNORECASE)
@@ -24,113 +30,197 @@ _KNOWN = (
     "Give a folder for each class, a CSV of paths and labels, Parquet or WebDataset files, "
     "MNIST's files, or the binary version of CIFAR (its Python version is pickled, and could run code)."
 )
-Reader = Callable[[Path, Columns], Listing]
+Reader = Callable[[Path, Columns, TableRules, Account], Listing]
 
 
-def _container(path: Path) -> Reader | None:
-    if IDX_PICTURES.search(path.name):
-        return lambda file, _: read_idx(file)
-    if path.suffix.lower() == ".bin" and split_of(path.name):
-        return lambda file, _: read_cifar(file)
-    return read_parquet if format_of(path) == "parquet" else read_tar if _TAR.search(path.name) else None
-
-
-def _table(path: Path) -> Reader | None:
-    return read_table if format_of(path) in ("csv", "tsv", "jsonl") else None
-
-
-class PictureSource:
-    """A file, a pattern, a folder or a hub data set. Only the last two have splits; the others are `all`."""
-
-    def __init__(self, name: str, columns: Columns) -> None:
-        self.name, self._columns, path = name, columns, locate(name)
-        self.reference, self._hub = str(path), None
-        self._files: dict[str | None, list[Path]] = {}
-        self._tree: Tree | None = None  # If folders name the classes.
-        self._caption_of = Beside() if isinstance(columns, CaptionColumns) else None
-        self._loose: list[Path] = []  # A folder's pictures, which its tables should caption.
-        if is_url(name):
-            self._files = self._in_bucket(path)
-        elif path.is_dir():
-            self._open_folder(path)
-        elif named := [path] if path.is_file() else _expanded(path):
-            self._files = {None: named}
-        else:
-            self.reference, self._hub = name, hub_id(name)
-            if (
-                not self._hub
-                or "/" not in self._hub.repository
-                or _container(path)
-                or format_of(path)
-                or is_picture(name)
-            ):
-                raise InputError(
-                    f"There is no file or folder {name}.", "Check the path. A hub data set is named owner/name."
-                )
-
-    def _in_bucket(self, path: Path) -> dict[str | None, list[Path]]:
-        shards = [each for each in objects_at(path) if _container(each) in (read_parquet, read_tar)]
-        if not shards:
-            raise InputError(f"There are no Parquet or tar files at {path}.", "Copy other kinds to this machine first.")
-        keys = [split_of(str(each).removeprefix(str(path))) if "*" not in self.name else None for each in shards]
-        return grouped([mirror([each]) / each.name for each in shards], keys)
-
-    def _open_folder(self, root: Path) -> None:
-        files = list(walk(root, follow_links=True))
-        tree = Tree(root, [each for each in files if is_picture(each.name)])
-        by_folder = tree.has_classes
-        if self._caption_of:
-            self._loose = [each for some in tree.splits.values() for each in some]
-            by_folder = any(map(self._caption_of, self._loose))
-        for reader in () if by_folder else (_container, _table):
-            if found := list(filter(reader, files)):
-                self._files = grouped(found, [split_of(each.relative_to(root).as_posix()) for each in found])
-                break
-        else:
-            self._tree, self._files = tree, tree.splits
-        if not self._files:
-            raise InputError(f"{self.name} holds no pictures.", _KNOWN)
-        drop_unsplit(self._files, self.name)
-
-    def _files_of(self, split: str) -> list[Path]:
-        if self._hub is None:
-            return [file for key, files in self._files.items() if split in (key, "all") for file in files]
-        files = download_split(self._hub, "train" if split == "all" else split)
-        return list(filter(_container, files))
+class Source(Protocol):
+    name: str
+    reference: str
 
     def first_of(self, *splits: str) -> tuple[str, Listing] | None:
         """The first of these splits that there is. `unsplit` is data that names none."""
-        for split in splits:
-            if files := self._files.get(None, []) if split == "unsplit" else self._files_of(split):
-                listing = merged([self._read(file) for file in files], self.name)
-                return split, listing._replace(pictures=listing.pictures + self._unlisted(files, listing))
-        return None
 
-    def _unlisted(self, files: Sequence[Path], listing: Listing) -> list[Picture]:
-        """The pictures that lack a caption, as the only table above them leaves them out."""
-        others = (
-            {each.parent for some in self._files.values() for each in some if each not in files}
-            if self._tree is None
-            else set()
+    def use(self, split: str) -> None: ...
+
+    def notes(self) -> list[str]:
+        """On all that was guessed, or not used."""
+
+
+def container(path: Path) -> Reader | None:
+    """The reader of a file that holds many pictures."""
+    if IDX_PICTURES.search(path.name):
+        return lambda file, *_: read_idx(file)
+    if path.suffix.lower() == ".bin" and mentioned_split(path.name):
+        return lambda file, *_: read_cifar(file)
+    return read_parquet if format_of(path) == "parquet" else read_tar if _TAR.search(path.name) else None
+
+
+def is_shard(path: Path) -> bool:
+    return container(path) in (read_parquet, read_tar)
+
+
+def named_files(path: Path) -> list[Path]:
+    """A file, or those that a pattern stands for."""
+    return [path] if path.is_file() else _expanded(path)
+
+
+def picture_dataset_named(name: str) -> HubId:
+    if container(Path(name)) or is_picture(name):
+        raise InputError(f"There is no file {name}.", "Check the path.")
+    return dataset_named(name)
+
+
+def read_file(file: Path, columns: Columns, rules: TableRules, account: Account) -> Listing:
+    """A table or a container."""
+    if reader := container(file):
+        return reader(file, columns, rules, account)
+    if is_table(file) or format_of(file) == "json":
+        return Listing(read_table(file, columns, rules, account))
+    if file.suffix.lower() != ".bin":
+        raise InputError(f"{file} is not a kind of file that holds pictures.", _KNOWN)
+    return read_cifar(file)
+
+
+class PictureSource:
+    """A file, a pattern, a folder or a hub data set."""
+
+    def __init__(
+        self,
+        name: str,
+        columns: Columns,
+        splits: bool | None = None,
+        labels: str | None = None,
+        needs_labels: bool = True,
+    ) -> None:
+        """`splits` and `labels` are the settings. Without `needs_labels`, a folder is just all the pictures in it."""
+        self.name, self._columns, path = name, columns, locate(name)
+        self.reference = str(path)
+        self._choice = splits if needs_labels else False
+        self._account, self._rules = Account(), TableRules()
+        self._caption_of = Beside() if isinstance(columns, CaptionColumns) else None
+        self._folder: MediaFolder[Picture] | None = None
+        self._hub: HubDataset | None = None
+        self._listings: dict[str | None, Listing] = {}
+        self._unread: dict[str | None, list[Path]] = {}  # Containers, which are read only if their split is wanted.
+        self._used: set[str | None] = set()
+        if is_url(name):
+            self._open_bucket(path)
+        elif path.is_dir():
+            self._open_folder(path, labels, needs_labels)
+        elif files := named_files(path):
+            self._add(merged([self._read(file) for file in files], name))
+        else:
+            self.reference = name
+            self._hub = HubDataset(picture_dataset_named(name), lambda file: container(file) is not None)
+
+    def _add(self, listing: Listing) -> None:
+        for split, pictures in by_split(listing.pictures, self._choice).items():
+            self._listings[split] = listing._replace(pictures=pictures)
+
+    def _add_containers(self, files: Sequence[Path], root: Path) -> None:
+        self._unread = grouped(files, splits_of([shown(each, root) for each in files], self._choice))
+        if list(self._unread) == [None]:  # Their rows or folders may name splits.
+            self._add(merged([self._read(file) for file in self._unread.pop(None)], self.name))
+
+    def _open_bucket(self, path: Path) -> None:
+        files = objects_at(path)
+        shards = list(filter(is_shard, files))
+        if not shards:
+            raise InputError(f"There are no Parquet or tar files at {path}.", "Copy other kinds to this machine first.")
+        close_files(self._account, path, files, set(shards), "of other types")
+        if "*" in self.name or files == [path]:
+            self._add(merged([self._read(file) for file in shards], self.name))
+        else:
+            self._add_containers(shards, path)
+
+    def _open_folder(self, root: Path, labels: str | None, needs_labels: bool) -> None:
+        folder = self._folder = MediaFolder(root, is_picture, self._choice, self._caption_of is None, self._account)
+        containers = list(filter(container, folder.files))
+        pictures = [self._in_folder(folder, file) for file in folder.media]
+        if pictures and not needs_labels and all(map(is_shard, containers)):
+            self._add(Listing(pictures))
+            return
+        rows = [] if labels == "folders" else self._from_tables(folder, pictures, labels == "table", needs_labels)
+        is_labelled = any(each.label for each in pictures) if self._caption_of else folder.tree.has_classes
+        if containers and not (rows or is_labelled):
+            self._add_containers(containers, root)
+            folder.use(each for file in containers for each in (file, *companions(file)))
+        elif rows or pictures:
+            self._account.merge(folder.tree.account if not rows else Account())
+            self._add(Listing(rows or pictures))
+            folder.use(map(self._caption_of.file_of, folder.media) if self._caption_of and not rows else ())
+        else:
+            raise InputError(" ".join([f"{self.name} holds no pictures.", *self.notes()]), _KNOWN)
+
+    def _in_folder(self, folder: MediaFolder[Picture], file: Path) -> Picture:
+        label = self._caption_of(file) if self._caption_of else folder.tree.class_of(file)
+        return Picture(str(file), label, file, split=folder.tree.split_of(file))
+
+    def _from_tables(
+        self, folder: MediaFolder[Picture], pictures: Sequence[Picture], insist: bool, needs_labels: bool
+    ) -> list[Picture]:
+        """The pictures as the folder's tables give them, or none if the folder says it better itself."""
+        rows, account, tables = folder.read_tables(
+            lambda table, account: read_table(table, self._columns, self._rules, account, needs_labels)
         )
-        folders = {each.parent for each in files if _table(each)} - others
-        listed = {os.path.normpath(each.file) for each in listing.pictures if each.file} if folders else set()
-        return [
-            Picture(str(each), None, each)
-            for each in (self._loose if folders else ())
-            if os.path.normpath(each) not in listed
-            and next((one for one in each.parents if one in folders or one in others), None) in folders
+        if insist and not rows:
+            raise InputError(f"{self.name} holds no table of pictures and labels.", "Leave data.labels out.")
+        if self._caption_of:
+            wins = len(rows) > sum(each.label is not None for each in pictures)
+        else:
+            wins = bool(rows) and (insist or not folder.tree.has_classes or folder.table_wins(rows, tables))
+        if not wins:
+            return []
+        folder.use(tables)
+        self._account.merge(account)
+        return rows + [
+            Picture(str(file), None, file, split=folder.tree.split_of(file)) for file in folder.unlisted(rows)
         ]
 
     def _read(self, file: Path) -> Listing:
-        if is_picture(file.name) and self._caption_of:
-            return Listing([Picture(str(file), self._caption_of(file), file)])
         if is_picture(file.name):
-            return Listing([Picture(str(file), self._tree.class_of(file) if self._tree else None, file)])
-        reader = _container(file) or _table(file)
-        if reader is None and file.suffix.lower() != ".bin":
-            raise InputError(f"{file} is not a kind of file that holds pictures.", _KNOWN)
-        return reader(file, self._columns) if reader else read_cifar(file)
+            return Listing([Picture(str(file), self._caption_of(file) if self._caption_of else None, file)])
+        file = mirror([file]) / file.name if is_url(file) else file
+        return read_file(file, self._columns, self._rules, self._account)
+
+    def _keys(self, split: str) -> list[str | None]:
+        if self._hub:
+            return list(filter(None, [self._hub.find(split)]))
+        return first_split([*self._listings, *self._unread], [split])
+
+    def _listing(self, key: str | None) -> Listing:
+        if key not in self._listings:
+            files = self._hub.download(str(key))[1] if self._hub else self._unread.pop(key)
+            self._listings[key] = merged([self._read(file) for file in filter(container, files)], self.name)
+        return self._listings[key]
+
+    def first_of(self, *splits: str) -> tuple[str, Listing] | None:
+        for split in splits:
+            if keys := self._keys(split):
+                return split, merged([self._listing(key) for key in keys], self.name)
+        if self._hub and "unsplit" in splits:
+            raise self._hub.no_split(splits[0])
+        return None
+
+    def use(self, split: str) -> None:
+        self._used.update(self._keys(split))
+
+    def notes(self) -> list[str]:
+        account = Account()
+        account.merge(self._account)
+        if self._hub:
+            account.skip("split", "", *(each for each in self._hub.splits if each not in self._used))
+            return account.notes(self.name)
+        root = Path(self.reference)
+        left = {key: each.pictures for key, each in self._listings.items() if key not in self._used}
+        close_splits(
+            {key: [shown(Path(one.name), root) for one in each] for key, each in left.items()}, "picture", account
+        )
+        close_splits({key: [each.name for each in files] for key, files in self._unread.items()}, "file", account)
+        if self._folder:
+            self._folder.use(picture.file for each in self._listings.values() for picture in each.pictures)
+            account.merge(self._folder.close())
+        return account.notes(self.name)
 
 
 def _expanded(pattern: Path) -> list[Path]:

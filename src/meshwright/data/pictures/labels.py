@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshwright.account import Account
 from meshwright.data.classes import class_numbers
 from meshwright.data.pictures.checking import Checked, check
 from meshwright.data.pictures.picture import Listing, Picture
 from meshwright.errors import InputError
-from meshwright.terminal import counted
 
 
 class Labelled(NamedTuple):
@@ -34,11 +34,11 @@ def check_labelled(listing: Listing, name: str) -> tuple[Checked, list[str]]:
             "To name another column: data.columns.label=NAME",
         )
     checked = check([each for each in listing.pictures if each.label is not None], name)
-    notes = [
-        f"{name}: skipped {counted(len(without), 'picture')} with no label, such as {each.name}."
-        for each in without[:1]
-    ]
-    return checked, notes + checked.notes(name)
+    account = Account()
+    account.skip("picture", "with no label", *(each.name for each in without))
+    lost = {each.label for each in listing.pictures} - {None, *(each.label for each in checked.pictures)}
+    account.tally("lost every picture of", "label", "", sorted(map(str, lost)), len(lost))
+    return checked, account.notes(name) + checked.notes(name)
 
 
 def numbered(pictures: Sequence[Picture], classes: Sequence[str], name: str, nameless: bool = False) -> Labelled:

@@ -1,18 +1,32 @@
-"""One picture, wherever it is stored, and how it is decoded."""
+"""One picture, wherever it is stored, and the view of it that a model gets."""
 
-import io
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from meshwright.config.classify import Preprocessing
+from meshwright.data.pictures.decoding import decode_image
 from meshwright.errors import Unreadable, first_line
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-MAX_PIXELS, MAX_BYTES = 2**27, 2**29
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # Not EPS, for which Pillow runs a program.
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+SUFFIXES: tuple[str, ...] = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".avif",
+)
+SUFFIXES += HEIF_SUFFIXES
+MAX_BYTES = 2**29
 _LONGEST = 8  # Times the short side. The centre of a thinner strip is cut out before it is enlarged.
 
 
@@ -25,6 +39,7 @@ class Picture(NamedTuple):
     start: int = 0
     size: int | None = None
     pixels: np.ndarray | None = None
+    split: str | None = None
 
     def read(self) -> bytes:
         if self.file is None:
@@ -36,6 +51,9 @@ class Picture(NamedTuple):
             file.seek(self.start)
             return file.read(size)
 
+    def decode_file(self, roughly: bool, remarks: list[str]) -> Image.Image:
+        return decode_image(self.read(), roughly, remarks)
+
 
 class Listing(NamedTuple):
     pictures: list[Picture]
@@ -46,33 +64,16 @@ def is_picture(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def decode(picture: Picture, roughly: bool = False) -> Image.Image:
+def decode(picture: Picture, roughly: bool = False, remarks: list[str] | None = None) -> Image.Image:
     """Upright, in RGB, on white where it is transparent. `roughly` lets a JPEG come out smaller, which is quicker."""
     if picture.pixels is not None:
         return Image.fromarray(picture.pixels).convert("RGB")
     try:
-        image = Image.open(io.BytesIO(picture.read()), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"larger than the limit of {MAX_PIXELS:,} pixels")
-        if roughly:
-            image.draft(None, (1, 1))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _in_rgb(image)
+        return picture.decode_file(roughly, [] if remarks is None else remarks)
     except UnidentifiedImageError as error:
         raise Unreadable(picture.name, "not a picture of a known format") from error
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise Unreadable(picture.name, getattr(error, "strerror", None) or first_line(error).rstrip(".")) from error
-
-
-def _in_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
-        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
-        if not (values.min() >= 0 and values.max() <= white):
-            raise ValueError(f"its values run from {values.min():g} to {values.max():g}, not within 0 to {white}")
-        image = Image.fromarray(np.round(values * (255 / white)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def resampling(preprocessing: Preprocessing) -> Image.Resampling:

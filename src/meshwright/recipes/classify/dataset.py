@@ -4,34 +4,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from meshwright.account import Account
 from meshwright.config import ClassifyConfig
-from meshwright.config.classify import PictureColumns, Preprocessing
-from meshwright.data.classes import classes_of
+from meshwright.config.classify import Preprocessing
+from meshwright.data.classes import check_single_labels, classes_of
 from meshwright.data.order import shuffled
 from meshwright.data.pictures.augment import augmented, mixed
 from meshwright.data.pictures.checking import each_of
-from meshwright.data.pictures.finding import PictureSource, merged
 from meshwright.data.pictures.labels import Labelled, check_labelled, numbered
+from meshwright.data.pictures.opening import has_labelled, notes_of, open_sources, take_split
 from meshwright.data.pictures.picture import Listing, Picture, centred, decode
-from meshwright.errors import InputError
+from meshwright.errors import InputError, explained_by
 from meshwright.recipes.common import hold_out
 from meshwright.training.recipe import HostBatch
-
-
-def listed(sources: Sequence[PictureSource], *splits: str) -> tuple[str, Listing]:
-    """Of each source, the first of these splits that it has. With a name for them all."""
-    names, listings = [], []
-    for source in sources:
-        found = source.first_of(*splits)
-        if found is None:
-            raise InputError(f"{source.name} has no {splits[0]} split.", "Name the files or the folder that you want.")
-        names.append(source.name if found[0] in ("unsplit", "all") else f"{source.name} ({found[0]})")
-        listings.append(found[1])
-    return ", ".join(names), merged(listings, ", ".join(names))
-
-
-def open_sources(names: Sequence[str], columns: PictureColumns) -> list[PictureSource]:
-    return [PictureSource(name, columns) for name in names]
 
 
 def viewed(pictures: Sequence[Picture], preprocessing: Preprocessing) -> np.ndarray:
@@ -43,12 +28,16 @@ def viewed(pictures: Sequence[Picture], preprocessing: Preprocessing) -> np.ndar
 class Dataset:
     def __init__(self, config: ClassifyConfig) -> None:
         data, self._config = config.data, config
-        self.sources, self.validation_sources = (
-            open_sources(each, data.columns) for each in (data.path, data.validation_path)
-        )
-        name, listing = listed(self.sources, "train", "unsplit")
-        checked, self.notes = check_labelled(listing, name)
-        found, clashes = classes_of([each.label for each in checked.pictures], name)
+        self.sources = open_sources(data.path, data)
+        self.validation_sources = open_sources(data.validation_path, data)
+        name, listing = take_split(self.sources, "train", "unsplit")
+        with explained_by(lambda: notes_of(self.sources)):
+            checked, self.notes = check_labelled(listing, name)
+            found, clashes = classes_of([each.label for each in checked.pictures], name)
+        if data.reading > 1 and not (data.class_names or listing.class_names):
+            account = Account()
+            check_single_labels([(each.name, str(each.label)) for each in checked.pictures], name, account)
+            self.notes += account.notes(name)
         self.classes = data.class_names or listing.class_names or found
         if len(set(self.classes)) < len(self.classes):
             raise InputError("Two classes have the same name.", "Give each its own in data.class_names.")
@@ -56,19 +45,14 @@ class Dataset:
         self.fingerprint = self.training.fingerprint(checked)
         self.notes += clashes
         self.held_out, self.held_out_from = self._hold_out(name)
+        self.notes += notes_of([*self.sources, *self.validation_sources])
 
     def _hold_out(self, name: str) -> tuple[Labelled, str]:
         if self.validation_sources:
-            return self._read_held_out(*listed(self.validation_sources, "validation", "test", "unsplit"))
+            return self._read_held_out(*take_split(self.validation_sources, "validation", "test", "unsplit"))
         for split in ("validation", "test"):
-            # Competitions publish a test split without its labels.
-            having = [
-                each
-                for each in self.sources
-                if (found := each.first_of(split)) and any(one.label for one in found[1].pictures)
-            ]
-            if having:
-                return self._read_held_out(*listed(having, split))
+            if having := [each for each in self.sources if has_labelled(each, split)]:
+                return self._read_held_out(*take_split(having, split))
         rows = hold_out(len(self.training.pictures), self._config.data.validation_fraction, self.notes)
         self.training, held_out = map(self.training.subset, rows)
         return held_out, name

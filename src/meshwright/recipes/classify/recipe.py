@@ -22,6 +22,7 @@ from meshwright.recipes.common import PlainRecipe, schedule, schedule_text
 from meshwright.runtime.sharding import Execution
 from meshwright.terminal import abbreviated, counted
 from meshwright.training.recipe import Exhibit, HostBatch
+from meshwright.training.run_folder import TRAINING_SET
 
 _DEFAULT_EPOCHS = 5
 
@@ -80,6 +81,7 @@ class Recipe(PlainRecipe):
             "model": self._source.fingerprint(),
             "architecture or class list": hashlib.sha256(described.encode()).hexdigest(),
             "data": self._data.fingerprint,
+            TRAINING_SET: str(len(self._data.training.pictures)),
         }
 
     def write_model_files(self, folder: Path) -> None:

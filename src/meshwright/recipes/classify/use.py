@@ -10,17 +10,19 @@ from meshwright.config import ClassifyConfig, finetune_config
 from meshwright.config.classify import Preprocessing
 from meshwright.data.pictures.checking import check
 from meshwright.data.pictures.labels import Labelled, check_labelled, numbered
+from meshwright.data.pictures.opening import has_labelled, notes_of, open_sources, take_split
 from meshwright.errors import InputError
 from meshwright.layers.weights import fill, named
 from meshwright.recipes.applying import check_settings, execution_for
-from meshwright.recipes.classify.dataset import listed, open_sources
 from meshwright.recipes.classify.scoring import Scores, score
 from meshwright.recipes.classify.source import open_classifier
 from meshwright.runtime import hosts
 from meshwright.runtime.devices import Hardware
 from meshwright.terminal import counted, say, warn
 
-_SETTINGS = tuple(f"data.{key}" for key in (*Preprocessing.model_fields, "columns.image", "columns.label"))
+_SETTINGS = tuple(
+    f"data.{key}" for key in (*Preprocessing.model_fields, "columns.image", "columns.label", "splits", "labels")
+)
 
 
 def prediction(name: str, best: list[tuple[str, float]], error: str | None) -> dict[str, Any]:
@@ -55,7 +57,7 @@ class Trained:
         with hosts.together():
             self._source = open_classifier(model)
             self._description = self._source.description.changed(config.data.model_dump())
-            self._sources = open_sources(paths, config.data.columns)
+        self._data = config.data
 
     def _score(self, examples: Labelled, name: str, notes: list[str], num_guesses: int) -> Scores:
         say("Data", f"{counted(len(examples.pictures), 'picture')} from {name}")
@@ -73,10 +75,13 @@ class Trained:
         """The fields of an `Evaluation`."""
         described = self._description
         with hosts.together():
-            name, listing = listed(self._sources, "test", "validation", "all")
-            if not any(each.label for each in listing.pictures):  # Competitions withhold the test split's labels.
-                name, listing = listed(self._sources, "validation", "test", "all")
+            sources = open_sources(self._data.path, self._data)
+            has_test = any(has_labelled(each, "test") for each in sources)
+            name, listing = take_split(
+                sources, *(("test", "validation") if has_test else ("validation", "test")), "all"
+            )
             checked, notes = check_labelled(listing, name)
+            notes += notes_of(sources)
             examples = numbered(checked.pictures, described.classes, name, nameless=described.class_names is None)
         hosts.agree({"the data's fingerprint": examples.fingerprint(checked)[:12]})
         scores = self._score(examples, name, notes, 1)
@@ -85,11 +90,12 @@ class Trained:
 
     def predict(self, top: int) -> list[dict[str, Any]]:
         """The fields of a `Prediction` for each picture, in order."""
-        name, listing = listed(self._sources, "all")
-        name = name if len(self._sources) <= 3 else counted(len(self._sources), "path")
+        sources = open_sources(self._data.path, self._data, needs_labels=False)
+        name, listing = take_split(sources, "all")
+        name = name if len(sources) <= 3 else counted(len(sources), "path")
         checked, classes = check(listing.pictures, name), self._description.classes
         examples = Labelled(checked.pictures, np.zeros(len(checked.pictures), np.int32))
-        scores = self._score(examples, name, checked.notes(name), top)
+        scores = self._score(examples, name, checked.notes(name) + notes_of(sources), top)
         rows, results = zip(scores.guesses.tolist(), scores.probabilities.tolist(), strict=True), []
         for picture in listing.pictures:
             error = checked.unreadable.get(picture.name)

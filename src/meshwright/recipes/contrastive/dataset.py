@@ -1,16 +1,26 @@
 """A run's clips: what they are for, and which are held out."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import numpy as np
 
+from meshwright.account import Account
 from meshwright.config import ContrastiveConfig
-from meshwright.config.contrastive import ClipFormat
-from meshwright.data.classes import class_numbers, classes_of
+from meshwright.config.contrastive import ClipData, ClipFormat
+from meshwright.data.classes import check_single_labels, class_numbers, classes_of
 from meshwright.data.clips.catalogue import Catalogue, Clip
-from meshwright.data.clips.finding import ClipSource, listed
+from meshwright.data.clips.finding import ClipSource, Source, take_split
 from meshwright.data.order import shuffled
+from meshwright.data.v1 import clips as v1
 from meshwright.errors import InputError
 from meshwright.recipes.common import hold_out
-from meshwright.terminal import counted
+
+
+def open_sources(names: Sequence[str], data: ClipData, every_file: bool = False) -> list[Source]:
+    if data.reading == 1:
+        return [v1.ClipSource(name, data.columns) for name in names]
+    return [ClipSource(name, data.columns, data.splits, data.labels, every_file) for name in names]
 
 
 def labelled(catalogue: Catalogue, task: str) -> list[Clip]:
@@ -21,9 +31,9 @@ def labelled(catalogue: Catalogue, task: str) -> list[Clip]:
             f"The clips of {catalogue.name} have no labels.",
             "Put each class in a folder of its own, or list them in a CSV with the header path,label.",
         )
-    if without:
-        notice = f"skipped {counted(len(without), 'clip')} with no label, such as {without[0].name}"
-        catalogue.notes.append(f"{catalogue.name}: {notice}.")
+    account = Account()
+    account.skip("clip", "with no label", *(each.name for each in without))
+    catalogue.notes += account.notes(catalogue.name)
     return [each for each in clips if each.label is not None]
 
 
@@ -47,9 +57,9 @@ def _implied_task(catalogue: Catalogue, config: ContrastiveConfig) -> str:
 class Dataset:
     def __init__(self, config: ContrastiveConfig, form: ClipFormat, task: str | None) -> None:
         data, self._config, self._form = config.data, config, form
-        self.sources, self.validation_sources = (
-            [ClipSource(name, data.columns) for name in names] for names in (data.path, data.validation_path)
-        )
+        self.sources = open_sources(data.path, data)
+        self.validation_sources = open_sources(data.validation_path, data)
+        self._subtitles: list[Path] = []
         catalogue = self._catalogue(self.sources, "train", "unsplit")
         self.task, self.notes = task or _implied_task(catalogue, config), catalogue.notes
         self.training = self._clips(catalogue)
@@ -57,15 +67,23 @@ class Dataset:
         if self.task != "pretrain":
             self.classes, clashes = classes_of([each.label for each in self.training], catalogue.name)
             self.notes += clashes
+            if data.reading > 1:
+                account = Account()
+                check_single_labels([(each.name, str(each.label)) for each in self.training], catalogue.name, account)
+                self.notes += account.notes(catalogue.name)
         self.held_out, self.held_out_from = self._hold_out(catalogue.name)
+        for source in (*self.sources, *self.validation_sources):
+            self.notes += source.notes(self._subtitles)
         self.labels, self.held_out_labels = (
             class_numbers([each.label for each in clips], self.classes, name) if self.classes else np.zeros(len(clips))
             for clips, name in ((self.training, catalogue.name), (self.held_out, self.held_out_from))
         )
 
-    def _catalogue(self, sources: list[ClipSource], *splits: str) -> Catalogue:
-        name, entries = listed(sources, *splits)
-        return Catalogue(entries, name, self._config.data.subtitles)
+    def _catalogue(self, sources: list[Source], *splits: str) -> Catalogue:
+        name, entries = take_split(sources, *splits)
+        catalogue = Catalogue(entries, name, self._config.data.subtitles)
+        self._subtitles += catalogue.subtitle_files
+        return catalogue
 
     def _clips(self, catalogue: Catalogue) -> list[Clip]:
         if self.task == "pretrain":

@@ -26,6 +26,7 @@ from meshwright.recipes.contrastive.source import ONLY, Description, source_of
 from meshwright.runtime.sharding import Execution
 from meshwright.terminal import abbreviated, counted, say
 from meshwright.training.recipe import Exhibit, HostBatch
+from meshwright.training.run_folder import TRAINING_SET
 
 _DEFAULT_EPOCHS = 10
 _MOST_RETRIEVED = 1000  # In the report. `eval` has no limit.
@@ -119,6 +120,7 @@ class Recipe(PlainRecipe):
             "model": self._source.fingerprint(),
             "architecture, vocabulary or class list": hashlib.sha256(described.encode()).hexdigest(),
             "data": self._data.fingerprint,
+            TRAINING_SET: str(len(self._data.training)),
         }
 
     def write_model_files(self, folder: Path) -> None:

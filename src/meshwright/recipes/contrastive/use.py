@@ -11,7 +11,7 @@ from meshwright.config import ContrastiveConfig, finetune_config
 from meshwright.config.contrastive import ClipColumns, ClipFormat
 from meshwright.data.classes import class_numbers
 from meshwright.data.clips.catalogue import Catalogue, Clip
-from meshwright.data.clips.finding import ClipSource, listed
+from meshwright.data.clips.finding import take_split
 from meshwright.data.clips.words import Vocabulary, words_of
 from meshwright.data.pictures.checking import skipped
 from meshwright.errors import InputError
@@ -20,7 +20,7 @@ from meshwright.models.vatt import Vatt
 from meshwright.recipes.applying import check_settings, execution_for
 from meshwright.recipes.classify.objective import judged
 from meshwright.recipes.classify.use import prediction
-from meshwright.recipes.contrastive.dataset import labelled, paired
+from meshwright.recipes.contrastive.dataset import labelled, open_sources, paired
 from meshwright.recipes.contrastive.encoding import encode_clips, encode_sentences
 from meshwright.recipes.contrastive.retrieval import Retrieval
 from meshwright.recipes.contrastive.source import open_trained
@@ -28,7 +28,14 @@ from meshwright.runtime import hosts
 from meshwright.runtime.devices import Hardware
 from meshwright.terminal import counted, say, warn
 
-_KEYS = (*ClipFormat.model_fields, "views", "subtitles", *(f"columns.{each}" for each in ClipColumns.model_fields))
+_KEYS = (
+    *ClipFormat.model_fields,
+    "views",
+    "subtitles",
+    "splits",
+    "labels",
+    *(f"columns.{each}" for each in ClipColumns.model_fields),
+)
 _DAMAGED = "damaged within"
 
 
@@ -52,13 +59,16 @@ class Trained:
         with hosts.together():
             self._source = open_trained(model)
             self._description = self._source.description.changed(config.data.model_dump())
-            self._sources = [ClipSource(each, config.data.columns) for each in paths]
+        self._paths = paths
 
     def _catalogue(self, *splits: str, with_subtitles: bool) -> Catalogue:
-        if not self._sources:
+        if not self._paths:
             raise InputError("There are no clips to look at.", "Name files or folders after the model.")
-        name, entries = listed(self._sources, *splits)
-        return Catalogue(entries, name, self._data.subtitles, with_subtitles)
+        sources = open_sources(self._paths, self._data, every_file=splits == ("all",))
+        name, entries = take_split(sources, *splits)
+        catalogue = Catalogue(entries, name, self._data.subtitles, with_subtitles)
+        catalogue.notes += [note for source in sources for note in source.notes(catalogue.subtitle_files)]
+        return catalogue
 
     def _load(self, clips: Sequence[Clip], catalogue: Catalogue | None) -> Vatt:
         if catalogue:
@@ -123,7 +133,7 @@ class Trained:
                 )
             if unknown:
                 warn(f"The model does not know {', '.join(map(repr, unknown[:8]))}, and goes by the other words.")
-        catalogue = self._catalogue("all", with_subtitles=False) if self._sources or not sentences else None
+        catalogue = self._catalogue("all", with_subtitles=False) if self._paths or not sentences else None
         clips = (
             list({each[:3]: each for each in catalogue.cut(described.clip.seconds, 1, None)}.values())
             if catalogue

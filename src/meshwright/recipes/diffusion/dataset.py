@@ -7,19 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+from meshwright.account import Account
 from meshwright.config import DiffusionConfig
 from meshwright.data.pictures.checking import check, each_of
-from meshwright.data.pictures.finding import PictureSource
+from meshwright.data.pictures.finding import Source
+from meshwright.data.pictures.opening import take_split
 from meshwright.data.pictures.picture import Picture, decode
 from meshwright.errors import InputError
 from meshwright.models.unet_config import UNetConfig
-from meshwright.recipes.classify.dataset import listed
 from meshwright.recipes.diffusion.objective import Denoising
 from meshwright.recipes.diffusion.text import Captions
-from meshwright.terminal import counted
 from meshwright.training.recipe import HostBatch
 
-_NAMED = 5
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -33,8 +32,8 @@ class Captioned(NamedTuple):
     notes: list[str]
 
 
-def read_captioned(sources: Sequence[PictureSource], *splits: str) -> Captioned:
-    name, listing = listed(sources, *splits)
+def read_captioned(sources: Sequence[Source], *splits: str) -> Captioned:
+    name, listing = take_split(sources, *splits)
     without = [each.name for each in listing.pictures if not each.label]
     if len(without) == len(listing.pictures):
         raise InputError(
@@ -43,8 +42,9 @@ def read_captioned(sources: Sequence[PictureSource], *splits: str) -> Captioned:
             "file_name and text. To name another column: data.columns.caption=NAME",
         )
     checked = check([each for each in listing.pictures if each.label], name)
-    named = "; ".join(without[:_NAMED]) + f"; and {len(without) - _NAMED:,} more" * (len(without) > _NAMED)
-    notes = [f"{name}: skipped {counted(len(without), 'picture')} with no caption: {named}."] * bool(without)
+    account = Account()
+    account.skip("picture", "with no caption", *without)
+    notes = account.notes(name)
     digest = hashlib.sha256(checked.digest.encode())
     for each in checked.pictures:
         digest.update(ascii(each.label).encode())

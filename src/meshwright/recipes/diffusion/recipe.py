@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 
 from meshwright.config import DiffusionConfig, revised
 from meshwright.data.order import shuffled
-from meshwright.data.pictures.finding import PictureSource
+from meshwright.data.pictures.finding import Source
+from meshwright.data.pictures.opening import has_labelled, notes_of, open_sources
 from meshwright.data.pictures.picture import Picture, decode
 from meshwright.files import write_json
 from meshwright.formats.t5 import T5Files
@@ -28,6 +29,7 @@ from meshwright.recipes.language.decoder_recipe import from_anywhere
 from meshwright.runtime.sharding import Execution
 from meshwright.terminal import abbreviated, counted, say
 from meshwright.training.recipe import Exhibit, Gallery, HostBatch
+from meshwright.training.run_folder import TRAINING_SET
 
 _DEFAULT_EPOCHS, _NUM_SHOWN, _MOST_SHOWN = 10, 8, 32
 
@@ -38,14 +40,12 @@ class Recipe(PlainRecipe):
     def __init__(self, config: DiffusionConfig) -> None:
         self._source, data = source_of(config), config.data
         self._encoder = Encoder(T5Files(self._source.encoder, self._source.tokenizer), data.max_tokens)
-        sources, apart = (
-            [PictureSource(each, data.columns) for each in names] for names in (data.path, data.validation_path)
-        )
+        sources, apart = open_sources(data.path, data), open_sources(data.validation_path, data)
         self._data = read_captioned(sources, "train", "unsplit")
         self.notes = self._data.notes
-        self._training, self._held_out = self._divided(
-            apart or [each for each in sources if each.first_of("validation", "test")], config
-        )
+        with_splits = [each for each in sources if has_labelled(each, "validation") or has_labelled(each, "test")]
+        self._training, self._held_out = self._divided(apart or with_splits, config)
+        self.notes += notes_of([*sources, *apart])
         self._texts = list(dict.fromkeys(str(each.label) for each in (*self._training, *self._held_out)))
         lengths = self._encoder.lengths(self._texts)
         if cut := sum(each > data.max_tokens for each in lengths):
@@ -65,7 +65,7 @@ class Recipe(PlainRecipe):
         self.validation_sets = {"validation_loss": range(len(self._held_out))} if self._held_out else {}
         self.facts = self._facts()
 
-    def _divided(self, apart: list[PictureSource], config: DiffusionConfig) -> tuple[list[Picture], list[Picture]]:
+    def _divided(self, apart: list[Source], config: DiffusionConfig) -> tuple[list[Picture], list[Picture]]:
         pictures = self._data.pictures
         if apart:
             held_out = read_captioned(apart, "validation", "test", "unsplit")
@@ -110,6 +110,7 @@ class Recipe(PlainRecipe):
             ).hexdigest(),
             "text encoder": self._encoder.files.fingerprint,
             "data": self._data.fingerprint,
+            TRAINING_SET: str(len(self._training)),
         }
 
     def write_model_files(self, folder: Path) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from meshwright.config import DiffusionConfig, finetune_config
 from meshwright.config.diffusion import Sampling
 from meshwright.data.order import shuffled
-from meshwright.data.pictures.finding import PictureSource
+from meshwright.data.pictures.opening import notes_of, open_sources
 from meshwright.data.pictures.picture import Picture
 from meshwright.errors import InputError
 from meshwright.formats.t5 import T5Files
@@ -36,6 +36,7 @@ _SETTINGS = (
     "model.encoder",
     "data.columns.image",
     "data.columns.caption",
+    "data.splits",
     *(f"samples.{each}" for each in _SAMPLING),
 )
 
@@ -155,7 +156,7 @@ class Trained:
             raise InputError("There are no pictures to evaluate on.", "Name captioned pictures after the model.")
         with hosts.together():
             judge, chain = (open_classifier(classifier), self._chain()) if classifier else (None, [])
-            sources = [PictureSource(each, self._config.data.columns) for each in self._paths]
+            sources = open_sources(self._paths, self._config.data)
             data = read_captioned(sources, "test", "validation", "all")
         hosts.agree({"the data's fingerprint": data.fingerprint[:12]})
         count = min(len(data.pictures), _DEFAULT_DRAWN if limit is None else limit)
@@ -164,7 +165,7 @@ class Trained:
         side = chain[-1].description.architecture.image_size if chain else 0
         _check_size(count, side)
         say("Data", f"{counted(len(data.pictures), 'picture')} from {data.name}")
-        for note in data.notes:
+        for note in data.notes + notes_of(sources):
             warn(note)
         say("Devices", self._devices)
         losses = {str(number): self._loss(each, data.pictures) for number, each in self._stages.items()}

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from meshwright.config import DEFAULT_TEMPERATURE, Config, LoraConfig
+from meshwright.data.messages import Chat
 from meshwright.data.packing import ID_BITS, STARTS, TRAINED, unpack
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError, suggest
@@ -115,15 +116,18 @@ class DecoderRecipe:
     def exhibits(self, weights: Arrays, execution: Execution, trained: bool) -> list[Exhibit]:
         return []
 
+    def _encode_chat(self, text: str) -> list[int]:
+        """With the system prompt and the variables that training has."""
+        data = self.config.data
+        opening = [{"role": "system", "content": data.system}] if data.system else []
+        chat = Chat([*opening, {"role": "user", "content": text}], None, data.chat_template_kwargs)
+        return self.tokenizer.encode_rendered(self.tokenizer.render_prompt(chat, data.allow_special_tokens))
+
     def _sample_prompts(self) -> list[list[int]]:
         """The user's, or else the openings of two held-out rows: a few words, or all up to the reply."""
         corpus, tokenizer = self.corpus, self.tokenizer
         if self.config.samples.prompts is not None:
-            as_chat = corpus.has_chats
-            return [
-                tokenizer.encode_chat([{"role": "user", "content": text}]) if as_chat else tokenizer.encode(text)
-                for text in self.config.samples.prompts
-            ]
+            return list(map(self._encode_chat if corpus.has_chats else tokenizer.encode, self.config.samples.prompts))
         held_out = corpus.validation_rows(np.arange(min(2, corpus.num_validation_rows)))
         prompts = []
         for row in (

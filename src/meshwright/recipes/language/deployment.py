@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from meshwright.data.messages import Chat
 from meshwright.errors import InputError
 from meshwright.infer.engine import Engine
 from meshwright.infer.request import Request
@@ -13,10 +14,11 @@ from meshwright.layers.weights import fill, named
 from meshwright.models.decoder import Decoder
 from meshwright.recipes.language.loading import load_weights
 from meshwright.recipes.language.placement import Placement
-from meshwright.recipes.language.prompts import Prompt, encode_prompt
+from meshwright.recipes.language.prompts import Prompt, PromptEncoder, Variables
 from meshwright.recipes.language.sources import MtjSettings, open_model, open_tokenizer
 from meshwright.runtime import hosts
 from meshwright.runtime.devices import find_hardware
+from meshwright.terminal import warn
 
 _LEAST_CACHE_TOKENS = 2048
 
@@ -33,12 +35,16 @@ class Deployment:
         mesh: str | None = None,
         platform: str | None = None,
         cpu_devices: int | None = None,
+        allow_special_tokens: bool = False,
         join: bool = False,
     ) -> None:
         hardware = find_hardware(platform, cpu_devices, join)
         with hosts.together() if join else contextlib.nullcontext():
             source = open_model(model, config)
             self.source, self.config, self.tokenizer = source, source.config, open_tokenizer(source, tokenizer)
+        for note in source.notes:
+            warn(note)
+        self._encoder = PromptEncoder(self.tokenizer, source.config.vocab_size, allow_special_tokens)
         # Several hosts each take a copy of the model if it fits, or else hold one together.
         try:
             self.placement = Placement.choose(source.config, hardware.local(), mesh, dtype, quantize)
@@ -58,8 +64,9 @@ class Deployment:
         blueprint, execution = self.placement.blueprint, self.placement.execution
         return fill(blueprint, load_weights(self.source, named(blueprint), execution.mesh, execution.dtype))
 
-    def encode(self, prompt: Prompt, context: int | None = None) -> list[int]:
-        return encode_prompt(prompt, self.tokenizer, context or self.config.max_positions, self.config.vocab_size)
+    def encode(self, prompt: Prompt | Chat, context: int | None = None, variables: Variables = None) -> list[int]:
+        """`variables` are for the chat template."""
+        return self._encoder(prompt, context or self.config.max_positions, variables)
 
     def new_engine(self, max_batch: int, cache_tokens: int) -> Engine:
         return Engine(self._model, self.tokenizer, self.placement.execution, max_batch, cache_tokens)

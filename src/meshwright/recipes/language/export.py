@@ -8,12 +8,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from meshwright.buckets import locate, names_in, staged
+from meshwright.buckets import is_url
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError, suggest
-from meshwright.files import read_optional_json, write_json
-from meshwright.formats.hub import TOKENIZER_FILES
+from meshwright.files import write_json
 from meshwright.formats.hub_config import exported_config
 from meshwright.formats.hub_export import write_adapter, write_description, write_weights
 from meshwright.formats.hub_names import hub_tensors
@@ -22,18 +22,17 @@ from meshwright.formats.mtj_layout import shard_counts
 from meshwright.layers.linear import is_adapter
 from meshwright.layers.weights import named, stacked_name
 from meshwright.models.decoder import Decoder
+from meshwright.ownership import staged
+from meshwright.recipes.language.export_folder import check_destination
 from meshwright.recipes.language.model_source import ModelSource
 from meshwright.recipes.language.mtj_model import MtjModel, as_hub, as_mtj
 from meshwright.recipes.language.sources import RunModel, open_tokenizer
 from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.terminal import progress, warn
+from meshwright.terminal import counted, progress, warn
 
 _FORMATS, _DTYPES = ("hf", "mtj", "peft"), ("float32", "bfloat16", "float16")
 _SHORT_DTYPES = dict(zip(("fp32", "bf16", "fp16"), _DTYPES, strict=True))
-_EXPORTED = (
-    *TOKENIZER_FILES,
-    *("config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json"),
-)
+_BASE = "base"  # The folder, in an adapter's, for a base model that PEFT could not open.
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,15 @@ class ExportOptions:
         return cls(file_format, dtype, shards, slim)
 
 
+def _host_mesh() -> Mesh:
+    return build_mesh(MeshShape(), jax.local_devices(backend="cpu")[:1])
+
+
 class _Reader:
     """Weights on the host in float32, one at a time. Of a stacked source, it keeps the kinds last asked for."""
 
     def __init__(self, source: ModelSource) -> None:
-        self.mesh = build_mesh(MeshShape(), jax.local_devices(backend="cpu")[:1])
+        self.mesh = _host_mesh()
         self._source, self._specs = source, named(Decoder.blueprint(source.config, scan=source.stacked))
         self._read = functools.lru_cache(3 if source.stacked else 0)(self._load)  # Query, key and value may be fused.
 
@@ -83,37 +86,90 @@ def export_model(
             "Use --format hf, or train with --lora RANK.",
         )
     recast = as_mtj(source) if options.format == "mtj" else as_hub(source)
-    _check_destination(folder, source, overwrite)
+    for note in source.notes:
+        warn(note)
+    replaced = check_destination(folder, source, tokenizer, overwrite)
     words = open_tokenizer(source, tokenizer)
-    if options.format == "mtj":
-        _export_mtj(source, recast, words, folder, options)
-        return
-    if words.folder is None:
+    if words.folder is None and options.format != "mtj":
         warn(f"{source.reference} has no tokenizer, so the export has none. --tokenizer MODEL would add one.")
-    config = exported_config(recast.values, recast.config, options.dtype)
+    with staged(folder, replaced.own, replaced.in_the_way) as staging:
+        if options.format == "mtj":
+            _export_mtj(source, recast, words, staging, options)
+        elif options.format == "hf":
+            _export_hf(source, words, staging, options.dtype)
+        else:
+            assert isinstance(source, RunModel)
+            _export_peft(source, words, staging, folder, options.dtype)
+
+
+def _export_hf(source: ModelSource, words: Tokenizer, folder: Path, dtype: str) -> None:
+    recast = as_hub(source)
+    config = exported_config(recast.values, recast.config, dtype)
     if source.architecture:
         config |= dict.fromkeys(("bos_token_id", "eos_token_id"), words.eos if words.folder else None)
-    tensors, read, dtype = hub_tensors(recast.family, recast.config), _Reader(recast), jnp.dtype(options.dtype)
-    with staged(folder) as staging, progress("Writing", len(tensors)) as update:
-        write_description(staging, config, words)
-        if options.format == "hf":
-            numbers = iter(range(len(tensors)))
+    write_description(folder, config, words)
+    tensors, read = hub_tensors(recast.family, recast.config), _Reader(recast)
+    numbers = iter(range(len(tensors)))
+    with progress("Writing", len(tensors)) as update:
 
-            def fetch(names: Sequence[str]) -> Mapping[str, np.ndarray]:
-                update(done := next(numbers), f"{done:,} of {len(tensors):,} tensors")
-                return {name: read(name) for name in names}
+        def fetch(names: Sequence[str]) -> Mapping[str, np.ndarray]:
+            update(done := next(numbers), f"{done:,} of {len(tensors):,} tensors")
+            return {name: read(name) for name in names}
 
-            write_weights(staging, tensors, fetch, dtype)
-            return
-        assert isinstance(source, RunModel)
-        lora, base = source.settings.lora, str(source.settings.model.path)
-        (staging / "config.json").unlink()  # With one, transformers would look for whole weights here.
-        adapted = named(Decoder.blueprint(source.config, adapted=lora.targets or (), rank=lora.rank))
-        adapters = source.read(
-            {name: spec for name, spec in adapted.items() if is_adapter(name)}, read.mesh, jnp.float32
-        )
-        name = base if Path(base).is_absolute() else base.partition("@")[0]
-        write_adapter(staging, tensors, jax.device_get(adapters), lora.alpha or 0, name, dtype)
+        write_weights(folder, tensors, fetch, jnp.dtype(dtype))
+
+
+def _export_peft(source: RunModel, words: Tokenizer, staging: Path, folder: Path, dtype: str) -> None:
+    """A run that continues other LoRA runs is exported with their adapters, as one on the first run's base."""
+    stages = [source]
+    while (earlier := _earlier_run(stages[-1])) and earlier.settings.lora.rank:
+        stages.append(earlier)
+    if len(stages) > 1:
+        warn(f"The adapter also holds that of {counted(len(stages) - 1, 'earlier run')}, so its rank is their sum.")
+    if any(stage.settings.model.quantize for stage in stages):
+        warn("The adapters were trained on int8 weights. PEFT adds them to unrounded ones, which differ slightly.")
+
+    base, revision = str(stages[-1].settings.model.path), None
+    if not (is_url(base) or Path(base).is_absolute()):
+        base, _, revision = base.partition("@")
+    elif is_url(base) or earlier or source.architecture:
+        warn(f"PEFT cannot open the base model {base}, so it is written to {folder / _BASE}, which the adapter names.")
+        (staging / _BASE).mkdir()
+        _export_hf(stages[-1].base, words, staging / _BASE, dtype)
+        base = str(folder / _BASE)
+
+    write_description(staging, {}, words)
+    (staging / "config.json").unlink()  # With one, transformers would look for whole weights here.
+    recast, lora = as_hub(source), source.settings.lora
+    assert lora.alpha
+    adapters = _joined_adapters(stages, lora.alpha / lora.rank)
+    tensors = hub_tensors(recast.family, recast.config)
+    write_adapter(staging, tensors, adapters, lora.alpha / lora.rank, base, revision, jnp.dtype(dtype))
+
+
+def _earlier_run(run: RunModel) -> RunModel | None:
+    """The run's base, if that is a run too. One on the hub is not downloaded to find out."""
+    path = str(run.settings.model.path)
+    if not (is_url(path) or Path(path).is_absolute()):
+        return None
+    if not (is_url(path) or Path(path).exists()):
+        warn(f"The base model {path} is gone. If it was a LoRA run, this adapter lacks that run's part.")
+        return None
+    return run.base if isinstance(run.base, RunModel) else None
+
+
+def _joined_adapters(stages: Sequence[RunModel], scale: float) -> dict[str, np.ndarray]:
+    """Adapters that are applied one after another are one of their summed rank, here with the given `scale`."""
+    factors: dict[str, list[np.ndarray]] = {}
+    for stage in stages:
+        lora = stage.settings.lora
+        assert lora.alpha
+        adapted = named(Decoder.blueprint(stage.config, adapted=lora.targets or (), rank=lora.rank))
+        wanted = {name: spec for name, spec in adapted.items() if is_adapter(name)}
+        for name, array in jax.device_get(stage.read(wanted, _host_mesh(), jnp.float32)).items():
+            rescaling = np.float32(lora.alpha / lora.rank / scale if name.endswith("lora_b") else 1)
+            factors.setdefault(name, []).append(array * rescaling)
+    return {name: np.concatenate(each, axis=1 if name.endswith("lora_a") else 0) for name, each in factors.items()}
 
 
 def _export_mtj(
@@ -131,29 +187,9 @@ def _export_mtj(
     config |= {"tpu_size": num_shards * (given.replicas if given else 1)}  # So that the batch stays as it is.
     config.setdefault("per_replica_batch", 1)
     step, aux = source.step, source.files.aux if isinstance(source, MtjModel) else {}
-    with staged(folder) as staging:
-        write_description(staging, config, words)
-        adam_count = None if options.slim else source.adam_count or 0
-        dtype = jnp.dtype(options.dtype)
-        write_checkpoint(staging / f"step_{step}", model, num_shards, _Reader(recast), dtype, step, adam_count)
-        meta = {"step": step, "checkpoints": [step], "aux": {str(step): aux}, "exported_by": "meshwright"}
-        write_json(staging / "meta.json", meta)
-
-
-def _check_destination(folder: Path, source: ModelSource, overwrite: bool) -> None:
-    if folder.is_file():
-        raise InputError(f"{folder} is a file.", "Name a new folder.")
-    held = [name for name in names_in(folder) if ".partial-" not in name]
-    if held and not overwrite:
-        raise InputError(
-            f"{folder} is not empty.", "Name a new folder, or pass --overwrite to replace an earlier export."
-        )
-    meta = read_optional_json(folder / "meta.json") if held else {}
-    # An original run looks just like an export but for this mark, and must never be replaced.
-    ours = (*_EXPORTED, *(("meta.json", f"step_{meta.get('step')}") if "exported_by" in meta else ()))
-    if others := [name for name in held if name not in ours and not name.endswith(".safetensors")]:
-        raise InputError(f"{folder} holds {others[0]}, which no export wrote.", "Name a new folder.")
-    base = source.settings.model.path if isinstance(source, RunModel) and source.settings.lora.rank else None
-    for used in filter(None, (source.reference, base, source.folder)):
-        if (str(locate(str(used)).resolve()) + "/").startswith(f"{folder}/"):
-            raise InputError(f"{folder} is part of the model that is being exported.", "Name a new folder.")
+    write_description(folder, config, words)
+    adam_count = None if options.slim else source.adam_count or 0
+    dtype = jnp.dtype(options.dtype)
+    write_checkpoint(folder / f"step_{step}", model, num_shards, _Reader(recast), dtype, step, adam_count)
+    meta = {"step": step, "checkpoints": [step], "aux": {str(step): aux}, "exported_by": "meshwright"}
+    write_json(folder / "meta.json", meta)

@@ -1,7 +1,7 @@
 """A language model that is ready to use."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, Unpack
 
@@ -47,6 +47,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     top_logprobs: int
     distributions: bool
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 def _request(
@@ -57,6 +58,7 @@ def _request(
     seed: int | None = None,
     top_logprobs: int = 0,
     distributions: bool = False,
+    chat_template_kwargs: Any = None,  # These shape the prompt.
     **filters: Any,
 ) -> Request:
     """Checked, and still without its prompt."""
@@ -86,9 +88,13 @@ class LanguageModel:
         """The text that these token ids add in the middle of a text."""
         return self._deployment.tokenizer.decode(tokens, after=[self._deployment.tokenizer.eos])
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    @property
+    def has_chat_template(self) -> bool:
+        return self._deployment.tokenizer.template_source is not None
+
+    def encode(self, prompt: Prompt, *, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         """The token ids that the model sees for this prompt."""
-        return self._deployment.encode(prompt)
+        return self._deployment.encode(prompt, variables=chat_template_kwargs)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continues the prompt until a stop token or string, `max_tokens`, or the end of the model's context."""
@@ -102,17 +108,19 @@ class LanguageModel:
             raise InputError("generate_many takes a list of prompts, and got one text.", "Put it in a list.")
         if not 1 <= n <= MAX_TEXTS_A_PROMPT:
             raise InputError(f"n is {n}.", f"Ask for 1 to {MAX_TEXTS_A_PROMPT:,} texts a prompt.")
+        variables = options.get("chat_template_kwargs")
         model = _request(**options)
         requests = [
             dataclasses.replace(model, prompt=ids, variant=variant)
-            for ids in map(self.encode, prompts)
+            for ids in (self.encode(each, chat_template_kwargs=variables) for each in prompts)
             for variant in range(n)
         ]
         return (self._generation(each, model) for each in self._deployment.engine_for(requests).complete(requests))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Generation]:
         """What `generate` gives, in pieces as they come. None ends inside a character."""
-        requests = [dataclasses.replace(_request(**options), prompt=self.encode(prompt))]
+        ids = self.encode(prompt, chat_template_kwargs=options.get("chat_template_kwargs"))
+        requests = [dataclasses.replace(_request(**options), prompt=ids)]
         pieces = self._deployment.engine_for(requests).stream(requests)
         return (self._generation(piece, requests[0]) for _, piece in pieces)
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from meshwright.account import Account
 from meshwright.config.load import validated
 from meshwright.config.mtj import MTJ_FAMILY, MtjArchitecture, MtjConfig
 from meshwright.data.tokenizer import Tokenizer
@@ -32,6 +33,7 @@ class ModelSource(abc.ABC):
     adam_count: int | None = None  # The steps that Adam's moments have taken, if there are any.
     stacked = False  # Whether reading one layer of a weight costs as much as reading all.
     mtj: MtjConfig | None = None  # The mesh-transformer-jax config that came with it.
+    is_typed = False  # Whether the user wrote its config, so that an unknown key is a slip.
 
     def __init__(self, reference: str, folder: Path | None, values: Mapping[str, Any], place: str) -> None:
         self.reference = reference
@@ -41,9 +43,12 @@ class ModelSource(abc.ABC):
         if self.values.get("model_type") == MTJ_FAMILY:
             sizes = {key: value for key, value in self.values.items() if key != "model_type"}
             self.architecture = validated(MtjArchitecture, sizes, place)
-        self.config = (
-            mtj_layout.decoder_config(self.architecture) if self.architecture else read_config(self.values, place)
-        )
+        account = Account()
+        if self.architecture:
+            self.config = mtj_layout.decoder_config(self.architecture)
+        else:
+            self.config = read_config(self.values, place, None if self.is_typed else account)
+        self.notes = account.notes(place)
         self.family: str = self.values["model_type"]
 
     def check_local_files(self) -> None:  # noqa: B027
@@ -68,6 +73,8 @@ def zeros(weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
 
 
 class FreshModel(ModelSource):
+    is_typed = True
+
     def __init__(self, architecture: Mapping[str, Any], tokenizer: Tokenizer, seed: int) -> None:
         from_tokenizer = {
             "vocab_size": tokenizer.vocab_size,

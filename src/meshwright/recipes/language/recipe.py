@@ -3,11 +3,13 @@
 import math
 from pathlib import Path
 
-from meshwright.config import Config, revised
+from meshwright.config import Config, DataConfig, revised
 from meshwright.config.load import flattened
 from meshwright.data.corpus import Corpus
-from meshwright.data.sources import Source, find_source
-from meshwright.data.tokenizer import Tokenizer, stored_template
+from meshwright.data.sources import TRAINING, VALIDATION, Source, find_source
+from meshwright.data.tokenizer import CHATML, Tokenizer, stored_template
+from meshwright.data.v1 import files as v1_files
+from meshwright.data.v1 import text as v1_text
 from meshwright.errors import InputError
 from meshwright.files import read_text
 from meshwright.models.decoder_config import DecoderConfig
@@ -16,6 +18,7 @@ from meshwright.recipes.language.model_source import FreshModel, digest
 from meshwright.recipes.language.objective import NextToken
 from meshwright.recipes.language.sources import blueprint_for, open_model, open_tokenizer, tokenizer_folder
 from meshwright.terminal import counted
+from meshwright.training.run_folder import TRAINING_SET
 
 DEFAULT_SEQ_LEN, DEFAULT_BATCH_SIZE = 512, 8
 _SHORTEST_SEQ_LEN, _FEW_ROWS = 64, 16
@@ -27,12 +30,13 @@ class LanguageRecipe(DecoderRecipe):
     def __init__(self, config: Config, scan: bool) -> None:
         """`scan` is the default for `compute.scan`."""
         self._open_model(config)
-        sources = [[find_source(name) for name in names] for names in (config.data.path, config.data.validation_path)]
+        sources = _find_sources(config.data)
+        own_validation = [source.validation for source in sources[0] if source.validation]
         decoder = self._source.config
         targets = lora_targets(config.lora, decoder.gated_mlp)
         check_seq_len(config, decoder)
         self._source.check_local_files()  # A download waits until the data is known to be good.
-        self.corpus = corpus = self._read_corpus(config, *sources)
+        self.corpus = corpus = self._read_corpus(config, sources[0], sources[1] or own_validation)
         for part in corpus.parts:
             if part.highest_id >= decoder.vocab_size:
                 raise InputError(
@@ -73,7 +77,7 @@ class LanguageRecipe(DecoderRecipe):
         held_out = range(corpus.num_validation_rows)
         self.validation_sets = {"validation_loss": held_out} if held_out else {}
         self.facts = self._facts(config.model.path or "from scratch", steps, batch_size)
-        self.notes = [note for part in corpus.parts for note in part.notes()]
+        self.notes = self._source.notes + [note for part in corpus.parts for note in part.notes()]
         if config.data.validation_fraction and not corpus.num_validation_rows:
             self.notes.append("There is too little data to hold any out for validation.")
 
@@ -87,6 +91,8 @@ class LanguageRecipe(DecoderRecipe):
         else:
             self._source = open_model(model.path, model.config)
             self.tokenizer = open_tokenizer(self._source, model.tokenizer, template)
+        if config.data.reading == 1 and self.tokenizer.folder:
+            self.tokenizer = v1_text.Tokenizer(self.tokenizer.folder, template)
 
     def _read_corpus(self, config: Config, training: list[Source], validation: list[Source]) -> Corpus:
         """Unless told the length, halves it for a small corpus, so that there are rows to hold out."""
@@ -118,7 +124,17 @@ class LanguageRecipe(DecoderRecipe):
             "model": self._source.fingerprint(),
             "architecture": digest(self._source.values),
             "data": self.corpus.fingerprint,
+            TRAINING_SET: str(self.corpus.num_rows),
         }
+
+
+def _find_sources(data: DataConfig) -> tuple[list[Source], list[Source]]:
+    """Those to train on, and those that the user names to validate on."""
+    if data.reading == 1:
+        return list(map(v1_files.find_source, data.path)), list(map(v1_files.find_source, data.validation_path))
+    with_validation = bool(data.validation_fraction) and not data.validation_path
+    training = [find_source(name, TRAINING, data.splits, with_validation) for name in data.path]
+    return training, [find_source(name, (*VALIDATION, "all"), data.splits) for name in data.validation_path]
 
 
 def check_seq_len(config: Config, decoder: DecoderConfig) -> None:
@@ -131,6 +147,8 @@ def check_seq_len(config: Config, decoder: DecoderConfig) -> None:
 
 def _read_template(reference: str) -> str:
     path = Path(reference).expanduser()
+    if reference.lower() == "chatml" and not path.exists():
+        path = CHATML
     template = (
         read_text(path)
         if path.is_file() or path.suffix.lower() == ".jinja"

@@ -1,0 +1,130 @@
+"""A folder of images or recordings: whether its subfolders or its tables say what they are, and their splits."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from meshwright.account import Account
+from meshwright.data.columns import NoColumn
+from meshwright.data.file_types import format_of
+from meshwright.data.folders import close_files, list_files, shown
+from meshwright.data.splits import Tree, grouped, skipped_split, splits_of
+from meshwright.errors import InputError
+
+_RESULTS = re.compile(r".*(submission|prediction)", re.IGNORECASE)  # Such tables hold guesses, or blanks.
+_CHOICE = "Choose with data.labels=table or data.labels=folders."
+
+
+class Row(Protocol):
+    @property
+    def file(self) -> Path | None: ...
+    @property
+    def label(self) -> str | None: ...
+    @property
+    def split(self) -> str | None: ...
+    @property
+    def _replace(self) -> Callable[..., Any]: ...
+
+
+R = TypeVar("R", bound=Row)
+
+
+def is_table(path: Path) -> bool:
+    return format_of(path) in ("csv", "tsv", "jsonl", "xlsx")
+
+
+def by_split(rows: Sequence[R], choice: bool | None) -> dict[str | None, list[R]]:
+    """`choice` is the setting `data.splits`."""
+    return grouped(rows, [None if choice is False else row.split for row in rows])
+
+
+class MediaFolder(Generic[R]):
+    def __init__(
+        self, root: Path, is_media: Callable[[str], bool], splits: bool | None, with_classes: bool, account: Account
+    ) -> None:
+        self.root, self._splits, self._account = root, splits, account
+        self.files = list_files(root, account)
+        self.media = [each for each in self.files if is_media(each.name)]
+        self._is_media = is_media
+        self._by_path = {os.path.normpath(each): each for each in self.media}
+        self._used: set[Path] = set()
+        self.tree = Tree(root, self.media, splits, with_classes)
+
+    def own_file(self, row: Row) -> Path | None:
+        """The file in this folder that a table's row lists."""
+        return self._by_path.get(os.path.normpath(row.file)) if row.file else None
+
+    def use(self, files: Iterable[Path | None]) -> None:
+        self._used.update(self._by_path.get(os.path.normpath(each), each) for each in files if each)
+
+    def close(self) -> Account:
+        """Names the files that nothing has used."""
+        account, left = Account(), [each for each in self.files if each not in self._used]
+        account.skip("table", "", *(shown(each, self.root) for each in left if is_table(each)))
+        rest = [each for each in left if not is_table(each)]
+        media = [each for each in rest if self._is_media(each.name)]
+        close_files(account, self.root, media, (), "beside the data set's own")
+        close_files(account, self.root, rest, set(media), "of other types")
+        return account
+
+    def read_tables(self, read: Callable[[Path, Account], list[R]]) -> tuple[list[R], Account, list[Path]]:
+        """The rows of the tables that list files, each with its split; what reading them left out; and the tables."""
+        tables: dict[Path, tuple[list[R], Account]] = {}
+        refusal = None
+        for table in (each for each in self.files if is_table(each) and not _RESULTS.match(each.name)):
+            account = Account()
+            try:
+                rows = read(table, account)
+            except NoColumn as error:
+                refusal = refusal or error
+                continue
+            if not self.media or any(row.file and row.file.is_file() for row in rows):
+                tables[table] = rows, account
+        if refusal and not (tables or self.media):
+            raise refusal
+
+        splits = dict(zip(tables, splits_of([shown(each, self.root) for each in tables], self._splits), strict=True))
+        if "train" in splits.values():
+            splits = {table: split for table, split in splits.items() if split}
+        found, merged = [], Account()
+        for table, split in splits.items():
+            rows, account = tables[table]
+            merged.merge(account)
+            found += [row._replace(split=row.split or split or self._folder_split(row)) for row in rows]
+        return found, merged, list(splits)
+
+    def _folder_split(self, row: Row) -> str | None:
+        file = self.own_file(row)
+        return self.tree.split_of(file) if file else None
+
+    def unlisted(self, rows: Sequence[R]) -> list[Path]:
+        listed = set(map(self.own_file, rows))
+        return [each for each in self.media if each not in listed]
+
+    def table_wins(self, rows: Sequence[R], tables: Sequence[Path]) -> bool:
+        """Where both the subfolders and a table could give the classes. If neither clearly does, it refuses."""
+        pairs = [(file, row.label) for row in rows if row.label and (file := self.own_file(row))]
+        pairs_of_names = {(self.tree.class_of(file), label) for file, label in pairs}
+        folders, labels = {folder for folder, _ in pairs_of_names}, {label for _, label in pairs_of_names}
+        agrees = all((folder or "").casefold() == label.casefold() for folder, label in pairs_of_names)
+        numbers_them = all(map(str.isdigit, labels)) and len(pairs_of_names) == len(folders) == len(labels)
+        if agrees or numbers_them:
+            return False
+        name = shown(tables[0], self.root)
+        if not folders.isdisjoint(labels) or 2 * len(pairs) < len(self.media):
+            file, label = next((file, label) for file, label in pairs if self.tree.class_of(file) != label)
+            raise InputError(
+                f"In {self.root}, both the folders and {name} could give the classes: "
+                f"it labels {shown(file, self.root)} as {label!r}.",
+                _CHOICE,
+            )
+        self._account.guess(f"the classes come from {name}, not from the folders' names. {_CHOICE[:-1]}")
+        return True
+
+
+def close_splits(groups: Mapping[str | None, Sequence[str]], noun: str, account: Account) -> None:
+    """Names what is in the splits that were not used."""
+    for split, names in groups.items():
+        account.skip(noun, skipped_split(split), *names)
