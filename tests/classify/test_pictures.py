@@ -1,11 +1,9 @@
 """Every kind of data set, as people really store it."""
 
 import gzip
-import io
 import json
 import shutil
 import struct
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +21,10 @@ from meshwright.data.pictures.augment import OPERATIONS, augmented, mixed
 from meshwright.data.pictures.finding import PictureSource
 from meshwright.data.pictures.labels import numbered
 from meshwright.data.pictures.picture import Picture, Unreadable, centred, decode
-from meshwright.recipes.classify.dataset import Dataset
 from meshwright.recipes.classify.objective import judged
 from meshwright.recipes.classify.recipe import Recipe
 from tests.support import pictures
+from tests.support.pictures import contents, dataset, expected, write_tar
 from tests.support.references import require
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -36,29 +34,6 @@ NAMES = list(pictures.COLOURS)
 @pytest.fixture
 def files(tmp_path):
     return pictures.class_folders(tmp_path / "set", 2)
-
-
-def dataset(path, **data):
-    return Dataset(build_config({"model": {"name": "coatnet-tiny"}, "data": {"path": str(path), **data}}, {}, "config"))
-
-
-def contents(path, **data):
-    found = dataset(path, **data)
-    return [
-        (np.asarray(decode(each)).tobytes(), found.classes[label]) for each, label in zip(*found.training, strict=True)
-    ]
-
-
-def expected(files):
-    return [(np.asarray(Image.open(file)).tobytes(), label) for file, label in files.items()]
-
-
-def write_tar(path, members):
-    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
-        for name, content in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
 
 
 def test_folders_may_be_wrapped_linked_and_littered(files, tmp_path):

@@ -2,6 +2,7 @@ import pytest
 
 from meshwright import InputError
 from meshwright.config import load_config, parse_overrides, preset_names
+from meshwright.config.load import flattened
 from meshwright.formats.hub_config import read_config
 from meshwright.layers.weights import named
 from meshwright.models.decoder import Decoder
@@ -58,3 +59,48 @@ def test_presets_have_their_sizes():
         "gptj-6b": 6051,
         "llama-1b": 1076,
     }
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("samples.prompts=[INST] Hi, you [/INST]", ["[INST] Hi, you [/INST]"]),
+        ("samples.prompts=Hi, you", ["Hi, you"]),
+        ('samples.prompts=["Hi, you", "[INST]"]', ["Hi, you", "[INST]"]),
+        ("samples.prompts=['Hi, you', 'ho']", ["Hi, you", "ho"]),
+        ('samples.prompts={"ask": 1}', ['{"ask": 1}']),
+        ("samples.prompts=[]", []),
+        ("data.path=2024", ["2024"]),
+        ("data.path=1.50", ["1.50"]),
+        ("data.path=true", ["true"]),
+        ("data.path=[2024, 1e3]", ["2024", "1e3"]),
+        ("data.path=[a.txt, b.txt]", ["a.txt", "b.txt"]),
+        ("data.system=[Be brief, and kind]", "[Be brief, and kind]"),
+        ("data.system=a=b", "a=b"),
+        ("wandb_name=007", "007"),
+        ("wandb_name=null", None),
+    ],
+)
+def test_a_setting_that_takes_text_gets_it_as_it_was_typed(setting, expected):
+    key = setting.partition("=")[0]
+    assert flattened(load_config(BASE, parse_overrides([setting])).model_dump())[key] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "optimizer:\n  lr: 0.1\nsteps: 1\noptimizer:\n  beta1: 0.5\n"),
+        ("b.yaml", "data:\n  columns: {optimizer: a, optimizer: b}\n"),
+        ("a.json", '{"optimizer": {"lr": 0.1}, "optimizer": {"beta1": 0.5}}'),
+        ("a.toml", "[optimizer]\nlr = 0.1\n[optimizer]\nbeta1 = 0.5\n"),
+    ],
+)
+def test_a_repeated_key_is_refused(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=r"optimizer.*(more than once|second time|twice)"):
+        load_config(tmp_path / name, {})
+
+
+def test_a_yaml_merge_may_set_a_key_again(tmp_path):
+    (tmp_path / "a.yaml").write_text("model: {path: m}\ndata: {<<: {path: d, seq_len: 8}, seq_len: 16}")
+    assert load_config(tmp_path / "a.yaml", {}).data.seq_len == 16

@@ -1,8 +1,15 @@
 import pytest
 
 from meshwright.data.tokenizer import Tokenizer
+from tests.support import tiny
 
 
 @pytest.fixture(scope="session")
 def tokenizer(llama):
     return Tokenizer(llama)
+
+
+@pytest.fixture(scope="session")
+def base_tokenizer(tmp_path_factory):
+    """Has no chat template."""
+    return Tokenizer(tiny.save_tokenizer(tmp_path_factory.mktemp("base"), template=None))

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -132,4 +133,9 @@ def test_the_cache_follows_content_and_heals(tokenizer, tmp_path, monkeypatch):
     assert trained_spans(read(first, tokenizer), tokenizer) == ["cached anew</s>"]
 
     os.truncate(original.rows.filename, 8)
+    assert trained_spans(read(second, tokenizer), tokenizer) == ["cached once</s>"]
+
+    with Path(original.rows.filename).open("r+b") as file:
+        file.seek(4)
+        file.write(b"\x07")  # Another token, in a file of the same size.
     assert trained_spans(read(second, tokenizer), tokenizer) == ["cached once</s>"]

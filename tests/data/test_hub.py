@@ -87,7 +87,7 @@ def show_batch(tmp_path):
         server.shutdown()
 
 
-@pytest.mark.parametrize("name", ["coast/plain", "coast/carded:logs"])
+@pytest.mark.parametrize("name", ["coast/plain", "coast/carded:logs", "coast/carded:logs:train"])
 def test_a_data_set_gives_its_training_split(show_batch, llama, name):
     result = show_batch(llama, name)
     assert "⟦wanted</s>⟧" in result.stdout, result.stderr

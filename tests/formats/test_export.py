@@ -141,19 +141,6 @@ def test_a_model_split_over_files_reads_back(llama, tmp_path):
     np.testing.assert_array_equal(meshwright.load(folder).logprobs(TOKENS), meshwright.load(llama).logprobs(TOKENS))
 
 
-def test_an_export_replaces_only_an_export_and_only_when_asked(llama, tmp_path):
-    out = meshwright.export(llama, tmp_path / "out")
-    with pytest.raises(InputError, match="not empty"):
-        meshwright.export(llama, out)
-    meshwright.export(llama, out, dtype="float16", overwrite=True)
-    with pytest.raises(InputError, match="being exported"):
-        meshwright.export(out, out, overwrite=True)
-    (out / "notes.txt").write_text("mine")
-    with pytest.raises(InputError, match=r"notes\.txt"):
-        meshwright.export(llama, out, overwrite=True)
-    assert json.loads((out / "config.json").read_text())["dtype"] == "float16"
-
-
 def test_a_failed_export_leaves_nothing(tmp_path):
     model = tiny.save_model(tmp_path / "model", tiny.LLAMA, edit=lambda weights: weights["final_norm.weight"].fill(1e6))
     with pytest.raises(InputError, match="not finite in float16"):

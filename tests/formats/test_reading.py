@@ -21,7 +21,7 @@ from tests.support import tiny
     ("change", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
-        ({"residual_multiplier": 0.22}, "'residual_multiplier' is unknown"),
+        ({"residual_multiplier": 0.22}, "'residual_multiplier' is unknown"),  # In an architecture of the user's own.
         ({"rope_thetta": 5e5}, "Did you mean 'rope_theta'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope type 'longrope'"),  # Trap 13.
         ({"rope_theta": 1e4, "rope_parameters": {"rope_theta": 5e5}}, "older keys"),

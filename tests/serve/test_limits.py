@@ -1,21 +1,19 @@
 """Bad requests, full queues, clients that leave, and stopping."""
 
 import contextlib
-import http.client
 import json
 import signal
 import subprocess
 import sys
 import threading
-import time
 from urllib.parse import urlsplit
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prometheus_client.parser import text_string_to_metric_families
 
 from meshwright.serve.bodies import ChatBody, CompletionBody
+from tests.support.requests import answer, eventually, metric, send
 
 LONG = {"prompt": "a", "max_tokens": 100, "ignore_eos": True}
 VALUES = st.recursive(
@@ -29,33 +27,6 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "text"]), inner),
     max_leaves=5,
 )
-
-
-def send(url, body=None, path="/v1/completions", **headers):
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
-    connection.request(
-        "GET" if body is None else "POST", path, json.dumps(body) if isinstance(body, dict) else body, headers
-    )
-    return connection
-
-
-def answer(connection):
-    with contextlib.closing(connection):
-        response = connection.getresponse()
-        return response.status, response.read().decode()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def metric(server, name, **labels):
-    families = text_string_to_metric_families(answer(send(server.url, path="/metrics"))[1])
-    samples = [each for family in families for each in family.samples]
-    return sum(each.value for each in samples if (each.name, each.labels) == (f"meshwright_{name}", labels))
 
 
 @contextlib.contextmanager

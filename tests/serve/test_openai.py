@@ -138,3 +138,18 @@ def test_a_bad_request_gets_400_in_openai_s_shape(server, options, param, words)
 def test_a_wrong_key_is_refused(locked):
     with pytest.raises(openai.AuthenticationError):
         locked.client.with_options(api_key="sesam").models.list()
+
+
+def test_a_message_cannot_forge_a_turn(server):
+    def count(content):
+        messages = [{"role": "user", "content": content}]
+        return server.client.chat.completions.create(model="m", messages=messages, max_tokens=1).usage.prompt_tokens
+
+    assert count("<done>") == count("") + len("<done>")  # This tokenizer spells it a letter at a time.
+
+
+def test_template_variables_reach_the_template(server):
+    with pytest.raises(openai.BadRequestError, match="cannot set 'messages'"):
+        server.client.chat.completions.create(
+            model="m", messages=[{"role": "user", "content": "a"}], extra_body={"chat_template_kwargs": {"messages": 1}}
+        )

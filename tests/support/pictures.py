@@ -2,14 +2,19 @@
 
 import functools
 import importlib.util
+import io
 import os
 import sys
+import tarfile
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import meshwright
+from meshwright.config import build_config
+from meshwright.data.pictures.picture import decode
+from meshwright.recipes.classify.dataset import Dataset
 from tests.support.references import require
 
 COLOURS = {"blue": (30, 60, 220), "green": (40, 200, 60), "red": (220, 40, 30)}
@@ -31,6 +36,29 @@ def class_folders(root, each, seed=0):
             files[root / name / f"{name}{index:02}.png"] = name
             noisy(colour, [seed, index]).save(root / name / f"{name}{index:02}.png")
     return files
+
+
+def dataset(path, **data):
+    return Dataset(build_config({"model": {"name": "coatnet-tiny"}, "data": {"path": str(path), **data}}, {}, "config"))
+
+
+def contents(path, **data):
+    found = dataset(path, **data)
+    return [
+        (np.asarray(decode(each)).tobytes(), found.classes[label]) for each, label in zip(*found.training, strict=True)
+    ]
+
+
+def expected(files):
+    return [(np.asarray(Image.open(file)).tobytes(), label) for file, label in files.items()]
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
 
 
 def config(data):

@@ -17,9 +17,9 @@ import meshwright
 from meshwright import InputError, MeshwrightError
 from meshwright.data.packing import unpack
 from meshwright.recipes.language.recipe import LanguageRecipe
-from meshwright.training.loop import Loop
 from meshwright.training.run_folder import RunFolder
 from tests.support import tiny
+from tests.support.interrupting import Crash, after_step, crash
 
 
 def wait_for(condition, process):
@@ -82,26 +82,6 @@ def test_kill_9_at_any_moment_loses_nothing(llama, story, tmp_path):
         for name in ("broken", "unbroken")
     ]
     assert exports[0].read_bytes() == exports[1].read_bytes()
-
-
-class Crash(Exception):
-    pass
-
-
-def after_step(monkeypatch, step, action):
-    read = Loop._read
-
-    def reading(self, metrics):
-        figures = read(self, metrics)
-        if figures["step"] == step:
-            action()
-        return figures
-
-    monkeypatch.setattr(Loop, "_read", reading)
-
-
-def crash():
-    raise Crash
 
 
 def test_trap_19_crashes_in_and_between_epochs_keep_the_order(llama, tmp_path, monkeypatch):
@@ -189,6 +169,22 @@ def test_no_run_is_overwritten_unasked(llama, gpt2, story, finished, tmp_path):
     assert tiny.finetune(llama, story, finished, steps=2, overwrite=True).steps == 2
     assert RunFolder(finished).checkpoints.steps() == [2]
     assert (finished / "notes.txt").exists()
+
+
+def test_a_resume_refuses_a_validation_path_that_changes_what_is_trained(llama, story, tmp_path, monkeypatch):
+    (other := tmp_path / "other.txt").write_text(tiny.prose(100, seed=1))
+    held_out = {"data.validation_fraction": 0.2}
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        after_step(patch, 3, crash)
+        tiny.finetune(llama, story, tmp_path / "run", held_out, checkpoint_every=2)
+    with pytest.raises(InputError, match="number of training examples has changed"):
+        tiny.finetune(llama, story, tmp_path / "run", held_out | {"data.validation_path": str(other)})
+
+
+def test_overwrite_spares_the_work_of_the_same_launch(command, tmp_path):
+    line = "finetune MODEL STORY --out run --steps 2 --seq-len 32 --cpu-devices 1 --set samples.max_tokens=0"
+    reports = [command(f"{line} --overwrite --job-id {job}")[2] for job in ("a", "a", "b")]
+    assert ["taken all its steps already" in each for each in reports] == [False, True, False]
 
 
 def test_a_folder_of_other_files_or_in_use_is_refused(llama, story, tmp_path):

@@ -10,6 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors, utils
 
 from meshwright.errors import InputError, first_line
+from meshwright.terminal import warn
 
 _ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+(?::[\w.-]+)?))?(?:@([\w./-]+))?", re.ASCII)
 
@@ -71,5 +72,6 @@ def list_dataset(repository: str, snapshot: Path) -> list[str]:
     """The paths of a data set's files at the snapshot's commit. Offline, those that are in the cache."""
     try:
         return huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=snapshot.name)
-    except Exception:  # Each HTTP client has error classes of its own. A download would name the cause.
+    except Exception as error:  # Each HTTP client has error classes of its own.
+        warn(f"The hub did not list {repository} ({first_line(error)}), so only the files in its cache are read.")
         return [each.relative_to(snapshot).as_posix() for each in snapshot.rglob("*") if each.is_file()]

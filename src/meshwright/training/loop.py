@@ -26,7 +26,7 @@ from meshwright.training.recipe import Glimpsing, Recipe, Record
 from meshwright.training.report import write_report
 from meshwright.training.run_folder import RunFolder
 from meshwright.training.step import State, model_of
-from meshwright.training.stopping import Ballot, Stopped, stop_requests
+from meshwright.training.stopping import Ballot, stop_requests
 
 _CHECKPOINT_INTERVAL_S = 600
 _REPORT_INTERVAL_S = 60  # The report reads the whole log, so not every checkpoint renews it.
@@ -79,7 +79,9 @@ class Loop:
             finally:
                 self._run.checkpoints.wait()
         if self.done < self._num_steps:
-            raise Stopped(f"Stopped on request, and saved at step {self.done:,}.", "Run the same command to resume.")
+            raise MeshwrightError(
+                f"Stopped on request, and saved at step {self.done:,}.", "Run the same command to resume."
+            )
         self._run.update_summary(after=self._showing(trained=True))
 
     def _take_steps(self, log: MetricsLog, stop: threading.Event, update: Callable[[float, str], None]) -> None:

@@ -26,7 +26,6 @@ from meshwright.training.loop import Loop
 from meshwright.training.recipe import Recipe, micro_batches_matter
 from meshwright.training.report import write_report
 from meshwright.training.run_folder import PATH_KEYS, RunFolder
-from meshwright.training.stopping import Stopped
 
 
 @dataclass(frozen=True)
@@ -165,12 +164,11 @@ def _check_room(run: RunFolder, compiled: CompiledStep, config: RunConfig, resum
 def _ending(error: BaseException) -> dict[str, str]:
     """Why the run did not finish, for its report."""
     if isinstance(error, KeyboardInterrupt):
-        return {"state": "Stopped", "cause": "It was interrupted.", "fix": "Run the same command to resume."}
+        return {"cause": "Interrupted.", "fix": "Run the same command to resume."}
     if isinstance(error, MeshwrightError):
-        state = "Stopped" if isinstance(error, Stopped) else "Failed"
-        return {"state": state, "cause": error.problem, "fix": error.fix}
-    cause = f"{type(error).__name__}: {first_line(error)}"
-    return {"state": "Failed", "cause": cause, "fix": "Give the run's log to: meshwright explain"}
+        return {"cause": error.problem, "fix": error.fix}
+    cause = f"Failed with {type(error).__name__}: {first_line(error)}"
+    return {"cause": cause, "fix": "Give the run's log to: meshwright explain"}
 
 
 def _result(run: RunFolder) -> TrainResult:

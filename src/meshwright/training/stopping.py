@@ -10,12 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshwright.errors import MeshwrightError
 from meshwright.runtime import hosts
-
-
-class Stopped(MeshwrightError):
-    """The run was asked to stop, and has saved its state."""
 
 
 class Ballot:

@@ -1,0 +1,119 @@
+"""Tables as pandas, Excel and other programs write them."""
+
+import datetime
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from meshwright import InputError
+from meshwright.account import Account
+from meshwright.data import json_stream
+from meshwright.data.records import read_records
+from tests.support import tables
+from tests.support.reading import notes, read, trained_spans
+from tests.support.references import require
+
+PAIRS = [{"prompt": f"q{number}", "completion": f"a/{number} é"} for number in range(12)]
+REPLIES = [each["completion"] + "</s>" for each in PAIRS]
+COLUMNS = ("prompt", "completion")
+
+
+def records(path, quoted=None):
+    return [record for _, record in read_records(path, COLUMNS, Account(), quoted)]
+
+
+@pytest.mark.parametrize("orient", [None, "records", "index", "split", "table"])
+def test_pandas_json(tokenizer, tmp_path, orient):
+    require("pandas").DataFrame(PAIRS).to_json(tmp_path / "a.json", orient=orient)
+    assert trained_spans(read(tmp_path / "a.json", tokenizer), tokenizer) == REPLIES
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "parquet"])
+def test_pandas_tables_with_their_index_and_a_gap(tokenizer, tmp_path, suffix):
+    frame = require("pandas").DataFrame([*PAIRS, {"prompt": "unanswered"}], index=range(5, 31, 2))
+    getattr(frame, f"to_{suffix.replace('xlsx', 'excel')}")(tmp_path / f"a.{suffix}")
+    part = read(tmp_path / f"a.{suffix}", tokenizer)
+    assert trained_spans(part, tokenizer) == REPLIES
+    assert "skipped 1 record with an empty or missing" in notes(part)
+
+
+def test_json_with_a_list_a_column_or_a_list_a_split(tokenizer, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({name: [each[name] for each in PAIRS] for name in COLUMNS}))
+    assert trained_spans(read(tmp_path / "a.json", tokenizer), tokenizer) == REPLIES
+    (tmp_path / "b.json").write_text(json.dumps({"test": PAIRS[:2], "train": PAIRS, "licence": "free"}))
+    part = read(tmp_path / "b.json", tokenizer)
+    assert trained_spans(part, tokenizer) == REPLIES
+    assert "skipped 2 records under 'test'" in notes(part) and "'licence'" in notes(part)
+
+
+def test_a_workbook_with_a_title_other_sheets_and_typed_cells(tokenizer, tmp_path):
+    answers = [3, 0.1 + 0.2, datetime.date(2026, 3, 1), True, "007"]
+    sheets = {
+        "Read me": [["Filled in by the keepers"]],
+        "Log": [["Questions, 2026"], [], [None, "Prompt", "Completion"], *([None, "q", each] for each in answers), []],
+        "Test": [COLUMNS, ["q", "held out"]],
+    }
+    part = read(tables.save_workbook(tmp_path / "a.xlsx", sheets), tokenizer)
+    assert trained_spans(part, tokenizer) == [f"{each}</s>" for each in ("3", "0.3", "2026-03-01", "true", "007")]
+    assert all(each in notes(part) for each in ("held-out data: Test", "column: Read me", "1 row above the header"))
+
+
+CELLS = st.text('ab ,"', min_size=1, max_size=5).filter(str.strip)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), max_size=5))
+def test_bare_quotes_in_tsv_never_merge_rows(tmp_path_factory, rows):
+    rows = [*rows, ('a 5" nail', "b")]
+    path = tmp_path_factory.mktemp("tsv") / "a.tsv"
+    path.write_text("".join(f"{prompt}\t{completion}\n" for prompt, completion in [COLUMNS, *rows]))
+    assert [tuple(each.values()) for each in records(path)] == rows
+
+
+@given(
+    st.lists(st.tuples(*[st.text('ab,"\t\n', min_size=1, max_size=5).filter(str.strip)] * 2), min_size=1, max_size=5)
+)
+def test_tsv_that_a_program_quoted_comes_back_as_it_was_or_the_doubt_is_told(tmp_path_factory, rows):
+    expected = [dict(zip(COLUMNS, row, strict=True)) for row in rows]
+    path, account = tables.save(tmp_path_factory.mktemp("tsv") / "a.tsv", expected), Account()
+    found = [record for _, record in read_records(path, COLUMNS, account)]
+    assert found == expected or "set data.quoted=true" in account.notes("a")[0]
+    assert records(path, quoted=True) == expected
+
+
+def test_quotes_in_tsv_that_could_be_either_are_guessed_aloud_and_can_be_chosen(tokenizer, tmp_path):
+    (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nwho?\t"me"\n')
+    assert trained_spans(read(path, tokenizer), tokenizer) == ['"me"</s>']
+    assert "If not, set data.quoted=true" in notes(read(path, tokenizer))
+    assert trained_spans(read(path, tokenizer, quoted=True), tokenizer) == ["me</s>"]
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=40),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+)
+
+
+@given(st.lists(VALUES, max_size=5), st.integers(1, 50), st.sampled_from([None, 1]))
+def test_streamed_json_is_what_the_standard_parser_gives_wherever_it_is_cut(tmp_path_factory, values, block, indent):
+    expected = [{"prompt": value} for value in values]
+    path = tmp_path_factory.mktemp("json") / "a.json"
+    path.write_text(json.dumps(expected, indent=indent))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_stream, "_BLOCK_CHARS", block)
+        assert records(path) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "prompt": "c"}'),
+        ("a.json", '[{"prompt": "a", "completion": "b", "prompt": "c"}]'),
+        ("b.json", '{"prompt": ["a"], "completion": ["b"], "prompt": ["c"]}'),
+    ],
+)
+def test_a_repeated_key_is_refused(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match="'prompt' comes more than once"):
+        records(tmp_path / name)

@@ -1,0 +1,69 @@
+"""A run keeps the reading of its data that it began with. Never regenerate the files under `stored/`.
+
+`stored/messy-v1` holds a run of each recipe, which the first release stopped at step 3 of 6, on data that is now read
+differently, with the losses that it went on to give.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import meshwright
+from meshwright import InputError
+from meshwright.config import load_config
+from meshwright.recipes.start import open_recipe
+from meshwright.training.run_folder import TRAINING_SET
+from tests.support import tiny
+
+TOLERANCES = {"language": 1e-4, "classify": 1e-4, "contrastive": 2e-2, "diffusion": 1e-3}  # Video decoders differ.
+# What reading 2 makes of the same files. If one of these changes, runs that exist would no longer resume.
+SECOND_READING = {
+    "language": (
+        {"data.roles.asistant": "assistant", "data.columns.input": "input", "data.ignore": "text"},
+        ("", ""),
+    ),
+    "classify": ({"data.path": "data"}, ("", "")),
+    "contrastive": ({}, ("", "")),
+    "diffusion": ({}, ("", "")),
+}
+
+
+@pytest.fixture
+def enter(tmp_path, monkeypatch):
+    def copy(recipe):
+        monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored/messy-v1" / recipe, tmp_path / "stored"))
+        if recipe == "language":
+            shutil.copytree("run/model", "tokenizer")
+
+    return copy
+
+
+@pytest.mark.parametrize("recipe", TOLERANCES)
+def test_it_resumes_with_its_old_losses_and_says_why(enter, recipe, record_property):
+    enter(recipe)
+    result = meshwright.train("run/config.json", out="run", cpu_devices=1)
+    error = np.abs(
+        np.subtract(tiny.metrics(Path("run")), json.loads(Path("expected.json").read_text())["losses"])
+    ).max()
+    record_property("largest_error", float(error))
+    assert error < TOLERANCES[recipe]
+    assert any("keeps the reading of its data that it began with" in note for note in result.notes)
+    assert json.loads(Path("run/config.json").read_text())["data"]["reading"] == 1
+
+
+@pytest.mark.parametrize("recipe", SECOND_READING)
+def test_a_new_run_reads_the_same_files_in_the_second_way(enter, recipe):
+    enter(recipe)
+    settings, expected = SECOND_READING[recipe]
+    origin = open_recipe(load_config("run/config.json", settings | {"data.reading": 2}), False, None).origin()
+    assert origin["data"] != json.loads(Path("run/config.json").read_text())["origin"]["data"]
+    assert (origin[TRAINING_SET], origin["data"][:16]) == expected
+
+
+def test_an_old_run_refuses_a_validation_path_that_would_add_to_its_training_set(enter):
+    enter("classify")
+    with pytest.raises(InputError, match="number of training examples has changed"):
+        meshwright.train("run/config.json", out="run", settings={"data.validation_path": "table"}, cpu_devices=1)
