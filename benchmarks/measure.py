@@ -14,20 +14,21 @@ class Measured(NamedTuple):
     seconds: float
     peak_gib: float  # Resident memory of the largest process.
     output: str
+    status: int
 
 
-def measure(command: Sequence[object], environment: Mapping[str, str]) -> Measured:
+def measure(command: Sequence[object], environment: Mapping[str, str], statuses: Sequence[int] = (0,)) -> Measured:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.time()
         process = subprocess.Popen(
             list(map(str, command)), env={**os.environ, **environment}, stdout=output, stderr=errors
         )
-        _, status, usage = os.wait4(process.pid, 0)
+        _, wait_status, usage = os.wait4(process.pid, 0)
+        status = os.waitstatus_to_exitcode(wait_status)
         seconds = time.time() - started
         output.seek(0)
         errors.seek(0)
-        if status:
+        if status not in statuses:
             raise SystemExit(f"{command} failed:\n{errors.read()}")
-        return Measured(
-            started, seconds, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20), output.read()
-        )
+        peak_gib = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+        return Measured(started, seconds, peak_gib, output.read(), status)

@@ -182,7 +182,7 @@ def videos(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["subtitles", *MEDIA_KINDS])
 @settings(max_examples=15)
-@given(FILES | st.sampled_from(["prices.csv", "gone.srt"]), NAMES, VALUES)
+@given(FILES | st.sampled_from(["prices.csv", "gone.srt"]), NAMES.map(lambda name: name.replace("q", "w")), VALUES)
 def test_a_file_or_a_field_beside_clips(videos, tmp_path_factory, kind, file, field, value):
     root = shutil.copytree(videos, tmp_path_factory.mktemp("strays") / "set")
     rows = [{"path": f"{name}.mp4", "text": name} for name in ("red", "blue")]

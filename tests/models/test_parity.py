@@ -60,8 +60,8 @@ def plant(monkeypatch, fault):
     def wrong_rope(kind):
         return dataclasses.replace(kind, rotary=dataclasses.replace(kind.rotary, base=10_000.0))
 
-    def read_config(values, place):
-        config = hub_config.read_config(values, place)
+    def read_config(values, place, account):
+        config = hub_config.read_config(values, place, account)
         if fault == "gelu":
             return dataclasses.replace(config, activation={"gelu": "gelu_tanh", "gelu_tanh": "gelu"}[config.activation])
         return dataclasses.replace(config, layers=tuple(map(wrong_rope, config.layers)))

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from xopen import xopen
 
+from meshwright.account import Account
 from meshwright.data.repack import Repacking, repack
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.data.wikitext import detokenize
@@ -89,7 +90,8 @@ def test_shuffling_and_repacking_by_their_definition(gpt2, tmp_path_factory, see
         expected += rows
         documents = [tokens[len(tokens) // width * width :], *rows] if in_order else documents
     how = Repacking(width - 1, min_unique_tokens=least, epochs=epochs, seed=seed, preserve_order=in_order)
-    assert tokens_in(repack([folder / "a.txt"], folder, "a", Tokenizer(gpt2), how).path) == expected
+    repacked = repack([folder / "a.txt"], folder, "a", Tokenizer(gpt2), how, Account())
+    assert tokens_in(repacked.path) == expected
 
 
 def test_normalising_and_excluding(tokenize, gpt2):

@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from meshwright.data.blocks import BLOCK_CHARS
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.serve import connections
 from tests.support import tiny
@@ -72,4 +71,4 @@ def test_an_oversize_prompt_is_refused_after_its_opening(server, monkeypatch, ro
     body = {"prompt": text} if route == "completions" else {"messages": tiny.chat(text)}
     status, reply = answer(send(server.url, body, f"/v1/{route}"))
     assert (status, json.loads(reply)["error"]["code"]) == (400, "context_length_exceeded")
-    assert 0 < sum(sizes) <= 4 * BLOCK_CHARS
+    assert 0 < sum(sizes) < len(text) / 8

@@ -96,7 +96,7 @@ def test_other_sites_need_the_flag(server, locked, monkeypatch):
     assert send(server, "/complete", None, "OPTIONS", Origin=friend, **asking)[0] == 403
     assert send(locked, "/complete", None, "OPTIONS", Origin=friend, **asking)[2][allowed] == friend
     assert allowed not in send(locked, "/complete", None, "OPTIONS", Origin="https://foe.example", **asking)[2]
-    guard = locked._uvicorn.config.app.middleware_stack
+    guard = locked._uvicorn.connections._app.middleware_stack
     while not isinstance(guard, Guard):
         guard = guard.app
     monkeypatch.setattr(guard, "_api_key", None)

@@ -14,7 +14,6 @@ def save(path, records):
     """In the format that the name says. Where a cell cannot nest, it holds JSON text."""
     path.parent.mkdir(parents=True, exist_ok=True)
     names = list(dict.fromkeys(name for record in records for name in record))
-    rows = [names, *([_cell(record.get(name)) for name in names] for record in records)]
     if path.suffix == ".jsonl":
         path.write_text("".join(json.dumps(each) + "\n" for each in records))
     elif path.suffix == ".json":
@@ -23,11 +22,15 @@ def save(path, records):
         table = pyarrow.table({name: [record.get(name) for record in records] for name in names})
         pyarrow.parquet.write_table(table, path)
     elif path.suffix == ".xlsx":
-        save_workbook(path, {"Sheet1": rows})
+        save_workbook(path, {"Sheet1": _rows(names, records)})
     else:
         with path.open("w", newline="") as file:
-            csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t").writerows(rows)
+            csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t").writerows(_rows(names, records))
     return path
+
+
+def _rows(names, records):
+    return [names, *([_cell(record.get(name)) for name in names] for record in records)]
 
 
 def _cell(value):

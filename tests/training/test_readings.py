@@ -22,12 +22,16 @@ TOLERANCES = {"language": 1e-4, "classify": 1e-4, "contrastive": 2e-2, "diffusio
 # What reading 2 makes of the same files. If one of these changes, runs that exist would no longer resume.
 SECOND_READING = {
     "language": (
-        {"data.roles.asistant": "assistant", "data.columns.input": "input", "data.ignore": "text"},
-        ("", ""),
+        {
+            "data.roles.asistant": "assistant",
+            "data.columns.input": "input",
+            "data.splits": False,
+        },
+        ("6", "54234cc784b00369"),
     ),
-    "classify": ({"data.path": "data"}, ("", "")),
-    "contrastive": ({}, ("", "")),
-    "diffusion": ({}, ("", "")),
+    "classify": ({"data.path": "data"}, ("10", "dcc9ec3b57ae3297")),
+    "contrastive": ({}, ("3", "f4af1ef2615d48e2")),
+    "diffusion": ({}, ("3", "7a2927a00ec047e4")),
 }
 
 

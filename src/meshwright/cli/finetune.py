@@ -15,7 +15,7 @@ def finetune(
         list[str],
         Argument(
             metavar="DATA...",
-            help="Text, JSONL, JSON, CSV, Parquet or TFRecord files, pictures, clips, folders, or hub data sets.",
+            help="Text, JSONL, JSON, CSV, Excel, Parquet or TFRecord files, pictures, clips, folders or hub data sets.",
         ),
     ],
     out: options.Out = None,

@@ -59,9 +59,12 @@ class MediaFolder(Generic[R]):
     def use(self, files: Iterable[Path | None]) -> None:
         self._used.update(self._by_path.get(os.path.normpath(each), each) for each in files if each)
 
+    def unused(self) -> list[Path]:
+        return [each for each in self.files if each not in self._used]
+
     def close(self) -> Account:
         """Names the files that nothing has used."""
-        account, left = Account(), [each for each in self.files if each not in self._used]
+        account, left = Account(), self.unused()
         account.skip("table", "", *(shown(each, self.root) for each in left if is_table(each)))
         rest = [each for each in left if not is_table(each)]
         media = [each for each in rest if self._is_media(each.name)]
@@ -69,8 +72,11 @@ class MediaFolder(Generic[R]):
         close_files(account, self.root, rest, set(media), "of other types")
         return account
 
-    def read_tables(self, read: Callable[[Path, Account], list[R]]) -> tuple[list[R], Account, list[Path]]:
+    def read_tables(
+        self, read: Callable[[Path, Account], list[R]], has_containers: bool = False
+    ) -> tuple[list[R], Account, list[Path]]:
         """The rows of the tables that list files, each with its split; what reading them left out; and the tables."""
+        only_tables = not (self.media or has_containers)
         tables: dict[Path, tuple[list[R], Account]] = {}
         refusal = None
         for table in (each for each in self.files if is_table(each) and not _RESULTS.match(each.name)):
@@ -80,9 +86,9 @@ class MediaFolder(Generic[R]):
             except NoColumn as error:
                 refusal = refusal or error
                 continue
-            if not self.media or any(row.file and row.file.is_file() for row in rows):
+            if only_tables or any(row.file and row.file.is_file() for row in rows):
                 tables[table] = rows, account
-        if refusal and not (tables or self.media):
+        if refusal and only_tables and not tables:
             raise refusal
 
         splits = dict(zip(tables, splits_of([shown(each, self.root) for each in tables], self._splits), strict=True))

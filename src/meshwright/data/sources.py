@@ -66,13 +66,15 @@ def find_source(
         account.guess(f"all its files are named as the {keys[0]} split, and are used all the same")
     validation = None
     if with_validation and "validation" in groups and "validation" not in keys:
-        validation = Source(f"{name} (validation)", str(path), fetched(groups.pop("validation")))
+        held_out = _without_token_copies(groups.pop("validation"), path, account)
+        validation = Source(f"{name} (validation)", str(path), fetched(held_out))
         account.guess("its validation split is held out, to validate on")
-    chosen = {each for key in keys for each in groups.pop(key)}
+    in_split = {each for key in keys for each in groups.pop(key)}
+    chosen = _without_token_copies([each for each in files if each in in_split], path, account)
     for key, others in groups.items():
         close_files(account, path, others, (), skipped_split(key))
-    _note_mixture(sorted(chosen), path, account)
-    return Source(name, str(path), fetched([each for each in files if each in chosen]), account, validation)
+    _note_mixture(chosen, path, account)
+    return Source(name, str(path), fetched(chosen), account, validation)
 
 
 def find_named_files(name: str) -> Source | None:
@@ -141,7 +143,8 @@ def _from_hub(name: str, identity: HubId, wanted: Sequence[str]) -> Source:
         raise dataset.no_split(wanted[0])
     account.skip("split", f"other than {split}", *(each for each in dataset.splits if each != split))
     folder, files = dataset.download(split)
-    return Source(name, name, tuple(_data_files(name, folder, files, account)), account)
+    files = _data_files(name, folder, files, account)
+    return Source(name, name, tuple(_without_token_copies(files, folder, account)), account)
 
 
 def _data_files(name: str, root: Path, files: Sequence[Path], account: Account) -> list[Path]:
@@ -149,14 +152,18 @@ def _data_files(name: str, root: Path, files: Sequence[Path], account: Account) 
     close_files(account, root, files, set(known), "of other types")
     data = [each for each in known if not _ABOUT_THE_DATA.fullmatch(each.name)]
     close_files(account, root, known, set(data), "about the data")
-    # Token files often lie beside the text that they were made from.
-    chosen = [each for each in data if format_of(each) != "tfrecords"] or data
-    close_files(account, root, data, set(chosen), "of tokens, beside other data")
-    if not chosen:
+    if not data:
         raise InputError(
             " ".join([f"{name} holds no data files.", *account.notes(name)]),
             f"{KNOWN}. To read others as text, name them with a pattern: 'code/**/*.py'",
         )
+    return data
+
+
+def _without_token_copies(files: Sequence[Path], root: Path, account: Account) -> list[Path]:
+    """Token files often lie beside the text that they were made from."""
+    chosen = [each for each in files if format_of(each) != "tfrecords"] or list(files)
+    close_files(account, root, files, set(chosen), "of tokens, beside other data")
     return chosen
 
 

@@ -17,6 +17,7 @@ from meshwright.data.sources import matching
 from meshwright.data.splits import first_split
 from meshwright.errors import InputError
 
+_SUBTITLES = (".srt", ".vtt")
 _KNOWN = "Give video or sound files, a folder of them with .srt or .vtt subtitles, or a CSV or JSONL file of paths."
 
 
@@ -70,7 +71,7 @@ class ClipSource:
         files = [each for each in matches if each == path or is_media(each.name) or is_table(each)]
         if not files:
             raise InputError(f"There is no file or folder {self.name}.", _KNOWN)
-        others = (each for each in matches if each.suffix.lower() not in (".srt", ".vtt"))
+        others = (each for each in matches if each.suffix.lower() not in _SUBTITLES)
         close_files(self._account, path.parent, others, set(files), "of other types")
         return files
 
@@ -111,6 +112,9 @@ class ClipSource:
         close_splits({key: [shown(one.file, root) for one in each] for key, each in left.items()}, "clip", account)
         if self._folder:
             self._folder.use([*subtitles, *(entry.file for each in self._entries.values() for entry in each)])
+            unread = [each for each in self._folder.unused() if each.suffix.lower() in _SUBTITLES]
+            close_files(account, root, unread, (), "of subtitles that no clip takes")
+            self._folder.use(unread)
             account.merge(self._folder.close())
         return account.notes(self.name)
 

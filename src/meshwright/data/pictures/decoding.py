@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pillow_heif
@@ -18,7 +19,7 @@ KEPT_PIXELS = 25_000_000  # A larger image is shrunk as it is decoded.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")  # Not EPS: Pillow runs a program.
 DAMAGED_EXIF = "with damaged EXIF data, which cannot be turned upright"
 _SHRUNK_PIXELS = 2**23
-_STRIP_PIXELS = 2**21
+_STRIP_PIXELS = 2**19
 _COPYING_DECODERS = {"HEIF": 8, "AVIF": 12, "WEBP": 16}  # Bytes a pixel that they hold.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -31,9 +32,11 @@ _UPRIGHT = {
 }
 # More threads than cores help while files are read, but each large image that they hold costs memory.
 _ONE_A_CORE = threading.Semaphore(os.cpu_count() or 1)
-_ONE_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = ThreadPoolExecutor(1, "meshwright-shrink")  # With a lock, each thread would keep its own freed memory.
 
 pillow_heif.register_heif_opener()
+# glibc hands a freed block back at once only if it is over 32 MiB. Smaller ones stay with the thread that had them.
+Image.core.set_block_size(2**29)
 # Both are counted in the notes.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", message=".*EXIF", module=r"PIL\.")
@@ -64,13 +67,19 @@ def decode_image(content: bytes, roughly: bool, remarks: list[str]) -> Image.Ima
         factor = _shrinking(image)
         image.draft(None, (1, 1) if roughly else (image.width // factor or 1, image.height // factor or 1))
 
-    with _ONE_AT_A_TIME if is_shrunk else _ONE_A_CORE:
-        image.load()
-        turn = _turn_of(image, remarks)
-        result = _in_strips(image, _shrinking(image) if is_shrunk else 1)
-        if result is not image:
-            image.close()
-        return result if turn is None else result.transpose(turn)
+    if is_shrunk:
+        return _ONE_AT_A_TIME.submit(_loaded, image, _shrinking(image), remarks).result()
+    with _ONE_A_CORE:
+        return _loaded(image, 1, remarks)
+
+
+def _loaded(image: Image.Image, factor: int, remarks: list[str]) -> Image.Image:
+    image.load()
+    turn = _turn_of(image, remarks)
+    result = _in_strips(image, factor)
+    if result is not image:
+        image.close()
+    return result if turn is None else result.transpose(turn)
 
 
 def _bytes_a_pixel(image: Image.Image) -> int:

@@ -161,7 +161,8 @@ class PictureSource:
     ) -> list[Picture]:
         """The pictures as the folder's tables give them, or none if the folder says it better itself."""
         rows, account, tables = folder.read_tables(
-            lambda table, account: read_table(table, self._columns, self._rules, account, needs_labels)
+            lambda table, account: read_table(table, self._columns, self._rules, account, needs_labels),
+            has_containers=any(map(container, folder.files)),
         )
         if insist and not rows:
             raise InputError(f"{self.name} holds no table of pictures and labels.", "Leave data.labels out.")

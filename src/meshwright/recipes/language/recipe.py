@@ -86,13 +86,14 @@ class LanguageRecipe(DecoderRecipe):
         if model.path is None:
             if config.lora.rank:
                 raise InputError("The config asks for LoRA, which adapts trained weights.", "Give it a model.path.")
-            self.tokenizer = Tokenizer(tokenizer_folder(str(model.tokenizer)), template)
+            tokenizer_class = v1_text.Tokenizer if config.data.reading == 1 else Tokenizer
+            self.tokenizer = tokenizer_class(tokenizer_folder(str(model.tokenizer)), template)
             self._source = FreshModel(model.architecture or {}, self.tokenizer, config.seed)
         else:
             self._source = open_model(model.path, model.config)
             self.tokenizer = open_tokenizer(self._source, model.tokenizer, template)
-        if config.data.reading == 1 and self.tokenizer.folder:
-            self.tokenizer = v1_text.Tokenizer(self.tokenizer.folder, template)
+            if config.data.reading == 1 and self.tokenizer.folder:
+                self.tokenizer = v1_text.Tokenizer(self.tokenizer.folder, template)
 
     def _read_corpus(self, config: Config, training: list[Source], validation: list[Source]) -> Corpus:
         """Unless told the length, halves it for a small corpus, so that there are rows to hold out."""
