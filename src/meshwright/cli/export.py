@@ -8,7 +8,7 @@ from typer import Argument, Option
 import meshwright
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
-from meshwright.ownership import is_bookkeeping
+from meshwright.ownership import recorded_files
 
 
 def export(
@@ -42,7 +42,7 @@ def export(
     path = meshwright.export(
         model, folder, **dataclasses.asdict(how), config=config, tokenizer=tokenizer, overwrite=overwrite
     )
-    files = sorted(each.name for each in path.iterdir() if not is_bookkeeping(each.name))
+    files = sorted({name.partition("/")[0] for name in recorded_files(path)})
     if json:
         print_json({"path": path, "format": how.format, "dtype": how.dtype, "files": files})
     else:

@@ -12,7 +12,7 @@ from meshwright.data.blocks import BLOCK_CHARS, cut_between_words, in_blocks, re
 from meshwright.data.chat import Span
 from meshwright.data.fields import Fields, as_text, plain_name
 from meshwright.data.file_types import format_of
-from meshwright.data.messages import ROLES, Chat, Message
+from meshwright.data.messages import MESSAGE_FIELDS, ROLES, Chat, Message
 from meshwright.data.records import read_records
 from meshwright.data.shapes import Instruction, Pair, Shape, ShapeReader, as_fields, take_chat
 from meshwright.data.sources import Source
@@ -20,7 +20,6 @@ from meshwright.data.splits import marked_split, skipped_split
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError, at_place, suggest
 
-_MESSAGE_FIELDS = ("role", "content", "weight", "tool_calls", "tool_call_id")
 _WEIGHTS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
@@ -196,7 +195,7 @@ class ExampleReader:
             if not isinstance(call["function"]["arguments"], dict):
                 name = call["function"]["name"]
                 raise InputError(f"the arguments of the call to {name!r} are not a JSON object.", "Correct them.")
-        used = [key for key in message if key in _MESSAGE_FIELDS or template.mentions(key)]
+        used = [key for key in message if key in MESSAGE_FIELDS or template.mentions(key)]
         self._account.close_fields(message, used, "message")
         weight = _WEIGHTS.get(str(message.get("weight", 1)).strip().lower())
         if weight is None:

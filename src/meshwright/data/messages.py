@@ -12,6 +12,7 @@ from meshwright.errors import InputError
 Message = dict[str, Any]
 
 MAX_MESSAGES = 1000
+MESSAGE_FIELDS = ("role", "content", "weight", "tool_calls", "tool_call_id")  # A template may read others too.
 ROLES = ("system", "user", "assistant", "tool")
 _OTHER_ROLES = {
     "developer": "system",

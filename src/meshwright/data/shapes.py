@@ -118,7 +118,8 @@ def take_instruction(fields: Fields, answers: tuple[str, ...] = ()) -> Instructi
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
     system = as_text(fields.take(*_SYSTEM), "system prompt") or None
-    return Instruction(parts, answer, system, turns, ", ".join(filter(None, [*names, fields.find(*answers)])))
+    spellings = [*map(fields.find, names), fields.find(*answers)]
+    return Instruction(parts, answer, system, turns, ", ".join(filter(None, spellings)))
 
 
 class ShapeReader:

@@ -192,18 +192,15 @@ def _in_parts(described: dict[str, Any]) -> Iterator[dict[str, Any]]:
 @functools.cache
 def _hush_orbax() -> None:
     """When one of Orbax's reads or writes fails, each of the others prints a page. The failure itself is raised."""
-    usual_unraisable, usual_uncaught = sys.unraisablehook, sys.excepthook
+    usual_hook = sys.unraisablehook
 
     def on_unraisable(event: Any) -> None:
-        if not (event.exc_traceback and "orbax" in event.exc_traceback.tb_frame.f_code.co_filename):
-            usual_unraisable(event)
+        code = event.exc_traceback and event.exc_traceback.tb_frame.f_code
+        # The second is the store's threads, reporting back to an event loop that has ended with the failure.
+        if not (code and ("orbax" in code.co_filename or code.co_name == "call_soon_threadsafe")):
+            usual_hook(event)
 
-    def on_uncaught(kind: Any, error: BaseException, traceback: Any) -> None:
-        # The store's threads report back to an event loop that has ended with the failure.
-        if not (traceback and traceback.tb_frame.f_code.co_name == "call_soon_threadsafe"):
-            usual_uncaught(kind, error, traceback)
-
-    sys.unraisablehook, sys.excepthook = on_unraisable, on_uncaught
+    sys.unraisablehook = on_unraisable
     logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
 
 
