@@ -88,8 +88,7 @@ def staged(folder: Path, own: Sequence[str] = (), in_the_way: Sequence[str] = ()
             staging.rename(folder)
             return
         delete_files(folder, own)
-        unwanted = {*in_the_way, *names}
-        set_aside(folder, [name for name in files_in(folder) if name in unwanted])
+        set_aside(folder, [name for name in files_in(folder) if name in in_the_way or _blocks(name, names)])
         # The manifest goes first, so that after a crash each file that has arrived is known to be ours.
         if is_url(folder):
             with reaching(folder):
@@ -97,3 +96,8 @@ def staged(folder: Path, own: Sequence[str] = (), in_the_way: Sequence[str] = ()
                     copy_file(staging / name, folder / name)
         else:
             move_files(staging, folder, [MANIFEST, *names])
+
+
+def _blocks(present: str, names: Sequence[str]) -> bool:
+    """Whether a file or a link has the place of a new file or of its folder, or lies in a folder that has."""
+    return any(f"{name}/".startswith(f"{present}/") or present.startswith(f"{name}/") for name in names)

@@ -92,7 +92,7 @@ def labelled(root, names):
     return tables.save(root / "labels.csv", [{"file": f"0-{row}.png", "label": name} for row, name in enumerate(names)])
 
 
-@pytest.mark.parametrize("label", ["cat;indoor", "cat | indoor", "cat, dog", "['cat', 'indoor']"])
+@pytest.mark.parametrize("label", ["cat;indoor", "cat | indoor", "cat, dog", "cow,indoor", "['cat', 'indoor']"])
 def test_several_labels_in_a_cell_are_refused(tmp_path, label):
     table = labelled(tmp_path, ["cat", "dog", label])
     with pytest.raises(InputError, match="looks like several"):
@@ -110,3 +110,48 @@ def test_a_models_kind_is_in_its_files_and_not_its_name(tmp_path, monkeypatch, n
     monkeypatch.chdir(tmp_path)
     tiny.save_model(tmp_path / name, tiny.LLAMA)
     assert recipe_of(name) == "language"
+
+
+def test_a_folder_is_one_class_whatever_its_name(tmp_path):
+    classes = ["cat;indoor", "maillot", "maillot, tank suit"]
+    assert dataset(lay_out(tmp_path, classes)).classes == classes
+
+
+def test_a_table_that_agrees_with_the_folders_still_gives_its_splits(tmp_path):
+    rows = "file,label,split\n0-0.png,cat,train\n0-1.png,cat,test\n1-0.png,dog,train\n1-1.png,dog,test\n"
+    write_files(lay_out(tmp_path, ["cat", "dog"]), {"labels.csv": rows})
+    assert labels(tmp_path) == {"0-0.png": "cat", "1-0.png": "dog"}
+
+
+def test_a_table_of_labels_under_another_heading_is_refused_with_the_setting(tmp_path):
+    write_files(lay_out(tmp_path, ["batch1", "batch2"], 1), {"labels.csv": "file,species\n0-0.png,cat\n1-0.png,dog\n"})
+    with pytest.raises(InputError, match=r"data\.columns\.label=NAME.*data\.labels=folders"):
+        dataset(tmp_path)
+    assert labels(tmp_path, columns={"label": "species"}) == {"0-0.png": "cat", "1-0.png": "dog"}
+
+
+@pytest.mark.parametrize("name", ["credits.csv", "credits.xlsx", "~$labels.xlsx"])
+def test_a_stray_table_that_cannot_be_read_is_named(tmp_path, name):
+    found = dataset(write_files(lay_out(tmp_path, ["cat", "dog"]), {name: "by\nJosé".encode("latin-1")}))
+    assert found.classes == ["cat", "dog"] and any(name in note for note in found.notes)
+
+
+def test_quotes_in_a_table_of_labels_can_be_chosen(tmp_path):
+    write_files(lay_out(tmp_path, ["all"]), {"labels.tsv": 'file\tlabel\n0-0.png\t"cat"\n0-1.png\tdog\n'})
+    assert labels(tmp_path, quoted=True) == {"0-0.png": "cat", "0-1.png": "dog"}
+
+
+@pytest.mark.parametrize(
+    ("shards", "classes", "num_held_out"),
+    [
+        ([["batch1/cat", "batch1/dog", "batch2/cat"]], ["cat", "dog"], 0),
+        ([["boat"], ["car"], ["train"]], ["boat", "car", "train"], 0),
+        ([["train/cat", "train/dog", "test/cat"]], ["cat", "dog"], 1),
+    ],
+)
+def test_folders_in_tar_files(tmp_path, shards, classes, num_held_out):
+    picture = (lay_out(tmp_path, ["a"], 1) / "a/0-0.png").read_bytes()
+    for number, folders in enumerate(shards):
+        pictures.write_tar(tmp_path / f"{number}.tar", {f"{folder}/0.png": picture for folder in folders})
+    found = dataset(tmp_path / "*.tar", validation_fraction=0)
+    assert (found.classes, len(found.held_out.labels)) == (classes, num_held_out)

@@ -75,6 +75,7 @@ def test_presets_have_their_sizes():
         ("data.path=true", ["true"]),
         ("data.path=[2024, 1e3]", ["2024", "1e3"]),
         ("data.path=[a.txt, b.txt]", ["a.txt", "b.txt"]),
+        ("data.path=[shard[0-3].txt, b.txt]", ["shard[0-3].txt", "b.txt"]),
         ("data.system=[Be brief, and kind]", "[Be brief, and kind]"),
         ("data.system=a=b", "a=b"),
         ("wandb_name=007", "007"),

@@ -74,3 +74,11 @@ def test_of_a_long_example_only_the_opening_is_tokenised_and_the_row_is_the_same
     monkeypatch.setattr(packing, "LONG_CHARS", 10**9)
     whole = read(path, tokenizer)
     assert (part.digest, notes(part)) == (whole.digest, notes(whole))
+
+
+def test_a_workbooks_shared_text_counts_for_each_cell_that_has_it(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(spreadsheets, "MAX_UNPACKED_BYTES", 100_000)
+    record = {"text": "fog " * 2000}
+    assert read(tables.save(tmp_path / "a.xlsx", [record] * 5), tokenizer).counts["examples"] == 5
+    with pytest.raises(InputError, match="unpacks to more"):
+        read(tables.save(tmp_path / "b.xlsx", [record] * 20), tokenizer)

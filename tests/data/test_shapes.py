@@ -166,10 +166,11 @@ def test_numbers_and_switches_are_trained_as_they_are_written(tokenizer, tmp_pat
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "txt"])
-def test_a_rendered_chat_stays_one_example_where_turns_end_with_the_end_of_text(tmp_path, suffix):
-    folder = tiny.save_tokenizer(tmp_path / "model", template=tiny.TEMPLATE.replace("<done>", "</s>"))
-    tokenizer = Tokenizer(folder)
-    text = "<turn>user\nwhy?</s>\n<turn>assistant\nfog</s>"
+@pytest.mark.parametrize("opening", ["<turn>", "<s>"])
+def test_a_rendered_chat_stays_one_example_where_turns_end_with_the_end_of_text(tmp_path, suffix, opening):
+    template = tiny.TEMPLATE.replace("<done>", "</s>").replace("<turn>", opening)
+    tokenizer = Tokenizer(tiny.save_tokenizer(tmp_path / "model", template=template))
+    text = f"{opening}user\nwhy?</s>\n{opening}assistant\nfog</s>"
     path = tmp_path / f"a.{suffix}"
     path.write_text(f"{text}\n" if suffix == "txt" else json.dumps({"text": text}))
     (piece,) = pieces(read(path, tokenizer))
@@ -190,3 +191,49 @@ def test_a_training_file_gives_generate_the_prompts_that_were_trained_on(base_to
     trained = texts(read(path, base_tokenizer), base_tokenizer)
     prompts = [prompt.as_prompt() for _, prompt in read_prompts(path)]
     assert [f"<s>{prompt}{each['output']}</s>" for prompt, each in zip(prompts, ALPACA, strict=True)] == trained
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt"),
+    [
+        ({"prompt": "Say hi", "context": "id-7"}, "Say hi"),
+        ({"prompt": "Count.", "input": "gull"}, "Count.\n\ngull"),
+        ({"text": "a tale", "question": "why?"}, "a tale"),
+    ],
+)
+def test_a_prompt_or_a_text_is_sent_as_it_is_and_the_rest_is_named(tmp_path, caplog, record, prompt):
+    assert read_prompts(tables.save(tmp_path / "a.jsonl", [record]))[0][1] == prompt
+    assert list(record)[1] in caplog.text
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": tiny.chat("why?", "")},
+        {"messages": tiny.chat("why?", None)},
+        {"question": "why?", "answer": " "},
+        {"context": "a bell", "question": "", "answer": "fog"},
+    ],
+)
+def test_an_empty_reply_or_question_is_skipped_and_counted(tokenizer, tmp_path, record):
+    part = read(tables.save(tmp_path / "a.jsonl", [record, {"text": "a"}]), tokenizer)
+    assert trained_spans(part, tokenizer) == ["a</s>"]
+    assert "skipped" in notes(part)
+
+
+@pytest.mark.parametrize("repeated", [0, 1, 3])
+def test_a_completion_that_repeats_its_prompts_last_turns_keeps_the_earlier_ones(tokenizer, tmp_path, repeated):
+    messages = tiny.chat("why?", "fog", "and?", "rain")
+    record = {"prompt": messages[:3], "completion": messages[3 - repeated :]}
+    part = read(tables.save(tmp_path / "a.jsonl", [record]), tokenizer)
+    assert texts(part, tokenizer) == [turns(*(each.values() for each in messages))]
+    assert trained_spans(part, tokenizer) == ["rain<done>"]
+
+
+def test_a_setting_that_is_misspelt_or_does_not_apply_is_told(tokenizer, tmp_path):
+    path = tables.save(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}])
+    told = notes(read(path, tokenizer, system="Brief.", columns={"input": "nope"}))
+    assert "no field 'nope' in 1 record" in told and "no system prompt to 1 record" in told
+    tables.save(path, [{"messages": [{"role": "agent", "content": "fog"}]}])
+    with pytest.raises(InputError, match="'asistant', which is unknown"):
+        read(path, tokenizer, roles={"agent": "asistant"})

@@ -1,13 +1,17 @@
 """Which of a folder's files are trained on."""
 
+import json
+
 import pytest
 
 from meshwright import InputError
-from meshwright.config import build_config
-from meshwright.data.sources import EVALUATION, find_source
+from meshwright.config import DataConfig, build_config
+from meshwright.data.cache import tokenise
+from meshwright.data.sources import EVALUATION, TRAINING, find_source
 from meshwright.recipes.language.recipe import LanguageRecipe
-from tests.support import tiny
+from tests.support import tables, tiny
 from tests.support.folders import write_files
+from tests.support.reading import trained_spans
 
 
 def found(root, names, *arguments, **options):
@@ -25,6 +29,9 @@ def found(root, names, *arguments, **options):
         (["wiki.train.txt"], ["wiki.valid.txt", "wiki.test.txt"]),
         (["support_train.csv"], ["support_eval.csv"]),
         (["chats.jsonl"], ["chats_test.jsonl"]),
+        (["data.jsonl"], ["eval.jsonl", "dev.csv"]),
+        (["train.tfrecords"], ["test.txt"]),
+        (["a.txt"], ["~$a.xlsx"]),
         (["a.txt", "b.txt"], ["test.txt"]),
         (["blood test.txt", "contest.txt", "dev.txt", "night train.txt"], []),
     ],
@@ -69,3 +76,41 @@ def test_a_folders_validation_split_is_what_a_run_validates_on(llama, tmp_path):
     assert (recipe.corpus.total("examples"), recipe.corpus.num_validation_rows) == (1, 1)
     assert recipe.corpus.num_rows == len(recipe.corpus.parts[0].rows)
     assert any("of the test split: test.txt" in note for note in recipe.notes)
+
+
+def test_a_file_that_may_be_held_out_data_is_named_when_it_is_trained_on(tmp_path):
+    files, notes = found(tmp_path, ["chats.jsonl", "test_questions.jsonl"])
+    assert len(files) == 2 and "named like held-out data: test_questions.jsonl" in notes
+
+
+def test_a_link_into_a_hidden_folder_is_followed(tmp_path):
+    write_files(tmp_path, {".store/more/b.txt": "x"})
+    (tmp_path / "more").symlink_to(tmp_path / ".store/more")
+    assert found(tmp_path, ["a.txt"])[0] == ["a.txt", "more/b.txt"]
+
+
+def save_splits(path, splits):
+    if path.suffix == ".xlsx":
+        return tables.save_workbook(path, {name: [["text"], [name]] for name in splits})
+    if path.suffix == ".json":
+        path.write_text(json.dumps({name: [{"text": name}] for name in splits}))
+        return path
+    return tables.save(path, [{"text": name, "split": name} for name in splits])
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "json", "csv"])
+@pytest.mark.parametrize(
+    ("present", "wanted", "choice", "expected"),
+    [
+        (["test", "train"], TRAINING, None, ["train"]),
+        (["train", "valid", "test"], EVALUATION, None, ["test"]),
+        (["train", "valid"], EVALUATION, None, ["valid"]),
+        (["train", "test"], TRAINING, False, ["train", "test"]),
+        (["test"], TRAINING, None, ["test"]),
+    ],
+)
+def test_splits_within_one_file(tokenizer, tmp_path, suffix, present, wanted, choice, expected):
+    source = find_source(str(save_splits(tmp_path / f"a.{suffix}", present)), wanted)
+    part = tokenise(source, tokenizer, 64, DataConfig(path="unread", splits=choice))
+    assert trained_spans(part, tokenizer) == [f"{each}</s>" for each in expected]
+    assert sum("skipped 1 record" in note for note in part.notes()) == len(present) - len(expected)

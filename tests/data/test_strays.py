@@ -1,6 +1,5 @@
 """A stray file, field or role in valid data changes nothing and is named, or else the data is refused."""
 
-import contextlib
 import io
 import json
 import shutil
@@ -40,14 +39,13 @@ SHAPES = {
 }
 
 
-def check(read_back, add_stray, name, may_refuse=False):
+def check(read_back, add_stray, name):
     """`read_back` gives what was read, and the notes."""
     clean, clean_notes = read_back()
     add_stray()
-    with contextlib.suppress(*[InputError] * may_refuse):
-        found, told = read_back()
-        assert found == clean
-        assert name in told and name not in clean_notes
+    found, told = read_back()
+    assert found == clean
+    assert name in told and name not in clean_notes
 
 
 def text_reader(root, tokenizer):
@@ -60,7 +58,7 @@ def text_reader(root, tokenizer):
 
 @pytest.mark.parametrize("suffix", [*tables.FORMATS, "txt", "tfrecords"])
 @settings(max_examples=20)
-@given(FILES | st.sampled_from(["test.txt", "Validation/a.jsonl", "run/config.json"]))
+@given(FILES | st.sampled_from(["test.txt", "eval.jsonl", "Validation/a.jsonl", "run/config.json"]))
 def test_a_file_beside_text(tokenizer, tmp_path_factory, suffix, name):
     path = tmp_path_factory.mktemp("strays") / f"train.{suffix}"
     if suffix == "tfrecords":
@@ -69,8 +67,8 @@ def test_a_file_beside_text(tokenizer, tmp_path_factory, suffix, name):
         path.write_text("the lamp")
     else:
         tables.save(path, [SHAPES["pair"]])
-    read_back, may_refuse = text_reader(path.parent, tokenizer), suffix == "tfrecords"
-    check(read_back, lambda: write_files(path.parent, {name: "stray"}), name.removesuffix("/config.json"), may_refuse)
+    read_back = text_reader(path.parent, tokenizer)
+    check(read_back, lambda: write_files(path.parent, {name: "stray"}), name.removesuffix("/config.json"))
 
 
 @pytest.mark.parametrize("suffix", tables.FORMATS)
@@ -83,7 +81,7 @@ def test_a_field_in_a_record(tokenizer, tmp_path_factory, suffix, record, name, 
 
 
 @pytest.mark.parametrize("suffix", tables.FORMATS)
-@given(NAMES, st.integers(0, 1))
+@given(NAMES | st.sampled_from(["name", "message", "Type"]), st.integers(0, 1))
 def test_a_field_in_a_message(tokenizer, tmp_path_factory, suffix, name, turn):
     messages = tiny.chat("why?", "fog")
     path = tables.save(tmp_path_factory.mktemp("strays") / f"a.{suffix}", [{"messages": messages}])

@@ -45,7 +45,7 @@ def test_json_with_a_list_a_column_or_a_list_a_split(tokenizer, tmp_path):
     (tmp_path / "b.json").write_text(json.dumps({"test": PAIRS[:2], "train": PAIRS, "licence": "free"}))
     part = read(tmp_path / "b.json", tokenizer)
     assert trained_spans(part, tokenizer) == REPLIES
-    assert "skipped 2 records under 'test'" in notes(part) and "'licence'" in notes(part)
+    assert "skipped 2 records of the test split" in notes(part) and "'licence'" in notes(part)
 
 
 def test_a_workbook_with_a_title_other_sheets_and_typed_cells(tokenizer, tmp_path):
@@ -57,7 +57,7 @@ def test_a_workbook_with_a_title_other_sheets_and_typed_cells(tokenizer, tmp_pat
     }
     part = read(tables.save_workbook(tmp_path / "a.xlsx", sheets), tokenizer)
     assert trained_spans(part, tokenizer) == [f"{each}</s>" for each in ("3", "0.3", "2026-03-01", "true", "007")]
-    assert all(each in notes(part) for each in ("held-out data: Test", "column: Read me", "1 row above the header"))
+    assert all(each in notes(part) for each in ("sheet Test, row 2", "column: Read me", "1 row above the header"))
 
 
 CELLS = st.text('ab ,"', min_size=1, max_size=5).filter(str.strip)
@@ -77,16 +77,49 @@ def test_bare_quotes_in_tsv_never_merge_rows(tmp_path_factory, rows):
 def test_tsv_that_a_program_quoted_comes_back_as_it_was_or_the_doubt_is_told(tmp_path_factory, rows):
     expected = [dict(zip(COLUMNS, row, strict=True)) for row in rows]
     path, account = tables.save(tmp_path_factory.mktemp("tsv") / "a.tsv", expected), Account()
-    found = [record for _, record in read_records(path, COLUMNS, account)]
-    assert found == expected or "set data.quoted=true" in account.notes("a")[0]
+    try:
+        found = [record for _, record in read_records(path, COLUMNS, account)]
+        assert found == expected or "set data.quoted=true" in account.notes("a")[0]
+    except InputError as error:
+        assert "data.quoted=true" in error.fix
     assert records(path, quoted=True) == expected
 
 
 def test_quotes_in_tsv_that_could_be_either_are_guessed_aloud_and_can_be_chosen(tokenizer, tmp_path):
-    (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nwho?\t"me"\n')
-    assert trained_spans(read(path, tokenizer), tokenizer) == ['"me"</s>']
+    (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nwho?\t"me"\nand?\tyou\n')
+    assert trained_spans(read(path, tokenizer), tokenizer) == ['"me"</s>', "you</s>"]
     assert "If not, set data.quoted=true" in notes(read(path, tokenizer))
-    assert trained_spans(read(path, tokenizer, quoted=True), tokenizer) == ["me</s>"]
+    assert trained_spans(read(path, tokenizer, quoted=True), tokenizer) == ["me</s>", "you</s>"]
+
+
+def test_a_tsv_column_that_is_all_in_quotes_loses_them(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nwho?\t"me"\nand?\t"you"\n')
+    assert [each["completion"] for each in records(path)] == ["me", "you"]
+
+
+def test_a_quote_that_would_swallow_a_row_of_tsv_is_refused(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nq1\t"Well, he began\nq2\nq3\tit is 5"\n')
+    with pytest.raises(InputError, match=r"data\.quoted=false"):
+        records(path)
+    assert len(records(path, quoted=False)) == 3
+
+
+@pytest.mark.parametrize(
+    ("value", "settings"),
+    [
+        ({"context": "a log", "data": ["a", "b"]}, {}),
+        ([{"role": "keeper", "content": "a"}, {"content": "b"}], {"columns": {"text": "content"}}),
+    ],
+)
+def test_json_that_only_looks_like_one_record_or_one_chat(tokenizer, tmp_path, value, settings):
+    (tmp_path / "a.json").write_text(json.dumps(value))
+    assert trained_spans(read(tmp_path / "a.json", tokenizer, **settings), tokenizer) == ["a</s>", "b</s>"]
+
+
+def test_a_row_of_json_with_more_cells_than_columns_is_refused(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"columns": COLUMNS, "data": [["a", "b", "c"]]}))
+    with pytest.raises(InputError, match="3 cells for 2 columns"):
+        records(tmp_path / "a.json")
 
 
 VALUES = st.recursive(

@@ -38,6 +38,16 @@ def with_twice_encoded_arguments(function, call):
     return with_text_arguments(function, call | {"arguments": json.dumps(call["arguments"])})
 
 
+def with_llamas_parameters(function, call):
+    return openai_chat(function, {"name": call["name"], "parameters": call["arguments"]})
+
+
+def langchain_chat(function, call):
+    record = openai_chat(function, call)
+    record["messages"][1]["tool_calls"] = [{"name": call["name"], "args": call["arguments"], "type": "tool_call"}]
+    return record
+
+
 def older_openai_chat(function, call):
     user, _, _, reply = openai_chat(function, call)["messages"]
     calling = {"role": "assistant", "function_call": call | {"arguments": json.dumps(call["arguments"])}}
@@ -65,7 +75,16 @@ def check_against_transformers(part, folder, template):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
 @pytest.mark.parametrize(
-    "spelling", [openai_chat, with_text_arguments, with_twice_encoded_arguments, older_openai_chat, sharegpt_chat]
+    "spelling",
+    [
+        openai_chat,
+        with_text_arguments,
+        with_twice_encoded_arguments,
+        with_llamas_parameters,
+        langchain_chat,
+        older_openai_chat,
+        sharegpt_chat,
+    ],
 )
 def test_every_spelling_of_a_call(llama, tmp_path, spelling, suffix):
     tokenizer = Tokenizer(llama, TEMPLATE)
@@ -119,3 +138,10 @@ def test_a_null_that_the_author_wrote_stays(llama, tmp_path):
     tokenizer = Tokenizer(llama, TEMPLATE)
     (text,) = texts(read(tables.save(tmp_path / "a.jsonl", [record]), tokenizer, 512), tokenizer)
     assert '{"default": null}' in text and '{"port": null}' in text
+
+
+def test_a_stray_key_of_a_call_and_a_speakers_name_are_named(llama, tmp_path):
+    record = openai_chat(FUNCTIONS[0], CALLS[0] | {"kwargs": {"a": 1}})
+    record["messages"][0]["name"] = "Alice"  # The template has this word, for the function's.
+    told = notes(read(tables.save(tmp_path / "a.jsonl", [record]), Tokenizer(llama, TEMPLATE), 512))
+    assert "'kwargs' of 1 tool call" in told and "'name' of 1 message" in told

@@ -11,7 +11,7 @@ import pytest
 
 import meshwright
 from meshwright import InputError
-from meshwright.ownership import MANIFEST
+from meshwright.ownership import MANIFEST, staged
 from tests.support import tiny
 from tests.support.folders import contents, write_files
 from tests.support.references import TOKENS, require, torch_logprobs, torch_model
@@ -121,3 +121,14 @@ def test_the_adapter_of_a_run_that_continues_another_is_whole_and_names_a_base_t
     error = float(np.abs(theirs - meshwright.load(tmp_path / "second").logprobs(TOKENS)).max())
     record_property("largest_error", error)
     assert error < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["link", "file"])
+def test_what_stands_where_a_new_folder_must_go_is_set_aside(tmp_path, kind):
+    mine = write_files(tmp_path / "mine", {"config.json": b"mine"})
+    (out := tmp_path / "out").mkdir()
+    (out / "base").symlink_to(mine) if kind == "link" else (out / "base").write_bytes(b"mine")
+    with staged(out) as staging:
+        write_files(staging, {"base/config.json": b"new"})
+    assert (contents(mine), contents(out / "base")) == ({"config.json": b"mine"}, {"config.json": b"new"})
+    assert (out / ".replaced-1/base").exists()

@@ -11,7 +11,7 @@ from meshwright.data.sources import find_source
 def read(path, tokenizer, seq_len=256, **settings):
     """`settings` are those of `data`."""
     data = DataConfig(path="unread", **settings)
-    return tokenise(find_source(str(path), splits=data.splits), tokenizer, seq_len, data, for_training=True)
+    return tokenise(find_source(str(path), splits=data.splits), tokenizer, seq_len, data)
 
 
 def texts(part, tokenizer):

@@ -2,6 +2,8 @@
 
 import errno
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -113,3 +115,43 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_earlier_ones(run, monkey
     with pytest.raises(MeshwrightError, match="the disk is full"):
         checkpoints.save(6, {"step": np.int32(6)}, keep=1)
     assert checkpoints.steps() == [2, 4]
+
+
+@pytest.mark.parametrize("name", ["6", "6.damaged-abcd"])
+def test_a_linked_checkpoint_is_not_the_runs_to_delete(run, tmp_path, name):
+    mine = shutil.copytree(run / "checkpoints/4", tmp_path / "mine")
+    before = contents(mine)
+    (run / "checkpoints" / name).symlink_to(mine)
+    RunFolder(run).clear()
+    assert contents(mine) == before
+
+
+def test_a_file_with_a_checkpoints_name_is_kept_and_named(run, caplog):
+    (run / "checkpoints/6").write_text("mine")
+    checkpoints = RunFolder(run).checkpoints
+    checkpoints.save(6, {"step": np.int32(6)}, keep=1)
+    checkpoints.wait()
+    (kept,) = (run / "checkpoints").glob("6.kept-*")
+    assert kept.read_text() == "mine" and kept.name in caplog.text
+
+
+FAILING_WRITE = """
+import resource, signal, sys
+import jax.numpy as jnp
+from meshwright import MeshwrightError
+from meshwright.training.run_folder import RunFolder
+checkpoints = RunFolder(sys.argv[1]).checkpoints
+state = {f"w{number}": jnp.ones(2**20) for number in range(40)}
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+try:
+    checkpoints.save(6, state, keep=1)
+    checkpoints.wait()
+except MeshwrightError as error:
+    print(error.problem)
+"""
+
+
+def test_a_write_that_fails_in_the_stores_threads_prints_no_traceback(run):
+    done = subprocess.run([sys.executable, "-c", FAILING_WRITE, run], capture_output=True, text=True)
+    assert "could not be written" in done.stdout and "Traceback" not in done.stderr

@@ -27,7 +27,7 @@ SECOND_READING = {
             "data.columns.input": "input",
             "data.splits": False,
         },
-        ("6", "54234cc784b00369"),
+        ("6", "b292fb76daa0042f"),
     ),
     "classify": ({"data.path": "data"}, ("10", "dcc9ec3b57ae3297")),
     "contrastive": ({}, ("3", "f4af1ef2615d48e2")),
@@ -71,3 +71,15 @@ def test_an_old_run_refuses_a_validation_path_that_would_add_to_its_training_set
     enter("classify")
     with pytest.raises(InputError, match="number of training examples has changed"):
         meshwright.train("run/config.json", out="run", settings={"data.validation_path": "table"}, cpu_devices=1)
+
+
+def test_an_old_run_still_takes_text_that_is_listed_as_a_token_past_its_vocabulary(enter):
+    enter("language")
+    model = meshwright.load("run")
+    assert model.decode(model.encode("a <fog> b")).endswith("a <fog> b")
+
+
+def test_a_setting_that_the_first_reading_would_ignore_is_refused(enter):
+    enter("language")
+    with pytest.raises(InputError, match=r"system, which needs a new run with data\.reading=2"):
+        meshwright.train("run/config.json", out="run", settings={"data.system": "Brief."}, cpu_devices=1)

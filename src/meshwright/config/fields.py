@@ -1,8 +1,8 @@
 """The kinds of value that settings take."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _as_list(value: Any) -> Any:
@@ -40,6 +40,10 @@ class Section(BaseModel):
 
 
 LATEST_READING = 2
+_SINCE_SECOND_READING = (
+    *("splits", "quoted", "labels", "ignore"),
+    *("chat", "system", "roles", "chat_template_kwargs", "allow_special_tokens"),
+)
 
 
 class DataSection(Section):
@@ -48,5 +52,13 @@ class DataSection(Section):
     path: Annotated[Texts, Field(min_length=1)]
     validation_path: Texts = []
     splits: bool | None = None  # Whether names such as train and test mean splits.
+    quoted: bool | None = None  # Whether quotation marks enclose the cells of a table.
     # The rules by which files become examples. A run keeps those that it began with; data/v1 holds the first.
     reading: Annotated[int, Field(ge=1, le=LATEST_READING), NUMBER] = LATEST_READING
+
+    @model_validator(mode="after")
+    def _known_to_its_reading(self) -> Self:
+        changed = self.model_dump(exclude_defaults=True) if self.reading == 1 else {}
+        if later := [name for name in _SINCE_SECOND_READING if name in changed]:
+            raise ValueError(f"has the setting {later[0]}, which needs a new run with data.reading={LATEST_READING}")
+        return self

@@ -38,7 +38,7 @@ def _parse(text: str, kind: Any) -> Any:
     if re.match(r"""\[\s*['"]""", text):
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             return [str(each) for each in ast.literal_eval(text)]
-    if re.search(r"[\[\]]", text[1:-1]):  # Such as [INST] Hi, you [/INST].
+    if re.match(r"[^\[]*\]", text[1:-1]):  # The first bracket closes early, as in [INST] Hi, you [/INST].
         return text
     return [part.strip(" '\"") for part in text[1:-1].split(",")]
 

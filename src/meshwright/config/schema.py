@@ -51,7 +51,6 @@ class DataConfig(DataSection):
     validation_fraction: Share = 0.05
     columns: Columns = Columns()
     ignore: Annotated[list[str], BeforeValidator(split_commas)] = []
-    quoted: bool | None = None
     chat: bool | None = None
     system: str | None = None
     roles: dict[str, str] = {}

@@ -58,11 +58,11 @@ class TokenRows:
         return account.notes(self.name)
 
 
-def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfig, for_training: bool) -> TokenRows:
+def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfig) -> TokenRows:
     def build(folder: Path) -> None:
-        _write(folder, source, tokenizer, seq_len + 1, data, for_training)
+        _write(folder, source, tokenizer, seq_len + 1, data)
 
-    folder = cached_folder("tokens", _key(source, tokenizer, seq_len, data, for_training), build, _is_whole)
+    folder = cached_folder("tokens", _key(source, tokenizer, seq_len, data), build, _is_whole)
     index = read_json(folder / "index.json")
     account = Account()
     account.merge(source.account)
@@ -83,13 +83,13 @@ def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfi
     return result
 
 
-def _key(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfig, for_training: bool) -> str:
+def _key(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfig) -> str:
     described: list[Any] = [data.reading, tokenizer.fingerprint, seq_len]
     if data.reading == 1:
         described.append(data.columns.model_dump(exclude={"input"}))
     else:
         names = [path.name for path in source.files] if len(source.files) > 1 else []  # The notes hold these.
-        described += [data.model_dump(include=set(EXAMPLE_SETTINGS)), for_training, names]
+        described += [data.model_dump(include=set(EXAMPLE_SETTINGS)), source.wanted, names]
     digest = hashlib.sha256(json.dumps(described, default=str).encode())
     for path in source.files:
         try:
@@ -110,15 +110,13 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def _write(
-    folder: Path, source: Source, tokenizer: Tokenizer, width: int, data: DataConfig, for_training: bool
-) -> None:
+def _write(folder: Path, source: Source, tokenizer: Tokenizer, width: int, data: DataConfig) -> None:
     counts: Counter[str] = Counter()
     account = Account()
     if data.reading == 1:
         unread = v1.ExampleReader(tokenizer, data.columns).read(source)
     else:
-        unread = ExampleReader(tokenizer, data, account, for_training).read(source)
+        unread = ExampleReader(tokenizer, data, account).read(source)
     digest, num_rows, highest_id = hashlib.sha256(), 0, 0
     total_bytes = sum(path.stat().st_size for path in source.files)
     num_chars = 0

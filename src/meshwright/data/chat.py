@@ -7,6 +7,7 @@ where the prompt for it ends, and runs to the template's end-of-turn token.
 import contextlib
 import datetime
 import functools
+import hashlib
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from meshwright.data.messages import Chat, Message
+from meshwright.data.messages import MESSAGE_FIELDS, Chat, Message
 from meshwright.errors import InputError
 
 Span = tuple[int, int]
@@ -99,14 +100,17 @@ class ChatTemplate:
         return min(found)[2]
 
     @functools.cached_property
-    def turn_tokens(self) -> list[str]:
-        """The added tokens that open and close turns. Not every tokenizer marks them as special."""
+    def turn_tokens(self) -> dict[str, int]:
+        """The added tokens that open and close turns, with their counts in a chat of three or four turns.
+
+        Not every tokenizer marks them as special.
+        """
         turns = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant", "user")]
         for messages in (turns, turns[1:]):
             with contextlib.suppress(InputError):
                 text = self.render(Chat(messages))
-                return [token for token in self._added_tokens if token in text]
-        return []
+                return {token: text.count(token) for token in self._added_tokens if token in text}
+        return {}
 
     @functools.cached_property
     def _wants_text_arguments(self) -> bool:
@@ -138,12 +142,24 @@ class ChatTemplate:
     def omissions(self, chat: Chat) -> list[str]:
         """What the template has no place for, in words. It is found by rendering a mark in the place of each part."""
         shape = [(each["role"], bool(each["content"]), len(each.get("tool_calls", ()))) for each in chat.messages]
-        key = repr((shape, bool(chat.tools), sorted(chat.variables.items())))
+        key = hashlib.sha256(repr((shape, bool(chat.tools), sorted(chat.variables.items()))).encode()).hexdigest()
         if key not in self._omissions:
             if len(self._omissions) > 1000:
                 self._omissions.clear()
             self._omissions[key] = self._find_omissions(chat)
         return self._omissions[key]
+
+    def unread_fields(self, chat: Chat) -> list[str]:
+        """The fields of its messages, beside the usual ones, that make no difference to the text."""
+
+        def matters(name: str) -> bool:
+            without = [{key: value for key, value in each.items() if key != name} for each in chat.messages]
+            with contextlib.suppress(InputError):
+                return self.render(chat._replace(messages=without)) != self.render(chat)
+            return True
+
+        names = dict.fromkeys(name for message in chat.messages for name in message if name not in MESSAGE_FIELDS)
+        return [name for name in names if not (self.mentions(name) and matters(name))]
 
     def _find_omissions(self, chat: Chat) -> list[str]:
         parts: list[str] = []

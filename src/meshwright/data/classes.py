@@ -54,13 +54,13 @@ def class_numbers(given: Sequence[str | None], classes: Sequence[str], name: str
 
 def check_single_labels(examples: Sequence[tuple[str, str]], name: str, account: Account) -> None:
     """Refuses data that gives its examples several labels each. `examples` are names, with their labels."""
-    labels = {label for _, label in examples}
+    labels = {label for each, label in examples if f"/{label}/" not in each}  # A folder is one class, by any name.
     fix = "Keep one label for each."
     for label in sorted(labels):
         parts = [part.strip() for part in label.split(",")]
         # A comma may also part a class's synonyms, as in ImageNet, or a number's thousands.
         is_list = len(parts) > 1 and not label.replace(",", "").isdigit() and not labels.isdisjoint(parts)
-        if is_list or re.search(r"\S\s*[;|]\s*\S|^\[.*,.*\]$", label):
+        if is_list or re.search(r"\S\s*[;|]\s*\S|[^\d\s],[^\d\s]|^\[.*,.*\]$", label):
             raise InputError(
                 f"{name} has the label {label!r}, which looks like several, and a classifier takes one an example.",
                 f"{fix} If it is one class, rename it, or for pictures list the classes in data.class_names.",

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,16 @@ class NoColumn(InputError):
     """In a folder, such a table is taken to be about something else."""
 
 
+@dataclass(frozen=True)
 class TableRules:
     """The parts of reading a table that have changed between releases. data/v1 has the earlier ones."""
 
+    splits: bool | None = None  # These two are the settings.
+    quoted: bool | None = None
     version = 2
 
     def records(self, path: Path, columns: Collection[str], account: Account) -> Records:
-        return read_records(path, columns, account)
+        return read_records(path, columns, account, self.quoted)
 
     def files(self, folder: Path) -> Iterable[Path]:
         return list_files(folder, Account())
@@ -33,11 +37,19 @@ class TableRules:
         """Whether files of this type are known."""
         return True
 
-    def in_archive(self, names: Sequence[str]) -> list[tuple[str | None, str | None]]:
-        """The class and the split of each file in an archive, by its folders."""
+    def in_archive(
+        self, names: Sequence[str], by_folder: bool, account: Account
+    ) -> list[tuple[str | None, str | None]]:
+        """The class and the split of each file in an archive. `by_folder` says that nothing else gives a class."""
         files = [Path("/", name) for name in names]
-        tree = Tree(Path("/"), files, None)
-        return [(tree.class_of(file), tree.split_of(file)) for file in files]
+        tree = Tree(Path("/"), files, self.splits, by_folder)
+        splits = list(map(tree.split_of, files))
+        if by_folder and len(set(splits)) == 1 and not any(map(tree.class_of, files)):  # A shard of one class.
+            return [(file.parent.name, None) for file in files]
+        account.merge(tree.account)
+        if by_folder and any(tree.class_of(file) not in (None, file.parent.name) for file in files):
+            account.guess("in a tar file, the innermost folders are taken for the classes")
+        return [(tree.class_of(file) and file.parent.name, split) for file, split in zip(files, splits, strict=True)]
 
     def is_missing(self, value: Any) -> bool:
         return is_missing(value)

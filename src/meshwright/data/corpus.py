@@ -26,8 +26,8 @@ class Corpus:
         seed: int,
     ) -> None:
         self.seq_len = seq_len
-        self._training = [tokenise(source, tokenizer, seq_len, config, for_training=True) for source in training]
-        given = [tokenise(source, tokenizer, seq_len, config, for_training=False) for source in validation]
+        self._training = [tokenise(source, tokenizer, seq_len, config) for source in training]
+        given = [tokenise(source, tokenizer, seq_len, config) for source in validation]
         self.parts = [*self._training, *given]
         self._held = _hold_out(self._training, 0.0 if given else config.validation_fraction)
         sizes = [len(part.rows) - len(held) for part, held in zip(self._training, self._held, strict=True)]

@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -88,35 +89,60 @@ def _is_blank(cell: Any) -> bool:
     return not cell.strip() if isinstance(cell, str) else is_empty(cell)
 
 
+@dataclass
+class _Quotes:
+    """What the quotation marks in a TSV file look like."""
+
+    present: bool = False
+    doubled: bool = False  # Within an enclosed cell, as only a program that quotes would write them.
+    bare: bool = False  # In the middle of a cell, as no such program would.
+    opening: bool = False  # A cell starts with one, and does not end on its line.
+    ragged: bool = False  # Without quoting, a row would have too few or too many cells.
+    swallowing: bool = False  # With quoting, a cell would hold what looks like a whole row.
+    needless: bool = False  # Around a plain cell, in a column where others have none.
+
+
+def _survey(lines: Iterable[str], num_tabs: int) -> _Quotes:
+    quotes, is_inside = _Quotes(), False
+    needless_columns, unquoted_columns = set(), set()
+    for line in filter(str.strip, lines):
+        quotes.present |= '"' in line
+        quotes.ragged |= line.count("\t") != num_tabs and (quotes.opening or '"' in line)
+        quotes.swallowing |= is_inside and line.partition('"')[0].count("\t") == num_tabs > 0
+        is_inside ^= line.count('"') % 2 == 1
+        for column, cell in enumerate(line.split("\t")):
+            if _ENCLOSED.fullmatch(cell):
+                quotes.doubled |= '""' in cell[1:-1]
+                if not re.search(r'[",]', cell[1:-1]):
+                    needless_columns.add(column)
+            elif _ENCLOSED.fullmatch(f'{cell}"'):
+                quotes.opening = True
+                quotes.doubled |= '""' in cell[1:]
+            elif cell:
+                unquoted_columns.add(column)
+                quotes.bare |= '"' in cell and not quotes.opening
+    quotes.needless = not needless_columns.isdisjoint(unquoted_columns)
+    return quotes
+
+
 def _is_quoted(path: Path, skipped: int, account: Account) -> bool:
     """Plain TSV has no quoting, but spreadsheets and pandas quote as in CSV. Only the whole file tells them apart."""
-    has_quotes = is_needed = has_bare = has_needless = has_open = False
     with open_text(path) as file:
         lines = (line.rstrip("\n") for line in itertools.islice(read_lines(file, path), skipped, None))
         header = next(lines)
         if '"' in header:
             return True
-        for line in lines:
-            if line.strip() and line.count("\t") != header.count("\t") and (has_open or '"' in line):
-                is_needed = True  # A cell holds a tab or a line break.
-            for cell in line.split("\t") if '"' in line else ():
-                has_quotes |= '"' in cell
-                if _ENCLOSED.fullmatch(cell):
-                    is_needed |= '""' in cell[1:-1]
-                    has_needless |= not re.search(r'[",]', cell[1:-1])
-                elif _ENCLOSED.fullmatch(f'{cell}"'):
-                    has_open = True
-                elif '"' in cell and not has_open:
-                    has_bare = True  # No program that quotes would have written this.
-    if has_open and "\t" not in header and not (has_bare or is_needed):
+        quotes = _survey(lines, header.count("\t"))
+    if quotes.bare or quotes.doubled or not quotes.present:
+        return not quotes.bare
+    if (quotes.ragged and quotes.swallowing) or (quotes.opening and not quotes.ragged and "\t" not in header):
         raise InputError(
-            f"{path} has one column, and a quotation mark that could be text, or open a cell of several lines.",
+            f"{path} has a quotation mark that could be text, or open a cell of several lines.",
             "Choose with --set data.quoted=false or data.quoted=true, or save it as .csv or .jsonl.",
         )
-    quoted = not has_bare and (is_needed or not (has_open or has_needless))
-    if has_quotes and not (has_bare or is_needed):
-        reading, other = ("enclose cells", "false") if quoted else ("are text", "true")
-        account.guess(f"the quotation marks in {path.name} {reading}. If not, set data.quoted={other}")
+    quoted = quotes.ragged or not (quotes.opening or quotes.needless)
+    reading, other = ("enclose cells", "false") if quoted else ("are text", "true")
+    account.guess(f"the quotation marks in {path.name} {reading}. If not, set data.quoted={other}")
     return quoted
 
 

@@ -29,11 +29,11 @@ def find_inputs(name: str, account: Account) -> list[Path]:
     files = [each for each in visible if each.name.lower().endswith(_ORIGINAL_TYPES)]
     if files:
         close_files(account, folder, entries, set(files), "or folders of other types")
-        note_held_out(files, account)
     else:
-        source = find_source(name)
+        source = find_source(name, splits=False)
         files = list(source.files)
         account.merge(source.account)
+    note_held_out(files, account)
     if tokens := [each for each in files if format_of(each) == "tfrecords"]:
         raise InputError(f"{tokens[0]} holds tokens already.", "Name the text instead.")
     return files

@@ -1,5 +1,6 @@
 """Reads files as examples: plain text or tokens, which are all trained, and text of which only the replies are."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,11 +13,11 @@ from meshwright.data.blocks import BLOCK_CHARS, cut_between_words, in_blocks, re
 from meshwright.data.chat import Span
 from meshwright.data.fields import Fields, as_text, plain_name
 from meshwright.data.file_types import format_of
-from meshwright.data.messages import MESSAGE_FIELDS, ROLES, Chat, Message
+from meshwright.data.messages import ROLES, Chat, Message
 from meshwright.data.records import read_records
 from meshwright.data.shapes import Instruction, Pair, Shape, ShapeReader, as_fields, take_chat
 from meshwright.data.sources import Source
-from meshwright.data.splits import marked_split, skipped_split
+from meshwright.data.splits import first_split, marked_split, skipped_split
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError, at_place, suggest
 
@@ -70,18 +71,16 @@ def joined(pair: Pair) -> Exchange:
 
 
 class ExampleReader:
-    def __init__(
-        self, tokenizer: Tokenizer, data: DataConfig, account: Account, for_training: bool, vocab_size: int = 2**30
-    ) -> None:
-        """`for_training` leaves out the records that a `split` field marks as held out."""
+    def __init__(self, tokenizer: Tokenizer, data: DataConfig, account: Account, vocab_size: int = 2**30) -> None:
         self._tokenizer, self._data, self._account, self._vocab_size = tokenizer, data, account, vocab_size
-        self._heeds_splits = for_training and data.splits is not False
         self._makes_chats = tokenizer.template_source is not None if data.chat is None else data.chat
         self._shapes = ShapeReader(data, self._makes_chats)
         self._ignored = frozenset(map(plain_name, data.ignore))
         self._place = ""  # Of the record that is being read, for notes.
 
     def read(self, source: Source) -> Iterator[Example]:
+        # Few sources mark the splits of their records, and only those are read an extra time.
+        self._kept_splits = functools.cache(lambda: self._choose_splits(source))
         for path in source.files:
             yield from self._read_file(path, path.name if len(source.files) > 1 else "")
 
@@ -97,22 +96,41 @@ class ExampleReader:
             for place, frame in tfrecords.read_file(path):
                 yield Tokens(tfrecords.to_tokens(frame, self._vocab_size, place, self._account).tolist())
         else:
-            columns = self._shapes.names | {"label", "split"}
-            for place, record in read_records(path, columns, self._account, self._data.quoted):
+            for place, fields in self._records(path, self._account):
                 self._place = f"{name}, {place}" if name else place
                 with at_place(f"{path}, {place}: "):
-                    yield from self._from_record(as_fields(record, self._ignored))
+                    yield from self._from_record(fields)
+
+    def _records(self, path: Path, account: Account) -> Iterator[tuple[str, Fields]]:
+        for place, record in read_records(path, self._shapes.names | {"label", "split"}, account, self._data.quoted):
+            with at_place(f"{path}, {place}: "):
+                fields = as_fields(record, self._ignored)
+            yield place, fields
+
+    def _choose_splits(self, source: Source) -> list[str | None]:
+        """Of the splits that records are marked with, those that are wanted."""
+        present: set[str | None] = set()
+        for path in source.files:
+            if format_of(path) in (None, "text", "tfrecords"):
+                present.add(None)
+            else:
+                present.update(marked_split(fields.peek("split")) for _, fields in self._records(path, Account()))
+        if kept := first_split(present, source.wanted):
+            return kept
+        if len(present) > 1:
+            raise InputError(f"no record is of the {source.wanted[0]} split.", "To take all, set data.splits=false.")
+        self._account.guess(f"all its records are of the {min(map(str, present))} split, and are used all the same")
+        return list(present)
 
     def _document_separator(self) -> re.Pattern[str]:
         """The end-of-text token, written out. Where that also ends a chat's turns, not if another turn follows."""
-        special = self._tokenizer.special_tokens.values()
-        openings = "|".join(re.escape(each) for each in self._tokenizer.turn_tokens if each not in special) or "(?!)"
+        openings = "|".join(map(re.escape, self._tokenizer.turn_openings)) or "(?!)"
         return re.compile(rf"{re.escape(self._tokenizer.eos_text)}(?!\s*(?:{openings}))")
 
     def _from_record(self, fields: Fields) -> Iterator[Example]:
-        if self._heeds_splits and (split := marked_split(fields.peek("split"))):
+        if split := marked_split(fields.peek("split")):
             fields.take("split")
-            if split != "train":
+            if self._data.splits is not False and split not in self._kept_splits():
                 self._account.skip("record", f"{skipped_split(split)} (data.splits=false keeps them)", self._place)
                 return
         shape = self._shapes.read(fields)
@@ -125,10 +143,16 @@ class ExampleReader:
             if label == "false":
                 self._account.skip("record", "labelled false (data.ignore=label keeps them)", self._place)
                 return
+        if (name := self._data.columns.input) and not fields.has(plain_name(name)):
+            self._account.tally(f"found no field {name!r} in", "record", "")
         yield from self._examples(shape, fields)
         fields.close(self._account)
 
     def _examples(self, shape: Shape, fields: Fields) -> Iterator[Example]:
+        if self._data.system and isinstance(shape, str | Pair):
+            self._account.tally(
+                "gives no system prompt to", "record", "of plain text, as that is for chats (see data.chat)"
+            )
         if isinstance(shape, str):
             yield from self._document(shape)
         elif isinstance(shape, Pair):
@@ -174,6 +198,9 @@ class ExampleReader:
                 )
             self._account.tally("the chat template leaves out the tools of", "chat", "", [self._place])
 
+        if unread := template.unread_fields(chat):
+            for message in chat.messages:
+                self._account.close_fields(message, message.keys() - set(unread), "message")
         rendered = template.with_replies(chat, trained)
         if rendered.num_shortened:
             fate = "shortened by the chat template, which drops text such as earlier reasoning"
@@ -185,8 +212,9 @@ class ExampleReader:
 
     def _is_trained(self, message: Message) -> bool:
         """Also checks that all of the message is understood."""
-        role, template = message["role"], self._tokenizer.chat
-        if role not in (*ROLES, *self._data.roles.values()) and not (role == "ipython" and template.mentions(role)):
+        role = message["role"]
+        is_own = self._data.roles.get(role) == role or (role == "ipython" and self._tokenizer.chat.mentions(role))
+        if role not in ROLES and not is_own:
             raise InputError(
                 f"a message has the role {role[:40]!r}, which is unknown.",
                 f"{suggest(role, ROLES)} Correct it, or say what it stands for: --set data.roles.{role[:40]}=ROLE",
@@ -195,9 +223,13 @@ class ExampleReader:
             if not isinstance(call["function"]["arguments"], dict):
                 name = call["function"]["name"]
                 raise InputError(f"the arguments of the call to {name!r} are not a JSON object.", "Correct them.")
-        used = [key for key in message if key in MESSAGE_FIELDS or template.mentions(key)]
-        self._account.close_fields(message, used, "message")
+            self._account.close_fields(call, ("id", "type", "function"), "tool call")
+            self._account.close_fields(call["function"], ("name", "arguments"), "tool call")
         weight = _WEIGHTS.get(str(message.get("weight", 1)).strip().lower())
         if weight is None:
             raise InputError(f"a message has the weight {str(message['weight'])[:40]}.", "Give it 0 or 1.")
-        return role == "assistant" and weight
+        if role != "assistant" or not weight:
+            return False
+        says_something = bool(message["content"].strip() or "tool_calls" in message or message.get("reasoning_content"))
+        self._account.tally("does not train on", "message", "with an empty reply", [self._place], not says_something)
+        return says_something

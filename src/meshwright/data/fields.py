@@ -10,7 +10,7 @@ Records = Iterator[tuple[str, Any]]  # Each with its place, for messages.
 
 
 def plain_name(name: str) -> str:
-    return name.strip().lower().replace(" ", "_").replace("-", "_")
+    return name.strip().lower().replace(" ", "_")
 
 
 def as_text(value: Any, name: str) -> str:

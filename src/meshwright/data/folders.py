@@ -22,7 +22,8 @@ def list_files(root: Path, account: Account) -> list[Path]:
             return "holding a run or a model"
         if folder.is_symlink():
             target = folder.resolve()
-            if real_root.is_relative_to(target) or not followed.isdisjoint((target, *target.parents)):
+            above = followed.intersection((target, *target.parents))
+            if real_root.is_relative_to(target) or any(_is_in_view(target, each) for each in above):
                 return "linked to what is read already"
             followed.add(target)
         return None
@@ -37,13 +38,17 @@ def list_files(root: Path, account: Account) -> list[Path]:
             if reason:
                 account.skip("folder", reason, shown(Path(folder, child), root))
         for path in (Path(folder, name) for name in sorted(names)):
-            if path.name.startswith("."):
+            if path.name.startswith((".", "~$")):  # The second is Excel's lock.
                 account.skip("hidden file", "", shown(path, root))
             elif not path.is_file():
                 account.skip("file", "with nothing to read, such as a broken link", shown(path, root))
             else:
                 files.append(path)
     return files
+
+
+def _is_in_view(path: Path, root: Path) -> bool:
+    return not any(part.startswith(".") for part in path.relative_to(root).parts)
 
 
 def shown(path: Path, root: Path) -> str:

@@ -9,8 +9,10 @@ from meshwright.account import Account
 from meshwright.data.fields import Records, plain_name
 from meshwright.data.file_types import MAX_RECORD_CHARS, open_text, read_lines
 from meshwright.data.json_stream import JsonStream, parse_line
-from meshwright.data.splits import marked_split
+from meshwright.data.splits import marked_split, with_split
 from meshwright.errors import InputError
+
+_ALSO_OF_FILES = ("context", "system", "split")  # Such a key may describe a whole file.
 
 
 def read_json_records(path: Path, named_lines: bool, columns: Collection[str], account: Account) -> Records:
@@ -25,7 +27,7 @@ def read_json_records(path: Path, named_lines: bool, columns: Collection[str], a
         numbers = itertools.count(1)
         while start := stream.peek():
             if start == "[":
-                records = _listed(stream.items())
+                records = _listed(stream.items(), columns)
             else:
                 records = _in_object(stream, columns, account) if start == "{" else iter([stream.value()])
             yield from ((f"record {next(numbers)}", record) for record in records)
@@ -41,10 +43,11 @@ def has_a_record_a_line(path: Path, named_so: bool) -> bool:
     return named_so and not first.startswith("[")
 
 
-def _listed(items: Iterator[Any]) -> Iterator[Any]:
+def _listed(items: Iterator[Any], columns: Collection[str]) -> Iterator[Any]:
     """A list holds records, unless it is the messages of one chat."""
+    forms = [{"role", "content"}, {"from", "value"}]
     for first in items:
-        if isinstance(first, dict) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"}):
+        if isinstance(first, dict) and any(first.keys() >= form and form.isdisjoint(columns) for form in forms):
             yield [first, *itertools.islice(items, 10_000)]  # More are refused as too long a chat.
         else:
             yield first
@@ -59,6 +62,7 @@ def _in_object(stream: JsonStream, columns: Collection[str], account: Account) -
     """One record; or a wrapper, as in {"version": 1, "data": [...]}; or a table as pandas writes it."""
     held: dict[str, Any] = {}
     wrapped: str | None = None
+    has_splits = False
     for key in stream.keys():  # noqa: SIM118
         if key in held:
             raise InputError(f"{stream.place}: the key {key[:80]!r} comes more than once.", "Keep one.")
@@ -69,27 +73,31 @@ def _in_object(stream: JsonStream, columns: Collection[str], account: Account) -
         first = list(itertools.islice(items, 1))
         if not (first and _is_record(first[0], columns)):
             held[key] = first + [stream.hold(each) for each in items]
-        elif marked_split(key) in ("validation", "test"):
-            account.tally("skipped", "record", f"under {key!r}", count=1 + sum(1 for _ in items))
+        elif marked_split(key):
+            has_splits = True
+            yield from (with_split(record, key) for record in itertools.chain(first, items))
         elif wrapped is None:
             wrapped = key
             yield from itertools.chain(first, items)
         else:
             raise InputError(f"{stream.place}: both {wrapped!r} and {key!r} hold records.", "Give each its own file.")
-    if wrapped is None:
-        yield from _from_table(held, columns, account)
+    if wrapped is None and not has_splits:
+        yield from _from_table(held, columns, account, stream.place)
     else:
         account.close_fields(held, (), "file")
 
 
-def _from_table(held: dict[str, Any], columns: Collection[str], account: Account) -> Iterator[Any]:
+def _from_table(held: dict[str, Any], columns: Collection[str], account: Account, place: str) -> Iterator[Any]:
     values = list(held.values())
     lists = [key for key, value in held.items() if isinstance(value, list)]
-    has_column = any(plain_name(key) in columns for key in held)
+    has_column = any(plain_name(key) in columns and plain_name(key) not in _ALSO_OF_FILES for key in held)
     if {"columns", "data"} <= set(lists):  # orient="split"
         account.close_fields(held, ("columns", "data", "index"), "file")
         names = list(map(str, held["columns"]))
-        yield from (dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in held["data"])
+        for number, row in enumerate(held["data"], 1):
+            if isinstance(row, list) and len(row) != len(names):
+                raise InputError(f"{place}, row {number}: {len(row)} cells for {len(names)} columns.", "Correct it.")
+            yield dict(zip(names, row, strict=True)) if isinstance(row, list) else row
     elif not has_column and values and all(_is_record(value, columns) for value in values):  # orient="index"
         yield from values
     elif has_column and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
@@ -101,7 +109,7 @@ def _from_table(held: dict[str, Any], columns: Collection[str], account: Account
         yield from (dict(zip(held, row, strict=True)) for row in zip(*values, strict=True))
     elif not has_column and len(lists) == 1:
         account.close_fields(held, lists, "file")
-        yield from _listed(iter(held[lists[0]]))
+        yield from _listed(iter(held[lists[0]]), columns)
     elif held:
         yield held
 

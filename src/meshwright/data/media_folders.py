@@ -10,7 +10,7 @@ from meshwright.account import Account
 from meshwright.data.columns import NoColumn
 from meshwright.data.file_types import format_of
 from meshwright.data.folders import close_files, list_files, shown
-from meshwright.data.splits import Tree, grouped, skipped_split, splits_of
+from meshwright.data.splits import Tree, grouped, mentioned_split, skipped_split, splits_of
 from meshwright.errors import InputError
 
 _RESULTS = re.compile(r".*(submission|prediction)", re.IGNORECASE)  # Such tables hold guesses, or blanks.
@@ -35,6 +35,10 @@ def is_table(path: Path) -> bool:
     return format_of(path) in ("csv", "tsv", "jsonl", "xlsx")
 
 
+def is_about_labels(table: Path) -> bool:
+    return bool(re.search(r"label|annotation|metadata", table.name, re.IGNORECASE) or mentioned_split(table.name))
+
+
 def by_split(rows: Sequence[R], choice: bool | None) -> dict[str | None, list[R]]:
     """`choice` is the setting `data.splits`."""
     return grouped(rows, [None if choice is False else row.split for row in rows])
@@ -50,6 +54,7 @@ class MediaFolder(Generic[R]):
         self._is_media = is_media
         self._by_path = {os.path.normpath(each): each for each in self.media}
         self._used: set[Path] = set()
+        self.without_columns: dict[Path, NoColumn] = {}  # Tables, once they have been read.
         self.tree = Tree(root, self.media, splits, with_classes)
 
     def own_file(self, row: Row) -> Path | None:
@@ -78,18 +83,22 @@ class MediaFolder(Generic[R]):
         """The rows of the tables that list files, each with its split; what reading them left out; and the tables."""
         only_tables = not (self.media or has_containers)
         tables: dict[Path, tuple[list[R], Account]] = {}
-        refusal = None
         for table in (each for each in self.files if is_table(each) and not _RESULTS.match(each.name)):
             account = Account()
             try:
                 rows = read(table, account)
             except NoColumn as error:
-                refusal = refusal or error
+                self.without_columns[table] = error
+                continue
+            except InputError as error:
+                if is_about_labels(table) or not (self.tree.has_classes or has_containers):
+                    raise
+                self._account.guess(f"a table is left out, as it cannot be read: {error.problem.rstrip('.')}")
                 continue
             if only_tables or any(row.file and row.file.is_file() for row in rows):
                 tables[table] = rows, account
-        if refusal and only_tables and not tables:
-            raise refusal
+        if self.without_columns and only_tables and not tables:
+            raise next(iter(self.without_columns.values()))
 
         splits = dict(zip(tables, splits_of([shown(each, self.root) for each in tables], self._splits), strict=True))
         if "train" in splits.values():
@@ -116,8 +125,8 @@ class MediaFolder(Generic[R]):
         folders, labels = {folder for folder, _ in pairs_of_names}, {label for _, label in pairs_of_names}
         agrees = all((folder or "").casefold() == label.casefold() for folder, label in pairs_of_names)
         numbers_them = all(map(str.isdigit, labels)) and len(pairs_of_names) == len(folders) == len(labels)
-        if agrees or numbers_them:
-            return False
+        if agrees or numbers_them:  # Then it adds nothing, unless it also gives splits.
+            return any(row.split != self._folder_split(row) for row in rows) and self._splits is not False
         name = shown(tables[0], self.root)
         if not folders.isdisjoint(labels) or 2 * len(pairs) < len(self.media):
             file, label = next((file, label) for file, label in pairs if self.tree.class_of(file) != label)

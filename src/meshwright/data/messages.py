@@ -21,6 +21,7 @@ _OTHER_ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's turns that hold a call as JSON text.
+_ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI's word, Llama's, LangChain's and Anthropic's.
 _SHAPE = 'Write each message as {"role": "user" or "assistant", "content": "..."}.'
 _CALL_SHAPE = 'Write each call as {"function": {"name": "...", "arguments": {...}}}.'
 
@@ -60,7 +61,8 @@ def _read_message(given: Mapping[str, Any], roles: Mapping[str, str]) -> Message
             calls, content = content, None
     if not is_empty(calls):
         message["tool_calls"] = _read_calls(calls)
-        content = "" if content is None else content
+    if content is None and (role == "assistant" or "tool_calls" in message):
+        content = ""
     if not role or not isinstance(content, str | int | float):
         raise InputError("a message lacks a role, or its content is not text.", _SHAPE)
     return {"role": role, "content": str(content).lower() if isinstance(content, bool) else str(content), **message}
@@ -74,12 +76,14 @@ def _read_calls(value: Any) -> list[dict[str, Any]]:
         call = _as_function(given, ("id",))
         if call is None:
             raise InputError("a tool call names no function.", _CALL_SHAPE)
-        arguments = call["function"].get("arguments") or {}
+        function = dict(call["function"])
+        spelling = next((key for key in _ARGUMENTS if not is_empty(function.get(key))), "arguments")
+        arguments = function.pop(spelling, None) or {}
         # OpenAI stores them as JSON text, and some data sets encode that again. A model may also have written nonsense.
         with contextlib.suppress(InputError):
             while isinstance(arguments, str):
                 arguments = parse_cell(arguments, "arguments", _CALL_SHAPE)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        calls.append(call | {"function": function | {"arguments": arguments}})
     return calls
 
 

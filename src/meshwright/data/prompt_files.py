@@ -61,13 +61,15 @@ def _prompt(fields: Fields, as_chats: bool, account: Account) -> str | Instructi
             messages.pop()
         return take_chat(fields, messages) if messages else None
     names = asking_names(fields)
-    if "prompt" in names or not (fields.find("prompt") or names):
-        # An input beside a prompt follows it.
-        text = "\n\n".join(as_text(fields.take(name), name) for name in names or ["text"])
-    elif fields.find("prompt"):
+    # Alpaca's own file also has each record written out as `text`, with its answer.
+    text_repeats = bool(names) and str(fields.peek(names[0])).strip() in str(fields.peek("text") or "")
+    if "instruction" not in names and fields.find("prompt"):
         text = as_text(fields.take("prompt"), "prompt")
-    elif fields.find("text") and not fields.find("instruction") and not fields.find("question"):
-        text = as_text(fields.take("text"), "text")
+        if fields.find("input"):
+            account.guess("each input is put after its prompt")
+            text += "\n\n" + as_text(fields.take("input"), "input")
+    elif fields.find("prompt") or not names or (fields.find("text") and not text_repeats):
+        text = as_text(fields.take("prompt") or fields.take("text"), "prompt")
     else:
         return take_instruction(fields)
     if not fields.has(*MESSAGES, "prompt", "text", "instruction", "question"):

@@ -134,7 +134,7 @@ class ShapeReader:
         self._prompt, self._text = named["prompt"], named["text"]
         self._completion = (named["completion"],) if "completion" in self._named else _COMPLETION
         self._messages = (named["messages"],) if "messages" in self._named else MESSAGES
-        self._roles = {name.strip().lower(): role for name, role in data.roles.items()}
+        self._roles = {name.strip().lower(): role.strip().lower() for name, role in data.roles.items()}
         self.names = KNOWN_NAMES | {*named.values(), *filter(None, [self._input])}
 
     def _wants(self, *kinds: str) -> bool:
@@ -158,7 +158,9 @@ class ShapeReader:
             return self._pair(fields)
         answer = next((group for group in answers if fields.find(*group)), None) if is_instruction else None
         if answer and asking_names(fields) and not (is_text and self._text_wins(fields, answer)):
-            return take_instruction(fields, answer)
+            lacks_question = asking_names(fields) == ["context"] and fields.has("instruction", "question")
+            instruction = take_instruction(fields, answer)
+            return None if lacks_question or not str(instruction.answer).strip() else instruction
         if is_text and fields.find(self._text):
             return as_text(fields.take(self._text), "text")
         if is_chat or is_pair or is_instruction or is_text:
@@ -211,6 +213,9 @@ class ShapeReader:
             return [{"role": role, "content": as_text(value, "prompt" if role == "user" else "completion")}]
 
         context, replies = as_turns(prompt, "user"), as_turns(completion, "assistant")
-        if context[-1] in replies[:2]:  # UltraFeedback's replies repeat their prompt.
-            context = []
+        # UltraFeedback's replies repeat their prompt, and others its last turn.
+        if replies[: len(context)] == context:
+            replies = replies[len(context) :]
+        elif context[-1] in replies[:2]:
+            context = [each for each in context[:-1] if each != replies[0]]
         return take_chat(fields, [each | {"weight": 0} for each in context] + replies)

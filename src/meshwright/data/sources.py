@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from meshwright.account import Account
@@ -33,6 +33,7 @@ class Source:
     files: tuple[Path, ...]
     account: Account = field(default_factory=Account)
     validation: "Source | None" = None  # A folder's own validation split, if that was asked for.
+    wanted: Sequence[str] = TRAINING  # The splits to take, where records are marked with theirs.
 
 
 def find_source(
@@ -43,7 +44,7 @@ def find_source(
     if source := find_named_files(name):
         if wanted == TRAINING and splits is None:
             note_held_out(source.files, source.account)
-        return source
+        return replace(source, wanted=wanted)
     if is_url(name):
         files = objects_at(path)
         hidden = {each for each in files if "/." in f"/{shown(each, path)}"}
@@ -67,14 +68,16 @@ def find_source(
     validation = None
     if with_validation and "validation" in groups and "validation" not in keys:
         held_out = _without_token_copies(groups.pop("validation"), path, account)
-        validation = Source(f"{name} (validation)", str(path), fetched(held_out))
+        validation = Source(f"{name} (validation)", str(path), fetched(held_out), wanted=(*VALIDATION, "all"))
         account.guess("its validation split is held out, to validate on")
     in_split = {each for key in keys for each in groups.pop(key)}
     chosen = _without_token_copies([each for each in files if each in in_split], path, account)
     for key, others in groups.items():
         close_files(account, path, others, (), skipped_split(key))
     _note_mixture(chosen, path, account)
-    return Source(name, str(path), fetched(chosen), account, validation)
+    if keys == [None] and wanted == TRAINING and splits is None:
+        note_held_out(chosen, account)
+    return Source(name, str(path), fetched(chosen), account, validation, wanted)
 
 
 def find_named_files(name: str) -> Source | None:
@@ -99,7 +102,7 @@ def find_named_files(name: str) -> Source | None:
 
 
 def note_held_out(files: Sequence[Path], account: Account) -> None:
-    """For files that are all taken, as the user asked, though some of them look like another split."""
+    """For files that are all taken, though some of them look like another split."""
     held_out = [each.name for each in files if mentioned_split(each.name) in ("validation", "test")]
     if len(held_out) < len(files):
         account.tally("includes", "file", "named like held-out data", held_out, len(held_out))
@@ -143,8 +146,8 @@ def _from_hub(name: str, identity: HubId, wanted: Sequence[str]) -> Source:
         raise dataset.no_split(wanted[0])
     account.skip("split", f"other than {split}", *(each for each in dataset.splits if each != split))
     folder, files = dataset.download(split)
-    files = _data_files(name, folder, files, account)
-    return Source(name, name, tuple(_without_token_copies(files, folder, account)), account)
+    files = _without_token_copies(_data_files(name, folder, files, account), folder, account)
+    return Source(name, name, tuple(files), account, wanted=("all",) if dataset.named else wanted)
 
 
 def _data_files(name: str, root: Path, files: Sequence[Path], account: Account) -> list[Path]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from meshwright.account import Account
+from meshwright.data.file_types import format_of
 from meshwright.errors import InputError
 from meshwright.terminal import counted, listed
 
@@ -21,7 +22,12 @@ _WORDS = {
     "test": r"test(ing)?|t10k",
 }
 _PATTERNS = {split: re.compile(rf"(?<![a-z])({words})(set|data)?(?![a-z])") for split, words in _WORDS.items()}
-_EVERYDAY = ("dev", "eval", "evaluation", "testing")  # These name a split only beside another.
+_EVERYDAY = (
+    "dev",
+    "eval",
+    "evaluation",
+    "testing",
+)  # For a folder or for prose, these mean a split only beside another.
 _FILLER = re.compile(
     r"sets?|split|data|dataset|batch|shard|part|of|files|images?|imgs?|labels?|videos?|clips|audio|idx|ubyte"
     r"|txt|text|jsonl?|ndjson|csv|tsv|xlsx|parquet|tfrecords?|bin|tar|tgz|gz|bz|xz|zstd?"
@@ -41,7 +47,8 @@ def _parse(name: str) -> _Name:
     split = next(iter(matches), None) if not text.endswith((".md", ".rst")) else None
     others = _PATTERNS[split].sub(" ", text) if split else text
     rest = tuple(word for word in re.findall(r"[^\W\d_]+", others) if not _FILLER.fullmatch(word))
-    return _Name(split, rest, split is not None and not rest and matches[split][1] not in _EVERYDAY)
+    is_everyday = split is not None and matches[split][1] in _EVERYDAY and format_of(Path(name)) in (None, "text")
+    return _Name(split, rest, split is not None and not rest and not is_everyday)
 
 
 def mentioned_split(name: str) -> str | None:
@@ -52,6 +59,11 @@ def mentioned_split(name: str) -> str | None:
 def marked_split(value: Any) -> str | None:
     """The split that a cell of a `split` column names."""
     return mentioned_split(value) if isinstance(value, str) and len(value) < 32 else None
+
+
+def with_split(record: Any, name: str) -> Any:
+    """A record from a sheet or a list of this name, marked as if by a `split` column."""
+    return {"split": name} | record if isinstance(record, dict) else record
 
 
 def _among(names: Collection[str], may_be_classes: bool) -> dict[str, str]:

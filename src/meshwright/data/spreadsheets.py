@@ -13,11 +13,13 @@ import python_calamine
 from meshwright.account import Account
 from meshwright.data.delimited import HEADER_SEARCH_LINES, under_header
 from meshwright.data.fields import Records, plain_name
-from meshwright.data.splits import splits_of
+from meshwright.data.splits import splits_of, with_split
 from meshwright.errors import InputError, first_line
 
 MAX_UNPACKED_BYTES = 2**27
 MAX_CELLS = 2**22  # Of a sheet, up to its last row and its last column. The parser holds them all, empty or not.
+_SHARED_TEXT = re.compile(rb"<(?:\w{1,20}:)?si[ />]")
+_TEXT_CELL = re.compile(rb'\bt="s"[^>]{0,200}>\s{0,200}<(?:\w{1,20}:)?v>(\d{1,9})')
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]{0,200}?\br="([A-Z]{1,3})(\d{1,9})"[^>]{0,200}(?<!/)>')
 
 
@@ -34,13 +36,20 @@ def read_workbook(path: Path, columns: Collection[str], account: Account) -> Rec
 
 def _check_size(path: Path) -> None:
     fix = "Delete what lies outside the table, or save it as .csv, which is read a row at a time."
+    too_large = InputError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**20} MiB.", fix)
     with zipfile.ZipFile(path) as archive:
         parts = [each for each in archive.infolist() if each.filename.lower().endswith(".xml")]
         if sum(each.file_size for each in parts) > MAX_UNPACKED_BYTES:
-            raise InputError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**20} MiB.", fix)
+            raise too_large
+        # A cell names its text by number, and the parser gives each cell a copy.
+        shared = b"".join(archive.read(each) for each in parts if each.filename.lower().endswith("sharedstrings.xml"))
+        starts = [*(match.start() for match in _SHARED_TEXT.finditer(shared)), len(shared)]
         for part in parts:
-            letters, num_rows = set(), 0
-            for cell in _FILLED_CELL.finditer(archive.read(part)):
+            content, letters, num_rows = archive.read(part), set(), 0
+            numbers = (int(cell[1]) for cell in _TEXT_CELL.finditer(content))
+            if sum(starts[each + 1] - starts[each] for each in numbers if each + 1 < len(starts)) > MAX_UNPACKED_BYTES:
+                raise too_large
+            for cell in _FILLED_CELL.finditer(content):
                 letters.add(cell[1])
                 num_rows = max(num_rows, int(cell[2]))
             if max(map(_column_number, letters), default=0) * num_rows > MAX_CELLS:
@@ -56,10 +65,6 @@ def _sheets(workbook: Any, path: Path, columns: Collection[str], account: Accoun
     account.skip("hidden sheet", "", *(each.name for each in workbook.sheets_metadata if each.visible != visible))
     names = [each.name for each in workbook.sheets_metadata if each.visible == visible]
     splits = dict(zip(names, splits_of([name.replace("/", " ") for name in names], True), strict=True))
-    held_out = [name for name in names if splits[name] in ("validation", "test")]
-    if len(held_out) < len(names):
-        account.skip("sheet", "of held-out data", *held_out)
-        names = [name for name in names if name not in held_out]
 
     found = {name: _find_header(_rows(workbook, name, HEADER_SEARCH_LINES), columns) for name in names}
     account.skip("sheet", "with nothing near its top", *(name for name in names if not found[name]))
@@ -73,7 +78,8 @@ def _sheets(workbook: Any, path: Path, columns: Collection[str], account: Accoun
         rows, skipped = _rows(workbook, name), headers[name][1]
         account.tally("skipped", "row", "above the header", count=sum(map(any, rows[:skipped])))
         placed = ((f"sheet {name}, row {number}", row) for number, row in enumerate(rows, 1))
-        yield from under_header(itertools.islice(placed, skipped, None), path, columns, account)
+        for place, record in under_header(itertools.islice(placed, skipped, None), path, columns, account):
+            yield place, with_split(record, split) if (split := splits[name]) else record
 
 
 def _rows(workbook: Any, name: str, most: int | None = None) -> list[list[Any]]:

@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ import tokenizers
 from meshwright.data.blocks import BLOCK_CHARS, LONG_CHARS, cut_between_words, in_blocks
 from meshwright.data.chat import ChatTemplate, Span
 from meshwright.data.control_tokens import ControlTokens, LiteralEncoder
-from meshwright.data.messages import Chat
+from meshwright.data.messages import Chat, Message
 from meshwright.errors import InputError
 from meshwright.files import read_optional_json, read_text
 from meshwright.terminal import warn
@@ -68,10 +68,10 @@ class Tokenizer:
         settings = read_optional_json(folder / "special_tokens_map.json") | read_optional_json(
             folder / "tokenizer_config.json"
         )
-        if self._add_listed_tokens(folder, settings):
+        model, generation = (read_optional_json(folder / name) for name in ("config.json", "generation_config.json"))
+        if self._add_listed_tokens(folder, settings, model.get("vocab_size")):
             self._source = self._backend.to_str()
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
-        model, generation = (read_optional_json(folder / name) for name in ("config.json", "generation_config.json"))
         self._special = {
             key: text
             for key, value in settings.items()
@@ -95,7 +95,7 @@ class Tokenizer:
         self._spellings: dict[int, bytes] = {}
         self._literal_encoders: dict[bool, LiteralEncoder] = {}
 
-    def _add_listed_tokens(self, folder: Path, settings: dict[str, Any]) -> bool:
+    def _add_listed_tokens(self, folder: Path, settings: dict[str, Any], num_embeddings: Any) -> bool:
         """Adds, as transformers does, the tokens that other files list and tokenizer.json lacks. Says if any were."""
         named = [value for key, value in settings.items() if key.endswith("_token")]
         for key in ("additional_special_tokens", "extra_special_tokens"):
@@ -113,6 +113,8 @@ class Tokenizer:
 
         known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         missing = {number: each for number, each in sorted(listed.items()) if each["content"] not in known}
+        if isinstance(num_embeddings, int):  # The model could not read any others, so they are spelt out.
+            missing = {number: each for number, each in missing.items() if number < num_embeddings}
         for number, each in missing.items():
             flags = {key: bool(each[key]) for key in _TOKEN_FLAGS if key in each}
             self._backend.add_tokens([tokenizers.AddedToken(each["content"], **flags)])
@@ -158,12 +160,19 @@ class Tokenizer:
         return self._template_class(self.template_source, self._special, [text for text in added if text.strip()])
 
     @functools.cached_property
-    def turn_tokens(self) -> list[str]:
+    def turn_tokens(self) -> dict[str, int]:
         """Empty without a chat template that works."""
         try:
             return self.chat.turn_tokens
         except InputError:
-            return []
+            return {}
+
+    @property
+    def turn_openings(self) -> list[str]:
+        """The tokens that show a chat to go on. BOS is one only if it opens every turn, as in SmolLM2."""
+        special = self._special.values()
+        tokens = (token for token, count in self.turn_tokens.items() if token not in special or count >= 3)
+        return [token for token in tokens if token != self.eos_text]
 
     @functools.cached_property
     def control(self) -> ControlTokens:
@@ -221,8 +230,15 @@ class Tokenizer:
         text.encode()  # Half a character is refused here, in words.
         return self._with_offsets([text], opening)[0][0]
 
-    def encode_chat(self, messages: Sequence[dict[str, Any]]) -> list[int]:
-        return self.encode_rendered(self.render_prompt(Chat(list(messages))))
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        allow_special_tokens: bool = False,
+    ) -> list[int]:
+        return self.encode_rendered(
+            self.render_prompt(Chat(list(messages), None, variables or {}), allow_special_tokens)
+        )
 
     def is_longer(self, text: str, num_tokens: int) -> bool:
         """Whether a long text surely has more tokens than that. It stops reading as soon as it knows."""

@@ -49,7 +49,7 @@ class Windows:
 
 
 def _examples(source: Source, deployment: Deployment, data: DataConfig, account: Account) -> Iterator[Example]:
-    return ExampleReader(deployment.tokenizer, data, account, False, deployment.config.vocab_size).read(source)
+    return ExampleReader(deployment.tokenizer, data, account, deployment.config.vocab_size).read(source)
 
 
 def _closes(example: Example) -> bool:

@@ -63,7 +63,7 @@ def open_recipe(config: AnyConfig, scan: bool, run: RunFolder | None) -> Any:
         recipe.notes.append(
             f"This run keeps the reading of its data that it began with under an earlier release "
             f"(data.reading={config.data.reading}). A new run may read the same files differently, and names all that "
-            "it leaves out: compare with --show-batch and no --out."
+            f"it leaves out: compare with data.reading={LATEST_READING}, --show-batch and no --out."
         )
     return recipe
 

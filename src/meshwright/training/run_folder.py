@@ -40,16 +40,8 @@ PATH_KEYS = (
 # These may change when a run resumes. Of the paths, what they hold is compared instead.
 _FREE_KEYS = (
     *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
-    *(
-        *PATH_KEYS,
-        "data.columns.",
-        "data.views",
-        "data.reading",
-        "data.splits",
-        "data.labels",
-        "data.ignore",
-        "data.quoted",
-    ),
+    *PATH_KEYS,
+    *("data.columns.", "data.views", "data.reading", "data.splits", "data.labels", "data.ignore", "data.quoted"),
     *("mtj.bucket", "mtj.model_dir", "mtj.train_set", "mtj.val_", "mtj.ckpt_every", "mtj.keep_every", "mtj.name"),
     *("mtj.wandb_project", "mtj.comment", "mtj.eval_harness_tasks", "mtj.noise_scale_alpha", "mtj.early_cast"),
 )

@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 
 from meshwright.buckets import delete_files, files_in, move_files, names_in
+from meshwright.terminal import warn
 
 # All that Orbax writes. If a later Orbax adds a name, that file is left behind, and nothing is lost.
 _ORBAX_FILE = re.compile(
@@ -63,8 +64,9 @@ class StepFolders:
         """Of each folder that was put aside, deletes the checkpoint, and puts any other files back."""
         for match in filter(None, map(_ASIDE.fullmatch, names_in(self.folder))):
             aside = self.folder / match[0]
-            if aside.is_symlink():  # What it points to is not the run's to delete.
-                aside.rename(self.folder / f"{match[1]}.link-{uuid.uuid4().hex[:4]}")
+            if aside.is_symlink() or aside.is_file():
+                kept = aside.rename(self.folder / f"{match[1]}.kept-{uuid.uuid4().hex[:4]}")
+                warn(f"The run did not write {self.folder / match[1]}, so that is kept as {kept.name}.")
                 continue
             self._delete_orbax_files(match[0])
             move_files(aside, self.folder / match[1], files_in(aside))
@@ -75,6 +77,8 @@ class StepFolders:
             self._rename(str(step), f"{step}.meshwright-aside")
 
     def _delete_orbax_files(self, name: str) -> None:
+        if (self.folder / name).is_symlink():  # What it points to is not the run's to delete.
+            return
         delete_files(self.folder / name, _orbax_files(self.folder / name))
         self._remove_if_empty(self.folder / name)
 

@@ -48,13 +48,15 @@ class ClipSource:
         splits: bool | None = None,
         labels: str | None = None,
         every_file: bool = False,
+        quoted: bool | None = None,
     ) -> None:
-        """`splits` and `labels` are the settings. With `every_file`, a folder's tables leave no recording out."""
+        """`splits`, `labels` and `quoted` are the settings. With `every_file`, a folder's tables leave nothing out."""
         if is_url(name):
             raise InputError(f"Clips are not read from {name}.", "Copy them to this machine, or mount the bucket.")
         path = locate(name)
         self.name, self.reference, self._columns = name, str(path), columns
         self._account, self._used = Account(), set[str | None]()
+        self._rules = TableRules(splits, quoted)
         self._folder: MediaFolder[Entry] | None = None
         choice = False if every_file else splits
         if path.is_dir():
@@ -94,7 +96,7 @@ class ClipSource:
         return rows
 
     def _read(self, file: Path, account: Account) -> list[Entry]:
-        return read_manifest(file, self._columns, TableRules(), account) if is_manifest(file) else [Entry(file)]
+        return read_manifest(file, self._columns, self._rules, account) if is_manifest(file) else [Entry(file)]
 
     def first_of(self, *splits: str) -> tuple[str, list[Entry]] | None:
         for split in splits:

@@ -3,13 +3,14 @@
 import contextlib
 import io
 import math
-import os
 import threading
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pillow_heif
+import psutil
 from PIL import ExifTags, Image
 
 MAX_PIXELS = 2**27
@@ -30,8 +31,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# More threads than cores help while files are read, but each large image that they hold costs memory.
-_ONE_A_CORE = threading.Semaphore(os.cpu_count() or 1)
 _ONE_AT_A_TIME = ThreadPoolExecutor(1, "meshwright-shrink")  # With a lock, each thread would keep its own freed memory.
 
 pillow_heif.register_heif_opener()
@@ -40,6 +39,30 @@ Image.core.set_block_size(2**29)
 # Both are counted in the notes.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", message=".*EXIF", module=r"PIL\.")
+
+
+class _Budget:
+    """Bytes that threads take and give back. One that wants more than there are waits for all of them."""
+
+    def __init__(self, size: int) -> None:
+        self._size = self._free = size
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        size = min(size, self._size)
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= size)
+            self._free -= size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += size
+                self._changed.notify_all()
+
+
+_BUDGET = _Budget(max(MAX_DECODED_BYTES, psutil.virtual_memory().total // 64))  # For all the images under way.
 
 
 def open_image(content: bytes, formats: tuple[str, ...] = FORMATS) -> Image.Image:
@@ -67,9 +90,9 @@ def decode_image(content: bytes, roughly: bool, remarks: list[str]) -> Image.Ima
         factor = _shrinking(image)
         image.draft(None, (1, 1) if roughly else (image.width // factor or 1, image.height // factor or 1))
 
-    if is_shrunk:
-        return _ONE_AT_A_TIME.submit(_loaded, image, _shrinking(image), remarks).result()
-    with _ONE_A_CORE:
+    with _BUDGET.holding(image.width * image.height * (_bytes_a_pixel(image) + 4)):
+        if is_shrunk:
+            return _ONE_AT_A_TIME.submit(_loaded, image, _shrinking(image), remarks).result()
         return _loaded(image, 1, remarks)
 
 

@@ -1,5 +1,6 @@
 """Turns what the user named into a list of pictures, from the split that is wanted."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,12 +9,12 @@ from typing import Protocol
 from meshwright.account import Account
 from meshwright.buckets import is_url, locate, mirror, objects_at
 from meshwright.config.diffusion import CaptionColumns
-from meshwright.data.columns import TableRules
+from meshwright.data.columns import NoColumn, TableRules
 from meshwright.data.file_types import format_of
 from meshwright.data.folders import close_files, shown
 from meshwright.data.hub import HubId
 from meshwright.data.hub_datasets import HubDataset
-from meshwright.data.media_folders import MediaFolder, by_split, close_splits, is_table
+from meshwright.data.media_folders import MediaFolder, by_split, close_splits, is_about_labels, is_table
 from meshwright.data.pictures.arrays import IDX_PICTURES, companions, read_cifar, read_idx
 from meshwright.data.pictures.captions import Beside
 from meshwright.data.pictures.picture import Listing, Picture, is_picture
@@ -91,12 +92,13 @@ class PictureSource:
         splits: bool | None = None,
         labels: str | None = None,
         needs_labels: bool = True,
+        quoted: bool | None = None,
     ) -> None:
-        """`splits` and `labels` are the settings. Without `needs_labels`, a folder is just all the pictures in it."""
+        """`splits`, `labels` and `quoted` are the settings. Without `needs_labels`, a folder is all its pictures."""
         self.name, self._columns, path = name, columns, locate(name)
         self.reference = str(path)
         self._choice = splits if needs_labels else False
-        self._account, self._rules = Account(), TableRules()
+        self._account, self._rules = Account(), TableRules(splits, quoted)
         self._caption_of = Beside() if isinstance(columns, CaptionColumns) else None
         self._folder: MediaFolder[Picture] | None = None
         self._hub: HubDataset | None = None
@@ -164,6 +166,8 @@ class PictureSource:
             lambda table, account: read_table(table, self._columns, self._rules, account, needs_labels),
             has_containers=any(map(container, folder.files)),
         )
+        if not rows:
+            self._check_unlabelled(folder)
         if insist and not rows:
             raise InputError(f"{self.name} holds no table of pictures and labels.", "Leave data.labels out.")
         if self._caption_of:
@@ -177,6 +181,14 @@ class PictureSource:
         return rows + [
             Picture(str(file), None, file, split=folder.tree.split_of(file)) for file in folder.unlisted(rows)
         ]
+
+    def _check_unlabelled(self, folder: MediaFolder[Picture]) -> None:
+        """A table of labels that lists these pictures is meant to be used, though its label column was not found."""
+        for table, error in folder.without_columns.items():
+            with contextlib.suppress(NoColumn):
+                rows = read_table(table, self._columns, self._rules, Account()) if is_about_labels(table) else []
+                if not self._caption_of and any(map(folder.own_file, rows)):
+                    raise InputError(error.problem, f"{error.fix}, or go by the folders: data.labels=folders")
 
     def _read(self, file: Path) -> Listing:
         if is_picture(file.name):

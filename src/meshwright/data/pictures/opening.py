@@ -14,7 +14,7 @@ def open_sources(names: Sequence[str], data: PictureData | CaptionedData, needs_
     if data.reading == 1:
         return [v1.PictureSource(name, data.columns) for name in names]
     labels = data.labels if isinstance(data, PictureData) else None
-    return [PictureSource(name, data.columns, data.splits, labels, needs_labels) for name in names]
+    return [PictureSource(name, data.columns, data.splits, labels, needs_labels, data.quoted) for name in names]
 
 
 def take_split(sources: Sequence[Source], *splits: str) -> tuple[str, Listing]:

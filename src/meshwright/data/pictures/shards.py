@@ -49,7 +49,8 @@ def _cached(path: Path, columns: Columns, rules: TableRules, account: Account, u
         write_json(folder / "index.json", {"format_version": rules.version, **index})
 
     stat = path.stat()
-    key = cache_key(rules.version, str(path), stat.st_size, stat.st_mtime_ns, columns.model_dump())
+    settings = [columns.model_dump()] if rules.splits is None else [columns.model_dump(), rules.splits]
+    key = cache_key(rules.version, str(path), stat.st_size, stat.st_mtime_ns, *settings)
     folder = cached_folder("pictures", key, build, _is_whole)
     index, files = read_json(folder / "index.json"), {None: folder / "pictures", str(path): path}
     account.merge(Account.from_json(index.get("account", {})))
@@ -137,10 +138,10 @@ def _unpack_tar(path: Path, columns: Columns, rules: TableRules, account: Accoun
     if not found:
         raise InputError(f"{path} holds no picture files.", "If it is CIFAR's binary version, unpack it first.")
 
-    folders = rules.in_archive([name for name, _, _ in found])
     samples = {_sample(name) for name, _, _ in found}
     account.skip("member", "with no picture", *(each for each in labels if each not in samples))
     by_folder = not captioned and samples.isdisjoint(labels)
+    folders = rules.in_archive([name for name, _, _ in found], by_folder, account)
     entries: list[_Entry] = []
     for (name, start, size), (folder, split) in zip(found, folders, strict=True):
         text = text_in(folder if by_folder else labels.get(_sample(name)), columns, f"{path}, {name}", rules, account)

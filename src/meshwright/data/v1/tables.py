@@ -25,7 +25,9 @@ class TableRules(columns.TableRules):
     def sees(self, name: str) -> bool:
         return not name.lower().endswith((".heic", ".heif", ".hif"))
 
-    def in_archive(self, names: Sequence[str]) -> list[tuple[str | None, str | None]]:
+    def in_archive(
+        self, names: Sequence[str], by_folder: bool, account: Account
+    ) -> list[tuple[str | None, str | None]]:
         return [(posixpath.basename(posixpath.dirname(name)).strip("."), None) for name in names]
 
     def is_missing(self, value: Any) -> bool:

@@ -30,7 +30,7 @@ class _ChatTemplate(chat.ChatTemplate):
 class Tokenizer(tokenizer.Tokenizer):
     _template_class = _ChatTemplate
 
-    def _add_listed_tokens(self, folder: Path, settings: dict[str, Any]) -> bool:
+    def _add_listed_tokens(self, folder: Path, settings: dict[str, Any], num_embeddings: Any) -> bool:
         return False
 
 

@@ -21,7 +21,8 @@ from meshwright.runtime.devices import Hardware
 from meshwright.terminal import counted, say, warn
 
 _SETTINGS = tuple(
-    f"data.{key}" for key in (*Preprocessing.model_fields, "columns.image", "columns.label", "splits", "labels")
+    f"data.{key}"
+    for key in (*Preprocessing.model_fields, "columns.image", "columns.label", "splits", "labels", "quoted")
 )
 
 

@@ -20,7 +20,7 @@ from meshwright.recipes.common import hold_out
 def open_sources(names: Sequence[str], data: ClipData, every_file: bool = False) -> list[Source]:
     if data.reading == 1:
         return [v1.ClipSource(name, data.columns) for name in names]
-    return [ClipSource(name, data.columns, data.splits, data.labels, every_file) for name in names]
+    return [ClipSource(name, data.columns, data.splits, data.labels, every_file, data.quoted) for name in names]
 
 
 def labelled(catalogue: Catalogue, task: str) -> list[Clip]:

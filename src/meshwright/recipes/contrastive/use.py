@@ -34,6 +34,7 @@ _KEYS = (
     "subtitles",
     "splits",
     "labels",
+    "quoted",
     *(f"columns.{each}" for each in ClipColumns.model_fields),
 )
 _DAMAGED = "damaged within"

@@ -37,6 +37,7 @@ _SETTINGS = (
     "data.columns.image",
     "data.columns.caption",
     "data.splits",
+    "data.quoted",
     *(f"samples.{each}" for each in _SAMPLING),
 )
 

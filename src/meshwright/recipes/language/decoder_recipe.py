@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from meshwright.config import DEFAULT_TEMPERATURE, Config, LoraConfig
-from meshwright.data.messages import Chat
 from meshwright.data.packing import ID_BITS, STARTS, TRAINED, unpack
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError, suggest
@@ -120,8 +119,8 @@ class DecoderRecipe:
         """With the system prompt and the variables that training has."""
         data = self.config.data
         opening = [{"role": "system", "content": data.system}] if data.system else []
-        chat = Chat([*opening, {"role": "user", "content": text}], None, data.chat_template_kwargs)
-        return self.tokenizer.encode_rendered(self.tokenizer.render_prompt(chat, data.allow_special_tokens))
+        messages = [*opening, {"role": "user", "content": text}]
+        return self.tokenizer.encode_chat(messages, data.chat_template_kwargs, data.allow_special_tokens)
 
     def _sample_prompts(self) -> list[list[int]]:
         """The user's, or else the openings of two held-out rows: a few words, or all up to the reply."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from meshwright.data.messages import MESSAGE_FIELDS, Chat, read_messages
+from meshwright.data.messages import Chat, read_messages
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError, PromptTooLongError
 from meshwright.terminal import warn
@@ -52,9 +52,8 @@ class PromptEncoder:
         for name in chat.variables:
             if not tokenizer.chat.mentions(name):
                 self._warn_once(f"The model's chat template has no variable {name[:80]!r}, so that changes nothing.")
-        for name in dict.fromkeys(name for message in chat.messages for name in message):
-            if name not in MESSAGE_FIELDS and not tokenizer.chat.mentions(name):
-                self._warn_once(f"The model's chat template does not read the field {name[:80]!r} of a message.")
+        for name in tokenizer.chat.unread_fields(tokenizer.chat.adapted(chat)):
+            self._warn_once(f"The model's chat template does not read the field {name[:80]!r} of a message.")
         return tokenizer.encode_rendered(text)
 
     def _check_length(self, text: str, context: int) -> None:
