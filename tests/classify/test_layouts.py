@@ -4,6 +4,8 @@ import pytest
 
 import meshwright
 from meshwright import InputError
+from meshwright.config import build_config
+from meshwright.recipes.classify.dataset import Dataset
 from meshwright.recipes.kinds import recipe_of
 from tests.support import pictures, tables, tiny
 from tests.support.folders import write_files
@@ -155,3 +157,12 @@ def test_folders_in_tar_files(tmp_path, shards, classes, num_held_out):
         pictures.write_tar(tmp_path / f"{number}.tar", {f"{folder}/0.png": picture for folder in folders})
     found = dataset(tmp_path / "*.tar", validation_fraction=0)
     assert (found.classes, len(found.held_out.labels)) == (classes, num_held_out)
+
+
+def test_which_of_two_levels_gives_the_classes_is_told_and_can_be_chosen(tmp_path):
+    found = dataset(lay_out(tmp_path, ["2023/cat", "2023/dog", "2024/cat", "2024/dog", "2024/dog/@eaDir"]))
+    assert found.classes == ["2023", "2024"]
+    assert any("such as 2023 are the classes" in note for note in found.notes)
+    data = {"path": [str(tmp_path / "2023"), str(tmp_path / "2024")], "validation_fraction": 0}
+    found = Dataset(build_config({"model": {"name": "coatnet-tiny"}, "data": data}, {}, "test"))
+    assert (found.classes, len(found.training.labels)) == (["cat", "dog"], 8)

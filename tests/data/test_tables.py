@@ -3,6 +3,7 @@
 import datetime
 import json
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from meshwright.account import Account
 from meshwright.data import json_stream
 from meshwright.data.records import read_records
 from tests.support import tables
+from tests.support.folders import write_files
 from tests.support.reading import notes, read, trained_spans
 from tests.support.references import require
 
@@ -150,3 +152,30 @@ def test_a_repeated_key_is_refused(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match="'prompt' comes more than once"):
         records(tmp_path / name)
+
+
+def test_joined_files_and_a_spreadsheets_errors_give_no_examples(tokenizer, tmp_path):
+    rows = "prompt,completion\na,A\n\ufeffprompt,completion\nb,#N/A\nPrompt,Completion\nc,C\n"
+    (path := tmp_path / "a.csv").write_text(rows)
+    part = read(path, tokenizer)
+    assert trained_spans(part, tokenizer) == ["A</s>", "C</s>"]
+    assert "2 rows repeating the header" in notes(part) and "1 record with an empty or missing" in notes(part)
+    path.write_text(rows + "completion,prompt\nD,d\n")
+    with pytest.raises(InputError, match="line 7: a second header"):
+        read(path, tokenizer)
+
+
+def test_hidden_rows_and_number_formats_are_told_of(tokenizer, tmp_path):
+    path = tables.save(tmp_path / "a.xlsx", [{"prompt": "tax?", "completion": 0.15}])
+    assert "hidden" not in notes(read(path, tokenizer)) and "formats" not in notes(read(path, tokenizer))
+    workbook = openpyxl.load_workbook(path)
+    workbook.active["B2"].number_format = "0%"
+    workbook.active.row_dimensions[2].hidden = True
+    workbook.save(path)
+    assert "includes 1 hidden row" in notes(read(path, tokenizer)) and "15% is 0.15" in notes(read(path, tokenizer))
+
+
+def test_an_empty_table_and_one_that_is_named_as_text_are_told_of(tokenizer, tmp_path):
+    files = {"a.csv": "", "b.csv": "text\n", "c.txt": "Question\tAnswer\nwhy?\tfog\n"}
+    told = notes(read(write_files(tmp_path, files), tokenizer))
+    assert "2 empty files: a.csv; b.csv" in told and "c.txt is read as prose" in told

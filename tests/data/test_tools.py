@@ -145,3 +145,13 @@ def test_a_stray_key_of_a_call_and_a_speakers_name_are_named(llama, tmp_path):
     record["messages"][0]["name"] = "Alice"  # The template has this word, for the function's.
     told = notes(read(tables.save(tmp_path / "a.jsonl", [record]), Tokenizer(llama, TEMPLATE), 512))
     assert "'kwargs' of 1 tool call" in told and "'name' of 1 message" in told
+
+
+def test_the_results_of_parallel_calls_are_put_in_the_calls_order(llama, tmp_path):
+    record = openai_chat(FUNCTIONS[0], CALLS[0])
+    record["messages"][1]["tool_calls"] = [{"id": call["name"], "function": call} for call in CALLS]
+    results = {"wind": "gale", "tide": "ebb"}
+    record["messages"][2:3] = [{"role": "tool", "tool_call_id": key, "content": text} for key, text in results.items()]
+    tokenizer = Tokenizer(llama, TEMPLATE)
+    (text,) = texts(read(tables.save(tmp_path / "a.jsonl", [record]), tokenizer, 1024), tokenizer)
+    assert text.index("ebb") < text.index("gale")

@@ -37,7 +37,8 @@ def test_only_when_asked_and_beside_a_users_files(llama, tmp_path, caplog):
 )
 def test_a_folder_of_a_users_files_loses_none(llama, tmp_path, name, overwrite):
     out = write_files(tmp_path / "out", {name: b"mine"})
-    if name.startswith("."):  # Hidden, and named like our own scratch folder, but without its mark.
+    # The hidden one is named like our own scratch folder, but lacks its mark.
+    if name.startswith(".") or (overwrite and name.endswith(".txt")):
         meshwright.export(llama, out, overwrite=overwrite)
     else:
         with pytest.raises(InputError, match=r"not empty|no export wrote"):

@@ -155,3 +155,14 @@ except MeshwrightError as error:
 def test_a_write_that_fails_in_the_stores_threads_prints_no_traceback(run):
     done = subprocess.run([sys.executable, "-c", FAILING_WRITE, run], capture_output=True, text=True)
     assert "could not be written" in done.stdout and "Traceback" not in done.stderr
+
+
+def test_a_checkpoint_that_was_copied_under_another_number_is_left_alone(run):
+    mine = contents(shutil.copytree(run / "checkpoints/4", run / "checkpoints/1"))
+    shutil.copytree(run / "checkpoints/4", run / "checkpoints/6")
+    checkpoints = RunFolder(run).checkpoints
+    assert checkpoints.steps() == [2, 4]
+    checkpoints.save(6, {"step": np.int32(6)}, keep=1)
+    checkpoints.wait()
+    RunFolder(run).clear()
+    assert [contents(each) for each in (run / "checkpoints").iterdir()] == [mine, mine]

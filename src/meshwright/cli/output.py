@@ -64,7 +64,7 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
             )
         )
         if result.validation_loss > result.validation_loss_before:
-            print_text(("It rose: train for fewer --epochs, or with a lower --lr.", "yellow"))
+            print_text(("It rose: train for fewer epochs, or with a lower learning rate.", "yellow"))
     if result.top1 is not None:
         print_text((f"Held-out accuracy: {result.top1:.2%} top 1, {result.top5:.2%} top 5.", "bold"))
     print_text(f"Report: {result.run / 'report.html'}")

@@ -25,9 +25,11 @@ def classes_of(given: Sequence[str | None], name: str) -> tuple[list[str], list[
     names, first = _distinct(given), dict[str, str]()
     if len(names) < 2:
         raise InputError(f"{name} has only the class {names[0]!r}.", "A classifier needs two or more.")
-    clashes = [(other, each) for each in names if (other := first.setdefault(each.casefold(), each)) != each]
+    clashes = [(other, each) for each in names if (other := first.setdefault(each.casefold().strip(), each)) != each]
     account = Account()
-    account.tally("has", "class name", "differing only in case", [f"{a!r} and {b!r}" for a, b in clashes], len(clashes))
+    account.tally(
+        "has", "class name", "differing only in case or spaces", [f"{a!r} and {b!r}" for a, b in clashes], len(clashes)
+    )
     return names, account.notes(name)
 
 

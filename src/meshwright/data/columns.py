@@ -47,7 +47,7 @@ class TableRules:
         if by_folder and len(set(splits)) == 1 and not any(map(tree.class_of, files)):  # A shard of one class.
             return [(file.parent.name, None) for file in files]
         account.merge(tree.account)
-        if by_folder and any(tree.class_of(file) not in (None, file.parent.name) for file in files):
+        if by_folder and tree.nested_example:
             account.guess("in a tar file, the innermost folders are taken for the classes")
         return [(tree.class_of(file) and file.parent.name, split) for file, split in zip(files, splits, strict=True)]
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -86,20 +87,28 @@ class ExampleReader:
 
     def _read_file(self, path: Path, name: str) -> Iterator[Example]:
         file_format = format_of(path) or "text"
+        is_empty = True
         if file_format == "text":
-            passage = None
             for passage in split_documents(read_blocks(path), self._document_separator()):
+                if is_empty and self._looks_like_header(passage.text):
+                    self._account.guess(f"{path.name} is read as prose. If it is a table, name it .tsv or .csv")
+                is_empty = False
                 yield passage
-            if passage is None:
-                self._account.tally("skipped", "empty file", "", filter(None, [name]))
         elif file_format == "tfrecords":
             for place, frame in tfrecords.read_file(path):
+                is_empty = False
                 yield Tokens(tfrecords.to_tokens(frame, self._vocab_size, place, self._account).tolist())
         else:
             for place, fields in self._records(path, self._account):
+                is_empty = False
                 self._place = f"{name}, {place}" if name else place
                 with at_place(f"{path}, {place}: "):
                     yield from self._from_record(fields)
+        self._account.tally("skipped", "empty file", "", filter(None, [name]), is_empty)
+
+    def _looks_like_header(self, opening: str) -> bool:
+        cells = re.split(r"[\t,;]", opening.partition("\n")[0][:1000])
+        return len(self._shapes.names.intersection(map(plain_name, cells))) > 1
 
     def _records(self, path: Path, account: Account) -> Iterator[tuple[str, Fields]]:
         for place, record in read_records(path, self._shapes.names | {"label", "split"}, account, self._data.quoted):
@@ -185,6 +194,8 @@ class ExampleReader:
         if data.system and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": data.system}, *messages]
         trained = [index for index, message in enumerate(messages) if self._is_trained(message)]
+        if trained and (num_after := len(messages) - 1 - trained[-1]):
+            self._account.tally("has", "message", "after a chat's last trained reply", [self._place], num_after)
         chat = Chat(messages, chat.tools, {**data.chat_template_kwargs, **chat.variables})
         for name in chat.variables:
             if not template.mentions(name):
@@ -215,9 +226,10 @@ class ExampleReader:
         role = message["role"]
         is_own = self._data.roles.get(role) == role or (role == "ipython" and self._tokenizer.chat.mentions(role))
         if role not in ROLES and not is_own:
+            setting = shlex.quote(f"data.roles.{role[:40]}=ROLE")
             raise InputError(
                 f"a message has the role {role[:40]!r}, which is unknown.",
-                f"{suggest(role, ROLES)} Correct it, or say what it stands for: --set data.roles.{role[:40]}=ROLE",
+                f"{suggest(role, ROLES)} Correct it, or say what it stands for: --set {setting}",
             )
         for call in message.get("tool_calls", ()):
             if not isinstance(call["function"]["arguments"], dict):

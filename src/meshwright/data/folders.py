@@ -16,7 +16,7 @@ def list_files(root: Path, account: Account) -> list[Path]:
     followed = {real_root}
 
     def obstacle(folder: Path) -> str | None:
-        if folder.name.startswith((".", "__MACOSX")):
+        if folder.name.startswith((".", "__MACOSX", "@eaDir")):
             return "hidden from view"
         if any(os.path.lexists(folder / mark) for mark in _MODEL_MARKS):
             return "holding a run or a model"

@@ -61,6 +61,16 @@ class MediaFolder(Generic[R]):
         """The file in this folder that a table's row lists."""
         return self._by_path.get(os.path.normpath(row.file)) if row.file else None
 
+    def note_classes(self) -> None:
+        """Once the folders have been chosen to give the classes."""
+        self._account.merge(self.tree.account)
+        if self.tree.has_classes and self.tree.nested_example:
+            outer, inner = self.tree.nested_example
+            self._account.guess(
+                f"outer folders such as {outer} are the classes, and not those inside them, such as {inner}. "
+                "To go by those, list the outer ones in data.path"
+            )
+
     def use(self, files: Iterable[Path | None]) -> None:
         self._used.update(self._by_path.get(os.path.normpath(each), each) for each in files if each)
 
@@ -97,6 +107,11 @@ class MediaFolder(Generic[R]):
                 continue
             if only_tables or any(row.file and row.file.is_file() for row in rows):
                 tables[table] = rows, account
+            elif rows and rows[0].file:
+                missing = shown(rows[0].file, self.root)
+                self._account.guess(
+                    f"none of the files that {shown(table, self.root)} lists is here, such as {missing!r}"
+                )
         if self.without_columns and only_tables and not tables:
             raise next(iter(self.without_columns.values()))
 

@@ -35,12 +35,23 @@ class Chat(NamedTuple):
 def read_messages(value: Any, roles: Mapping[str, str] = MappingProxyType({})) -> list[Message]:
     """`value` may be JSON text, from a table's cell. `roles` are the user's own names for roles."""
     if isinstance(value, str):
-        value = parse_cell(value, "messages", _SHAPE)
+        value = parse_cell(value, "messages", f"{_SHAPE} From Python, fill a table's cell with json.dumps.")
     if not isinstance(value, list) or not all(isinstance(each, Mapping) for each in value):
         raise InputError("the messages are not a list of objects.", _SHAPE)
     if len(value) > MAX_MESSAGES:
         raise InputError(f"the chat has {len(value):,} messages, and the limit is {MAX_MESSAGES:,}.", "Split it.")
-    return [_read_message(each, roles) for each in value]
+    return _in_calling_order([_read_message(each, roles) for each in value])
+
+
+def _in_calling_order(messages: list[Message]) -> list[Message]:
+    """Most templates drop the ids of parallel calls, so only its place says which call a result answers."""
+    for index, message in enumerate(messages):
+        ids = [str(call.get("id")) for call in message.get("tool_calls", ())]
+        following = slice(index + 1, index + 1 + len(ids))
+        results = {str(each["tool_call_id"]): each for each in messages[following] if "tool_call_id" in each}
+        if len(results) == len(ids) and results.keys() == set(ids):
+            messages[following] = [results[each] for each in ids]
+    return messages
 
 
 def _read_message(given: Mapping[str, Any], roles: Mapping[str, str]) -> Message:
@@ -63,6 +74,10 @@ def _read_message(given: Mapping[str, Any], roles: Mapping[str, str]) -> Message
         message["tool_calls"] = _read_calls(calls)
     if content is None and (role == "assistant" or "tool_calls" in message):
         content = ""
+    if role and isinstance(content, list):
+        raise InputError(
+            "a message's content is not text, but has other parts.", "Put calls in tool_calls; drop the rest."
+        )
     if not role or not isinstance(content, str | int | float):
         raise InputError("a message lacks a role, or its content is not text.", _SHAPE)
     return {"role": role, "content": str(content).lower() if isinstance(content, bool) else str(content), **message}

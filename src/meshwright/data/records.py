@@ -12,6 +12,7 @@ from meshwright.data.json_files import read_json_records
 from meshwright.data.spreadsheets import read_workbook
 from meshwright.errors import InputError
 
+_FORMULA_ERRORS = ("#N/A", "#REF!", "#DIV/0!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!")
 UNREAD = "(not read)"  # Stands for the cells of a Parquet column that is of no use, and may be large.
 
 
@@ -21,10 +22,24 @@ def read_records(path: Path, columns: Collection[str], account: Account, quoted:
     if file_format == "parquet":
         return ((place, _without_padding(row, account)) for place, row in read_parquet_rows(path, columns))
     if file_format == "xlsx":
-        return read_workbook(path, columns, account)
+        return _as_meant(read_workbook(path, columns, account), path, account)
     if file_format in ("json", "jsonl"):
         return read_json_records(path, file_format == "jsonl", columns, account)
-    return read_delimited(path, file_format == "tsv", columns, account, quoted)
+    return _as_meant(read_delimited(path, file_format == "tsv", columns, account, quoted), path, account)
+
+
+def _as_meant(rows: Records, path: Path, account: Account) -> Records:
+    """A table without the headers that joining files leaves in it, and with a spreadsheet's errors as missing."""
+    for place, row in rows:
+        filled = {name: cell for name, cell in row.items() if cell != ""}
+        as_names = [plain_name(str(cell)[:200].lstrip("\ufeff")) for cell in filled.values()]
+        own_names = list(map(plain_name, filled))
+        if len(filled) < min(2, len(row)) or sorted(as_names) != sorted(own_names):
+            yield place, {name: None if cell in _FORMULA_ERRORS else cell for name, cell in row.items()}
+        elif as_names == own_names:
+            account.skip("row", "repeating the header", place)
+        else:
+            raise InputError(f"{path}, {place}: a second header, in another order.", "Give each table its own file.")
 
 
 def read_parquet_rows(path: Path, columns: Collection[str], maps_as_pairs: bool = False) -> Records:
@@ -36,7 +51,7 @@ def read_parquet_rows(path: Path, columns: Collection[str], maps_as_pairs: bool 
             names = file.schema_arrow.names
             others = dict.fromkeys(names, UNREAD)
             wanted = [name for name in names if plain_name(name) in columns] or names[:1]
-            batches = file.iter_batches(256, columns=wanted)
+            batches = file.iter_batches(4, columns=wanted, use_threads=False)  # A few bytes may stand for a long row.
             rows = (
                 row for batch in batches for row in batch.to_pylist(maps_as_pydicts=None if maps_as_pairs else "strict")
             )

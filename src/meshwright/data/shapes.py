@@ -160,7 +160,8 @@ class ShapeReader:
         if answer and asking_names(fields) and not (is_text and self._text_wins(fields, answer)):
             lacks_question = asking_names(fields) == ["context"] and fields.has("instruction", "question")
             instruction = take_instruction(fields, answer)
-            return None if lacks_question or not str(instruction.answer).strip() else instruction
+            is_blank = not ("".join(instruction.parts).strip() and str(instruction.answer).strip())
+            return None if lacks_question or is_blank else instruction
         if is_text and fields.find(self._text):
             return as_text(fields.take(self._text), "text")
         if is_chat or is_pair or is_instruction or is_text:
@@ -171,7 +172,9 @@ class ShapeReader:
                 "the record is a preference pair, of a chosen and a rejected reply, and this training takes one reply.",
                 f"To train on the chosen ones, add: --set data.columns.{column}=chosen",
             )
-        raise InputError(f"there is nothing to train on among the fields {fields}.", _NAME_YOURS)
+        absent = [name for name in self._named.values() if not fields.has(name)]
+        lacking = f", which lack {absent[0]!r}" if absent else ""
+        raise InputError(f"there is nothing to train on among the fields {fields}{lacking}.", _NAME_YOURS)
 
     def _text_wins(self, fields: Fields, answer: tuple[str, ...]) -> bool:
         """Alpaca's own file also has each record written out as `text`, which suits a model with no template."""

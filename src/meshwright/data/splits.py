@@ -147,6 +147,7 @@ class Tree:
             folder: tuple(name for depth, name in enumerate(parts) if name not in splits[parts[:depth]])
             for folder, parts in folders.items()
         }
+        self.nested_example: Parts = ()  # A class, and a folder inside it.
         self._classes = self._class_names(unsplit)
         self.has_classes = len(set(self._classes.values()) - {None}) > 1
 
@@ -185,4 +186,6 @@ class Tree:
         for folder, parts in folders.items():
             inner = parts[len(wrappers) :] if parts[: len(wrappers)] == wrappers[: len(parts)] else parts
             classes[folder] = next(iter(inner), None)
+            if inner[1:] and not self.nested_example:
+                self.nested_example = inner[:2]
         return classes

@@ -20,12 +20,14 @@ MAX_UNPACKED_BYTES = 2**27
 MAX_CELLS = 2**22  # Of a sheet, up to its last row and its last column. The parser holds them all, empty or not.
 _SHARED_TEXT = re.compile(rb"<(?:\w{1,20}:)?si[ />]")
 _TEXT_CELL = re.compile(rb'\bt="s"[^>]{0,200}>\s{0,200}<(?:\w{1,20}:)?v>(\d{1,9})')
+_HIDDEN_ROW = re.compile(rb'<(?:\w{1,20}:)?row [^>]{0,400}?\bhidden="(?:1|true)"')
+_FORMATTED = re.compile(rb'<(?:\w{1,20}:)?xf [^>]{0,400}?\bnumFmtId="(?!0"|49")')  # Those are General and Text.
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]{0,200}?\br="([A-Z]{1,3})(\d{1,9})"[^>]{0,200}(?<!/)>')
 
 
 def read_workbook(path: Path, columns: Collection[str], account: Account) -> Records:
     try:
-        _check_size(path)
+        _inspect(path, account)
         with python_calamine.CalamineWorkbook.from_path(path) as workbook:
             yield from _sheets(workbook, path, columns, account)
     except (python_calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
@@ -34,7 +36,8 @@ def read_workbook(path: Path, columns: Collection[str], account: Account) -> Rec
         ) from error
 
 
-def _check_size(path: Path) -> None:
+def _inspect(path: Path, account: Account) -> None:
+    """Refuses a workbook that is too large, and tells of what the parser will not."""
     fix = "Delete what lies outside the table, or save it as .csv, which is read a row at a time."
     too_large = InputError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**20} MiB.", fix)
     with zipfile.ZipFile(path) as archive:
@@ -46,6 +49,9 @@ def _check_size(path: Path) -> None:
         starts = [*(match.start() for match in _SHARED_TEXT.finditer(shared)), len(shared)]
         for part in parts:
             content, letters, num_rows = archive.read(part), set(), 0
+            account.tally("includes", "hidden row", f"of {path.name}", count=len(_HIDDEN_ROW.findall(content)))
+            if _FORMATTED.search(content):
+                account.guess(f"numbers and dates in {path.name} are read without their formats, so that 15% is 0.15")
             numbers = (int(cell[1]) for cell in _TEXT_CELL.finditer(content))
             if sum(starts[each + 1] - starts[each] for each in numbers if each + 1 < len(starts)) > MAX_UNPACKED_BYTES:
                 raise too_large

@@ -51,7 +51,7 @@ class Checkpoints:
         _hush_orbax()
         # Weights hardly compress, and trying costs a CPU seconds.
         writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
-        path, checked = str(self._folder.absolute() / str(step)), {"checksum": _checksum(state)}
+        path, checked = str(self._folder.absolute() / str(step)), {"checksum": _checksum(state), "step": step}
         with self._writing():
             writer.save(path, args=ocp.args.PyTreeSave(state), custom_metadata=checked)
         self._writer, self._keep, self._keep_every = writer, keep, keep_every or 0

@@ -172,7 +172,7 @@ class Loop:
         raise MeshwrightError(
             f"{finding} at step {self.done}, whose batch is {self._recipe.describe(self._positions(self.done - 1))}. "
             + (f"The checkpoint of step {kept} is kept." if kept else "No checkpoint had been written."),
-            f"Start a new run with a lower --lr. "
+            f"Start a new run with a lower learning rate (--lr, or optimizer.lr). "
             f"To see the batch, add --show-batch --show-step {self.done} to this command; "
             "to find the operation, --debug-nans.",
         )

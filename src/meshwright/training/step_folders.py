@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 
 from meshwright.buckets import delete_files, files_in, move_files, names_in
+from meshwright.files import read_cached_json
 from meshwright.terminal import warn
 
 # All that Orbax writes. If a later Orbax adds a name, that file is left behind, and nothing is lost.
@@ -32,7 +33,9 @@ class StepFolders:
 
     def steps(self) -> list[int]:
         numbers = [name for name in names_in(self.folder) if re.fullmatch(r"0|[1-9][0-9]*", name)]
-        return sorted(int(name) for name in numbers if self._is_checkpoint(self.folder / name))
+        return sorted(
+            int(name) for name in numbers if self._is_checkpoint(self.folder / name) and not self._is_copy(name)
+        )
 
     def size(self) -> int:
         """In bytes, of all the checkpoints."""
@@ -65,8 +68,7 @@ class StepFolders:
         for match in filter(None, map(_ASIDE.fullmatch, names_in(self.folder))):
             aside = self.folder / match[0]
             if aside.is_symlink() or aside.is_file():
-                kept = aside.rename(self.folder / f"{match[1]}.kept-{uuid.uuid4().hex[:4]}")
-                warn(f"The run did not write {self.folder / match[1]}, so that is kept as {kept.name}.")
+                self._keep(match[0], match[1])
                 continue
             self._delete_orbax_files(match[0])
             move_files(aside, self.folder / match[1], files_in(aside))
@@ -74,7 +76,22 @@ class StepFolders:
 
     def _put_aside(self, step: int) -> None:
         if str(step) in names_in(self.folder):
-            self._rename(str(step), f"{step}.meshwright-aside")
+            if self._is_copy(str(step)):
+                self._keep(str(step), str(step))
+            else:
+                self._rename(str(step), f"{step}.meshwright-aside")
+
+    def _keep(self, name: str, step: str) -> None:
+        kept = f"{step}.kept-{uuid.uuid4().hex[:4]}"
+        self._rename(name, kept)
+        warn(f"The run did not write {self.folder / step}, so that is kept as {kept}.")
+
+    def _is_copy(self, name: str) -> bool:
+        """Whether a checkpoint was saved under another number. Those of the first release do not say."""
+        if "_CHECKPOINT_METADATA" not in names_in(self.folder / name):
+            return False
+        stored = read_cached_json(self.folder / name / "_CHECKPOINT_METADATA").get("custom_metadata") or {}
+        return str(stored.get("step", name)) != name
 
     def _delete_orbax_files(self, name: str) -> None:
         if (self.folder / name).is_symlink():  # What it points to is not the run's to delete.
@@ -117,5 +134,6 @@ class BucketStepFolders(StepFolders):
         """A bucket has no empty folders."""
 
     def sweep(self) -> None:
-        for name in set(filter(str.isdigit, names_in(self.folder))) - set(map(str, self.steps())):
-            self._delete_orbax_files(name)
+        for name in filter(str.isdigit, names_in(self.folder)):
+            if not self._is_checkpoint(self.folder / name):
+                self._delete_orbax_files(name)

@@ -84,7 +84,7 @@ class ClipSource:
         if rows and only_labels and tree.has_classes and labels is None and not every_file:
             rows = rows if folder.table_wins(rows, tables) else []
         if not rows:
-            self._account.merge(tree.account)
+            folder.note_classes()
             return [Entry(file, label=tree.class_of(file), split=tree.split_of(file)) for file in folder.media]
         folder.use(tables)
         self._account.merge(account)

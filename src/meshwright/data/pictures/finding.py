@@ -148,7 +148,8 @@ class PictureSource:
             self._add_containers(containers, root)
             folder.use(each for file in containers for each in (file, *companions(file)))
         elif rows or pictures:
-            self._account.merge(folder.tree.account if not rows else Account())
+            if not (rows or self._caption_of):
+                folder.note_classes()
             self._add(Listing(rows or pictures))
             folder.use(map(self._caption_of.file_of, folder.media) if self._caption_of and not rows else ())
         else:

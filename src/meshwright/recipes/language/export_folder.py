@@ -30,7 +30,8 @@ def check_destination(folder: Path, source: ModelSource, tokenizer: str | Path |
         return Replaced([], [])
     if not overwrite:
         raise InputError(
-            f"{folder} is not empty.", "Name a new folder, or pass --overwrite to replace an earlier export."
+            f"{folder} is not empty.",
+            "Name a new folder, or pass --overwrite to replace an earlier export and keep your other files.",
         )
     for used in filter(None, (source.folder, tokenizer, *_lineage(source.reference))):
         if f"{locate(str(used)).resolve()}/".startswith(f"{folder}/"):
@@ -45,10 +46,10 @@ def check_destination(folder: Path, source: ModelSource, tokenizer: str | Path |
         replaced = Replaced(own_files(folder), [])
     elif _is_unrecorded_export(folder, model_files):
         replaced = Replaced([], model_files)
-    elif held:
-        raise InputError(f"{folder} holds {listed(held)}, which no export wrote.", "Name a new folder.")
+    elif others := [name for name in held if name in model_files or name.endswith(".safetensors")]:
+        raise InputError(f"{folder} holds {listed(others)}, which no export wrote.", "Name a new folder.")
     else:
-        return Replaced([], [])
+        replaced = Replaced([], [])
 
     kept = [name for name in held if name not in (*replaced.own, *replaced.in_the_way)]
     for name in kept:
