@@ -37,7 +37,7 @@ class ClipSource:
 
     def first_of(self, *splits: str) -> tuple[str, list[Entry]] | None:
         for split in splits:
-            if files := self._files.get(None if split == "unsplit" else split):
+            if files := self._files.get(None if split in ("unsplit", "all") else split):
                 return split, [entry for file in files for entry in self._read(file)]
         return None
 

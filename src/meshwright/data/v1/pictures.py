@@ -73,7 +73,7 @@ class PictureSource:
         drop_unsplit(self._files)
 
     def _files_of(self, split: str) -> Sequence[Path]:
-        if split == "unsplit":
+        if split in ("unsplit", "all"):
             return self._files.get(None, [])
         return (
             list(filter(_is_container, download_split(self._hub, split))) if self._hub else self._files.get(split, [])

@@ -22,7 +22,7 @@ from meshwright.terminal import counted, say, warn
 
 _SETTINGS = tuple(
     f"data.{key}"
-    for key in (*Preprocessing.model_fields, "columns.image", "columns.label", "splits", "labels", "quoted")
+    for key in (*Preprocessing.model_fields, "columns.image", "columns.label", "splits", "labels", "quoted", "reading")
 )
 
 

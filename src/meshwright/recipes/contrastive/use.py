@@ -35,6 +35,7 @@ _KEYS = (
     "splits",
     "labels",
     "quoted",
+    "reading",
     *(f"columns.{each}" for each in ClipColumns.model_fields),
 )
 _DAMAGED = "damaged within"

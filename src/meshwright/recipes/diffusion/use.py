@@ -38,6 +38,7 @@ _SETTINGS = (
     "data.columns.caption",
     "data.splits",
     "data.quoted",
+    "data.reading",
     *(f"samples.{each}" for each in _SAMPLING),
 )
 
