@@ -88,6 +88,7 @@ def test_the_loss_is_the_mean_of_its_terms(pretrained):
 def test_a_run_resumes_exactly(pretrained, walls, tmp_path):
     run = shutil.copytree(pretrained.run, tmp_path / "run")
     shutil.rmtree(run / "checkpoints/60")
+    RunFolder(run).rewind_metrics(30)
     clips.train(walls, run)
     assert tiny.metrics(run) == tiny.metrics(pretrained.run)
 

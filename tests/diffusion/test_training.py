@@ -16,7 +16,7 @@ from meshwright.models import diffusion
 from meshwright.models.unet import UNet
 from meshwright.recipes.diffusion.recipe import Recipe
 from meshwright.recipes.diffusion.sampling import Method, denoiser
-from meshwright.training.run_folder import FORMAT_VERSION
+from meshwright.training.run_folder import FORMAT_VERSION, RunFolder
 from tests.support import captions, pictures, tiny
 from tests.support.hosts import MESHWRIGHT, on_hosts, wait_for
 
@@ -140,6 +140,8 @@ def test_eight_devices_and_two_hosts_give_the_same_losses(painted, t5, tmp_path,
 def test_a_run_resumes_exactly(base, painted, t5, tmp_path):
     run = shutil.copytree(base.run, tmp_path / "run")
     shutil.rmtree(run / "checkpoints/150")
+    RunFolder(run).rewind_metrics(RunFolder(run).checkpoints.latest())
+    assert len(tiny.metrics(run)) < 150
     captions.train(painted, t5, run)
     assert tiny.metrics(run) == tiny.metrics(base.run)
     with pytest.raises(meshwright.InputError, match="the text encoder has changed"):

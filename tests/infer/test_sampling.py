@@ -9,7 +9,7 @@ from meshwright.infer.sampling import choose, penalise
 from tests.support.references import require
 
 ROWS, WIDTH, SPELLED = 400, 384, 300
-EVENLY = (np.arange(ROWS) + 0.5) / ROWS
+EVENLY = (np.arange(ROWS) + np.e - 2) / ROWS  # Irrational, so that none falls on an edge between equal chances.
 
 
 def draws(logits, temperature, top_k=0, top_p=1.0, min_p=0.0, uniform=EVENLY, filter_first=False):
@@ -41,7 +41,7 @@ def test_each_random_number_gives_the_token_that_sorting_would(seed, temperature
     settings = temperature, top_k, top_p, min_p
     ours, expected = draws(logits, *settings), by_sorting(logits, *settings)
     assert set(ours) <= set(np.argsort(-logits)[: top_k or None])
-    assert (ours != expected).mean() <= (0.01 if temperature < 1e9 else 0.5)  # Even odds put numbers on the edges.
+    assert (ours != expected).mean() <= 0.01
 
 
 @given(
@@ -58,7 +58,7 @@ def test_filtering_first_judges_both_filters_on_the_plain_distribution(seed, tem
 def test_ties_extremes_and_the_ends_of_the_range():
     logits = np.full(SPELLED, -200.0)
     logits[[7, 130, 299]] = 0
-    assert np.unique(draws(logits, 1, top_p=0.9), return_counts=True)[1].tolist() == [133, 134, 133]
+    assert np.unique(draws(logits, 1, top_p=0.9), return_counts=True)[1].tolist() == [133, 133, 134]
     assert set(draws(logits, 1, uniform=np.arange(ROWS) % 2)) == {7, 299}
     assert set(draws(logits, 1, top_k=5, uniform=np.arange(ROWS) % 2)) == {7, 299}
     logits[130] = 1e-3

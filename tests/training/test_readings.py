@@ -58,6 +58,15 @@ def test_it_resumes_with_its_old_losses_and_says_why(enter, recipe, record_prope
     assert json.loads(Path("run/config.json").read_text())["data"]["reading"] == 1
 
 
+@pytest.mark.parametrize("recipe", TOLERANCES)
+def test_from_its_first_step_it_gives_the_same_losses_again(enter, recipe):
+    """Unlike resuming, this also holds the fresh weights to those of the first release."""
+    enter(recipe)
+    meshwright.train("run/config.json", out="again", settings={"data.reading": 1}, cpu_devices=1)
+    expected = json.loads(Path("expected.json").read_text())["losses"]
+    np.testing.assert_allclose(tiny.metrics(Path("again")), expected, atol=TOLERANCES[recipe])
+
+
 @pytest.mark.parametrize("recipe", SECOND_READING)
 def test_a_new_run_reads_the_same_files_in_the_second_way(enter, recipe):
     enter(recipe)
@@ -83,3 +92,10 @@ def test_a_setting_that_the_first_reading_would_ignore_is_refused(enter):
     enter("language")
     with pytest.raises(InputError, match=r"system, which needs a new run with data\.reading=2"):
         meshwright.train("run/config.json", out="run", settings={"data.system": "Brief."}, cpu_devices=1)
+
+
+def test_an_old_classifier_can_be_scored_on_labels_as_it_read_them(enter):
+    enter("classify")
+    with pytest.raises(InputError, match="'1,000', which is none of the"):
+        meshwright.evaluate("run", "table/labels.csv", cpu_devices=1)
+    assert meshwright.evaluate("run", "table/labels.csv", settings={"data.reading": 1}, cpu_devices=1).examples == 4
