@@ -42,7 +42,7 @@ def test_trap_23_each_listed_stop_token_ends_a_reply_after_export_too(tmp_path, 
 @pytest.mark.slow
 def test_greedy_chat_is_transformers_text(peers):
     """`benchmarks/greedy_text.py` does this at length."""
-    name = tiny.CHAT_MODEL
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     chats = [
         tiny.chat(each) for each in ("Why is the sea salty?", "请写一首关于大海的诗。", "Repeat: 🌊🚢🐟 and explain")
     ]
