@@ -29,6 +29,35 @@ class Row(Protocol):
 
 
 R = TypeVar("R", bound=Row)
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class SplitSource(Protocol[T_co]):
+    name: str
+    reference: str
+
+    def first_of(self, *splits: str) -> tuple[str, T_co] | None:
+        """The first of these splits that there is. `unsplit` is data that names none."""
+
+    def use(self, split: str) -> None: ...
+
+
+def take_from_each(sources: Sequence[SplitSource[T]], splits: Sequence[str]) -> tuple[list[str], list[T]]:
+    """Of each source, the first of these splits that it has, and a name for that."""
+    names, parts = [], []
+    for source in sources:
+        found = source.first_of(*splits)
+        if found is None:
+            raise InputError(
+                f"{source.name} has no {splits[0]} split.",
+                "Name the files or the folder that you want, or take all of it with data.splits=false.",
+            )
+        split, part = found
+        source.use(split)
+        names.append(source.name if split in ("unsplit", "all") else f"{source.name} ({split})")
+        parts.append(part)
+    return names, parts
 
 
 def is_table(path: Path) -> bool:

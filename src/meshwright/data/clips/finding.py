@@ -12,7 +12,7 @@ from meshwright.data.clips.media import is_media
 from meshwright.data.columns import TableRules
 from meshwright.data.file_types import format_of
 from meshwright.data.folders import close_files, shown
-from meshwright.data.media_folders import MediaFolder, by_split, close_splits, is_table
+from meshwright.data.media_folders import MediaFolder, SplitSource, by_split, close_splits, is_table, take_from_each
 from meshwright.data.sources import matching
 from meshwright.data.splits import first_split
 from meshwright.errors import InputError
@@ -21,15 +21,7 @@ _SUBTITLES = (".srt", ".vtt")
 _KNOWN = "Give video or sound files, a folder of them with .srt or .vtt subtitles, or a CSV or JSONL file of paths."
 
 
-class Source(Protocol):
-    name: str
-    reference: str
-
-    def first_of(self, *splits: str) -> tuple[str, list[Entry]] | None:
-        """The first of these splits that there is. `unsplit` is data that names none."""
-
-    def use(self, split: str) -> None: ...
-
+class Source(SplitSource[list[Entry]], Protocol):
     def notes(self, subtitles: Iterable[Path]) -> list[str]:
         """On all that was guessed, or not used, given the subtitle files that were."""
 
@@ -123,15 +115,6 @@ class ClipSource:
 
 def take_split(sources: Sequence[Source], *splits: str) -> tuple[str, list[Entry]]:
     """Of each source, the first of these splits that it has. With a name for them all."""
-    names, entries = [], []
-    for source in sources:
-        found = source.first_of(*splits)
-        if found is None:
-            raise InputError(
-                f"{source.name} has no {splits[0]} split.",
-                "Name the files or the folder that you want, or take all of it with data.splits=false.",
-            )
-        source.use(found[0])
-        names.append(source.name if found[0] in ("unsplit", "all") else f"{source.name} ({found[0]})")
-        entries += found[1]
+    names, parts = take_from_each(sources, splits)
+    entries = [entry for part in parts for entry in part]
     return ", ".join(names) if len(names) <= 3 else f"{len(names):,} paths", entries

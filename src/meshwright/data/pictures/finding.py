@@ -14,7 +14,7 @@ from meshwright.data.file_types import format_of
 from meshwright.data.folders import close_files, shown
 from meshwright.data.hub import HubId
 from meshwright.data.hub_datasets import HubDataset
-from meshwright.data.media_folders import MediaFolder, by_split, close_splits, is_about_labels, is_table
+from meshwright.data.media_folders import MediaFolder, SplitSource, by_split, close_splits, is_about_labels, is_table
 from meshwright.data.pictures.arrays import IDX_PICTURES, companions, read_cifar, read_idx
 from meshwright.data.pictures.captions import Beside
 from meshwright.data.pictures.picture import Listing, Picture, is_picture
@@ -34,15 +34,7 @@ _KNOWN = (
 Reader = Callable[[Path, Columns, TableRules, Account], Listing]
 
 
-class Source(Protocol):
-    name: str
-    reference: str
-
-    def first_of(self, *splits: str) -> tuple[str, Listing] | None:
-        """The first of these splits that there is. `unsplit` is data that names none."""
-
-    def use(self, split: str) -> None: ...
-
+class Source(SplitSource[Listing], Protocol):
     def notes(self) -> list[str]:
         """On all that was guessed, or not used."""
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from meshwright.config.classify import PictureData
 from meshwright.config.diffusion import CaptionedData
+from meshwright.data.media_folders import take_from_each
 from meshwright.data.pictures.finding import PictureSource, Source, merged
 from meshwright.data.pictures.picture import Listing
 from meshwright.data.v1 import pictures as v1
-from meshwright.errors import InputError
 
 
 def open_sources(names: Sequence[str], data: PictureData | CaptionedData, needs_labels: bool = True) -> list[Source]:
@@ -19,17 +19,7 @@ def open_sources(names: Sequence[str], data: PictureData | CaptionedData, needs_
 
 def take_split(sources: Sequence[Source], *splits: str) -> tuple[str, Listing]:
     """Of each source, the first of these splits that it has. With a name for them all."""
-    names, listings = [], []
-    for source in sources:
-        found = source.first_of(*splits)
-        if found is None:
-            raise InputError(
-                f"{source.name} has no {splits[0]} split.",
-                "Name the files or the folder that you want, or take all of it with data.splits=false.",
-            )
-        source.use(found[0])
-        names.append(source.name if found[0] in ("unsplit", "all") else f"{source.name} ({found[0]})")
-        listings.append(found[1])
+    names, listings = take_from_each(sources, splits)
     return ", ".join(names), merged(listings, ", ".join(names))
 
 
