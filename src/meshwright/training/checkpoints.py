@@ -8,8 +8,10 @@ import functools
 import json
 import logging
 import math
+import re
 import sys
 import uuid
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -201,7 +203,14 @@ def _hush_orbax() -> None:
             usual_hook(event)
 
     sys.unraisablehook = on_unraisable
-    logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
+    warnings.filterwarnings("ignore", "coroutine 'async_serialize.* was never awaited")
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: not _tells_of_orbax_failing(record))
+
+
+def _tells_of_orbax_failing(record: logging.LogRecord) -> bool:
+    """Orbax logs a failure itself, and asyncio logs each task of Orbax's whose failure nobody collected."""
+    return bool(record.exc_info) and re.search("orbax|OCDBT", record.pathname + record.getMessage()) is not None
 
 
 def _checksum(state: Any) -> int:
