@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from meshwright.buckets import (
     check_writable,
@@ -88,7 +88,7 @@ def staged(folder: Path, own: Sequence[str] = (), in_the_way: Sequence[str] = ()
             staging.rename(folder)
             return
         delete_files(folder, own)
-        set_aside(folder, [name for name in files_in(folder) if name in in_the_way or _blocks(name, names)])
+        set_aside(folder, _blocking(files_in(folder), names, in_the_way))
         # The manifest goes first, so that after a crash each file that has arrived is known to be ours.
         if is_url(folder):
             with reaching(folder):
@@ -98,6 +98,12 @@ def staged(folder: Path, own: Sequence[str] = (), in_the_way: Sequence[str] = ()
             move_files(staging, folder, [MANIFEST, *names])
 
 
-def _blocks(present: str, names: Sequence[str]) -> bool:
-    """Whether a file or a link has the place of a new file or of its folder, or lies in a folder that has."""
-    return any(f"{name}/".startswith(f"{present}/") or present.startswith(f"{name}/") for name in names)
+def _blocking(present: Sequence[str], new: Sequence[str], in_the_way: Sequence[str]) -> list[str]:
+    """Those `in_the_way`, and those with the place of a new file or of its folder, or in a folder that has."""
+    new_files = set(new)
+    taken = {*in_the_way, *new_files, *(folder for name in new for folder in _folders_above(name))}
+    return [name for name in present if name in taken or not new_files.isdisjoint(_folders_above(name))]
+
+
+def _folders_above(name: str) -> Iterator[str]:
+    return map(str, PurePosixPath(name).parents)

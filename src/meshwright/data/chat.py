@@ -151,11 +151,12 @@ class ChatTemplate:
 
     def unread_fields(self, chat: Chat) -> list[str]:
         """The fields of its messages, beside the usual ones, that make no difference to the text."""
+        whole = functools.cache(lambda: self.render(chat))
 
         def matters(name: str) -> bool:
             without = [{key: value for key, value in each.items() if key != name} for each in chat.messages]
             with contextlib.suppress(InputError):
-                return self.render(chat._replace(messages=without)) != self.render(chat)
+                return self.render(chat._replace(messages=without)) != whole()
             return True
 
         names = dict.fromkeys(name for message in chat.messages for name in message if name not in MESSAGE_FIELDS)

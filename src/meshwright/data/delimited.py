@@ -111,11 +111,12 @@ def _survey(lines: Iterable[str], num_tabs: int) -> _Quotes:
         quotes.swallowing |= is_inside and line.partition('"')[0].count("\t") == num_tabs > 0
         is_inside ^= line.count('"') % 2 == 1
         for column, cell in enumerate(line.split("\t")):
-            if _ENCLOSED.fullmatch(cell):
+            opens = cell.startswith('"')
+            if opens and _ENCLOSED.fullmatch(cell):
                 quotes.doubled |= '""' in cell[1:-1]
                 if not re.search(r'[",]', cell[1:-1]):
                     needless_columns.add(column)
-            elif _ENCLOSED.fullmatch(f'{cell}"'):
+            elif opens and _ENCLOSED.fullmatch(f'{cell}"'):
                 quotes.opening = True
                 quotes.doubled |= '""' in cell[1:]
             elif cell:

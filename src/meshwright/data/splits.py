@@ -22,12 +22,8 @@ _WORDS = {
     "test": r"test(ing)?|t10k",
 }
 _PATTERNS = {split: re.compile(rf"(?<![a-z])({words})(set|data)?(?![a-z])") for split, words in _WORDS.items()}
-_EVERYDAY = (
-    "dev",
-    "eval",
-    "evaluation",
-    "testing",
-)  # For a folder or for prose, these mean a split only beside another.
+# For a folder or for prose, these mean a split only beside another.
+_EVERYDAY = ("dev", "eval", "evaluation", "testing")
 _FILLER = re.compile(
     r"sets?|split|data|dataset|batch|shard|part|of|files|images?|imgs?|labels?|videos?|clips|audio|idx|ubyte"
     r"|txt|text|jsonl?|ndjson|csv|tsv|xlsx|parquet|tfrecords?|bin|tar|tgz|gz|bz|xz|zstd?"

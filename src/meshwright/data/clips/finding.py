@@ -9,6 +9,7 @@ from meshwright.buckets import is_url, locate
 from meshwright.config.contrastive import ClipColumns
 from meshwright.data.clips.manifests import Entry, read_manifest
 from meshwright.data.clips.media import is_media
+from meshwright.data.clips.subtitles import SUBTITLE_SUFFIXES
 from meshwright.data.columns import TableRules
 from meshwright.data.file_types import format_of
 from meshwright.data.folders import close_files, shown
@@ -17,7 +18,6 @@ from meshwright.data.sources import matching
 from meshwright.data.splits import first_split
 from meshwright.errors import InputError
 
-_SUBTITLES = (".srt", ".vtt")
 _KNOWN = "Give video or sound files, a folder of them with .srt or .vtt subtitles, or a CSV or JSONL file of paths."
 
 
@@ -65,7 +65,7 @@ class ClipSource:
         files = [each for each in matches if each == path or is_media(each.name) or is_table(each)]
         if not files:
             raise InputError(f"There is no file or folder {self.name}.", _KNOWN)
-        others = (each for each in matches if each.suffix.lower() not in _SUBTITLES)
+        others = (each for each in matches if each.suffix.lower() not in SUBTITLE_SUFFIXES)
         close_files(self._account, path.parent, others, set(files), "of other types")
         return files
 
@@ -106,7 +106,7 @@ class ClipSource:
         close_splits({key: [shown(one.file, root) for one in each] for key, each in left.items()}, "clip", account)
         if self._folder:
             self._folder.use([*subtitles, *(entry.file for each in self._entries.values() for entry in each)])
-            unread = [each for each in self._folder.unused() if each.suffix.lower() in _SUBTITLES]
+            unread = [each for each in self._folder.unused() if each.suffix.lower() in SUBTITLE_SUFFIXES]
             close_files(account, root, unread, (), "of subtitles that no clip takes")
             self._folder.use(unread)
             account.merge(self._folder.close())

@@ -9,6 +9,7 @@ from meshwright.data.clips.media import opened
 from meshwright.errors import InputError, Unreadable
 
 MAX_BYTES = 2**25
+SUBTITLE_SUFFIXES = (".srt", ".vtt")
 _MARKUP = re.compile(r"</?[a-zA-Z\d][^<>]{0,200}>|\{\\[^{}]{0,200}\}")
 
 
@@ -50,7 +51,7 @@ class Subtitles:
         if folder not in self._folders:
             found = self._folders[folder] = {}
             for file in sorted(folder.iterdir()) if folder.is_dir() else ():
-                if file.suffix.lower() in (".srt", ".vtt") and file.is_file():
+                if file.suffix.lower() in SUBTITLE_SUFFIXES and file.is_file():
                     found.setdefault(file.stem.lower(), {}).setdefault("", file)
                     if tagged := re.fullmatch(r"(.+)\.([a-z]{2,3}(?:[-_]\w{2,8})*)", file.stem.lower()):
                         found.setdefault(tagged[1], {}).setdefault(tagged[2], file)

@@ -134,7 +134,9 @@ class PictureSource:
         if pictures and not needs_labels and all(map(is_shard, containers)):
             self._add(Listing(pictures))
             return
-        rows = [] if labels == "folders" else self._from_tables(folder, pictures, labels == "table", needs_labels)
+        rows = []
+        if labels != "folders":
+            rows = self._from_tables(folder, pictures, labels == "table", needs_labels, bool(containers))
         is_labelled = any(each.label for each in pictures) if self._caption_of else folder.tree.has_classes
         if containers and not (rows or is_labelled):
             self._add_containers(containers, root)
@@ -152,12 +154,17 @@ class PictureSource:
         return Picture(str(file), label, file, split=folder.tree.split_of(file))
 
     def _from_tables(
-        self, folder: MediaFolder[Picture], pictures: Sequence[Picture], insist: bool, needs_labels: bool
+        self,
+        folder: MediaFolder[Picture],
+        pictures: Sequence[Picture],
+        insist: bool,
+        needs_labels: bool,
+        has_containers: bool,
     ) -> list[Picture]:
         """The pictures as the folder's tables give them, or none if the folder says it better itself."""
         rows, account, tables = folder.read_tables(
             lambda table, account: read_table(table, self._columns, self._rules, account, needs_labels),
-            has_containers=any(map(container, folder.files)),
+            has_containers,
         )
         if not rows:
             self._check_unlabelled(folder)

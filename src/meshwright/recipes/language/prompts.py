@@ -47,12 +47,13 @@ class PromptEncoder:
         chat = prompt._replace(variables={**variables, **prompt.variables})
         text = tokenizer.render_prompt(chat, self._allow_special_tokens)
         self._check_length(text, context)
-        for part in tokenizer.chat.omissions(tokenizer.chat.adapted(chat)):
+        chat = tokenizer.chat.adapted(chat)
+        for part in tokenizer.chat.omissions(chat):
             self._warn_once(f"The model's chat template has no place for {part}, so the model does not see them.")
         for name in chat.variables:
             if not tokenizer.chat.mentions(name):
                 self._warn_once(f"The model's chat template has no variable {name[:80]!r}, so that changes nothing.")
-        for name in tokenizer.chat.unread_fields(tokenizer.chat.adapted(chat)):
+        for name in tokenizer.chat.unread_fields(chat):
             self._warn_once(f"The model's chat template does not read the field {name[:80]!r} of a message.")
         return tokenizer.encode_rendered(text)
 
