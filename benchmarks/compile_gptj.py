@@ -12,12 +12,12 @@ import time
 import jax
 
 from meshwright.config import load_config, parse_overrides
-from meshwright.formats.hub_config import read_config
-from meshwright.recipes.language.objective import NextToken
-from meshwright.recipes.language.sources import blueprint_for
-from meshwright.runtime.devices import Hardware
-from meshwright.runtime.topology import absent_tpu
-from meshwright.training.layout import Planner
+from meshwright.models.decoder.hub_config import read_config
+from meshwright.parallel.devices import Hardware
+from meshwright.parallel.topology import absent_tpu
+from meshwright.store.sources import blueprint_for
+from meshwright.tasks.next_token.task import NextToken
+from meshwright.train.planner import Planner
 
 
 def main(target: str, settings: list[str]) -> None:

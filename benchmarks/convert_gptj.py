@@ -31,8 +31,8 @@ def synthesise(folder: Path) -> None:
     import jax.numpy as jnp
     import numpy as np
 
-    from meshwright.config.mtj import MtjConfig
-    from meshwright.formats.mtj_layout import file_places, slots
+    from meshwright.compat.mtj.config import MtjConfig
+    from meshwright.compat.mtj.layout import file_places, slots
 
     generator, state = np.random.default_rng(0), slots(MtjConfig(**CONFIG), 8, full=False)
     pool = (0.02 * generator.standard_normal(2**26, np.float32)).astype(jnp.bfloat16).view("V2")

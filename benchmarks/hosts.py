@@ -17,7 +17,7 @@ from pathlib import Path
 import meshwright
 from benchmarks.plan_accuracy import MODELS, plan
 from meshwright.launch.process import free_port, host_flags
-from meshwright.training.checkpoints import Checkpoints
+from meshwright.store.checkpoints import Checkpoints
 from tests.support import tiny
 from tests.support.hosts import QUICK, campaign
 

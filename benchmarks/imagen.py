@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks.measure import measure
 from meshwright.config import load_config
-from meshwright.recipes.diffusion.outline import outline
+from meshwright.tasks.denoise.outline import outline
 from tests.support import captions, pictures
 
 WORDS, SIDE = 8, 32

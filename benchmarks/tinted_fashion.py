@@ -19,7 +19,7 @@ import pyarrow.parquet
 from PIL import Image, ImageDraw, ImageOps
 
 import meshwright
-from meshwright.data.pictures.arrays import read_idx
+from meshwright.data.images.arrays import read_idx
 
 COLOURS = {
     "red": (255, 30, 30),

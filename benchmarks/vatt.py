@@ -20,8 +20,8 @@ from meshwright.config.contrastive import ClipAugment, ClipFormat
 from meshwright.data.clips.catalogue import Clip
 from meshwright.data.clips.media import examine
 from meshwright.data.clips.views import Viewer
-from meshwright.data.pictures.checking import each_of
-from meshwright.models.vatt_config import TINY_CLIP
+from meshwright.data.images.checking import each_of
+from meshwright.models.vatt.config import TINY_CLIP
 
 
 def clips_per_second(video: Path, form: ClipFormat, count: int) -> float:

@@ -12,22 +12,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshwright.account import Account
 from meshwright.config import finetune_config, parse_overrides, revised
 from meshwright.data.order import shuffled
-from meshwright.data.packing import STARTS, TRAINED, unpack
-from meshwright.data.records import read_records
+from meshwright.data.tables.records import read_records
+from meshwright.data.text.packing import STARTS, TRAINED, unpack
 from meshwright.errors import InputError
-from meshwright.layers.weights import Arrays, fill
-from meshwright.recipes.common import PlainRecipe, hold_out, schedule, schedule_text
-from meshwright.recipes.language.decoder_recipe import DecoderRecipe
-from meshwright.recipes.language.model_source import digest
-from meshwright.recipes.language.objective import NextToken
-from meshwright.recipes.language.sources import blueprint_for, open_model, open_tokenizer
-from meshwright.runtime.devices import find_hardware
-from meshwright.runtime.sharding import Execution
-from meshwright.training.run_folder import RunFolder
-from meshwright.training.session import TrainResult, run_recipe
+from meshwright.io.account import Account
+from meshwright.models.decoder.family import digest
+from meshwright.nn.weights import Arrays, fill
+from meshwright.parallel.devices import find_hardware
+from meshwright.parallel.sharding import Execution
+from meshwright.store.run_folder import RunFolder
+from meshwright.store.sources import blueprint_for, open_model, open_tokenizer
+from meshwright.tasks.next_token.setup import DecoderRecipe
+from meshwright.tasks.next_token.task import NextToken
+from meshwright.train.run import TrainResult, run_recipe
+from meshwright.train.setup import PlainRecipe, hold_out, schedule, schedule_text
 
 BETA = 0.1
 

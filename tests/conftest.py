@@ -23,7 +23,7 @@ import jax  # noqa: E402
 
 from meshwright import InputError  # noqa: E402
 from meshwright.cli.main import run  # noqa: E402
-from meshwright.runtime.devices import simulate_devices  # noqa: E402
+from meshwright.parallel.devices import simulate_devices  # noqa: E402
 from tests.support import references, tiny  # noqa: E402
 from tests.support.buckets import bucket, s3  # noqa: E402, F401
 

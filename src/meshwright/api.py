@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.buckets import locate
 from meshwright.config import finetune_config, read_mtj_config, train_config
+from meshwright.engine.deployment import Deployment
+from meshwright.engine.language_model import Generation, LanguageModel
 from meshwright.errors import InputError
 from meshwright.evaluation.plan import Evaluation, Plan, named_in_config
-from meshwright.recipes.contrastive.embeddings import Embeddings
-from meshwright.recipes.diffusion.drawing import Drawing
-from meshwright.recipes.kinds import recipe_of
-from meshwright.recipes.language.deployment import Deployment
-from meshwright.recipes.language.export import ExportOptions, export_model
-from meshwright.recipes.language.model import Generation, LanguageModel
-from meshwright.recipes.language.sources import MtjSettings, open_model
-from meshwright.recipes.registry import RECIPES, part_of
-from meshwright.recipes.start import start
-from meshwright.runtime.devices import find_hardware
-from meshwright.training.session import TrainResult
+from meshwright.io.buckets import locate
+from meshwright.models.decoder.export import ExportOptions, export_model
+from meshwright.models.imagen.drawing import Drawing
+from meshwright.models.loader import recipe_of
+from meshwright.models.vatt.embeddings import Embeddings
+from meshwright.parallel.devices import find_hardware
+from meshwright.registry import RECIPES, part_of
+from meshwright.store.sources import MtjSettings, open_model
+from meshwright.train.run import TrainResult
+from meshwright.train.start import start
 
 __all__ = [
     "Drawing",

@@ -11,16 +11,16 @@ from PIL import Image
 import meshwright
 from meshwright.config import load_config
 from meshwright.config.classify import Preprocessing
-from meshwright.data.pictures.picture import centred
-from meshwright.layers import convolution
-from meshwright.layers.batch_norm import BatchNorm
-from meshwright.layers.weights import fill, named
-from meshwright.recipes.classify.objective import normalised
-from meshwright.recipes.classify.outline import outline
-from meshwright.recipes.classify.source import open_classifier
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Execution
-from meshwright.training.layout import Planner
+from meshwright.data.images.stored_image import centred
+from meshwright.kernels import convolution
+from meshwright.models.coatnet.family import open_classifier
+from meshwright.nn.batch_norm import BatchNorm
+from meshwright.nn.weights import fill, named
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution
+from meshwright.tasks.classify.outline import outline
+from meshwright.tasks.classify.task import normalised
+from meshwright.train.planner import Planner
 from tests.support import pictures
 from tests.support.references import require
 from tests.support.steps import cpus

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from meshwright.data.pictures import decoding
-from meshwright.data.pictures.picture import Picture, Unreadable, decode
+from meshwright.data.images import decoding
+from meshwright.data.images.stored_image import Picture, Unreadable, decode
 from tests.support import pictures
 from tests.support.pictures import dataset
 

@@ -5,8 +5,8 @@ import pytest
 import meshwright
 from meshwright import InputError
 from meshwright.config import build_config
-from meshwright.recipes.classify.dataset import Dataset
-from meshwright.recipes.kinds import recipe_of
+from meshwright.models.loader import recipe_of
+from meshwright.tasks.classify.batches import Dataset
 from tests.support import pictures, tables, tiny
 from tests.support.folders import write_files
 from tests.support.pictures import dataset

@@ -17,12 +17,12 @@ from PIL import Image
 from meshwright import InputError
 from meshwright.config import build_config
 from meshwright.config.classify import Augment, PictureColumns, Preprocessing
-from meshwright.data.pictures.augment import OPERATIONS, augmented, mixed
-from meshwright.data.pictures.finding import PictureSource
-from meshwright.data.pictures.labels import numbered
-from meshwright.data.pictures.picture import Picture, Unreadable, centred, decode
-from meshwright.recipes.classify.objective import judged
-from meshwright.recipes.classify.recipe import Recipe
+from meshwright.data.images.augment import OPERATIONS, augmented, mixed
+from meshwright.data.images.finding import PictureSource
+from meshwright.data.images.labels import numbered
+from meshwright.data.images.stored_image import Picture, Unreadable, centred, decode
+from meshwright.tasks.classify.setup import Recipe
+from meshwright.tasks.classify.task import judged
 from tests.support import pictures
 from tests.support.pictures import contents, dataset, expected, write_tar
 from tests.support.references import require

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import meshwright
-from meshwright.training.run_folder import FORMAT_VERSION
+from meshwright.store.run_folder import FORMAT_VERSION
 from tests.support import tiny
 
 

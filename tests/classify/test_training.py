@@ -13,12 +13,12 @@ import pytest
 
 import meshwright
 from meshwright.config import OptimizerConfig, load_config, preset_names
-from meshwright.layers.weights import Weight, named
-from meshwright.recipes.classify.outline import outline
-from meshwright.recipes.classify.source import open_classifier
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Axis
-from meshwright.training.optimizer import Optimizer
+from meshwright.models.coatnet.family import open_classifier
+from meshwright.nn.weights import Weight, named
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Axis
+from meshwright.tasks.classify.outline import outline
+from meshwright.train.optimizer import Optimizer
 from tests.support import pictures, tiny
 from tests.support.hosts import MESHWRIGHT, on_hosts, wait_for
 from tests.support.references import require

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from meshwright.runtime.topology import find_target
+from meshwright.parallel.topology import find_target
 
 GPTJ_WEIGHTS = 6_050_882_784  # As transformers counts them.
 

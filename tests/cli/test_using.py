@@ -7,7 +7,7 @@ import socket
 import pytest
 
 import meshwright
-from meshwright.data.prompt_files import read_prompts
+from meshwright.data.text.prompt_files import read_prompts
 from tests.support import tiny
 
 

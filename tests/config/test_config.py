@@ -3,9 +3,9 @@ import pytest
 from meshwright import InputError
 from meshwright.config import load_config, parse_overrides, preset_names
 from meshwright.config.load import flattened
-from meshwright.formats.hub_config import read_config
-from meshwright.layers.weights import named
-from meshwright.models.decoder import Decoder
+from meshwright.models.decoder.hub_config import read_config
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import named
 
 BASE = {"model": {"path": "m"}, "data": {"path": "d"}}
 FILES = {

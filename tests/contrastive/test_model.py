@@ -10,16 +10,16 @@ import pytest
 
 from meshwright.config import load_config
 from meshwright.config.contrastive import ClipFormat
-from meshwright.layers.colour import jitter
-from meshwright.layers.contrast import nce
-from meshwright.layers.weights import fill, named
-from meshwright.models.vatt import Tower, Vatt
-from meshwright.models.vatt_config import VattConfig
-from meshwright.recipes.contrastive.outline import outline
-from meshwright.recipes.contrastive.retrieval import ranks, summary
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Execution
-from meshwright.training.layout import Planner
+from meshwright.models.vatt.config import VattConfig
+from meshwright.models.vatt.model import Tower, Vatt
+from meshwright.models.vatt.retrieval import ranks, summary
+from meshwright.nn.colour import jitter
+from meshwright.nn.losses import nce
+from meshwright.nn.weights import fill, named
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution
+from meshwright.tasks.contrastive.outline import outline
+from meshwright.train.planner import Planner
 from tests.support import clips
 from tests.support.references import require
 from tests.support.steps import cpus

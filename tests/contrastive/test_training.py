@@ -11,11 +11,11 @@ import pytest
 
 import meshwright
 from meshwright.config import load_config
-from meshwright.layers.weights import abstract, named
-from meshwright.recipes.contrastive.outline import outline
-from meshwright.recipes.contrastive.source import open_trained
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.training.run_folder import FORMAT_VERSION, RunFolder
+from meshwright.models.vatt.family import open_trained
+from meshwright.nn.weights import abstract, named
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.store.run_folder import FORMAT_VERSION, RunFolder
+from meshwright.tasks.contrastive.outline import outline
 from tests.support import clips, tiny
 from tests.support.hosts import on_hosts
 
@@ -137,7 +137,7 @@ def test_classifying(pretrained, walls, tmp_path, task, settings):
 
 
 def test_a_file_that_breaks_during_a_run_is_named_counted_and_left_out(walls, tmp_path, monkeypatch, capsys):
-    from meshwright.recipes.contrastive.recipe import Recipe
+    from meshwright.tasks.contrastive.setup import Recipe
 
     data = shutil.copytree(walls, tmp_path / "data")
     recipe = Recipe(load_config(clips.config(data), {}))

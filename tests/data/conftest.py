@@ -1,6 +1,6 @@
 import pytest
 
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.text.tokenizer import Tokenizer
 from tests.support import tiny
 
 

@@ -10,7 +10,7 @@ import pytest
 from xopen import xopen
 
 from meshwright import InputError
-from meshwright.data import cache
+from meshwright.data.text import cache
 from tests.support import tiny
 from tests.support.reading import read, trained_spans
 

@@ -7,7 +7,7 @@ import pytest
 
 from meshwright import InputError
 from meshwright.data import hub_datasets
-from meshwright.data.sources import EVALUATION, find_source
+from meshwright.data.text.sources import EVALUATION, find_source
 from tests.support.folders import write_files
 from tests.support.references import require
 

@@ -6,10 +6,12 @@ import itertools
 import pytest
 
 from meshwright import InputError
-from meshwright.account import Account
-from meshwright.data import delimited, file_types, json_stream, packing, spreadsheets
-from meshwright.data.records import read_records
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.tables import delimited, spreadsheets
+from meshwright.data.tables.records import read_records
+from meshwright.data.text import packing
+from meshwright.io import file_types, json_stream
+from meshwright.io.account import Account
+from meshwright.text.tokenizer import Tokenizer
 from tests.support import tables, tiny
 from tests.support.reading import notes, read
 

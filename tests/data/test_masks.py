@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import meshwright
 from meshwright import InputError
-from meshwright.data.messages import Chat
-from meshwright.data.packing import ID_BITS
-from meshwright.data.tokenizer import Tokenizer
-from meshwright.recipes.language.sources import tokenizer_folder
+from meshwright.data.text.packing import ID_BITS
+from meshwright.store.sources import tokenizer_folder
+from meshwright.text.messages import Chat
+from meshwright.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.reading import pieces, read, trained_spans
 

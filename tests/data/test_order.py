@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshwright.config import DataConfig
-from meshwright.data import blocks
-from meshwright.data.corpus import Corpus
 from meshwright.data.order import Order, shuffled
-from meshwright.data.packing import ID_BITS, STARTS, TRAINED, pack, unpack
-from meshwright.data.sources import find_source
-from meshwright.data.tokenizer import Tokenizer
-from meshwright.training.feed import place
+from meshwright.data.text.corpus import Corpus
+from meshwright.data.text.packing import ID_BITS, STARTS, TRAINED, pack, unpack
+from meshwright.data.text.sources import find_source
+from meshwright.parallel.feed import place
+from meshwright.text import blocks
+from meshwright.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.reading import pieces, read
 from tests.support.steps import cpus, planner

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from meshwright import InputError
-from meshwright.data.packing import ID_BITS
-from meshwright.data.prompt_files import read_prompts
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.text.packing import ID_BITS
+from meshwright.data.text.prompt_files import read_prompts
+from meshwright.text.tokenizer import Tokenizer
 from tests.support import tables, tiny
 from tests.support.reading import notes, pieces, read, texts, trained_spans
 

@@ -6,9 +6,9 @@ import pytest
 
 from meshwright import InputError
 from meshwright.config import DataConfig, build_config
-from meshwright.data.cache import tokenise
-from meshwright.data.sources import EVALUATION, TRAINING, find_source
-from meshwright.recipes.language.recipe import LanguageRecipe
+from meshwright.data.text.cache import tokenise
+from meshwright.data.text.sources import EVALUATION, TRAINING, find_source
+from meshwright.tasks.next_token.batches import LanguageRecipe
 from tests.support import tables, tiny
 from tests.support.folders import write_files
 from tests.support.reading import trained_spans

@@ -13,9 +13,9 @@ from meshwright import InputError
 from meshwright.config import build_config
 from meshwright.config.contrastive import ClipFormat
 from meshwright.data import tfrecords
-from meshwright.data.pictures.opening import notes_of, open_sources
-from meshwright.recipes.contrastive.dataset import Dataset as Clips
-from meshwright.recipes.diffusion.dataset import read_captioned
+from meshwright.data.images.opening import notes_of, open_sources
+from meshwright.tasks.contrastive.batches import Dataset as Clips
+from meshwright.tasks.denoise.batches import read_captioned
 from tests.support import clips, pictures, tables, tiny
 from tests.support.folders import write_files
 from tests.support.reading import notes, read

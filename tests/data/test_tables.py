@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshwright import InputError
-from meshwright.account import Account
-from meshwright.data import json_stream
-from meshwright.data.records import read_records
+from meshwright.data.tables.records import read_records
+from meshwright.io import json_stream
+from meshwright.io.account import Account
 from tests.support import tables
 from tests.support.folders import write_files
 from tests.support.reading import notes, read, trained_spans

@@ -1,7 +1,7 @@
 import pytest
 
-from meshwright.data.tokenizer import Tokenizer
-from meshwright.recipes.language.sources import tokenizer_folder
+from meshwright.store.sources import tokenizer_folder
+from meshwright.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.references import require
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from meshwright import InputError
-from meshwright.data.packing import ID_BITS
-from meshwright.data.tokenizer import CHATML, Tokenizer
+from meshwright.data.text.packing import ID_BITS
+from meshwright.text.tokenizer import CHATML, Tokenizer
 from tests.support import tables, tiny
 from tests.support.reading import notes, pieces, read, texts, trained_spans
 from tests.support.references import require

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from meshwright.diagnose.catalogue import AREAS, causes
 from meshwright.diagnose.explain import explain_text
 from meshwright.diagnose.templates import WORDS_ONLY, Template
-from meshwright.runtime.mesh import MeshShape, build_mesh
+from meshwright.parallel.mesh import MeshShape, build_mesh
 from tests.support.logs import HARMLESS, inside, traceback
 
 ROOT = Path(__file__).parents[2]

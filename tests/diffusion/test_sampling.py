@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshwright.config import load_config
-from meshwright.models import diffusion
-from meshwright.models.unet import Text
-from meshwright.models.unet_blocks import GroupNorm
-from meshwright.recipes.diffusion.frechet import frechet
-from meshwright.recipes.diffusion.outline import outline
-from meshwright.recipes.diffusion.sampling import Method, advance, denoiser
-from meshwright.training.layout import Planner
+from meshwright.models.imagen import diffusion
+from meshwright.models.imagen.blocks import GroupNorm
+from meshwright.models.imagen.frechet import frechet
+from meshwright.models.imagen.sampling import Method, advance, denoiser
+from meshwright.models.imagen.unet import Text
+from meshwright.tasks.denoise.outline import outline
+from meshwright.train.planner import Planner
 from tests.support.references import require
 from tests.support.steps import cpus
 

@@ -13,13 +13,13 @@ import pyarrow.parquet
 import pytest
 
 from meshwright.config.diffusion import CaptionColumns
-from meshwright.data.pictures.finding import PictureSource
+from meshwright.data.images.finding import PictureSource
 from meshwright.errors import InputError
-from meshwright.formats.t5 import T5Files
-from meshwright.recipes.diffusion.dataset import read_captioned
-from meshwright.recipes.diffusion.text import Captions, Encoder
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Execution
+from meshwright.models.imagen.text import Captions, Encoder
+from meshwright.models.t5.hub import T5Files
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution
+from meshwright.tasks.denoise.batches import read_captioned
 from tests.support import captions, pictures
 from tests.support.references import require
 

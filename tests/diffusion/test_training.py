@@ -12,11 +12,11 @@ from PIL import Image
 
 import meshwright
 from meshwright.config import load_config
-from meshwright.models import diffusion
-from meshwright.models.unet import UNet
-from meshwright.recipes.diffusion.recipe import Recipe
-from meshwright.recipes.diffusion.sampling import Method, denoiser
-from meshwright.training.run_folder import FORMAT_VERSION, RunFolder
+from meshwright.models.imagen import diffusion
+from meshwright.models.imagen.sampling import Method, denoiser
+from meshwright.models.imagen.unet import UNet
+from meshwright.store.run_folder import FORMAT_VERSION, RunFolder
+from meshwright.tasks.denoise.setup import Recipe
 from tests.support import captions, pictures, tiny
 from tests.support.hosts import MESHWRIGHT, on_hosts, wait_for
 

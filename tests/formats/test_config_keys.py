@@ -8,8 +8,8 @@ import pytest
 
 import meshwright
 from meshwright import InputError
-from meshwright.account import Account
-from meshwright.formats.hub_config import read_config
+from meshwright.io.account import Account
+from meshwright.models.decoder.hub_config import read_config
 from tests.support import tiny
 from tests.support.references import TOKENS, torch_logprobs, torch_model
 

@@ -12,10 +12,10 @@ from safetensors.numpy import load_file
 
 import meshwright
 from meshwright import InputError
-from meshwright.formats.hub_export import write_weights
-from meshwright.formats.hub_names import hub_tensors
-from meshwright.layers.weights import named
-from meshwright.models.decoder import Decoder
+from meshwright.models.decoder.hub_export import write_weights
+from meshwright.models.decoder.model import Decoder
+from meshwright.models.decoder.tensor_map import hub_tensors
+from meshwright.nn.weights import named
 from tests.support import tiny
 from tests.support.references import CONFIGS, TOKENS, require, torch_logprobs, torch_model
 

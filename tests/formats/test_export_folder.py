@@ -11,7 +11,7 @@ import pytest
 
 import meshwright
 from meshwright import InputError
-from meshwright.ownership import MANIFEST, staged
+from meshwright.io.ownership import MANIFEST, staged
 from tests.support import tiny
 from tests.support.folders import contents, write_files
 from tests.support.references import TOKENS, require, torch_logprobs, torch_model
@@ -90,7 +90,7 @@ def test_no_model_that_a_run_rests_on_is_replaced(llama, story, tmp_path):
 
 KILLED = """
 import os, signal, sys
-from meshwright.ownership import staged
+from meshwright.io.ownership import staged
 from pathlib import Path
 with staged(Path(sys.argv[1])) as folder:
     (folder / "model.safetensors").write_text("half")

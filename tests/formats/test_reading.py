@@ -9,11 +9,11 @@ from safetensors.numpy import load_file, save_file
 
 import meshwright
 from meshwright import InputError
-from meshwright.formats import hub_weights
-from meshwright.layers.weights import named
-from meshwright.models.decoder import Decoder
-from meshwright.recipes.language.sources import open_model
-from meshwright.runtime.mesh import MeshShape, build_mesh
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import named
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.store import tensor_map
+from meshwright.store.sources import open_model
 from tests.support import tiny
 
 
@@ -75,14 +75,14 @@ def test_a_damaged_folder_is_named_before_a_run_is_made(llama, story, tmp_path, 
 def test_each_device_reads_only_its_slice(llama, monkeypatch):
     source = open_model(llama)
     source.fingerprint()
-    sizes, read = [], hub_weights.Stored.read
+    sizes, read = [], tensor_map.Stored.read
 
     def counting(self, index):
         values = read(self, index)
         sizes.append(values.size / np.prod(self.shape))
         return values
 
-    monkeypatch.setattr(hub_weights.Stored, "read", counting)
+    monkeypatch.setattr(tensor_map.Stored, "read", counting)
     source.load(named(Decoder.blueprint(source.config)), build_mesh(MeshShape(fsdp=8), jax.devices("cpu")), np.float32)
     assert set(sizes) == {1 / 8}
 

@@ -13,8 +13,8 @@ import pytest
 from meshwright import InputError
 from meshwright.diagnose.machine import Machine
 from meshwright.launch.process import free_port
-from meshwright.runtime import mesh, roll_call
-from meshwright.runtime.cluster import Membership, find_membership
+from meshwright.parallel import handshake, mesh
+from meshwright.parallel.cluster import Membership, find_membership
 from tests.support.hosts import wait_for
 
 SLURM = "SLURM_JOB_ID=10007 SLURM_STEP_NODELIST=gpu[07-08,11],b SLURM_STEP_NUM_NODES=4 SLURM_PROCID=3 SLURM_LOCALID=1"
@@ -77,7 +77,7 @@ def test_a_tpu_pod_from_variables_or_from_a_mock_of_its_metadata(tmp_path):
 def roll(ids, count, limit_s):
     address = f"127.0.0.1:{free_port()}"
     with ThreadPoolExecutor(len(ids)) as pool:
-        calls = [pool.submit(roll_call.call_roll, Membership(address, count, each), limit_s) for each in ids]
+        calls = [pool.submit(handshake.call_roll, Membership(address, count, each), limit_s) for each in ids]
         return [each.exception() and each.exception().problem for each in calls]
 
 
@@ -89,7 +89,7 @@ def test_the_roll_call_names_who_is_missing_or_there_twice():
 
 
 def test_the_roll_call_names_the_odd_version_even_on_host_0(monkeypatch):
-    card = roll_call._card
+    card = handshake._card
     monkeypatch.setattr(
         roll_call, "_card", lambda member: card(member) | {"versions": {"jax": "0.9.0" if member.host_id else "0.2.12"}}
     )
@@ -99,14 +99,14 @@ def test_the_roll_call_names_the_odd_version_even_on_host_0(monkeypatch):
 def test_a_stranger_on_the_port_does_not_count():
     port = free_port()
     with ThreadPoolExecutor(1) as pool:
-        leader = pool.submit(roll_call.call_roll, Membership(f"127.0.0.1:{port}", 2, 0), 60)
+        leader = pool.submit(handshake.call_roll, Membership(f"127.0.0.1:{port}", 2, 0), 60)
 
         def knock():
             with socket.socket() as stranger:
                 return not stranger.connect_ex(("127.0.0.1", port)) and stranger.send(b"GET / HTTP/1.1\r\n")
 
         wait_for(knock)
-        roll_call.call_roll(Membership(f"127.0.0.1:{port}", 2, 1), 60)
+        handshake.call_roll(Membership(f"127.0.0.1:{port}", 2, 1), 60)
         assert leader.exception() is None
 
 
@@ -126,7 +126,7 @@ def test_only_the_quietest_axes_cross_between_slices(monkeypatch, shape, crossin
 
 
 def test_the_watchdog_ends_a_hang_with_its_stack():
-    script = "import time\nfrom meshwright.runtime.watchdog import watchdog\ndef stuck(): time.sleep(200)\n"
+    script = "import time\nfrom meshwright.parallel.watchdog import watchdog\ndef stuck(): time.sleep(200)\n"
     script += "with watchdog(0.5): pass\ntime.sleep(0.7)\nprint('alive', flush=True)\nwith watchdog(0.5): stuck()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "alive\n")

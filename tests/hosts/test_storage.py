@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from meshwright import InputError
-from meshwright.data.sources import find_source
+from meshwright.data.text.sources import find_source
 from tests.support import tiny
 from tests.support.buckets import upload
 from tests.support.hosts import QUICK, on_hosts

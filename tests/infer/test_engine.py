@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshwright import MeshwrightError
-from meshwright.infer import programs
-from meshwright.infer.request import Request, Sampling
-from meshwright.recipes.language.deployment import Deployment
+from meshwright.engine import programs
+from meshwright.engine.deployment import Deployment
+from meshwright.engine.request import Request, Sampling
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs
 from tests.support.references import TOKENS

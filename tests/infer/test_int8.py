@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import meshwright
-from meshwright.layers.linear import quantize
-from meshwright.layers.products import times_transposed_int8
+from meshwright.kernels.products import times_transposed_int8
+from meshwright.nn.linear import quantize
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs
 from tests.support.references import TOKENS

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshwright import InputError
-from meshwright.infer.request import Request, Sampling
-from meshwright.infer.sampling import choose, penalise
+from meshwright.engine.request import Request, Sampling
+from meshwright.engine.sampling import choose, penalise
 from tests.support.references import require
 
 ROWS, WIDTH, SPELLED = 400, 384, 300

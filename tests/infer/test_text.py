@@ -5,9 +5,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshwright.data.tokenizer import Tokenizer
-from meshwright.infer.request import Token
-from meshwright.infer.text import TextStream
+from meshwright.engine.detokenizer import TextStream
+from meshwright.engine.request import Token
+from meshwright.text.tokenizer import Tokenizer
 from tests.support import tiny
 
 TEXTS = st.lists(st.sampled_from(["the", " keeper", " ", "a", "\n", "🌊", "灯台", "é", "👩‍🚀"]), max_size=12).map(

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meshwright.layers.attention import Pattern, attend, blockwise, cudnn, plain, splash
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Execution
+from meshwright.kernels.attention import Pattern, attend, blockwise, cudnn, plain, splash
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution
 
 KERNELS = {
     "plain": plain.attend,

@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meshwright.layers import head as head_module
-from meshwright.layers.head import Head, ZLoss
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Execution
+from meshwright.nn import head as head_module
+from meshwright.nn.head import Head, ZLoss
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution
 
 VOCAB = 101
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshwright.infer.shapes import Chunk, Shapes
-from meshwright.layers.attention import paged
-from meshwright.layers.attention.plain import Pattern
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Execution
+from meshwright.engine.shapes import Chunk, Shapes
+from meshwright.kernels.attention import paged
+from meshwright.kernels.attention.plain import Pattern
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution
 
 LENGTH, NUM_TEXTS, SIZE = 640, 5, 256
 PAGES = np.random.default_rng(0).permutation(NUM_TEXTS * LENGTH // 16).reshape(NUM_TEXTS, -1)

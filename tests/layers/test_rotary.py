@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from meshwright.layers.rotary import Rotary
+from meshwright.nn.rotary import Rotary
 
 
 def test_trap_16_bfloat16_keeps_position_8191():

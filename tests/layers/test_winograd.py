@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from meshwright.layers import winograd
+from meshwright.kernels import winograd
 
 
 def plain(x, kernel):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import meshwright
-from meshwright.formats import hub_config
+from meshwright.models.decoder import hub_config
 from tests.support import tiny
 from tests.support.engines import uncached_logprobs
 from tests.support.references import CONFIGS, TOKENS, torch_logprobs, torch_model
@@ -66,7 +66,7 @@ def plant(monkeypatch, fault):
             return dataclasses.replace(config, activation={"gelu": "gelu_tanh", "gelu_tanh": "gelu"}[config.activation])
         return dataclasses.replace(config, layers=tuple(map(wrong_rope, config.layers)))
 
-    monkeypatch.setattr("meshwright.recipes.language.model_source.read_config", read_config)
+    monkeypatch.setattr("meshwright.models.decoder.family.read_config", read_config)
 
 
 def real(peers, name):

@@ -15,13 +15,13 @@ from xopen import xopen
 
 import meshwright
 from meshwright import InputError
-from meshwright.config.mtj import MtjConfig, MtjNorm, MtjPositions
-from meshwright.formats.mtj_layout import decoder_config, with_original_start
-from meshwright.layers.relative import by_distance
-from meshwright.layers.weights import initialise, named
-from meshwright.models.decoder import Decoder
-from meshwright.recipes.language.sources import open_model
-from meshwright.runtime.mesh import MeshShape, build_mesh
+from meshwright.compat.mtj.config import MtjConfig, MtjNorm, MtjPositions
+from meshwright.compat.mtj.layout import decoder_config, with_original_start
+from meshwright.kernels.relative import by_distance
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import initialise, named
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.store.sources import open_model
 from tests.support import mtj, references, tiny
 
 

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshwright import InputError
+from meshwright.compat.mtj.record_rows import RecordFile, RecordRows
 from meshwright.data import tfrecords
-from meshwright.data.packing import ID_BITS
-from meshwright.data.record_rows import RecordFile, RecordRows
-from meshwright.data.sources import find_source
+from meshwright.data.text.packing import ID_BITS
+from meshwright.data.text.sources import find_source
 from tests.support import mtj
 
 ROWS = mtj.random_rows(6)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import meshwright
-from meshwright.layers.weights import fill, named
-from meshwright.models.decoder import Decoder
-from meshwright.recipes.language.sources import open_model
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Execution
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import fill, named
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution
+from meshwright.store.sources import open_model
 from tests.support import mtj, references, tiny
 
 READABLE = [

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from xopen import xopen
 
-from meshwright.account import Account
-from meshwright.data.repack import Repacking, repack
-from meshwright.data.tokenizer import Tokenizer
-from meshwright.data.wikitext import detokenize
+from meshwright.compat.mtj.repack import Repacking, repack
+from meshwright.compat.mtj.wikitext import detokenize
+from meshwright.io.account import Account
+from meshwright.text.tokenizer import Tokenizer
 from tests.mtj.test_records import tokens_in
 from tests.support import tiny
 

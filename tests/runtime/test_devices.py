@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshwright import InputError
-from meshwright.runtime import devices
-from meshwright.runtime.mesh import MeshShape, all_shapes, parse_mesh
-from meshwright.runtime.sharding import Axis, mesh_axes
+from meshwright.parallel import devices
+from meshwright.parallel.mesh import MeshShape, all_shapes, parse_mesh
+from meshwright.parallel.sharding import Axis, mesh_axes
 
 
 @given(st.integers(1, 512), st.data())
@@ -61,7 +61,7 @@ def test_there_is_no_silent_fall_back_to_the_cpu():
     # JAX is made to find only the CPU without being started, so that it probes for nothing.
     script = """
 import types, jax
-from meshwright.runtime import devices
+from meshwright.parallel import devices
 jax.devices = lambda platform: [types.SimpleNamespace(platform="cpu")]
 devices._attached_accelerator = lambda: "gpu"
 devices.find_hardware()

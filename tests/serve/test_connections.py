@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from meshwright.data.tokenizer import Tokenizer
 from meshwright.serve import connections
+from meshwright.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.requests import answer, eventually, send
 

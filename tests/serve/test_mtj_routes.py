@@ -5,7 +5,6 @@ import urllib.request
 
 import pytest
 
-from meshwright.serve import mtj_routes
 from meshwright.serve.guard import Guard
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs

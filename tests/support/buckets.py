@@ -9,7 +9,7 @@ import pytest
 from gcp_storage_emulator import server
 from gcp_storage_emulator.handlers import objects
 
-from meshwright.buckets import copy_file, locate
+from meshwright.io.buckets import copy_file, locate
 from meshwright.launch.process import free_port
 from tests.support.hosts import wait_for
 

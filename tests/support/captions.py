@@ -7,8 +7,8 @@ import tokenizers
 from safetensors.numpy import save_file
 
 import meshwright
-from meshwright.formats.t5 import T5Files
-from meshwright.layers.weights import named
+from meshwright.models.t5.hub import T5Files
+from meshwright.nn.weights import named
 from tests.support import pictures
 
 WORDS = ["<pad>", "</s>", "<unk>", "a", "wall", *pictures.COLOURS]

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import tokenizers
 
-from meshwright.layers.weights import fill, named
-from meshwright.models.decoder import Decoder
-from meshwright.recipes.language.deployment import Deployment
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Execution
+from meshwright.engine.deployment import Deployment
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import fill, named
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution
 from tests.support import tiny
 
 

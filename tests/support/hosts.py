@@ -11,7 +11,7 @@ import time
 import psutil
 
 from meshwright.launch.process import free_port, host_flags
-from meshwright.training.run_folder import RunFolder
+from meshwright.store.run_folder import RunFolder
 from tests.support import tiny
 
 MESHWRIGHT = [sys.executable, "-m", "meshwright"]

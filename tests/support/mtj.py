@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from meshwright.config.mtj import MtjConfig
+from meshwright.compat.mtj.config import MtjConfig
+from meshwright.compat.mtj.export import write_checkpoint
+from meshwright.compat.mtj.layout import decoder_config
 from meshwright.data import tfrecords
-from meshwright.formats.mtj_export import write_checkpoint
-from meshwright.formats.mtj_layout import decoder_config
-from meshwright.models.decoder import Decoder
+from meshwright.models.decoder.model import Decoder
 from tests.support import tiny
 
 REFERENCES = Path(__file__).parents[3] / "shared" / "mtj-reference"

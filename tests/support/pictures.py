@@ -13,8 +13,8 @@ from PIL import Image
 
 import meshwright
 from meshwright.config import build_config
-from meshwright.data.pictures.picture import decode
-from meshwright.recipes.classify.dataset import Dataset
+from meshwright.data.images.stored_image import decode
+from meshwright.tasks.classify.batches import Dataset
 from tests.support.references import require
 
 COLOURS = {"blue": (30, 60, 220), "green": (40, 200, 60), "red": (220, 40, 30)}

@@ -3,9 +3,9 @@
 import numpy as np
 
 from meshwright.config import DataConfig
-from meshwright.data.cache import tokenise
-from meshwright.data.packing import ID_BITS, STARTS, TRAINED
-from meshwright.data.sources import find_source
+from meshwright.data.text.cache import tokenise
+from meshwright.data.text.packing import ID_BITS, STARTS, TRAINED
+from meshwright.data.text.sources import find_source
 
 
 def read(path, tokenizer, seq_len=256, **settings):

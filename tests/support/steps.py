@@ -4,12 +4,12 @@ import jax
 import numpy as np
 
 from meshwright.config import finetune_config
-from meshwright.data.packing import STARTS, TRAINED, unpack
-from meshwright.recipes.language.objective import NextToken
-from meshwright.recipes.language.sources import blueprint_for
-from meshwright.runtime.devices import Hardware
-from meshwright.training.feed import place
-from meshwright.training.layout import Planner
+from meshwright.data.text.packing import STARTS, TRAINED, unpack
+from meshwright.parallel.devices import Hardware
+from meshwright.parallel.feed import place
+from meshwright.store.sources import blueprint_for
+from meshwright.tasks.next_token.task import NextToken
+from meshwright.train.planner import Planner
 from tests.support import tiny
 
 

@@ -9,11 +9,11 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import meshwright
-from meshwright.formats.hub_config import read_config
-from meshwright.formats.hub_export import write_weights
-from meshwright.formats.hub_names import hub_tensors
-from meshwright.layers.weights import named
-from meshwright.models.decoder import Decoder
+from meshwright.models.decoder.hub_config import read_config
+from meshwright.models.decoder.hub_export import write_weights
+from meshwright.models.decoder.model import Decoder
+from meshwright.models.decoder.tensor_map import hub_tensors
+from meshwright.nn.weights import named
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"  # A real one.
 VOCAB_SIZE = 331  # A prime, so that it divides by no mesh.

@@ -9,11 +9,11 @@ import jax
 import pytest
 
 from meshwright.config import load_config
-from meshwright.infer.programs import compile_step
-from meshwright.infer.shapes import Shapes
-from meshwright.recipes.language.placement import Placement
-from meshwright.runtime.mesh import all_shapes, build_mesh
-from meshwright.runtime.topology import absent_tpu
+from meshwright.engine.placement import Placement
+from meshwright.engine.programs import compile_step
+from meshwright.engine.shapes import Shapes
+from meshwright.parallel.mesh import all_shapes, build_mesh
+from meshwright.parallel.topology import absent_tpu
 from tests.support import tiny
 from tests.support.steps import planner
 

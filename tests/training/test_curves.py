@@ -8,8 +8,8 @@ from safetensors.numpy import load_file
 
 import meshwright
 from meshwright.config import build_config
-from meshwright.recipes.language.recipe import LanguageRecipe
-from meshwright.training.run_folder import RunFolder
+from meshwright.store.run_folder import RunFolder
+from meshwright.tasks.next_token.batches import LanguageRecipe
 from tests.support import tiny
 from tests.support.references import require, torch_model
 from tests.support.steps import cpus, planner

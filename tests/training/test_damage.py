@@ -10,8 +10,8 @@ import pytest
 
 import meshwright
 from meshwright import InputError, MeshwrightError
-from meshwright.training.metrics import MetricsLog
-from meshwright.training.run_folder import RunFolder
+from meshwright.store.run_folder import RunFolder
+from meshwright.train.metrics import MetricsLog
 from tests.support import pictures, tiny
 from tests.support.folders import contents
 
@@ -139,7 +139,7 @@ FAILING_WRITE = """
 import resource, signal, sys
 import jax.numpy as jnp
 from meshwright import MeshwrightError
-from meshwright.training.run_folder import RunFolder
+from meshwright.store.run_folder import RunFolder
 checkpoints = RunFolder(sys.argv[1]).checkpoints
 state = {f"w{number}": jnp.ones(2**20) for number in range(40)}
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -15,9 +15,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import meshwright
 from meshwright import InputError, MeshwrightError
-from meshwright.data.packing import unpack
-from meshwright.recipes.language.recipe import LanguageRecipe
-from meshwright.training.run_folder import RunFolder
+from meshwright.data.text.packing import unpack
+from meshwright.store.run_folder import RunFolder
+from meshwright.tasks.next_token.batches import LanguageRecipe
 from tests.support import tiny
 from tests.support.interrupting import Crash, after_step, crash
 

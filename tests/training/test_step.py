@@ -4,14 +4,14 @@ import pytest
 
 from meshwright import InputError
 from meshwright.config import OptimizerConfig
-from meshwright.data.packing import STARTS, TRAINED, pack, unpack
-from meshwright.layers.weights import Weight, fill
-from meshwright.models.decoder import Decoder
-from meshwright.runtime.devices import Hardware
-from meshwright.runtime.mesh import MeshShape, build_mesh
-from meshwright.runtime.sharding import Axis, Execution
-from meshwright.training import layout
-from meshwright.training.optimizer import Optimizer, learning_rate
+from meshwright.data.text.packing import STARTS, TRAINED, pack, unpack
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import Weight, fill
+from meshwright.parallel.devices import Hardware
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Axis, Execution
+from meshwright.train import planner
+from meshwright.train.optimizer import Optimizer, learning_rate
 from tests.support import tiny
 from tests.support.references import require
 from tests.support.steps import cpus, one_step, planner, rows_with_targets
@@ -106,7 +106,7 @@ def test_adafactor_follows_transformers():
 def test_less_memory_brings_sharding_and_accumulation_before_rematerialisation():
     big = tiny.LLAMA | {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 24}
     chosen = [planner(big, 16, 1024, {}, cpus(8, int(size * 2**30))).candidates[0] for size in (30, 6, 2.2)]
-    assert chosen[0] == layout.Layout(MeshShape(data=8), 16, 1, "none")
+    assert chosen[0] == planner.Layout(MeshShape(data=8), 16, 1, "none")
     assert (chosen[1].mesh.fsdp > 1, chosen[1].remat) == (True, "none")
     assert chosen[2].remat != "none"
     with pytest.raises(InputError, match=r"needs about .*\n.*--lora"):

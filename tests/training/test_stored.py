@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import meshwright
-from meshwright.data import cache
-from meshwright.training.run_folder import FORMAT_VERSION
+from meshwright.data.text import cache
+from meshwright.store.run_folder import FORMAT_VERSION
 from tests.support import tiny
 
 

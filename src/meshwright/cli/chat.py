@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from meshwright.cli.generation_output import Printer
 from meshwright.cli.output import print_json
 from meshwright.errors import InputError, PromptTooLongError
-from meshwright.terminal import console, say, warn
+from meshwright.io.terminal import console, say, warn
 
 if TYPE_CHECKING:
     from meshwright import LanguageModel

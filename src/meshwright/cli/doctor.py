@@ -11,7 +11,7 @@ from meshwright.cli import options
 from meshwright.cli.output import Failed, print_json, print_text
 from meshwright.diagnose.secrets import without_home
 from meshwright.errors import InputError
-from meshwright.terminal import counted
+from meshwright.io.terminal import counted
 
 if TYPE_CHECKING:
     from meshwright.diagnose.doctor import Checkup

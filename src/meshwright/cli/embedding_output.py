@@ -8,8 +8,8 @@ import numpy as np
 
 from meshwright.cli.output import print_json, print_text
 from meshwright.errors import InputError
-from meshwright.files import replacing
-from meshwright.terminal import counted
+from meshwright.io.files import replacing
+from meshwright.io.terminal import counted
 
 if TYPE_CHECKING:
     from meshwright import Embeddings

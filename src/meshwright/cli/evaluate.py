@@ -11,7 +11,7 @@ from meshwright.cli import options
 from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json, print_text
 from meshwright.config import parse_overrides
-from meshwright.terminal import counted
+from meshwright.io.terminal import counted
 
 if TYPE_CHECKING:
     from meshwright import Evaluation
@@ -73,7 +73,7 @@ def evaluate(
         platform=platform,
         cpu_devices=cpu_devices,
     )
-    from meshwright.runtime.hosts import is_leader
+    from meshwright.parallel.hosts import is_leader
 
     if not is_leader():
         return

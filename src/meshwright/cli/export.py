@@ -8,7 +8,7 @@ from typer import Argument, Option
 import meshwright
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
-from meshwright.ownership import recorded_files
+from meshwright.io.ownership import recorded_files
 
 
 def export(
@@ -34,8 +34,8 @@ def export(
     debug: options.Debug = False,
 ) -> None:
     """Write a folder that transformers, PEFT or mesh-transformer-jax loads. This runs on the CPU, with no mesh."""
-    from meshwright.recipes.language.export import ExportOptions
-    from meshwright.runtime.devices import find_hardware
+    from meshwright.models.decoder.export import ExportOptions
+    from meshwright.parallel.devices import find_hardware
 
     how = ExportOptions.checked(format, dtype, shards, slim)
     find_hardware(platform or "cpu", cpu_devices)  # By default, leaves the accelerators to a run in progress.

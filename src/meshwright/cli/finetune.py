@@ -51,7 +51,7 @@ def finetune(
     debug: options.Debug = False,
 ) -> None:
     """Fine-tune a language model on your text, prompts or chats, or a classifier on your pictures or clips."""
-    from meshwright.recipes.kinds import recipe_of
+    from meshwright.models.loader import recipe_of
 
     flags = {
         "steps": steps,

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 import meshwright
-from meshwright.buckets import is_url
 from meshwright.cli import options
 from meshwright.cli.chat import converse
 from meshwright.cli.drawing import draw
@@ -20,7 +19,8 @@ from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json
 from meshwright.config import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, parse_overrides
 from meshwright.errors import InputError, at_place
-from meshwright.terminal import console, progress
+from meshwright.io.buckets import is_url
+from meshwright.io.terminal import console, progress
 
 if TYPE_CHECKING:
     from meshwright import LanguageModel
@@ -100,7 +100,7 @@ def generate(
         raise InputError("--system is only for --chat, and -n is not for a conversation.", "Leave that option out.")
     given: list[tuple[str, Any]] = [("", prompt)]
     if prompts is not None:
-        from meshwright.data.prompt_files import read_prompts
+        from meshwright.data.text.prompt_files import read_prompts
 
         given = read_prompts(prompts, as_chats=chat)
     if drawing:
@@ -161,7 +161,7 @@ def generate(
 
 def _draws(model: str, context: Context) -> bool:
     """Whether the model makes pictures. An option for the other kind of model is refused."""
-    from meshwright.recipes.kinds import recipe_of
+    from meshwright.models.loader import recipe_of
 
     drawing = recipe_of(model) == "diffusion"
     for option in context.command.params:
@@ -191,8 +191,8 @@ def _variables(text: str | None) -> dict[str, Any]:
 
 def _as_sent(prompt: Any, opening: list[Any], as_chat: bool, has_template: bool) -> Any:
     """Text, or a chat. An instruction takes the form that `finetune` gives it."""
-    from meshwright.data.messages import Chat
-    from meshwright.data.shapes import Instruction
+    from meshwright.data.text.shapes import Instruction
+    from meshwright.text.messages import Chat
 
     if isinstance(prompt, Instruction):
         prompt = Chat(prompt.as_messages()) if as_chat or has_template else prompt.as_prompt()

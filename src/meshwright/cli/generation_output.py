@@ -5,7 +5,7 @@ from json import dumps
 from typing import TYPE_CHECKING, Any
 
 from meshwright.cli.output import print_text
-from meshwright.terminal import printable
+from meshwright.io.terminal import printable
 
 if TYPE_CHECKING:
     from meshwright import Generation, LanguageModel

@@ -11,12 +11,12 @@ from typer import Argument, Option
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
 from meshwright.errors import InputError, require_extra
+from meshwright.io.terminal import say
 from meshwright.launch import slurm as on_slurm
 from meshwright.launch.cloud_tpu import CloudTpu
 from meshwright.launch.local import start_local
 from meshwright.launch.supervisor import Starter, supervise
-from meshwright.runtime.cluster import MOST_HOSTS
-from meshwright.terminal import say
+from meshwright.parallel.cluster import MOST_HOSTS
 
 _TPU = "Cloud TPU"
 _EXAMPLE = "meshwright launch --local 2 -- finetune MODEL DATA --out RUN"

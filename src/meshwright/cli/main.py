@@ -17,10 +17,10 @@ from rich.text import Text
 from meshwright import __version__
 from meshwright.cli.output import Failed, print_json
 from meshwright.errors import InputError, MeshwrightError, first_line
-from meshwright.launch.lifeline import LIFELINE, end_with_launcher
-from meshwright.runtime import cluster, debugging
-from meshwright.runtime.host_memory import restart_with_huge_pages
-from meshwright.terminal import console, printable
+from meshwright.io.terminal import console, printable
+from meshwright.launch.parent_pipe import LIFELINE, end_with_launcher
+from meshwright.parallel import cluster, debugging
+from meshwright.parallel.host_memory import restart_with_huge_pages
 
 _COMPUTING = ("demo", "finetune", "train", "generate", "serve", "eval", "predict")
 _COMMANDS = (*_COMPUTING, "launch", "export", "tokenize", "doctor", "explain", "plan")
@@ -158,7 +158,7 @@ def main() -> None:
     if os.environ.pop(LIFELINE, None):
         end_with_launcher()
     status = run(sys.argv[1:])
-    if status and "meshwright.runtime.hosts" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+    if status and "meshwright.parallel.hosts" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         # As it exits, JAX waits for the other hosts, which may be waiting in a collective for this one.
         sys.stdout.flush()
         timer = threading.Timer(_LINGER_S, os._exit, [status])

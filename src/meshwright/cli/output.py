@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
-from meshwright.terminal import counted, per_second, printable
+from meshwright.io.terminal import counted, per_second, printable
 
 if TYPE_CHECKING:
-    from meshwright.training.session import TrainResult
+    from meshwright.train.run import TrainResult
 
 _TRY = {
     "language": 'generate {} "Once upon"',

@@ -11,10 +11,10 @@ from meshwright.cli.output import noun_of, print_json, print_text
 from meshwright.config import AnyConfig, finetune_config, load_config, parse_overrides, preset_names
 from meshwright.config.load import settings_of
 from meshwright.errors import InputError
-from meshwright.terminal import abbreviated, counted, memory_size
+from meshwright.io.terminal import abbreviated, counted, memory_size
 
 if TYPE_CHECKING:
-    from meshwright.recipes.plan import RunPlan
+    from meshwright.train.plan import RunPlan
 
 _NO_DATA = {"data.path": "unread"}
 
@@ -48,9 +48,9 @@ def plan(
     name, *rest = [config, *words] if config else words
     flags = {"batch_size": batch_size, "seq_len": seq_len, "lora": lora, "quantize": quantize, "mesh": mesh}
     resolved = _config(name, settings_of(flags) | parse_overrides(rest))
-    from meshwright.recipes.plan import plan_run
-    from meshwright.runtime.devices import use_cpu_only
-    from meshwright.runtime.topology import find_target
+    from meshwright.parallel.devices import use_cpu_only
+    from meshwright.parallel.topology import find_target
+    from meshwright.train.plan import plan_run
 
     use_cpu_only()
     result = plan_run(resolved, find_target(on), compile_it)
@@ -61,8 +61,8 @@ def plan(
 
 
 def _config(name: str, settings: dict[str, Any]) -> AnyConfig:
-    from meshwright.recipes.kinds import recipe_of
-    from meshwright.training.run_folder import RunFolder
+    from meshwright.models.loader import recipe_of
+    from meshwright.store.run_folder import RunFolder
 
     run, path = RunFolder(name), Path(name).expanduser()
     is_config = (

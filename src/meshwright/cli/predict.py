@@ -38,7 +38,7 @@ def predict(
 ) -> None:
     """Label pictures or clips with a classifier, or embed and search clips with a pretrained VATT."""
     from meshwright.cli.embedding_output import check_destination, show
-    from meshwright.recipes.kinds import gives_embeddings
+    from meshwright.models.loader import gives_embeddings
 
     given: Any = {"settings": parse_overrides(settings or []), "dtype": dtype, "mesh": mesh}
     given |= {"platform": platform, "cpu_devices": cpu_devices}

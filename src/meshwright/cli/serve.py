@@ -38,7 +38,7 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API and mesh-transformer-jax's, with a playground in the browser."""
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
-    from meshwright.recipes.language.deployment import Deployment
+    from meshwright.engine.deployment import Deployment
     from meshwright.serve.server import Server, ServerSettings
 
     model = model_name(model, config)

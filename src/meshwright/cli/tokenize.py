@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from meshwright.account import Account
-from meshwright.buckets import locate
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
 from meshwright.errors import InputError
-from meshwright.terminal import counted
+from meshwright.io.account import Account
+from meshwright.io.buckets import locate
+from meshwright.io.terminal import counted
 
 
 def tokenize(
@@ -37,10 +37,10 @@ def tokenize(
     debug: options.Debug = False,
 ) -> None:
     """Turn text into a TFRecord file of token sequences, as mesh-transformer-jax trains on."""
-    from meshwright.data.documents import find_inputs
-    from meshwright.data.repack import Repacking, repack
-    from meshwright.data.tokenizer import Tokenizer
-    from meshwright.recipes.language.sources import tokenizer_folder
+    from meshwright.compat.mtj.documents import find_inputs
+    from meshwright.compat.mtj.repack import Repacking, repack
+    from meshwright.store.sources import tokenizer_folder
+    from meshwright.text.tokenizer import Tokenizer
 
     target = locate(output_dir or ".") / name
     if not name.strip() or name.endswith("/"):

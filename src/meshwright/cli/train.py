@@ -6,8 +6,8 @@ from typer import Argument, Option
 
 from meshwright.cli import options
 from meshwright.cli.output import print_batch, print_result
+from meshwright.compat.mtj.config import refuse_v2
 from meshwright.config import AnyConfig, parse_overrides, preset_names, train_config
-from meshwright.config.mtj import refuse_v2
 from meshwright.errors import InputError
 
 _MTJ = "mesh-transformer-jax"
@@ -61,9 +61,9 @@ def run_config(
     cpu_devices: int | None,
     json: bool,
 ) -> None:
-    from meshwright.recipes.start import find_run, preview, start
-    from meshwright.runtime.devices import find_hardware
-    from meshwright.runtime.hosts import is_leader
+    from meshwright.parallel.devices import find_hardware
+    from meshwright.parallel.hosts import is_leader
+    from meshwright.train.start import find_run, preview, start
 
     if shown_step is not None:
         run = find_run(config, out) if out and not overwrite else None

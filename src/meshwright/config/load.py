@@ -11,16 +11,16 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from meshwright.buckets import locate
+from meshwright.compat.mtj.config import MtjConfig, is_mtj
+from meshwright.compat.mtj.settings import known_keys, split_overrides, to_settings
 from meshwright.config.classify import ClassifyConfig
 from meshwright.config.contrastive import ContrastiveConfig
 from meshwright.config.diffusion import DiffusionConfig
-from meshwright.config.mtj import MtjConfig, is_mtj
-from meshwright.config.mtj_settings import known_keys, split_overrides, to_settings
 from meshwright.config.run import RunConfig
 from meshwright.config.schema import Config
 from meshwright.errors import InputError, suggest
-from meshwright.files import read_text, without_repeats
+from meshwright.io.buckets import locate
+from meshwright.io.files import read_text, without_repeats
 
 Model = TypeVar("Model", bound=BaseModel)
 Settings = TypeVar("Settings", bound=RunConfig)

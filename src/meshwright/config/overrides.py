@@ -10,8 +10,8 @@ from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import BaseModel
 
+from meshwright.compat.mtj.config import MtjConfig
 from meshwright.config.load import AnyConfig
-from meshwright.config.mtj import MtjConfig
 from meshwright.errors import InputError
 
 

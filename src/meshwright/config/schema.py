@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from meshwright.compat.mtj.config import MtjConfig, MtjStart
 from meshwright.config.fields import (
     ANY_CASE,
     NUMBER,
@@ -16,7 +17,6 @@ from meshwright.config.fields import (
     Whole,
     split_commas,
 )
-from meshwright.config.mtj import MtjConfig, MtjStart
 from meshwright.config.run import RunConfig
 
 # Of generating, on the command line, from Python, and for a run's samples.

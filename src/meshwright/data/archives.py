@@ -8,8 +8,8 @@ from typing import IO, NamedTuple
 
 from xopen import xopen
 
-from meshwright.buckets import open_binary
 from meshwright.errors import InputError, first_line
+from meshwright.io.buckets import open_binary
 
 
 class Member(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from meshwright.account import Account
 from meshwright.errors import InputError, suggest
+from meshwright.io.account import Account
 
 _MOST_RELABELLED = 0.05  # A smaller share is noise in the labels, not a second label for each example.
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.account import Account, is_missing
-from meshwright.data.fields import Records, plain_name
 from meshwright.data.folders import list_files
-from meshwright.data.records import read_records
 from meshwright.data.splits import Tree
+from meshwright.data.tables.fields import Records, plain_name
+from meshwright.data.tables.records import read_records
 from meshwright.errors import InputError
+from meshwright.io.account import Account, is_missing
 
 
 class NoColumn(InputError):

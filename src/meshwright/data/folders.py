@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from meshwright.account import Account
+from meshwright.io.account import Account
 
 _MODEL_MARKS = ("config.json", "adapter_config.json")
 

@@ -10,9 +10,9 @@ from typing import Any
 import huggingface_hub
 from fsspec.utils import glob_translate
 
-from meshwright.data.hub import HubId, download, list_dataset
 from meshwright.data.splits import grouped, mentioned_split, splits_of
 from meshwright.errors import InputError, suggest
+from meshwright.io.hub import HubId, download, list_dataset
 
 
 def _shard_split(path: str) -> str | None:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-from meshwright.account import Account
 from meshwright.data.columns import NoColumn
-from meshwright.data.file_types import format_of
 from meshwright.data.folders import close_files, list_files, shown
 from meshwright.data.splits import Tree, grouped, mentioned_split, skipped_split, splits_of
 from meshwright.errors import InputError
+from meshwright.io.account import Account
+from meshwright.io.file_types import format_of
 
 _RESULTS = re.compile(r".*(submission|prediction)", re.IGNORECASE)  # Such tables hold guesses, or blanks.
 _CHOICE = "Choose with data.labels=table or data.labels=folders."

@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from meshwright.account import Account
-from meshwright.data.file_types import format_of
 from meshwright.errors import InputError
-from meshwright.terminal import counted, listed
+from meshwright.io.account import Account
+from meshwright.io.file_types import format_of
+from meshwright.io.terminal import counted, listed
 
 T = TypeVar("T")
 Parts = tuple[str, ...]

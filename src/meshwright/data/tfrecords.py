@@ -17,10 +17,10 @@ import google_crc32c
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from meshwright.account import Account
-from meshwright.buckets import is_url, locate, open_binary, reaching
 from meshwright.errors import InputError
-from meshwright.files import read_text
+from meshwright.io.account import Account
+from meshwright.io.buckets import is_url, locate, open_binary, reaching
+from meshwright.io.files import read_text
 
 MAX_RECORD_BYTES = 2**24
 _MAX_INDEX_BYTES = 2**24

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from meshwright.terminal import memory_size
+from meshwright.io.terminal import memory_size
 
 # In the order of how much each says. root: names the cause. broad: a failure with several causes. sign: what a
 # failure looks like from outside. echo: what other processes see of one. warning: the program may have gone on.

@@ -10,7 +10,7 @@ from pathlib import Path
 from meshwright.diagnose.checkup import Environment, Fault, within
 from meshwright.diagnose.machine import Machine
 from meshwright.diagnose.package_checks import PLUGINS, jax_pins, known
-from meshwright.terminal import memory_size
+from meshwright.io.terminal import memory_size
 
 _OLDEST_DRIVERS = {"cuda11": 450, "cuda12": 525, "cuda13": 580}
 _LEAST_DISK_BYTES, _LEAST_SHARED_BYTES = 2**30, 2**28

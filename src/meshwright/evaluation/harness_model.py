@@ -12,11 +12,11 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from meshwright.data.messages import Chat
+from meshwright.engine.deployment import Deployment
+from meshwright.engine.request import Piece, Request, Sampling
 from meshwright.errors import InputError
-from meshwright.infer.request import Piece, Request, Sampling
-from meshwright.recipes.language.deployment import Deployment
-from meshwright.terminal import progress, warn
+from meshwright.io.terminal import progress, warn
+from meshwright.text.messages import Chat
 
 _MAX_GENERATED = 256
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

@@ -8,16 +8,16 @@ from typing import Any
 
 import jax
 
-from meshwright.account import Account
 from meshwright.config import DataConfig
-from meshwright.data.examples import Example, ExampleReader, Exchange, Passage, Tokens
-from meshwright.data.sources import Source
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.text.examples import Example, ExampleReader, Exchange, Passage, Tokens
+from meshwright.data.text.sources import Source
+from meshwright.engine.deployment import Deployment
+from meshwright.engine.request import Request
 from meshwright.errors import InputError
-from meshwright.infer.request import Request
-from meshwright.recipes.language.deployment import Deployment
-from meshwright.runtime import hosts
-from meshwright.terminal import counted, progress, say
+from meshwright.io.account import Account
+from meshwright.io.terminal import counted, progress, say
+from meshwright.parallel import hosts
+from meshwright.text.tokenizer import Tokenizer
 
 DEFAULT_WINDOW = 2048
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from meshwright.compat.mtj.config import MtjConfig
+from meshwright.compat.mtj.settings import find_index
 from meshwright.config import Config, finetune_config
-from meshwright.config.mtj import MtjConfig
-from meshwright.config.mtj_settings import find_index
 from meshwright.config.schema import EXAMPLE_SETTINGS
-from meshwright.data.sources import EVALUATION, find_source
+from meshwright.data.text.sources import EVALUATION, find_source
+from meshwright.engine.deployment import Deployment
 from meshwright.errors import InputError, require_extra
 from meshwright.evaluation.perplexity import measure_perplexity
-from meshwright.recipes.language.deployment import Deployment
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import jinja2
 import lm_eval
 from lm_eval.tasks import TaskManager
 
+from meshwright.engine.deployment import Deployment
 from meshwright.errors import InputError, MeshwrightError, first_line, suggest
 from meshwright.evaluation.harness_model import HarnessModel
-from meshwright.recipes.language.deployment import Deployment
 
 Scores = dict[str, dict[str, float | None]]
 

@@ -17,10 +17,10 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from meshwright.errors import InputError, MeshwrightError
+from meshwright.io.terminal import counted, memory_size, say
 from meshwright.launch.process import Process, host_flags
-from meshwright.recipes.registry import RECIPES
-from meshwright.runtime.cluster import POD_PORT
-from meshwright.terminal import counted, memory_size, say
+from meshwright.parallel.cluster import POD_PORT
+from meshwright.registry import RECIPES
 
 _RUNTIMES = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
 _OLDER_RUNTIME, _POLL_S, _MOST_SENT_BYTES = "tpu-ubuntu2204-base", 10, 2**30

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
-from meshwright.launch.lifeline import LIFELINE
+from meshwright.launch.parent_pipe import LIFELINE
 
 _LINE_BYTES = 2**16
 

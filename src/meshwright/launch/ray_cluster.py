@@ -11,8 +11,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from meshwright.errors import InputError, MeshwrightError, first_line
+from meshwright.io.terminal import counted, say
 from meshwright.launch.process import News, free_port, host_flags, start_host
-from meshwright.terminal import counted, say
 
 _ANSWER_S = 60
 

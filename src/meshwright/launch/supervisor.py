@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 from meshwright.diagnose.explain import explain_text
 from meshwright.errors import InputError, MeshwrightError
+from meshwright.io.terminal import console, counted, printable, say
 from meshwright.launch.process import News
-from meshwright.terminal import console, counted, printable, say
 
 _POLL_S, _GRACE_S, _KEPT_LINES = 0.1, 8, 4000
 _PREFIX = r"^\[host (\d+)\] "

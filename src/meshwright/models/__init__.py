@@ -1,1 +1,1 @@
-"""Models: arithmetic only, no I/O."""
+"""A package for each model family, with its config, arithmetic, tensor map and inference."""

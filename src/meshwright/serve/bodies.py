@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from meshwright.engine.request import MAX_ALTERNATIVES, Request, Sampling
 from meshwright.errors import suggest
-from meshwright.infer.request import MAX_ALTERNATIVES, Request, Sampling
 from meshwright.serve.refusal import Refusal
 
 MAX_CHOICES = 128

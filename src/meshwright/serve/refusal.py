@@ -5,7 +5,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 
 from meshwright.errors import InputError, MeshwrightError, PromptTooLongError, first_line
-from meshwright.terminal import printable
+from meshwright.io.terminal import printable
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

@@ -8,10 +8,10 @@ import uuid
 from collections import defaultdict
 from typing import Any
 
-from meshwright.data.tokenizer import Tokenizer
-from meshwright.infer.request import Piece, Request, Token
-from meshwright.infer.text import spell_out
+from meshwright.engine.detokenizer import spell_out
+from meshwright.engine.request import Piece, Request, Token
 from meshwright.serve.bodies import Body
+from meshwright.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -13,11 +13,11 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
+from meshwright.compat.mtj.routes import add_mtj_routes
+from meshwright.engine.deployment import Deployment
 from meshwright.errors import InputError
-from meshwright.recipes.language.deployment import Deployment
 from meshwright.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
 from meshwright.serve.guard import Access, Guard
-from meshwright.serve.mtj_routes import add_mtj_routes
 from meshwright.serve.reading import CLIENT_LEFT, read_object, until_gone
 from meshwright.serve.refusal import Refusal
 from meshwright.serve.replies import ChatReply, CompletionReply, Reply

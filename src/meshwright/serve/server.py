@@ -13,17 +13,17 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
+from meshwright.engine.deployment import Deployment
+from meshwright.engine.shapes import MAX_BATCH
 from meshwright.errors import InputError
-from meshwright.infer.shapes import MAX_BATCH
-from meshwright.recipes.language.deployment import Deployment
-from meshwright.runtime.host_memory import release_freed_memory
+from meshwright.io.terminal import duration, memory_size, progress, say, warn
+from meshwright.parallel.host_memory import release_freed_memory
 from meshwright.serve.connections import ACCEPTED_AT_ONCE, Connections
 from meshwright.serve.guard import Access, is_loopback, read_origin
 from meshwright.serve.reading import max_body_bytes
 from meshwright.serve.refusal import Refusal
 from meshwright.serve.routes import build_app
 from meshwright.serve.worker import Worker
-from meshwright.terminal import duration, memory_size, progress, say, warn
 
 _BACKLOG = 2048
 

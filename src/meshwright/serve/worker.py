@@ -8,12 +8,12 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
+from meshwright.engine.engine import Engine
+from meshwright.engine.request import Piece, Request
 from meshwright.errors import first_line
-from meshwright.infer.engine import Engine
-from meshwright.infer.request import Piece, Request
+from meshwright.io.terminal import warn
 from meshwright.serve.metrics import Metrics
 from meshwright.serve.refusal import Refusal
-from meshwright.terminal import warn
 
 
 class Worker:

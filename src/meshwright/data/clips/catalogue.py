@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from meshwright.account import Account
 from meshwright.data.clips.checking import Found, check
 from meshwright.data.clips.manifests import Entry
 from meshwright.data.clips.media import Recording
 from meshwright.data.clips.subtitles import Subtitles
-from meshwright.data.pictures.checking import skipped
+from meshwright.data.images.checking import skipped
 from meshwright.errors import InputError
+from meshwright.io.account import Account
 
 Needs = Literal["pictures", "sound"] | None
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from meshwright.data.clips.media import Recording, examine
 from meshwright.data.clips.subtitles import Cue, read_cues
-from meshwright.data.pictures.checking import each_of
+from meshwright.data.images.checking import each_of
 from meshwright.errors import Unreadable
-from meshwright.files import cache_folder, read_cached_json, write_json
-from meshwright.terminal import counted, progress
+from meshwright.io.files import cache_folder, read_cached_json, write_json
+from meshwright.io.terminal import counted, progress
 
 FORMAT_VERSION = 1
 _SAMPLED_BYTES = 2**14

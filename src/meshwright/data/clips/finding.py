@@ -4,19 +4,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from meshwright.account import Account
-from meshwright.buckets import is_url, locate
 from meshwright.config.contrastive import ClipColumns
 from meshwright.data.clips.manifests import Entry, read_manifest
 from meshwright.data.clips.media import is_media
 from meshwright.data.clips.subtitles import SUBTITLE_SUFFIXES
 from meshwright.data.columns import TableRules
-from meshwright.data.file_types import format_of
 from meshwright.data.folders import close_files, shown
 from meshwright.data.media_folders import MediaFolder, SplitSource, by_split, close_splits, is_table, take_from_each
-from meshwright.data.sources import matching
 from meshwright.data.splits import first_split
+from meshwright.data.text.sources import matching
 from meshwright.errors import InputError
+from meshwright.io.account import Account
+from meshwright.io.buckets import is_url, locate
+from meshwright.io.file_types import format_of
 
 _KNOWN = "Give video or sound files, a folder of them with .srt or .vtt subtitles, or a CSV or JSONL file of paths."
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshwright.account import Account
 from meshwright.config.contrastive import ClipColumns
 from meshwright.data.clips.media import is_media
 from meshwright.data.columns import Locator, NoColumn, TableRules, find_column, spellings
 from meshwright.data.splits import marked_split
 from meshwright.errors import InputError, at_place
+from meshwright.io.account import Account
 
 _NAMES = {
     "path": ("path", "video", "audio", "file", "filename", "file_name", "filepath", "file_path", "video_path"),

@@ -14,7 +14,7 @@ from PIL import Image
 from meshwright.config.contrastive import ClipAugment, ClipFormat
 from meshwright.data.clips.catalogue import Clip
 from meshwright.data.clips.media import read_frames, read_sound
-from meshwright.data.pictures.augment import random_box
+from meshwright.data.images.augment import random_box
 
 _SILENT = 1e-4
 _HELD_BYTES = 2**31

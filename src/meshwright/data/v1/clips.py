@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from meshwright.account import Account
-from meshwright.buckets import locate
 from meshwright.config.contrastive import ClipColumns
 from meshwright.data.clips.manifests import Entry, read_manifest
 from meshwright.data.clips.media import is_media
-from meshwright.data.sources import matching
 from meshwright.data.splits import grouped
+from meshwright.data.text.sources import matching
 from meshwright.data.v1.files import Tree, drop_unsplit, format_of, split_of, walk
 from meshwright.data.v1.tables import TableRules
+from meshwright.io.account import Account
+from meshwright.io.buckets import locate
 
 
 def _is_manifest(path: Path) -> bool:

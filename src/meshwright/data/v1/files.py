@@ -9,12 +9,12 @@ from pathlib import Path
 
 import huggingface_hub
 
-from meshwright.buckets import is_url, locate, objects_at
-from meshwright.data import file_types
-from meshwright.data.hub import HubId, download
-from meshwright.data.sources import Source, dataset_named, fetched, find_named_files
 from meshwright.data.splits import grouped
+from meshwright.data.text.sources import Source, dataset_named, fetched, find_named_files
 from meshwright.errors import InputError
+from meshwright.io import file_types
+from meshwright.io.buckets import is_url, locate, objects_at
+from meshwright.io.hub import HubId, download
 
 _SPLITS = {
     "train": re.compile(r"(?<![a-z])(train(ing)?|data_batch)(?![a-z])"),

@@ -4,12 +4,12 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from meshwright.account import Account
-from meshwright.data.delimited import read_delimited
-from meshwright.data.fields import Records
-from meshwright.data.file_types import format_of, open_text
-from meshwright.data.json_files import has_a_record_a_line
-from meshwright.data.records import read_parquet_rows
+from meshwright.data.tables.delimited import read_delimited
+from meshwright.data.tables.fields import Records
+from meshwright.data.tables.json_files import has_a_record_a_line
+from meshwright.data.tables.records import read_parquet_rows
+from meshwright.io.account import Account
+from meshwright.io.file_types import format_of, open_text
 
 
 def read_records(path: Path, columns: Collection[str]) -> Records:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshwright.account import Account
 from meshwright.data import columns
-from meshwright.data.fields import Records
+from meshwright.data.tables.fields import Records
 from meshwright.data.v1.files import walk
 from meshwright.data.v1.records import read_records
+from meshwright.io.account import Account
 
 
 class TableRules(columns.TableRules):

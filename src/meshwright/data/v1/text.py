@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.config.schema import Columns
-from meshwright.data import chat, tfrecords, tokenizer
-from meshwright.data.blocks import in_blocks, read_blocks
-from meshwright.data.examples import Example, Exchange, Tokens, joined, split_documents
-from meshwright.data.fields import plain_name
-from meshwright.data.messages import Chat, Message
-from meshwright.data.shapes import Pair
-from meshwright.data.sources import Source
+from meshwright.data import tfrecords
+from meshwright.data.tables.fields import plain_name
+from meshwright.data.text.examples import Example, Exchange, Tokens, joined, split_documents
+from meshwright.data.text.shapes import Pair
+from meshwright.data.text.sources import Source
 from meshwright.data.v1.files import format_of
 from meshwright.data.v1.records import read_records
 from meshwright.errors import InputError, at_place
+from meshwright.text import chat, tokenizer
+from meshwright.text.blocks import in_blocks, read_blocks
+from meshwright.text.messages import Chat, Message
 
 _OTHER_NAMES = {"conversations": "messages", "conversation": "messages", "response": "completion", "tools": "tools"}
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}

@@ -1,0 +1,1 @@
+"""All of mesh-transformer-jax: its config, checkpoints, records, training step and routes."""

@@ -1,0 +1,88 @@
+"""mesh-transformer-jax's loss, schedule and metrics."""
+
+import collections
+import math
+from collections.abc import Iterable
+
+import jax
+
+from meshwright.compat.mtj.config import MtjConfig
+from meshwright.compat.mtj.layout import training_copies
+from meshwright.config import Config
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.head import Head, ZLoss
+from meshwright.parallel.sharding import Execution
+from meshwright.tasks.next_token.task import NextToken
+from meshwright.train.task import Record
+
+_AVERAGED = ("noise/G_noise", "noise/S_noise")
+_CALM_SQUARED_NORM = 2  # The original keeps the large gradients of the first steps out of its averages.
+
+
+class MtjObjective(NextToken):
+    def __init__(self, blueprint: Decoder, config: Config, mtj: MtjConfig) -> None:
+        super().__init__(blueprint, mtj.seq, config)
+        self._z_loss = ZLoss(config.z_loss, below_top=True)
+        self.copies = training_copies(mtj, mtj.cores_per_replica)
+        self.noise_batch_size = mtj.micro_batch_size if mtj.gradient_accumulation_steps > 1 else None
+
+    def _terms(
+        self,
+        head: Head,
+        hidden: jax.Array,
+        targets: jax.Array,
+        weights: jax.Array,
+        training: bool,
+        execution: Execution,
+    ) -> dict[str, jax.Array]:
+        terms = super()._terms(head, hidden, targets, weights, training, execution)
+        head, hidden = jax.lax.stop_gradient((head, hidden[:, -1:]))
+        last, _ = head.loss(hidden, targets[:, -1:], weights[:, -1:] * targets.shape[1], ZLoss(), execution)
+        # The original adds a sequence's mean z-loss to each of its positions.
+        return terms | {"last_loss": last + terms.get("z_loss", 0.0)}
+
+
+def scheduled_rate(config: Config, mtj: MtjConfig, done: int) -> float:
+    """Unlike our own, this warm-up starts at zero."""
+    peak, warmup, anneal = config.optimizer.lr or 0.0, config.optimizer.warmup_steps or 0, mtj.anneal_steps or 0
+    warm = min(done / warmup, 1) if warmup else 1
+    annealed = min(max(done - warmup, 0) / (anneal or 1), 1)
+    return peak * warm - (peak - (mtj.end_lr or 0.0)) * (1 - math.cos(math.pi * annealed)) / 2
+
+
+class Meter:
+    """Adds the original's metrics to a step's. The noise scale is McCandlish et al. 2018, appendix A.1."""
+
+    def __init__(self, mtj: MtjConfig, batch_size: int, history: Iterable[Record]) -> None:
+        self._mtj, self._batch_size = mtj, batch_size
+        last = collections.deque((each for each in history if f"{_AVERAGED[0]}_avg" in each), maxlen=1)
+        self._averages = {name: each[f"{name}_avg"] for each in last for name in _AVERAGED}
+
+    def __call__(self, record: Record) -> Record:
+        record = dict(record)
+        noise = self._noise(record) if "micro_grad_norm" in record else {}
+        sequences, speed = record["step"] * self._batch_size, record["tokens_per_second"]
+        return record | {
+            **{f"train/{name}": record[name] for name in ("loss", "last_loss", "grad_norm", "learning_rate")},
+            "train/tokens_per_sec": speed,
+            "train/steps_per_sec": speed / (self._batch_size * self._mtj.seq),
+            "sequences_processed": sequences,
+            "tokens_processed": sequences * self._mtj.seq,
+            **noise,
+        }
+
+    def _noise(self, record: Record) -> Record:
+        # Batches are counted in the config's micro-batches, whichever size the devices took at once.
+        small, big = (size / self._mtj.micro_batch_size for size in (record.pop("micro_batch_size"), self._batch_size))
+        of_small, of_big = record.pop("micro_grad_norm") ** 2, record["grad_norm"] ** 2
+        signal, spread = (big * of_big - small * of_small) / (big - small), (of_small - of_big) / (1 / small - 1 / big)
+        found = dict(zip(_AVERAGED, (signal, spread), strict=True))
+        if of_big >= _CALM_SQUARED_NORM:
+            return found
+        alpha = self._mtj.noise_scale_alpha
+        self._averages = {
+            name: (1 - alpha) * self._averages.get(name, new) + alpha * new for name, new in found.items()
+        }
+        signal, spread = self._averages.values()
+        found |= {f"{name}_avg": value for name, value in self._averages.items()}
+        return found | ({"noise/B_simple": spread / signal} if signal else {})

@@ -1,0 +1,95 @@
+"""One picture, wherever it is stored, and the view of it that a model gets."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from meshwright.config.classify import Preprocessing
+from meshwright.data.images.decoding import decode_image
+from meshwright.errors import Unreadable, first_line
+
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+SUFFIXES: tuple[str, ...] = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".avif",
+)
+SUFFIXES += HEIF_SUFFIXES
+MAX_BYTES = 2**29
+_LONGEST = 8  # Times the short side. The centre of a thinner strip is cut out before it is enlarged.
+
+
+class Picture(NamedTuple):
+    """A whole file, `size` bytes of one, or `pixels`."""
+
+    name: str
+    label: str | None
+    file: Path | None = None
+    start: int = 0
+    size: int | None = None
+    pixels: np.ndarray | None = None
+    split: str | None = None
+
+    def read(self) -> bytes:
+        if self.file is None:
+            return b"" if self.pixels is None else self.pixels.tobytes()
+        size = self.file.stat().st_size if self.size is None else self.size
+        if size > MAX_BYTES:
+            raise ValueError(f"larger than the limit of {MAX_BYTES // 2**20} MiB")
+        with self.file.open("rb") as file:
+            file.seek(self.start)
+            return file.read(size)
+
+    def decode_file(self, roughly: bool, remarks: list[str]) -> Image.Image:
+        return decode_image(self.read(), roughly, remarks)
+
+
+class Listing(NamedTuple):
+    pictures: list[Picture]
+    class_names: list[str] | None = None  # In order, where the data set gives them.
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def decode(picture: Picture, roughly: bool = False, remarks: list[str] | None = None) -> Image.Image:
+    """Upright, in RGB, on white where it is transparent. `roughly` lets a JPEG come out smaller, which is quicker."""
+    if picture.pixels is not None:
+        return Image.fromarray(picture.pixels).convert("RGB")
+    try:
+        return picture.decode_file(roughly, [] if remarks is None else remarks)
+    except UnidentifiedImageError as error:
+        raise Unreadable(picture.name, "not a picture of a known format") from error
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        raise Unreadable(picture.name, getattr(error, "strerror", None) or first_line(error).rstrip(".")) from error
+
+
+def resampling(preprocessing: Preprocessing) -> Image.Resampling:
+    return Image.Resampling[preprocessing.interpolation.upper()]
+
+
+def centred(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """The view for validation and use. Its rounding is timm's, as the weights' accuracy depends on it."""
+    short, size = min(image.size), preprocessing.image_size
+    if max(image.size) > _LONGEST * short:
+        image = _middle(image, *(min(side, _LONGEST * short) for side in image.size))
+    scaled = int(size / preprocessing.crop)
+    width, height = (int(scaled * side / short) for side in image.size)
+    return _middle(image.resize((width, height), resampling(preprocessing)), size, size)
+
+
+def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))

@@ -1,0 +1,1 @@
+"""Records from CSV, JSON, Excel and Parquet files."""

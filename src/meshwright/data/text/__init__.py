@@ -1,0 +1,1 @@
+"""Text for language models: examples, the token cache and packed sequences."""

@@ -1,0 +1,89 @@
+"""A model on its devices, with the engines that run it. Generating, serving and evaluating all start here."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from meshwright.engine.engine import Engine
+from meshwright.engine.placement import Placement
+from meshwright.engine.prompts import Prompt, PromptEncoder, Variables
+from meshwright.engine.request import Request
+from meshwright.errors import InputError
+from meshwright.io.terminal import warn
+from meshwright.models.decoder.loading import load_weights
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import fill, named
+from meshwright.parallel import hosts
+from meshwright.parallel.devices import find_hardware
+from meshwright.store.sources import MtjSettings, open_model, open_tokenizer
+from meshwright.text.messages import Chat
+
+_LEAST_CACHE_TOKENS = 2048
+
+
+class Deployment:
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        config: MtjSettings | None = None,
+        tokenizer: str | Path | None = None,
+        dtype: str | None = None,
+        quantize: str | None = None,
+        mesh: str | None = None,
+        platform: str | None = None,
+        cpu_devices: int | None = None,
+        allow_special_tokens: bool = False,
+        join: bool = False,
+    ) -> None:
+        hardware = find_hardware(platform, cpu_devices, join)
+        with hosts.together() if join else contextlib.nullcontext():
+            source = open_model(model, config)
+            self.source, self.config, self.tokenizer = source, source.config, open_tokenizer(source, tokenizer)
+        for note in source.notes:
+            warn(note)
+        self._encoder = PromptEncoder(self.tokenizer, source.config.vocab_size, allow_special_tokens)
+        # Several hosts each take a copy of the model if it fits, or else hold one together.
+        try:
+            self.placement = Placement.choose(source.config, hardware.local(), mesh, dtype, quantize)
+        except InputError:
+            self.placement = Placement.choose(source.config, hardware, mesh, dtype, quantize)
+        self.num_copies = hardware.num_hosts // self.placement.hardware.num_hosts
+        if hardware.num_hosts > 1:
+            with hosts.together():
+                weights = source.fingerprint()[:12]
+            hosts.agree({"the model's fingerprint": weights, "the placement": self.placement.description})
+        self._shared: Engine | None = None
+        self._shared_tokens, self._making = 0, threading.Lock()
+
+    @functools.cached_property
+    def _model(self) -> Decoder:
+        """Weights are read at first use, so that a bad prompt is refused at once."""
+        blueprint, execution = self.placement.blueprint, self.placement.execution
+        return fill(blueprint, load_weights(self.source, named(blueprint), execution.mesh, execution.dtype))
+
+    def encode(self, prompt: Prompt | Chat, context: int | None = None, variables: Variables = None) -> list[int]:
+        """`variables` are for the chat template."""
+        return self._encoder(prompt, context or self.config.max_positions, variables)
+
+    def new_engine(self, max_batch: int, cache_tokens: int) -> Engine:
+        return Engine(self._model, self.tokenizer, self.placement.execution, max_batch, cache_tokens)
+
+    def engine(self, longest: int, count: int) -> Engine:
+        """One for `count` texts of up to `longest` tokens. Its cache grows with need, and outlasts the call."""
+        placement, longest = self.placement, min(longest, self.config.max_positions)
+        max_batch = placement.default_max_batch
+        wanted = max(_LEAST_CACHE_TOKENS, 1 << (longest * min(count, max_batch) - 1).bit_length())
+        wanted = min(wanted, placement.default_cache_tokens(max_batch))
+        with self._making:  # Or threads that come together would each load the weights.
+            if self._shared is None or wanted > self._shared_tokens:
+                self._shared, self._shared_tokens = self.new_engine(max_batch, wanted), wanted
+            return self._shared
+
+    def engine_for(self, requests: Sequence[Request]) -> Engine:
+        engine = self.engine(max((len(each.prompt) + each.max_tokens for each in requests), default=1), len(requests))
+        for request in requests:
+            engine.check_fits(request)
+        return engine

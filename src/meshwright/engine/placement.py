@@ -1,0 +1,77 @@
+"""Where a model that is in use lives: its mesh, the form of its weights, and the room for its cache."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import jax.numpy as jnp
+
+from meshwright.engine.programs import cache_bytes_per_token
+from meshwright.errors import InputError, suggest
+from meshwright.io.terminal import memory_size
+from meshwright.kernels.attention.paged import PAGE_TOKENS
+from meshwright.models.decoder.config import DecoderConfig
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import bytes_per_device, named
+from meshwright.parallel.devices import Hardware
+from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
+from meshwright.parallel.sharding import Execution
+
+_CPU_CACHE_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Placement:
+    hardware: Hardware
+    blueprint: Decoder
+    execution: Execution
+    weight_bytes: int  # On each device.
+    description: str
+
+    @classmethod
+    def choose(
+        cls, config: DecoderConfig, hardware: Hardware, mesh: str | None, dtype: str | None, quantize: str | None
+    ) -> Self:
+        """Without a mesh: one device if the weights leave room there, or else all, by tensor parallelism."""
+        dtype = (dtype or hardware.fastest_dtype).lower()
+        if dtype not in ("float32", "bfloat16"):
+            raise InputError(f"A model cannot compute in {dtype!r}.", suggest(dtype, ["float32", "bfloat16"]))
+        if quantize is not None and quantize.lower() != "int8":
+            raise InputError(f"Weights cannot be quantised to {quantize!r}.", "Use --quantize int8.")
+        blueprint = Decoder.blueprint(config, int8=bool(quantize), transposed=hardware.platform == "cpu")
+        num_devices, limit = len(hardware.devices), hardware.bytes_per_device
+        shapes = [parse_mesh(mesh, num_devices)] if mesh else [MeshShape(), *reversed(all_shapes(num_devices))]
+        sizes = {shape: bytes_per_device(named(blueprint), shape._asdict(), dtype) for shape in shapes}
+        fitting = [shape for share in (0.6, 0.9) for shape in shapes if mesh or sizes[shape] <= share * limit]
+        if not fitting:
+            raise InputError(
+                f"The weights take {memory_size(min(sizes.values()))} a device in {quantize or dtype}, "
+                f"and there is room for {memory_size(limit)}.",
+                "Use --dtype bfloat16, --quantize int8, a smaller model, or more devices.",
+            )
+        shape = fitting[0]
+        execution = Execution(
+            build_mesh(shape, hardware.devices[: shape.num_devices]), jnp.dtype(dtype), hardware.platform
+        )
+        description = f"{hardware}; {shape}; {dtype}{' on int8 weights' if quantize else ''}"
+        return cls(hardware, blueprint, execution, sizes[shape], description)
+
+    @property
+    def default_max_batch(self) -> int:
+        return 16 if self.hardware.platform == "cpu" else 64
+
+    @property
+    def bytes_per_token(self) -> int:
+        return cache_bytes_per_token(self.blueprint.config, self.execution)
+
+    @property
+    def most_cache_tokens(self) -> int:
+        """Leaves a quarter of the free memory for a step's own work."""
+        free = self.hardware.bytes_per_device - self.weight_bytes
+        return max(1, int(0.75 * free) // self.bytes_per_token // PAGE_TOKENS) * PAGE_TOKENS
+
+    def default_cache_tokens(self, max_batch: int) -> int:
+        """A whole context for every text. A CPU's memory has other users, so there: 1 GiB, or one context."""
+        context = self.blueprint.config.max_positions
+        modest = max(context, _CPU_CACHE_BYTES // self.bytes_per_token // PAGE_TOKENS * PAGE_TOKENS)
+        wanted = min(max_batch * context, modest) if self.hardware.platform == "cpu" else max_batch * context
+        return min(wanted, self.most_cache_tokens)

@@ -1,0 +1,122 @@
+"""The device's side of the engine: holds the cache, feeds a step through the model, and reads tokens off it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshwright.engine import programs
+from meshwright.engine.request import GREEDY, Request, Sampling, Token
+from meshwright.engine.sampling import Settings, choose, penalise
+from meshwright.engine.shapes import Chunk, Shapes
+from meshwright.errors import MeshwrightError
+from meshwright.kernels.attention.paged import Cache
+from meshwright.models.decoder.model import Block, Decoder
+from meshwright.parallel import debugging
+from meshwright.parallel.sharding import Execution
+
+
+class Reading(NamedTuple):
+    """A place in a step at which the next token is drawn, or a given one is scored."""
+
+    place: int
+    request: Request
+    history: Sequence[int] = ()
+    uniform: float = 0.0
+    forced: int = -1
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.request.sampling if self.forced < 0 else GREEDY
+
+
+class Runner:
+    def __init__(self, model: Decoder, execution: Execution, shapes: Shapes, num_spelled: int) -> None:
+        self.shapes, self._execution, self._num_spelled = shapes, execution, num_spelled
+        self._blocks, self._ends, self._config = model.blocks, programs.without_blocks(model), model.config
+        self._stages, self._run_stage = programs.stages(model.config), programs.stage_program(execution.platform)
+        self._caches: list[list[Cache]] = []
+
+    def clear(self) -> None:
+        self._caches = []
+
+    def _empty_cache(self) -> Cache:
+        abstract = programs.abstract_cache(self._config, self.shapes.num_pages, self._execution)
+        return Cache(*(jnp.zeros(each.shape, each.dtype, device=each.sharding) for each in abstract))
+
+    def _block(self, layer: int) -> Block:
+        # A training run may hold its layers stacked, and has no room for a second copy of them all.
+        return programs.layer_of(self._blocks, layer) if isinstance(self._blocks, Block) else self._blocks[layer]
+
+    def _feed(self, chunks: Sequence[Chunk], size: int) -> jax.Array:
+        config, execution = self._config, self._execution
+        self._caches = self._caches or [[self._empty_cache() for _ in stage] for stage in self._stages]
+        x, paging = programs.embed(self._ends, *self.shapes.lay_out(chunks, size), execution)
+        for index, stage in enumerate(self._stages):
+            blocks, kinds = [self._block(layer) for layer in stage], config.layers[stage.start : stage.stop]
+            x, self._caches[index] = self._run_stage(
+                blocks, self._caches[index], x, paging, self._ends.relative_embedding, kinds, config, execution
+            )
+        return x
+
+    def step(self, chunks: Sequence[Chunk], size: int, readings: Sequence[Reading]) -> list[Token]:
+        debugging.before_step()
+        x = self._feed(chunks, size)
+        if not readings:
+            x.block_until_ready()  # Or a long prompt would queue all its steps ahead of a cancellation.
+        num_rows = self.shapes.rows(size)
+        queued = [self._read(x, readings[at : at + num_rows], num_rows) for at in range(0, len(readings), num_rows)]
+        return [token for fetch in queued for token in fetch()]
+
+    def _read(self, x: jax.Array, readings: Sequence[Reading], num_rows: int) -> Callable[[], list[Token]]:
+        """Queues the work, and gives the function that waits for it."""
+        places, settings = np.zeros(num_rows, np.int32), np.zeros((len(Settings._fields), num_rows), np.float32)
+        Settings(*settings).top_p[:] = 1  # So that the unused rows ask for no filter.
+        for row, each in enumerate(readings):
+            places[row], how = each.place, each.sampling
+            top_k = min(how.top_k, self._config.vocab_size)
+            filters = min(how.temperature, 1e20), top_k, how.top_p, how.min_p
+            settings[:, row] = *filters, each.uniform, each.forced, each.request.num_alternatives, how.filter_first
+        logits = programs.read_logits(self._ends, x, places, self._execution)
+        draws = bool(Settings(*settings).temperature.any())
+        chosen = choose(logits, self._penalised(logits, readings), settings, self._num_spelled, draws)
+        whole = logits if any(each.request.distributions for each in readings) else None
+
+        def fetch() -> list[Token]:
+            (ids, logprobs, log_totals, top_ids, top_logprobs), rows = jax.device_get((chosen, whole))
+            if not np.isfinite(logprobs[: len(readings)]).all():
+                raise MeshwrightError(
+                    "The model's output is not finite.", "Its weights are damaged; fetch or train them again."
+                )
+            tokens = []
+            for row, (_, request, *_) in enumerate(readings):
+                count = min(request.num_alternatives, self._config.vocab_size)
+                top = dict(zip(top_ids[row, :count].tolist(), top_logprobs[row, :count].tolist(), strict=True))
+                everything = rows[row, : self._config.vocab_size] - log_totals[row] if request.distributions else None
+                tokens.append(Token(int(ids[row]), float(logprobs[row]), top, everything))
+            return tokens
+
+        return fetch
+
+    def _penalised(self, logits: jax.Array, readings: Sequence[Reading]) -> jax.Array:
+        wanted = [(row, each) for row, each in enumerate(readings) if each.sampling.penalties != GREEDY.penalties]
+        if not wanted:
+            return logits
+        history = np.full((len(logits), self.shapes.context), logits.shape[1], np.int32)
+        prompt_lengths = np.zeros(len(logits), np.int32)
+        penalties = np.tile(np.array(GREEDY.penalties, np.float32), (len(logits), 1))
+        for row, each in wanted:
+            history[row, : len(each.history)] = each.history
+            prompt_lengths[row], penalties[row] = len(each.request.prompt), each.sampling.penalties
+        return penalise(logits, history, prompt_lengths, penalties)
+
+    def warm_up(self, done: Callable[[int], None]) -> None:
+        """Runs every program at every size, on padding, so that no request will wait for the compiler."""
+        kinds = [GREEDY, Sampling(1), Sampling(0, presence_penalty=1), Sampling(1, presence_penalty=1)]
+        for count, size in enumerate(self.shapes.sizes, 1):
+            hidden, num_rows = self._feed([], size), self.shapes.rows(size)
+            for sampling in kinds:
+                self._read(hidden, [Reading(0, Request([0], 1, sampling))], num_rows)()
+            done(count)

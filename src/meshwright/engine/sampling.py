@@ -1,0 +1,123 @@
+"""Chooses tokens on the device, each row with its own settings and its own random number.
+
+Nothing is sorted, which is slow on a CPU and a TPU: the edge of a filter is found by bisection.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from meshwright.engine.request import MAX_ALTERNATIVES
+
+Logits = Float[Array, "rows vocab"]
+PerRow = Float[Array, " rows"]
+_BLOCK = 128  # Every vocabulary is padded to a multiple of this.
+
+
+class Settings(NamedTuple):
+    temperature: PerRow
+    top_k: PerRow
+    top_p: PerRow
+    min_p: PerRow
+    uniform: PerRow
+    forced: PerRow  # A token to score in place of drawing one, or -1.
+    num_alternatives: PerRow
+    filter_first: PerRow
+
+
+class Chosen(NamedTuple):
+    ids: Int[Array, " rows"]
+    logprobs: PerRow
+    log_totals: PerRow
+    top_ids: Int[Array, "rows alternatives"]
+    top_logprobs: Float[Array, "rows alternatives"]
+
+
+@jax.jit
+def penalise(
+    logits: Logits,
+    history: Int[Array, "rows context"],
+    prompt_lengths: Int[Array, " rows"],
+    penalties: Float[Array, "rows 3"],
+) -> Logits:
+    """Repetition counts the prompt, as in transformers; presence and frequency do not, as in OpenAI's API.
+
+    `history` is padded with ids past the vocabulary.
+    """
+    repetition, presence, frequency = penalties.T[:, :, None]
+    in_reply = jnp.arange(history.shape[1])[None] >= prompt_lengths[:, None]
+    counts = jnp.zeros_like(logits).at[jnp.arange(len(logits))[:, None], history]
+    seen = counts.max(jnp.ones(history.shape, logits.dtype), mode="drop") > 0
+    times = counts.add(in_reply.astype(logits.dtype), mode="drop")
+    logits = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return logits - presence * jnp.sign(times) - frequency * times
+
+
+@functools.partial(jax.jit, static_argnames=("num_spelled", "draws"))
+def choose(
+    logits: Logits, penalised: Logits, settings: Float[Array, "8 rows"], num_spelled: int, draws: bool
+) -> Chosen:
+    """`settings` are the rows of a `Settings`. Ids from `num_spelled` on have no text, and are never drawn.
+
+    `draws` says whether any row has a temperature.
+    """
+    wanted = Settings(*settings)
+    scores = jnp.where(jnp.arange(logits.shape[1])[None] < num_spelled, penalised, -jnp.inf)
+    ids = scores.argmax(-1)
+    if draws:
+        ids = jnp.where(wanted.temperature > 0, _draw(scores, wanted), ids)
+    ids = jnp.where(wanted.forced >= 0, wanted.forced.astype(jnp.int32), ids)
+
+    log_totals = jax.nn.logsumexp(logits, -1)
+    blank = jnp.zeros((len(logits), MAX_ALTERNATIVES), jnp.int32)
+    top_ids = jax.lax.cond(
+        (wanted.num_alternatives > 0).any(), lambda: jax.lax.top_k(logits, MAX_ALTERNATIVES)[1], lambda: blank
+    )
+    logprobs = jnp.take_along_axis(logits, jnp.concatenate([ids[:, None], top_ids], 1), 1) - log_totals[:, None]
+    return Chosen(ids, logprobs[:, 0], log_totals, top_ids, logprobs[:, 1:])
+
+
+def _draw(scores: Logits, wanted: Settings) -> Int[Array, " rows"]:
+    """Inverts the distribution: in order of likelihood under top-k or top-p, and otherwise in order of id."""
+    gaps = jnp.abs(scores.max(-1, keepdims=True) - scores)
+    ranks = jax.lax.bitcast_convert_type(gaps, jnp.int32)  # Positive floats sort as their bits do.
+    odds = jnp.exp(-gaps / wanted.temperature.clip(1e-20, 1e20)[:, None])
+    by_count, by_share = wanted.top_k > 0, wanted.top_p < 1
+    odds = jnp.where(ranks <= _edge(ranks, jnp.ones_like(odds), wanted.top_k, by_count), odds, 0.0)
+    first = wanted.filter_first[:, None] > 0
+    judged = jax.lax.cond(first.any(), lambda: jnp.where(first, jnp.exp(-gaps), odds), lambda: odds)
+    odds = jnp.where(ranks <= _edge(ranks, judged, wanted.top_p * judged.sum(-1), by_share), odds, 0.0)
+    odds = jnp.where(odds >= wanted.min_p[:, None], odds, 0.0)
+
+    target, in_order = wanted.uniform * odds.sum(-1), by_count | by_share
+    edge = jnp.minimum(_edge(ranks, odds, target, in_order), jnp.where(odds > 0, ranks, 0).max(-1, keepdims=True))
+    passed = in_order[:, None] & (ranks != edge)
+    target -= jnp.where(passed & (ranks < edge), odds, 0.0).sum(-1)
+    blocks = jnp.where(passed, 0.0, odds).reshape(len(odds), -1, _BLOCK)
+    block, target = _first_past(blocks.sum(-1), target)
+    return block * _BLOCK + _first_past(blocks[jnp.arange(len(odds)), block], target)[0]
+
+
+def _edge(
+    ranks: Int[Array, "rows vocab"], amounts: Logits, target: PerRow, applies: Bool[Array, " rows"]
+) -> Int[Array, "rows 1"]:
+    """The lowest rank up to which the amounts reach `target`; the highest of all where it does not apply."""
+
+    def try_bit(index: jax.Array, edge: jax.Array) -> jax.Array:
+        higher = edge | (1 << (30 - index))
+        return jnp.where(jnp.where(ranks < higher[:, None], amounts, 0.0).sum(-1) < target, higher, edge)
+
+    edge = jax.lax.fori_loop(0, jnp.where(applies.any(), 31, 0), try_bit, jnp.zeros(len(ranks), jnp.int32))
+    return jnp.where(applies, edge, 2**31 - 1)[:, None]
+
+
+def _first_past(odds: Float[Array, "rows choices"], target: PerRow) -> tuple[Int[Array, " rows"], PerRow]:
+    """The choice on which `target` falls, and how far into it. Rounding never selects one without odds."""
+    before = jnp.cumsum(odds, -1) - odds
+    possible = odds > 0
+    reached = jnp.where(possible & (before <= target[:, None]), jnp.arange(odds.shape[1])[None], 0).max(-1)
+    index = jnp.maximum(reached, possible.argmax(-1))
+    return index, target - before[jnp.arange(len(odds)), index]

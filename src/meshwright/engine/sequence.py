@@ -1,0 +1,117 @@
+"""One request on its way through the engine."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from meshwright.engine.detokenizer import TextStream
+from meshwright.engine.pages import PagePool, page_key
+from meshwright.engine.request import FinishReason, Piece, Request, Token
+from meshwright.engine.runner import Reading
+from meshwright.kernels.attention.paged import PAGE_TOKENS
+from meshwright.text.tokenizer import Tokenizer
+
+Deliver = Callable[[Piece | BaseException], None]
+
+
+class Job:
+    def __init__(self, request: Request, deliver: Deliver, tokenizer: Tokenizer, context: int) -> None:
+        self.request, self.deliver = request, deliver
+        self.tokens = list(request.prompt)
+        self.pages: list[int] = []
+        self.num_fed = 0
+        self.over = False  # Any thread may set this, to cancel.
+        self._max_length = min(context, len(self.tokens) + request.max_tokens)
+        self._next_scored = request.score_from or len(self.tokens)
+        self._scores: list[Token] = []
+        self._keys: list[bytes] = []
+        self._num_reused: int | None = None
+        self._stop_ids = () if request.ignore_stop_tokens else tokenizer.stop_ids
+        self._text = TextStream(tokenizer, self.tokens, request.stop)
+        # One number for each token drawn, so nothing else in the batch can change them.
+        entropy = [request.seed, request.variant] if request.seed is not None and request.variant else request.seed
+        self._random = np.random.default_rng(entropy)
+
+    @property
+    def _draws(self) -> bool:
+        return len(self.tokens) < self._max_length
+
+    @property
+    def _scoring(self) -> bool:
+        return self._next_scored < len(self.request.prompt)
+
+    @property
+    def num_unfed(self) -> int:
+        return len(self.tokens) - self.num_fed - (not self._draws)
+
+    def _key(self, page: int) -> bytes:
+        while len(self._keys) <= page:
+            start = len(self._keys) * PAGE_TOKENS
+            self._keys.append(page_key(b"".join(self._keys[-1:]), self.tokens[start : start + PAGE_TOKENS]))
+        return self._keys[page]
+
+    def next_shareable_key(self) -> bytes | None:
+        """Of the page that is to be fed next, unless it is begun, unfinished, or its logits are needed."""
+        page, offset = divmod(self.num_fed, PAGE_TOKENS)
+        first_read = (self._next_scored if self._scoring else len(self.tokens)) - 1
+        return self._key(page) if not offset and self.num_fed + PAGE_TOKENS <= first_read else None
+
+    def reuse(self, pool: PagePool) -> None:
+        while (key := self.next_shareable_key()) and (page := pool.share(key)) is not None:
+            index = self.num_fed // PAGE_TOKENS
+            pool.release(self.pages[index : index + 1])
+            self.pages[index : index + 1] = [page]
+            self.num_fed += PAGE_TOKENS
+
+    @property
+    def num_pages_lacking(self) -> int:
+        return -(-(self.num_fed + self.num_unfed) // PAGE_TOKENS) - len(self.pages)
+
+    def release(self, pool: PagePool) -> None:
+        """Its tokens stay, so the job can be taken up again."""
+        pool.release(self.pages)
+        self.pages, self.num_fed = [], 0
+
+    def readings(self, count: int, place: int) -> list[Reading]:
+        """For a step that feeds its next `count` tokens, from `place` on."""
+        end, shift = self.num_fed + count, place - self.num_fed - 1
+        scored = range(self._next_scored, min(end + 1, len(self.request.prompt)))
+        readings = [Reading(each + shift, self.request, forced=self.tokens[each]) for each in scored]
+        if end == len(self.tokens):
+            readings.append(Reading(end + shift, self.request, self.tokens, self._random.random()))
+        return readings
+
+    def advance(self, count: int, read: list[Token], pool: PagePool) -> None:
+        """Takes what that step read."""
+        if self._num_reused is None:
+            self._num_reused = self.num_fed
+        for index in range(self.num_fed // PAGE_TOKENS, (self.num_fed + count) // PAGE_TOKENS):
+            pool.publish(self.pages[index], self._key(index))
+        self.num_fed += count
+        drawn = read.pop() if self.num_fed == len(self.tokens) else None
+        self._scores += read
+        self._next_scored += len(read)
+        if drawn is None:
+            self.finish_if_done()
+        elif drawn.id in self._stop_ids:
+            self._send(self._text.finish(), "stop")
+        else:
+            self.tokens.append(drawn.id)
+            released = self._text.add(drawn)
+            if self._text.stopped:
+                self._send(released, "stop")
+            elif not self._draws:
+                self._send(released + self._text.finish(), "length")
+            elif released:
+                self._send(released, None)
+
+    def finish_if_done(self) -> None:
+        if not (self._draws or self._scoring):
+            self._send([], "length")
+
+    def _send(self, tokens: list[Token], reason: FinishReason | None) -> None:
+        piece, self._scores = Piece(tokens, reason, self._scores, self._num_reused or 0), []
+        if not self.over:
+            if reason:
+                self.over = True
+            self.deliver(piece)

@@ -1,1 +1,0 @@
-"""Other projects' weights and configs, in and out."""

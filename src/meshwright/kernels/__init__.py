@@ -1,0 +1,1 @@
+"""Attention, products and convolutions. Only this package chooses code by platform."""

@@ -1,0 +1,1 @@
+"""CoAtNet, an image classifier."""

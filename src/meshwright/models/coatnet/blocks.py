@@ -1,0 +1,218 @@
+"""CoAtNet's two blocks: MBConv, and attention with a learnt bias for each offset."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
+
+from meshwright.kernels.convolution import Places, depthwise, halve
+from meshwright.models.coatnet.config import BlockShape, CoAtNetConfig
+from meshwright.nn.batch_norm import SUMMARY, BatchNorm
+from meshwright.nn.linear import Linear
+from meshwright.nn.norm import Norm
+from meshwright.nn.weights import Weight, module, static, weight
+from meshwright.parallel.sharding import Axis, Execution
+
+Present = Float[Array, " batch"] | None
+Kept = Float[Array, "batch 2"] | None  # Stochastic depth's factor for each of a block's branches.
+TAPS = (Axis("taps", 3), Axis("taps", 3))
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+}
+# For norms and activations followed by one product: the backward pass keeps only their input, and repeats no product.
+lean = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(SUMMARY))
+
+
+def linear(inputs: Axis, outputs: Axis, bias: bool = True, gain: float = 1.0) -> Linear:
+    return Linear.blueprint(inputs, outputs, bias=bias, std=gain * inputs.size**-0.5)
+
+
+def layer_norm(width: int) -> Norm:
+    return Norm.blueprint(Axis("features", width), "layer", 1e-6, bias=True, scalar=False)
+
+
+def _shortcut(shape: BlockShape, bias: bool) -> Linear | None:
+    wider = linear(Axis("embed", shape.inputs), Axis("features", shape.outputs), bias)
+    return wider if shape.inputs != shape.outputs else None
+
+
+def _bypass(block: "MBConv | Transformer", x: Places, execution: Execution) -> Places:
+    x = halve(x, block.config.pool) if block.shape.stride == 2 else x
+    return block.shortcut(x, execution) if block.shortcut else x
+
+
+def _branch(y: Places, kept: Kept, index: int) -> Places:
+    return y if kept is None else y * kept[:, index, None, None].astype(y.dtype)
+
+
+@module
+class MBConv:
+    shortcut: Linear | None
+    pre_norm: BatchNorm
+    expand: Linear
+    expand_norm: BatchNorm
+    depthwise: Float[Array, "3 3 inner"]
+    depthwise_norm: BatchNorm
+    squeeze: Linear
+    excite: Linear
+    project: Linear
+    shape: BlockShape = static()
+    config: CoAtNetConfig = static()
+
+    @classmethod
+    def blueprint(cls, shape: BlockShape, config: CoAtNetConfig) -> Self:
+        inner = Axis("mlp", 4 * (shape.outputs if config.widen_first else shape.inputs))
+        squeezed = Axis("features", (shape.outputs if config.widen_first else inner.size) // 4)
+        return cls(
+            _shortcut(shape, config.convolution_bias),
+            BatchNorm.blueprint(Axis("features", shape.inputs)),
+            linear(Axis("embed", shape.inputs), inner, bias=False),
+            BatchNorm.blueprint(inner),
+            weight(*TAPS, inner, std=1 / 3),
+            BatchNorm.blueprint(inner),
+            linear(inner, squeezed),
+            linear(squeezed, inner),
+            linear(inner, Axis("embed", shape.outputs), config.convolution_bias),
+            shape,
+            config,
+        )
+
+    @jax.named_scope("mbconv")
+    def __call__(self, x: Places, present: Present, kept: Kept, execution: Execution) -> tuple[Places, Any]:
+        config, measured = self.config, {}
+        activate, stride_in = ACTIVATIONS[config.activation], config.stride_in if self.shape.stride == 2 else None
+
+        def widen(y: Places) -> tuple[Places, Any]:
+            y, found = self.pre_norm(y, present)
+            y = activate(y) if config.pre_activation else y
+            if stride_in in ("1x1", "pool"):
+                y = halve(y, "skip" if stride_in == "1x1" else "average")
+            return self.expand(y, execution), found
+
+        def mix(y: Places) -> tuple[Places, Any]:
+            y, found = self.expand_norm(y, present)
+            return depthwise(
+                activate(y), self.depthwise, 2 if stride_in == "depthwise" else 1, execution.platform
+            ), found
+
+        def narrow(y: Places) -> tuple[Places, Any]:
+            y, found = self.depthwise_norm(self._gated(y, execution) if config.excite_early else y, present)
+            y = activate(y) if config.excite_early else self._gated(activate(y), execution)
+            return self.project(y, execution), found
+
+        y = x
+        for name, part in (("pre_norm", widen), ("expand_norm", mix), ("depthwise_norm", narrow)):
+            y, measured[name] = lean(part)(y)
+        return _bypass(self, x, execution) + _branch(y, kept, 0), measured
+
+    def _gated(self, x: Places, execution: Execution) -> Places:
+        summary = self.squeeze(checkpoint_name(x.mean(1, keepdims=True), SUMMARY), execution)
+        return x * jax.nn.sigmoid(self.excite(ACTIVATIONS[self.config.excite_activation](summary), execution))
+
+    def costs(self) -> tuple[int, int, int]:
+        """For one picture: multiply-adds, values kept for the backward pass, and those of them that are inner ones."""
+        after, shape = self.shape.side**2, self.shape
+        before = after * shape.stride**2
+        widened, inner = before if self.config.stride_in == "depthwise" else after, self.expand.axes[1].size
+        products = widened * shape.inputs * inner + after * inner * (9 + shape.outputs) + 2 * self.excite.weight.size
+        inside = inner * (widened + after)
+        return products + after * _size(self.shortcut), inside + before * shape.inputs, inside
+
+
+def _size(layer: Linear | None) -> int:
+    return layer.weight.size if layer else 0
+
+
+@jax.custom_vjp
+def _softmax(scores: Float[Array, "batch heads queries keys"], bias: Float[Array, "heads queries keys"]) -> jax.Array:
+    return jax.nn.softmax(scores + bias[None])
+
+
+def _softmax_backward(odds: jax.Array, after: jax.Array) -> tuple[jax.Array, jax.Array]:
+    gradient = odds * (after - (odds * after).sum(-1, keepdims=True))
+    return gradient, jnp.tensordot(jnp.ones(len(odds)), gradient, 1)  # A CPU takes 30 times as long over `sum(0)`.
+
+
+_softmax.defvjp(lambda *inputs: (_softmax(*inputs),) * 2, _softmax_backward)
+
+
+@module
+class Transformer:
+    shortcut: Linear | None
+    attention_norm: Norm
+    query: Linear
+    key: Linear
+    value: Linear
+    offsets: Float[Array, "heads rows columns"]  # By the query's place minus the key's.
+    output: Linear
+    mlp_norm: Norm
+    up: Linear
+    down: Linear
+    shape: BlockShape = static()
+    config: CoAtNetConfig = static()
+
+    @classmethod
+    def blueprint(cls, shape: BlockShape, config: CoAtNetConfig) -> Self:
+        inputs, outputs = Axis("embed", shape.inputs), Axis("embed", shape.outputs)
+        heads = Axis("heads", (outputs if config.widen_first else inputs).size // config.head_width, config.head_width)
+        reach, hidden = Axis("offsets", 2 * shape.side - 1), Axis("mlp", 4 * shape.outputs)
+        offsets: Any = Weight((heads._replace(width=1), reach, reach), std=0.02, decayed=False)
+        return cls(
+            _shortcut(shape, config.attention_shortcut_bias),
+            layer_norm(shape.inputs),
+            linear(inputs, heads),
+            linear(inputs, heads),
+            linear(inputs, heads),
+            offsets,
+            linear(heads, outputs, gain=0.5),
+            layer_norm(shape.outputs),
+            linear(outputs, hidden),
+            linear(hidden, outputs, gain=0.5),
+            shape,
+            config,
+        )
+
+    def __call__(self, x: Places, present: Present, kept: Kept, execution: Execution) -> tuple[Places, Any]:
+        y = self.attention_norm(x)
+        y = halve(y, self.config.pool) if self.shape.stride == 2 else y
+        x = _bypass(self, x, execution) + _branch(self._attend(y, execution), kept, 0)
+        mlp = functools.partial(Transformer._mlp, execution=execution)
+        return x + _branch((jax.checkpoint(mlp) if execution.remat == "mlp" else mlp)(self, x), kept, 1), {}
+
+    @jax.named_scope("mlp")
+    def _mlp(self, x: Places, execution: Execution) -> Places:
+        return lean(lambda y: self.down(ACTIVATIONS["gelu"](y), execution))(self.up(self.mlp_norm(x), execution))
+
+    @jax.named_scope("attention")
+    def _attend(self, x: Places, execution: Execution) -> Places:
+        width = self.config.head_width
+        query, key, value = (
+            layer(x, execution).reshape(*x.shape[:2], -1, width).swapaxes(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        scores = jnp.einsum("bhqc,bhkc->bhqk", query * width**-0.5, key, preferred_element_type=jnp.float32)
+        attended = _softmax(scores, self._bias()).astype(x.dtype) @ value
+        return self.output(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1), execution)
+
+    def _bias(self) -> Float[Array, "heads queries keys"]:
+        """Looks the offsets up by two products, as the gradient of a gather is a slow scatter."""
+        side = self.shape.side
+        places = np.arange(side)
+        chosen = np.eye(2 * side - 1, dtype=np.float32)[places[:, None] - places[None] + side - 1]
+        bias = jnp.einsum("hrc,ikr,jlc->hijkl", self.offsets.astype(jnp.float32), chosen, chosen, precision="highest")
+        return bias.reshape(-1, side**2, side**2)
+
+    def costs(self) -> tuple[int, int, int]:
+        """As `MBConv.costs`."""
+        places, heads, shape = self.shape.side**2, self.query.axes[1], self.shape
+        layers = (self.shortcut, self.query, self.key, self.value, self.output, self.up, self.down)
+        hidden = places * 4 * shape.outputs
+        kept = places * (2 * shape.stride**2 * shape.inputs + 3 * shape.outputs + 4 * heads.size + places * heads.units)
+        return places * sum(map(_size, layers)) + 2 * places**2 * heads.size, kept + hidden, hidden

@@ -1,0 +1,125 @@
+"""Reads the CoAtNets that timm saves: a config.json, and safetensors under timm's names."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshwright.errors import InputError
+from meshwright.io.files import read_optional_json
+from meshwright.models.coatnet.config import ARCHITECTURES
+from meshwright.models.coatnet.model import CoAtNet
+from meshwright.nn.weights import named
+from meshwright.store.safetensors_files import FLOATS, MISMATCH, headers
+
+_OUTSIDE = {
+    "stem_first": "stem.conv1.weight",
+    "stem_norm": "stem.norm1",
+    "stem_second": "stem.conv2.weight",
+    "hidden": "head.pre_logits.fc",
+    "head": "head.fc",
+}
+_IN_BLOCKS = {
+    "shortcut": "shortcut.expand",
+    "pre_norm": "pre_norm",
+    "expand": "conv1_1x1",
+    "expand_norm": "norm1",
+    "depthwise": "conv2_kxk.weight",
+    "depthwise_norm": "norm2",
+    "project": "conv3_1x1",
+    **dict.fromkeys(("query", "key", "value"), "attn.qkv"),
+    "offsets": "attn.rel_pos.relative_position_bias_table",
+    "output": "attn.proj",
+    "mlp_norm": "norm2",
+    "up": "mlp.fc1",
+    "down": "mlp.fc2",
+}
+_LEAVES = {"": "", "weight": ".weight", "bias": ".bias", "mean": ".running_mean", "variance": ".running_var"}
+_NOT_WEIGHTS = re.compile(r".*\.(num_batches_tracked|relative_position_index)")
+_HARMLESS = ("num_classes", "in_chans", "img_size", "drop_rate", "drop_path_rate")  # Stated elsewhere, or for training.
+_AS_PUBLISHED = "Use the model as timm publishes it."
+_PREPROCESSING = {"crop_pct": "crop", "interpolation": "interpolation", "mean": "mean", "std": "std"}
+
+
+def is_timm(folder: Path) -> bool:
+    values = read_optional_json(folder / "config.json")
+    return isinstance(values.get("architecture"), str) and "pretrained_cfg" in values
+
+
+def read_description(values: Mapping[str, Any], place: str) -> dict[str, Any]:
+    """timm's config.json, in the keys of a run's."""
+    name, known = values["architecture"], [each for each in ARCHITECTURES if "_" in each]
+    if name not in known:
+        raise InputError(f"{place} is a {name}, which Meshwright cannot build.", f"It reads: {', '.join(known)}.")
+    theirs = values["pretrained_cfg"] if isinstance(values["pretrained_cfg"], dict) else {}
+    size = theirs.get("input_size", [3, 224, 224])
+    plain = isinstance(size, list) and len(size) == 3 and size[0] == 3 and size[1] == size[2]
+    if not plain or theirs.get("crop_mode", "center") != "center":
+        raise InputError(f"{place} does not take a square from the centre of a colour picture.", _AS_PUBLISHED)
+    arguments = {"global_pool": values.get("global_pool", "avg"), **(values.get("model_args") or {})}
+    for key, value in arguments.items():
+        if key not in _HARMLESS and (key, value) != ("global_pool", "avg"):
+            raise InputError(f"{place} sets {key}={value}, which Meshwright cannot follow.", _AS_PUBLISHED)
+    names = values.get("label_names")
+    return {
+        "name": name,
+        "architecture": ARCHITECTURES[name],
+        "preprocessing": {
+            "image_size": size[1],
+            **{ours: theirs[key] for key, ours in _PREPROCESSING.items() if key in theirs},
+        },
+        "num_classes": values.get("num_classes", theirs.get("num_classes", 1000)),
+        "class_names": names if isinstance(names, list) else None,
+    }
+
+
+def _their_names(model: CoAtNet) -> Iterator[tuple[str, str]]:
+    config = model.config
+    places = [f"stages.{stage}.blocks.{index}" for stage, depth in enumerate(config.depths) for index in range(depth)]
+    gate = "se_early" if config.excite_early else "se"
+    for name in named(model):
+        if match := re.fullmatch(r"blocks\.(\d+)\.(\w+)\.?(\w*)", name):
+            index, part, leaf = int(match[1]), match[2], match[3]
+            first_norm = "norm1.norm" if model.blocks[index].shape.stride == 2 else "norm1"
+            inner = {**_IN_BLOCKS, "attention_norm": first_norm, "squeeze": f"{gate}.fc1", "excite": f"{gate}.fc2"}
+            yield name, f"{places[index]}.{inner[part]}{_LEAVES[leaf]}"
+        else:
+            part, _, leaf = name.partition(".")
+            yield name, {**_OUTSIDE, "final_norm": "head.norm" if config.hidden_head else "norm"}[part] + _LEAVES[leaf]
+
+
+class TimmWeights:
+    """Checks every name and size against the model when it is made, from the files' headers."""
+
+    def __init__(self, files: Sequence[Path], model: CoAtNet) -> None:
+        unused = {stored.name: stored for file in files for stored in headers(file)}
+        self._model, self._specs, self._stored = model, named(model), {}
+        for ours, theirs in _their_names(model):
+            if theirs not in unused:
+                raise InputError(f"{files[0].parent} lacks the tensor {theirs}.", MISMATCH)
+            stored = self._stored[ours] = unused[theirs]
+            size = self._specs[ours].size * (3 if ".qkv." in theirs else 1)
+            if np.prod(stored.shape) != size or stored.dtype not in FLOATS:
+                raise InputError(
+                    f"{stored.file}: {theirs} is {stored.dtype} {list(stored.shape)}, "
+                    f"and the config calls for {size:,} floats.",
+                    MISMATCH,
+                )
+        for name in unused.keys() - {each.name for each in self._stored.values()}:
+            if not _NOT_WEIGHTS.fullmatch(name):
+                raise InputError(f"{unused[name].file} holds {name}, for which the config has no place.", MISMATCH)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(b"".join(each.sample() for each in self._stored.values())).hexdigest()
+
+    def read(self, name: str) -> np.ndarray:
+        values = self._stored[name].read([slice(None)]).astype(np.float32)
+        if match := re.search(r"\.(query|key|value)\.", name):  # Fused by head, then by these three, then by channel.
+            heads = values.reshape(-1, 3, self._model.config.head_width, *values.shape[1:])
+            values = heads[:, ("query", "key", "value").index(match[1])].reshape(-1, *values.shape[1:])
+        return (values.transpose(2, 3, 1, 0) if values.ndim == 4 else values.T).reshape(self._specs[name].shape)

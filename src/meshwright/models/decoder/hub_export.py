@@ -1,0 +1,144 @@
+"""Writes weights as transformers and PEFT read them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from meshwright.errors import InputError
+from meshwright.io.buckets import copy_file
+from meshwright.io.files import read_optional_json, write_json, write_text
+from meshwright.models.decoder.tensor_map import HubTensor
+from meshwright.store.model_files import TOKENIZER_FILES
+from meshwright.text.tokenizer import Tokenizer
+
+_FILE_BYTES = 10**9
+_METADATA = {"format": "pt"}
+
+
+def write_description(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    """All but the weights: the config, the tokenizer with its chat template, and the tokens that stop it."""
+    write_json(folder / "config.json", config)
+    if tokenizer.folder is None:
+        return
+    for name in TOKENIZER_FILES:
+        if (tokenizer.folder / name).exists() and name != "chat_template.json":
+            copy_file(tokenizer.folder / name, folder / name)
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    # Without a class, transformers would guess one from the architecture, which may be another model's.
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens, **settings}
+    if tokenizer.template_source:
+        # transformers 5 reads the file, and early releases of 4 only the key.
+        write_text(folder / "chat_template.jinja", tokenizer.template_source)
+        settings["chat_template"] = tokenizer.template_source
+    write_json(folder / "tokenizer_config.json", settings)
+    generation = read_optional_json(tokenizer.folder / "generation_config.json")
+    generation.pop("_from_model_config", None)  # Or transformers may rebuild it from config.json.
+    stops = tokenizer.stop_ids
+    write_json(
+        folder / "generation_config.json",
+        generation | {"eos_token_id": stops if len(stops) > 1 else stops[0]},
+    )
+
+
+def storable(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
+    # safetensors writes the buffer as it lies, so a transposed view has to be copied into C order.
+    with np.errstate(over="ignore"):
+        result = np.ascontiguousarray(array, dtype)
+    if not np.isfinite(result).all():
+        raise InputError(f"{name} has values that are not finite in {np.dtype(dtype)}.", "Export with --dtype float32.")
+    return result
+
+
+def write_weights(
+    folder: Path,
+    tensors: Sequence[HubTensor],
+    fetch: Callable[[Sequence[str]], Mapping[str, np.ndarray]],
+    dtype: Any,
+    file_bytes: int = _FILE_BYTES,
+) -> None:
+    """`fetch` is asked for one tensor's parts at a time, kind by kind, so the whole model is never in memory."""
+    written: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total_bytes = 0
+
+    def flush() -> None:
+        save_file(pending, folder / str(len(written)), _METADATA)
+        written.append(list(pending))
+        pending.clear()
+
+    def converted(tensor: HubTensor) -> np.ndarray:
+        arrays = fetch(tensor.parts)
+        joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape))] for part in tensor.parts])
+        return storable(tensor.name, joined.T if tensor.transposed else joined, dtype)
+
+    for tensor in tensors:
+        num_bytes = math.prod(tensor.stored_shape) * np.dtype(dtype).itemsize
+        if pending and sum(each.nbytes for each in pending.values()) + num_bytes > file_bytes:
+            flush()
+        pending[tensor.name] = converted(tensor)
+        total_bytes += num_bytes
+    flush()
+
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(written):
+        suffix = f"-{number + 1:05}-of-{len(written):05}" if len(written) > 1 else ""
+        file = (folder / str(number)).rename(folder / f"model{suffix}.safetensors")
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read.
+        weight_map.update(dict.fromkeys(names, file.name))
+    if len(written) > 1:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
+
+
+def write_adapter(
+    folder: Path,
+    tensors: Sequence[HubTensor],
+    adapters: Mapping[str, np.ndarray],
+    scale: float,
+    base_model: str,
+    revision: str | None,
+    dtype: Any,
+) -> None:
+    """Where the hub fuses query, key and value, their adapters become one of their summed rank."""
+    rank = min(array.shape[1] for name, array in adapters.items() if name.endswith("lora_a"))
+    stored, ranks, transposed = {}, {}, True
+    for tensor in tensors:
+        layers = [part.removesuffix(".weight") for part in tensor.parts]
+        adapted = [layer for layer in layers if f"{layer}.lora_a" in adapters]
+        if not adapted:
+            continue
+        down = np.concatenate([adapters[f"{layer}.lora_a"] for layer in adapted], axis=1)
+        ups = {layer: adapters[f"{layer}.lora_b"] for layer in adapted}
+        up = np.concatenate(
+            [
+                tensor.join([own if each == layer else np.zeros_like(own) for each in layers])
+                for layer, own in ups.items()
+            ]
+        )
+        module = tensor.name.removesuffix(".weight")
+        stored[f"base_model.model.{module}.lora_A.weight"] = storable(module, down.T, dtype)
+        stored[f"base_model.model.{module}.lora_B.weight"] = storable(module, up.T, dtype)
+        ranks[".".join(module.split(".")[-2:])] = len(up)
+        transposed = tensor.transposed
+    file = folder / "adapter_model.safetensors"
+    save_file(stored, file, _METADATA)
+    file.chmod(folder.stat().st_mode & 0o666)
+    wider = {module: each for module, each in ranks.items() if each != rank}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "revision": revision,
+        "target_modules": sorted(ranks),
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "rank_pattern": wider,
+        "alpha_pattern": {module: scale * each for module, each in wider.items()},
+        "fan_in_fan_out": not transposed,
+        "inference_mode": True,
+    }
+    write_json(folder / "adapter_config.json", config)

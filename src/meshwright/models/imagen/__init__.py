@@ -1,0 +1,1 @@
+"""Imagen, a cascade of text-to-image diffusion models."""

@@ -1,0 +1,1 @@
+"""T5's encoder, which reads Imagen's prompts."""

@@ -1,0 +1,110 @@
+"""A T5's encoder and tokenizer, as transformers saves them. The decoder is never read."""
+
+import functools
+import hashlib
+import re
+from typing import Any
+
+import jax
+import numpy as np
+import tokenizers
+from jax.sharding import Mesh
+
+from meshwright.config.load import validated
+from meshwright.errors import InputError
+from meshwright.io.files import read_json, read_text
+from meshwright.models.t5.model import T5Config, T5Encoder
+from meshwright.nn.weights import Weight, fill, named
+from meshwright.parallel.sharding import sharding_for
+from meshwright.store.model_files import find_model
+from meshwright.store.safetensors_files import FLOATS, MISMATCH, Stored, headers
+
+_OUTER = {
+    "embedding": "shared.weight",
+    "offsets": "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+    "final_norm.weight": "encoder.final_layer_norm.weight",
+}
+_INNER = {
+    "attention_norm": "0.layer_norm",
+    **{name: f"0.SelfAttention.{name[0]}" for name in ("query", "key", "value", "out")},
+    "mlp_norm": "1.layer_norm",
+    "gate": "1.DenseReluDense.wi_0",
+    "up": "1.DenseReluDense.wi",
+    "down": "1.DenseReluDense.wo",
+}
+
+
+class T5Files:
+    """Weights are downloaded only when they are first needed."""
+
+    def __init__(self, reference: str, tokenizer: str | None = None) -> None:
+        self._files, self._tokenizer_from = find_model(reference), tokenizer
+        self.reference, values = self._files.reference, read_json(self._files.folder / "config.json")
+        if values.get("model_type") not in ("t5", "mt5"):
+            raise InputError(
+                f"{reference} is of the type {values.get('model_type')!r}, and the text encoder must be a T5.",
+                "Name one such as google/flan-t5-base.",
+            )
+        self.config = validated(T5Config, values, reference)
+        self.blueprint = T5Encoder.blueprint(self.config)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """It ends each text with `</s>`."""
+        path = (find_model(self._tokenizer_from) if self._tokenizer_from else self._files).folder / "tokenizer.json"
+        if not path.exists():
+            raise InputError(
+                f"{self._tokenizer_from or self.reference} has no tokenizer.json.",
+                "English T5s share one tokenizer: add model.tokenizer=google-t5/t5-small",
+            )
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(read_text(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"{path} is not a tokenizer ({error}).", "Fetch it again.") from error
+        if tokenizer.get_vocab_size() > self.config.vocab_size:
+            raise InputError(f"{path} has more tokens than {self.reference}.", "Use the encoder's own tokenizer.")
+        # SentencePiece drops the spaces at both ends, where Flan's file would make a token of the last.
+        steps = [tokenizer.normalizer] if tokenizer.normalizer else []
+        tokenizer.normalizer = tokenizers.normalizers.Sequence([*steps, tokenizers.normalizers.Strip()])
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+
+    def _their_name(self, name: str) -> str:
+        if name in _OUTER:
+            return _OUTER[name]
+        _, layer, part, _ = name.split(".")
+        gated = "_1" * (part == "up" and self.config.feed_forward_proj != "relu")
+        return f"encoder.block.{layer}.layer.{_INNER[part]}{gated}.weight"
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, Stored]:
+        files = {each.name: each for path in self._files.weight_files() for each in headers(path)}
+        # Of the tied tables, a file keeps any one.
+        tied = [each for name, each in files.items() if re.fullmatch(r"shared\.weight|\w+\.embed_tokens\.weight", name)]
+        files |= {"shared.weight": tied[0]} if tied else {}
+        found = {}
+        for name, spec in named(self.blueprint).items():
+            theirs, shape = self._their_name(name), spec.shape[:: -1 if spec.is_projection else 1]
+            if theirs not in files or files[theirs].shape != shape or files[theirs].dtype not in FLOATS:
+                raise InputError(f"{self.reference} has no {theirs} of the shape {shape}.", MISMATCH)
+            found[name] = files[theirs]
+        return found
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the shapes, a few rows of every weight, and the vocabulary."""
+        digest = hashlib.sha256(ascii((self.config.model_dump(), sorted(self.tokenizer.get_vocab().items()))).encode())
+        for each in self._stored.values():
+            digest.update(each.sample())
+        return digest.hexdigest()
+
+    def load(self, mesh: Mesh, dtype: Any) -> T5Encoder:
+        def read(name: str, spec: Weight) -> jax.Array:
+            def part(index: Any) -> np.ndarray:
+                stored = self._stored[name]
+                return (stored.read(index[::-1]).T if spec.is_projection else stored.read(index)).astype(dtype)
+
+            return jax.make_array_from_callback(spec.shape, sharding_for(spec.axes, mesh), part)
+
+        return fill(self.blueprint, {name: read(name, spec) for name, spec in named(self.blueprint).items()})

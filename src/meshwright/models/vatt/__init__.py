@@ -1,0 +1,1 @@
+"""VATT, which embeds video, audio and text."""

@@ -1,0 +1,196 @@
+"""VATT (Akbari et al. 2021): a tower each for video, sound and text, and the two spaces in which they meet."""
+
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from meshwright.config.contrastive import ClipFormat
+from meshwright.kernels.relative import NUM_BUCKETS, both_ways
+from meshwright.models.coatnet.blocks import layer_norm, linear
+from meshwright.models.vatt.backbone import Backbone, Context, Dropout, Tokens
+from meshwright.models.vatt.config import BackboneShape, VattConfig
+from meshwright.nn.batch_norm import BatchNorm
+from meshwright.nn.linear import Linear
+from meshwright.nn.norm import Norm
+from meshwright.nn.weights import Arrays, module, named, static, weight
+from meshwright.parallel.sharding import Axis, Execution
+
+Modality = Literal["video", "audio", "text"]
+MODALITIES: tuple[Modality, ...] = ("video", "audio", "text")
+Vectors = Float[Array, "batch count width"]
+_FARTHEST_WORD = 64
+
+
+def token_grid(modality: Modality, config: VattConfig, clip: ClipFormat) -> tuple[int, ...]:
+    """The tokens of a clip along each axis that has a table of positions."""
+    frames, side = config.video_patch
+    return {
+        "video": (clip.frames // frames, clip.image_size // side, clip.image_size // side),
+        "audio": (-(-clip.samples // config.audio_patch),),
+        "text": (clip.words,),
+    }[modality]
+
+
+def shape_of(modality: Modality, config: VattConfig) -> BackboneShape:
+    return config.video if config.shared else getattr(config, modality)
+
+
+@module
+class Tower:
+    """Where the backbone is shared, a tower has none, but a layer `before` and `after` it."""
+
+    words: Float[Array, "vocab word_width"] | None
+    tokeniser: Linear
+    positions: list[Float[Array, "places width"]]
+    position_norm: Norm | None
+    offsets: Float[Array, "buckets heads"] | None
+    leading: Float[Array, " width"]
+    before: Linear | None
+    backbone: Backbone | None
+    after: Linear | None
+
+    @classmethod
+    def blueprint(cls, modality: Modality, config: VattConfig, clip: ClipFormat) -> Self:
+        shape, (frames, side) = shape_of(modality, config), config.video_patch
+        embed, is_text = Axis("embed", shape.width), modality == "text"
+        inputs = {"video": frames * side**2 * 3, "audio": config.audio_patch, "text": config.word_width}[modality]
+        relative = is_text and not config.shared
+        around = linear(embed, Axis("features", shape.width)) if config.shared else None
+        return cls(
+            weight(Axis("vocab", config.vocab_size), Axis("embed", inputs), std=1) if is_text else None,
+            linear(Axis("features", inputs), embed),
+            [
+                weight(Axis("positions", size), Axis("features", shape.width), std=0.02)
+                for size in (() if relative else token_grid(modality, config, clip))
+            ],
+            None if relative else layer_norm(shape.width),
+            weight(Axis("positions", NUM_BUCKETS), Axis("heads", shape.heads), std=1) if relative else None,
+            weight(Axis("features", shape.width), std=0.02),
+            around,
+            None if config.shared else Backbone.blueprint(shape),
+            around,
+        )
+
+    def __call__(
+        self,
+        patches: Float[Array, "batch seq values"] | Int[Array, "batch seq"],
+        kept: Int[Array, "batch fewer"] | None,
+        shared: Backbone | None,
+        dropout: Dropout,
+        execution: Execution,
+    ) -> Float[Array, "batch 1 width"]:
+        """DropToken: only the tokens that are `kept` are embedded at all."""
+        x, context = self._tokens(patches, kept, execution), Context()
+        x = dropout.at(0)(x)
+        if self.before:
+            x = jax.nn.gelu(self.before(x, execution))
+        x = jnp.concatenate([jnp.broadcast_to(self.leading.astype(x.dtype), (len(x), 1, x.shape[2])), x], 1)
+        if self.words is not None:
+            bias = None if self.offsets is None else both_ways(self.offsets, x.shape[1], _FARTHEST_WORD)
+            context = Context(jnp.pad(patches > 0, ((0, 0), (1, 0)), constant_values=True), bias)
+        backbone = self.backbone or shared
+        assert backbone is not None
+        x = backbone(execution.constrain(x, "batch", "seq", "features"), context, dropout, execution)
+        return (jax.nn.gelu(self.after(x, execution)) if self.after else x).astype(jnp.float32)
+
+    def _tokens(self, patches: jax.Array, kept: jax.Array | None, execution: Execution) -> Tokens:
+        if self.words is not None:
+            vectors = execution.constrain(self.words[patches].astype(execution.dtype), "batch", "seq", "features")
+            x = jax.nn.gelu(self.tokeniser(vectors, execution))
+        else:
+            patches = patches if kept is None else jnp.take_along_axis(patches, kept[:, :, None], 1)
+            x = self.tokeniser(patches.astype(execution.dtype), execution)
+        if self.position_norm is None:
+            return x
+        places = self.positions[0]
+        for table in self.positions[1:]:
+            places = (places[:, None] + table[None]).reshape(-1, table.shape[1])
+        places = self.position_norm(places).astype(x.dtype)
+        return x + (places[None] if kept is None else places[kept])
+
+
+@module
+class CommonSpaces:
+    """Video meets sound in the wider space, and from there goes on to meet text in the narrower one."""
+
+    video_hidden: Linear
+    hidden_norm: BatchNorm
+    video_to_audio: Linear
+    audio_norm: BatchNorm
+    video_to_text: Linear
+    text_norm: BatchNorm
+    audio: Linear
+    text: Linear
+
+    @classmethod
+    def blueprint(cls, config: VattConfig) -> Self:
+        video, audio, text = (Axis("embed", shape_of(each, config).width) for each in MODALITIES)
+        wide, narrow = Axis("features", config.video_audio_width), Axis("features", config.video_text_width)
+        return cls(
+            linear(video, wide, bias=False),
+            BatchNorm.blueprint(wide),
+            linear(Axis("embed", wide.size), wide, bias=False),
+            BatchNorm.blueprint(wide),
+            linear(Axis("embed", wide.size), narrow, bias=False),
+            BatchNorm.blueprint(narrow),
+            linear(audio, wide),
+            linear(text, narrow),
+        )
+
+    def video(
+        self, x: Vectors, present: Float[Array, " batch"] | None, execution: Execution
+    ) -> tuple[Vectors, Vectors, Arrays]:
+        """Towards sound, towards text, and the statistics of the clips that are `present`."""
+        x, hidden = self.hidden_norm(self.video_hidden(x, execution), present, alike=True)
+        wide, audio = self.audio_norm(self.video_to_audio(jax.nn.relu(x), execution), present, alike=True)
+        narrow, text = self.text_norm(self.video_to_text(jax.nn.relu(wide), execution), present, alike=True)
+        return wide, narrow, named({"spaces": {"hidden_norm": hidden, "audio_norm": audio, "text_norm": text}})
+
+
+@module
+class Vatt:
+    """With `spaces` and all three towers, or with one tower and a classifier's `head`."""
+
+    towers: dict[str, Tower]
+    shared: Backbone | None
+    spaces: CommonSpaces | None
+    head: Linear | None
+    config: VattConfig = static()
+    clip: ClipFormat = static()
+
+    @classmethod
+    def blueprint(cls, config: VattConfig, clip: ClipFormat, only: Modality | None = None, classes: int = 0) -> Self:
+        width = Axis("embed", shape_of(only or "video", config).width)
+        return cls(
+            {each: Tower.blueprint(each, config, clip) for each in ((only,) if only else MODALITIES)},
+            Backbone.blueprint(config.video) if config.shared else None,
+            None if only else CommonSpaces.blueprint(config),
+            Linear.blueprint(width, Axis("classes", classes), bias=True, std=0.01) if only else None,
+            config,
+            clip,
+        )
+
+    def encode(
+        self,
+        modality: Modality,
+        x: jax.Array,
+        execution: Execution,
+        kept: Int[Array, "batch fewer"] | None = None,
+        dropout: Dropout | None = None,
+    ) -> Float[Array, "batch 1 width"]:
+        """`x` is `[batch, frames, side, side, 3]` or `[batch, samples]`, from -1 to 1, or words with 0 for padding."""
+        with jax.named_scope(modality):
+            dropout = (dropout or Dropout()).at(MODALITIES.index(modality))
+            return self.towers[modality](self._patches(modality, x), kept, self.shared, dropout, execution)
+
+    def _patches(self, modality: Modality, x: jax.Array) -> jax.Array:
+        grid = token_grid(modality, self.config, self.clip)
+        if modality == "audio":
+            return jnp.pad(x, ((0, 0), (0, -x.shape[1] % self.config.audio_patch))).reshape(len(x), *grid, -1)
+        if modality == "text":
+            return x
+        frames, side = self.config.video_patch
+        x = x.reshape(len(x), grid[0], frames, grid[1], side, grid[2], side * 3).transpose(0, 1, 3, 5, 2, 4, 6)
+        return x.reshape(len(x), -1, frames * side * side * 3)

@@ -1,0 +1,141 @@
+"""From hidden states to the vocabulary: logits, and a cross-entropy that never holds all of them."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from meshwright.kernels.attention.plain import HIDDEN_SCORE, soft_cap
+from meshwright.kernels.products import times_transposed
+from meshwright.nn.weights import module, static
+from meshwright.parallel.sharding import Axis, Execution, size_per_device
+
+Scalar = Float[Array, ""]
+
+
+class ZLoss(NamedTuple):
+    """`weight * logsumexp(logits) ** 2` (Chowdhery et al. 2022).
+
+    With `below_top`, the highest logit is first taken from all of them, as a constant.
+    """
+
+    weight: float = 0.0
+    below_top: bool = False
+
+
+def logits_per_chunk(platform: str, table_size: int) -> int:
+    """How many logits a device holds at once. Each chunk passes over the whole table, so more is faster."""
+    return max(2**25, table_size) if platform == "cpu" else 2**27
+
+
+@module
+class Head:
+    """Rows of `weight` past `vocab_size` only pad it, and get no probability."""
+
+    weight: Float[Array, "vocab embed"]
+    bias: Float[Array, " vocab"] | None
+    vocab_size: int = static()
+    soft_cap: float | None = static()
+
+    @jax.named_scope("logits")
+    def logits(self, hidden: Float[Array, "batch seq embed"], execution: Execution) -> Float[Array, "batch seq vocab"]:
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        logits = times_transposed(rows, self.weight.astype(rows.dtype), execution.platform)
+        logits = execution.constrain(logits, "batch", "vocab")
+        if self.bias is not None:
+            logits += self.bias.astype(jnp.float32)[None]
+        logits = soft_cap(logits, self.soft_cap)
+        if self.vocab_size < logits.shape[-1]:
+            logits += jnp.where(jnp.arange(logits.shape[-1])[None] < self.vocab_size, 0.0, HIDDEN_SCORE)
+        return logits.reshape(*hidden.shape[:2], -1)
+
+    def logit_of(self, hidden: Float[Array, "tokens embed"], ids: Int[Array, " tokens"]) -> Float[Array, " tokens"]:
+        """Computed afresh, not looked up, so that the logits' memory is free for their gradient."""
+        logits = (hidden.astype(jnp.float32) * self.weight[ids].astype(jnp.float32)).sum(-1)
+        return soft_cap(logits if self.bias is None else logits + self.bias[ids].astype(jnp.float32), self.soft_cap)
+
+    @jax.named_scope("cross_entropy")
+    def loss(
+        self,
+        hidden: Float[Array, "batch seq embed"],
+        targets: Int[Array, "batch seq"],
+        weights: Float[Array, "batch seq"],
+        z_loss: ZLoss,
+        execution: Execution,
+    ) -> tuple[Scalar, Scalar]:
+        """Weighted sums over tokens of the whole loss, and of its z-loss part (which has no gradient)."""
+        batch, seq = targets.shape
+        axes = (Axis("batch", batch), Axis("seq", seq), Axis("vocab", self.weight.shape[0]))
+        num_logits = size_per_device(axes, execution.mesh.shape)
+        num_chunks = min(seq, -(-num_logits // logits_per_chunk(execution.platform, self.weight.size)))
+
+        def chunked(x: jax.Array) -> jax.Array:
+            # Along the sequence, so that every chunk is spread over the devices as the batch is.
+            x = jnp.pad(x, [(0, 0), (0, -seq % num_chunks)] + [(0, 0)] * (x.ndim - 2))
+            return x.reshape(batch, num_chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+
+        total, z_part = _loss(self, chunked(hidden), chunked(targets), chunked(weights), z_loss, execution)
+        return total, jax.lax.stop_gradient(z_part)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _loss(
+    head: Head, hidden: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: ZLoss, execution: Execution
+) -> tuple[Scalar, Scalar]:
+    return _forward(head, hidden, targets, weights, z_loss, execution)[0]
+
+
+def _forward(
+    head: Head, hidden: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: ZLoss, execution: Execution
+) -> tuple[tuple[Scalar, Scalar], tuple[Head, jax.Array]]:
+    """Takes each chunk's gradient while its logits are at hand, so that none is computed twice.
+
+    The compiler drops the gradients that nothing reads: all in validation, the table's under LoRA.
+    """
+    table = execution.constrain(head.weight.astype(hidden.dtype), "vocab", "gathered")
+    cast = Head(table, head.bias, head.vocab_size, head.soft_cap)
+
+    def one_chunk(sums: tuple, chunk: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[tuple, jax.Array]:
+        x, target, weight = chunk[0], chunk[1].reshape(-1, 1), chunk[2].reshape(-1, 1)
+        logits = cast.logits(x, execution).reshape(target.size, -1)
+        is_target = jnp.arange(logits.shape[-1])[None] == target
+        top = logits.max(-1, keepdims=True)
+        odds = jnp.exp(logits - top)
+        normaliser = odds.sum(-1, keepdims=True)
+        log_sum = top + jnp.log(normaliser)
+        z = jnp.log(normaliser) if z_loss.below_top else log_sum
+        z_part = (weight * z_loss.weight * jnp.square(z)).sum()
+        if execution.mesh.size == 1:
+            picked = cast.logit_of(x.reshape(target.size, -1), target[:, 0])[:, None]
+        else:
+            picked = jnp.where(is_target, logits, 0.0).sum(-1, keepdims=True)
+        total = (weight * (log_sum - picked)).sum() + z_part
+
+        d_logits = odds * (weight * (1 + 2 * z_loss.weight * z) / normaliser)
+        d_logits -= jnp.where(is_target, weight, 0.0)
+        if head.soft_cap is not None:
+            d_logits *= jnp.maximum(1 - jnp.square(logits / head.soft_cap), 0.0)
+        narrow, rows = d_logits.astype(x.dtype), x.reshape(target.size, -1)
+        d_table = jnp.einsum("tv,te->ve", narrow, rows, preferred_element_type=jnp.float32)
+        d_x = execution.constrain((narrow @ table).reshape(x.shape), "batch", "seq", "embed")
+        parts = (total, z_part, execution.constrain(d_table, "vocab", "embed"), d_logits.sum(0))
+        return jax.tree.map(jnp.add, sums, parts), d_x
+
+    zeros = tuple(jnp.zeros(shape, jnp.float32) for shape in ((), (), table.shape, table.shape[:1]))
+    (total, z_part, d_table, d_bias), d_hidden = jax.lax.scan(one_chunk, zeros, (hidden, targets, weights))
+    d_head = Head(
+        d_table.astype(head.weight.dtype),
+        None if head.bias is None else d_bias.astype(head.bias.dtype),
+        head.vocab_size,
+        head.soft_cap,
+    )
+    return (total, z_part), (d_head, d_hidden)
+
+
+def _backward(z_loss: ZLoss, execution: Execution, gradients: tuple, d_sums: tuple[Scalar, Scalar]) -> tuple:
+    return (*jax.tree.map(lambda x: x * d_sums[0].astype(x.dtype), gradients), None, None)
+
+
+_loss.defvjp(_forward, _backward)

@@ -1,0 +1,1 @@
+"""Where weights are kept: model folders, run folders, checkpoints and exports."""

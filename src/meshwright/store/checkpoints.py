@@ -1,0 +1,230 @@
+"""Checkpoints, through Orbax: written in the background, renamed into place when whole, read onto any mesh.
+
+Orbax takes seconds to import, so it is imported when the first checkpoint is read or written.
+"""
+
+import contextlib
+import functools
+import json
+import logging
+import math
+import re
+import sys
+import uuid
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshwright.errors import InputError, MeshwrightError, first_line
+from meshwright.io.terminal import warn
+from meshwright.parallel import hosts
+from meshwright.store.step_folders import StepFolders
+
+_VERIFIED_AT_ONCE = 2**26  # Values, so a quarter of a gigabyte.
+
+
+class Checkpoints:
+    """Each host writes its shards, and the leader tidies."""
+
+    def __init__(self, folders: StepFolders) -> None:
+        self.folders, self._folder = folders, folders.folder
+        self._writer: Any = None
+        self._keep, self._keep_every = 0, 0
+        self._verified: set[int] = set()
+
+    def steps(self) -> list[int]:
+        return self.folders.steps()
+
+    def latest(self) -> int | None:
+        return max(self.steps(), default=None)
+
+    def save(self, step: int, state: Any, keep: int, keep_every: int | None = None) -> None:
+        """Returns once the state is copied out. Older checkpoints go only after this one is whole."""
+        import orbax.checkpoint as ocp
+
+        self.wait()
+        with hosts.together():
+            if hosts.is_leader():
+                self.folders.make_room(step)
+        _hush_orbax()
+        # Weights hardly compress, and trying costs a CPU seconds.
+        writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+        path, checked = str(self._folder.absolute() / str(step)), {"checksum": _checksum(state), "step": step}
+        with self._writing():
+            writer.save(path, args=ocp.args.PyTreeSave(state), custom_metadata=checked)
+        self._writer, self._keep, self._keep_every = writer, keep, keep_every or 0
+
+    def wait(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is None:
+            return
+        with self._writing():
+            writer.wait_until_finished()
+            writer.close()
+        if not hosts.is_leader():
+            return
+        self.folders.tidy()
+        for old in self.steps()[: -self._keep]:
+            if not self._keep_every or old % self._keep_every:
+                self.folders.delete(old)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            is_full = "No space left" in str(error)
+            if hosts.count() == 1:  # The half that was written may be what leaves no room for the report.
+                with contextlib.suppress(OSError):
+                    self.folders.sweep()
+            reason = "the disk is full." if is_full else first_line(error)
+            raise MeshwrightError(
+                f"A checkpoint could not be written to {self._folder}: {reason}",
+                "Free some disk space and run the same command again. Earlier checkpoints are whole.",
+            ) from error
+
+    def restore_newest(self, wanted: Any) -> tuple[int, Any]:
+        """The whole state, and its step. Damaged ones are set aside, but only once an older one has been read."""
+        damaged: dict[int, MeshwrightError] = {}
+        for step in reversed(self.steps()):
+            try:
+                with hosts.together():
+                    state = self._restore(step, wanted)
+                found = _checksum(state)
+                with hosts.together():
+                    self._compare(step, found)
+            except MeshwrightError as error:
+                damaged[step], state = error, None
+                continue
+            for each, cause in damaged.items():
+                name = f"{each}.damaged-{uuid.uuid4().hex[:4]}"
+                warn(f"DAMAGED CHECKPOINT. {cause.problem} It is now {name}, and the run goes back to step {step:,}.")
+                if hosts.is_leader():
+                    self.folders.mark_damaged(each, name)
+            return step, state
+        raise MeshwrightError(
+            damaged[max(damaged)].problem, "There is no sound one before it. Put back a copy, or pass --overwrite."
+        )
+
+    def restore(self, step: int, wanted: Any) -> Any:
+        """`wanted` is all or part of the state, as shapes with their shardings. No host waits for another."""
+        self.verify(step)
+        return self._restore(step, wanted)
+
+    def verify(self, step: int) -> None:
+        """The checksum is of the whole state, so the leader reads all of it once, a few arrays at a time."""
+        if step in self._verified or not hosts.is_leader():
+            return
+        import orbax.checkpoint as ocp
+
+        total = 0
+        with self._reading(step) as path:
+            handler = ocp.PyTreeCheckpointHandler()
+            for part in _in_parts(handler.metadata(path).tree):
+                on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), part)
+                arrays = handler.restore(path, args=ocp.args.PyTreeRestore(part, on_host, partial_restore=True))
+                total += sum(
+                    int(np.ravel(each).view(np.uint32).sum(dtype=np.uint32)) for each in jax.tree.leaves(arrays)
+                )
+        self._compare(step, total % 2**32)
+        self._verified.add(step)
+
+    def _compare(self, step: int, checksum: int) -> None:
+        """The store notices a missing or shortened file, but not a changed byte."""
+        path = self._folder / str(step)
+        with self._reading(step):
+            stored = json.loads((path / "_CHECKPOINT_METADATA").read_bytes()).get("custom_metadata") or {}
+        if stored.get("checksum", checksum) != checksum:
+            raise self._damage(step, "is damaged: it does not match its checksum.")
+
+    def _restore(self, step: int, wanted: Any) -> Any:
+        import orbax.checkpoint as ocp
+
+        placements = jax.tree.map(
+            lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype),
+            wanted,
+        )
+        with self._reading(step) as path:
+            arguments = ocp.args.PyTreeRestore(wanted, restore_args=placements, partial_restore=True)
+            return ocp.PyTreeCheckpointHandler().restore(path, args=arguments)
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[Any]:
+        from etils import epath
+
+        _hush_orbax()
+        try:
+            yield epath.Path(str(self._folder.absolute() / str(step)))
+        except jax.errors.JaxRuntimeError:
+            raise
+        except Exception as error:  # Orbax wraps the store's errors in a plain Exception.
+            raise self._damage(step, f"cannot be read: {first_line(error.__cause__ or error)}") from error
+
+    def _damage(self, step: int, finding: str) -> InputError:
+        earlier = [each for each in self.steps() if each < step]
+        fix = "Put back a copy of it, or train again with --overwrite."
+        if earlier:
+            fix = (
+                f"Name the one before it, {self._folder / str(earlier[-1])}, "
+                "or run the training command again, which takes the last steps anew."
+            )
+        return InputError(f"The checkpoint {self._folder / str(step)} {finding}", fix)
+
+
+def _in_parts(described: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A state's tree, as several that are each small enough to hold."""
+    part: dict[str, Any] = {}
+    size = 0
+    for path, array in jax.tree.leaves_with_path(described):
+        if part and size + math.prod(array.shape) > _VERIFIED_AT_ONCE:
+            yield part
+            part, size = {}, 0
+        branch = part
+        for key in path[:-1]:
+            branch = branch.setdefault(key.key, {})
+        branch[path[-1].key] = jax.ShapeDtypeStruct(array.shape, array.dtype)
+        size += math.prod(array.shape)
+    yield part
+
+
+@functools.cache
+def _hush_orbax() -> None:
+    """When one of Orbax's reads or writes fails, each of the others prints a page. The failure itself is raised."""
+    usual_hook = sys.unraisablehook
+
+    def on_unraisable(event: Any) -> None:
+        code = event.exc_traceback and event.exc_traceback.tb_frame.f_code
+        # The second is the store's threads, reporting back to an event loop that has ended with the failure.
+        if not (code and ("orbax" in code.co_filename or code.co_name == "call_soon_threadsafe")):
+            usual_hook(event)
+
+    sys.unraisablehook = on_unraisable
+    warnings.filterwarnings("ignore", "coroutine 'async_serialize.* was never awaited")
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: not _tells_of_orbax_failing(record))
+
+
+def _tells_of_orbax_failing(record: logging.LogRecord) -> bool:
+    """Orbax logs a failure itself, and asyncio logs each task of Orbax's whose failure nobody collected."""
+    return bool(record.exc_info) and re.search("orbax|OCDBT", record.pathname + record.getMessage()) is not None
+
+
+def _checksum(state: Any) -> int:
+    return int(jax.device_get(_summer()(state)))
+
+
+@functools.cache
+def _summer() -> Any:
+    """Sums a state's words modulo 2**32, which is the same on any mesh."""
+
+    def total(state: Any) -> jax.Array:
+        words = [jax.lax.bitcast_convert_type(jnp.atleast_1d(each), jnp.uint32) for each in jax.tree.leaves(state)]
+        return jnp.stack([jax.lax.optimization_barrier(each.sum(-1)).sum() for each in words]).sum()
+
+    # Row by row, and without the tree of partial sums that only floats need, a CPU takes a fifth of the time.
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(total, compiler_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"} if on_cpu else None)

@@ -1,0 +1,86 @@
+"""Decides whether an export may go into a folder, and which of the files there it replaces."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from meshwright.errors import InputError
+from meshwright.io.buckets import files_in, is_url, locate, names_in
+from meshwright.io.files import read_cached_json
+from meshwright.io.ownership import is_bookkeeping, own_files, recorded_files
+from meshwright.io.terminal import counted, listed, warn
+from meshwright.models.decoder.family import ModelSource
+from meshwright.models.loader import find_checkpoint
+from meshwright.store.run_folder import MODEL_FILES
+
+# A file of such a name would be replaced by an export, or be loaded as a part of it.
+_WEIGHTS = re.compile(r"(model(-\d{5}-of-\d{5})?|adapter_model)\.safetensors|step_\d+/shard_\d+/\d+\.npz")
+_DESCRIPTIONS = (*MODEL_FILES, "adapter_config.json", "model.safetensors.index.json", "meta.json")
+
+
+class Replaced(NamedTuple):
+    own: list[str]  # An earlier export's, to be deleted.
+    in_the_way: list[str]  # Very likely an earlier export's too, but without the proof.
+
+
+def check_destination(folder: Path, source: ModelSource, tokenizer: str | Path | None, overwrite: bool) -> Replaced:
+    if folder.is_file():
+        raise InputError(f"{folder} is a file.", "Name a new folder.")
+    if all(map(is_bookkeeping, names_in(folder))):
+        return Replaced([], [])
+    if not overwrite:
+        raise InputError(
+            f"{folder} is not empty.",
+            "Name a new folder, or pass --overwrite to replace an earlier export and keep your other files.",
+        )
+    for used in filter(None, (source.folder, tokenizer, *_lineage(source.reference))):
+        if f"{locate(str(used)).resolve()}/".startswith(f"{folder}/"):
+            raise InputError(
+                f"{folder} holds the model that is being exported, or one that it was made from.", "Name a new folder."
+            )
+
+    held = [name for name in files_in(folder) if not is_bookkeeping(name)]
+    model_files = [name for name in held if name in _DESCRIPTIONS or _WEIGHTS.fullmatch(name)]
+    recorded = recorded_files(folder)
+    if any(map(_WEIGHTS.fullmatch, recorded)):
+        replaced = Replaced(own_files(folder), [])
+    elif _is_unrecorded_export(folder, model_files):
+        replaced = Replaced([], model_files)
+    elif others := [name for name in held if name in model_files or name.endswith(".safetensors")]:
+        raise InputError(f"{folder} holds {listed(others)}, which no export wrote.", "Name a new folder.")
+    else:
+        replaced = Replaced([], [])
+
+    kept = [name for name in held if name not in (*replaced.own, *replaced.in_the_way)]
+    for name in kept:
+        if name in recorded or name in model_files:
+            origin = "has changed since it was exported" if name in recorded else "was written by no export"
+            raise InputError(f"{folder / name} {origin}, and is in the way.", "Move it away, or name a new folder.")
+    if kept:
+        warn(f"{folder}: kept {counted(len(kept), 'file')} that no export wrote: {listed(kept)}.")
+    return replaced
+
+
+def _lineage(reference: str) -> list[str]:
+    """A model, the one that its run started from, and so on."""
+    models = [reference]
+    while is_url(models[-1]) or Path(models[-1]).exists():
+        run, _ = find_checkpoint(models[-1])
+        base = run.read()[0].model.path if run.exists() else None
+        if base is None or base in models:
+            break
+        models.append(base)
+    return models
+
+
+def _is_unrecorded_export(folder: Path, model_files: list[str]) -> bool:
+    """The first release wrote no manifest. These are the traits of its three formats."""
+    if not any(map(_WEIGHTS.fullmatch, model_files)):
+        return False
+    config, adapter, meta = (
+        read_cached_json(folder / name) if name in model_files else {}
+        for name in ("config.json", "adapter_config.json", "meta.json")
+    )
+    is_hf = config.keys() >= {"dtype", "torch_dtype"}  # transformers writes one or the other.
+    is_peft = "rank_pattern" in adapter and "lora_dropout" not in adapter  # PEFT writes all of its settings.
+    return is_hf or is_peft or "exported_by" in meta

@@ -1,0 +1,83 @@
+"""Finds a model's files, in a folder, in a bucket or on the Hugging Face hub."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshwright.errors import InputError
+from meshwright.io.buckets import is_url, locate, mirror, names_in
+from meshwright.io.files import read_json
+from meshwright.io.hub import download, hub_id
+
+# All that describes a model, other than its weights. Runs and exports keep a copy of each.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+)
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_DESCRIBING = ("config.json", "generation_config.json", "adapter_config.json", _INDEX, *TOKENIZER_FILES)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    repository: str | None = None
+    bucket: str | None = None  # Where the folder was copied from.
+
+    @property
+    def reference(self) -> str:
+        """Names these very files from any working directory, and after the hub's branch has moved on."""
+        return f"{self.repository}@{self.folder.name}" if self.repository else self.bucket or str(self.folder)
+
+    def weight_files(self) -> list[Path]:
+        """Downloads the weights if need be. They come last, so that a bad config costs no download."""
+        index = self.folder / _INDEX
+        names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else [_SINGLE]
+        if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", str(name)) for name in names):
+            raise InputError(f"{index} should list safetensors files in its own folder.", "Fetch it again.")
+        if self.repository and not all((self.folder / name).exists() for name in names):
+            download(self.repository, self.folder.name, names, "model")
+        for name in names:
+            if not (self.folder / name).exists():
+                raise InputError(
+                    f"{self.repository or self.bucket or self.folder} has no {name}.",
+                    "Fetch the missing file."
+                    if index.exists()
+                    else "Meshwright reads safetensors only, as .bin and .pt files can run code. Name a revision "
+                    "that has them (owner/name@refs/pr/N), or load the model in transformers and call "
+                    "save_pretrained.",
+                )
+        return [self.folder / name for name in names]
+
+
+def find_model(reference: str) -> ModelFiles:
+    """`reference` is a folder, here or in a bucket, or a hub id with an optional `@revision`."""
+    if is_url(reference):
+        folder = locate(reference)
+        names = [name for name in names_in(folder) if name in _DESCRIBING or name.endswith(".safetensors")]
+        if not names:
+            raise InputError(f"There is no model in {reference}.", "Name the folder that holds its config.json.")
+        return ModelFiles(mirror([folder / name for name in names]), bucket=str(folder))
+    path = Path(reference).expanduser()
+    if path.is_dir():
+        return ModelFiles(path.resolve())
+    if path.is_file():
+        raise InputError(
+            f"{reference} is a file, and a model is a folder or a hub id.",
+            "Name the model first, by its folder.",
+        )
+    found = hub_id(reference)
+    if found is None or found.inner:
+        raise InputError(
+            f"There is no model folder {reference}.",
+            "Check the path, or give a hub id such as openai-community/gpt2.",
+        )
+    return ModelFiles(download(found.repository, found.revision, list(_DESCRIBING), "model"), found.repository)

@@ -1,0 +1,1 @@
+"""What is optimised, and where its examples come from. A package for each task."""

@@ -1,0 +1,133 @@
+"""AdamW, LAMB and Adafactor, with clipping and a schedule.
+
+The state is a flat mapping such as `mu.embedding`, so that checkpoints do not depend on how Optax
+nests its own.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from meshwright.config import OptimizerConfig
+from meshwright.nn.weights import Arrays, Copies, Weight
+from meshwright.parallel.sharding import Axis
+
+
+def learning_rate(config: OptimizerConfig, done: int, num_steps: int) -> float:
+    """For the step after `done` finished ones. Warm-up starts above zero, so that no step is wasted."""
+    assert config.lr is not None and config.warmup_steps is not None
+    progress = max(0, done - config.warmup_steps) / max(1, num_steps - 1 - config.warmup_steps)
+    left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[config.schedule]
+    warm = min(1, (done + 1) / max(1, config.warmup_steps))
+    return config.lr * warm * (config.final_lr_ratio + (1 - config.final_lr_ratio) * left)
+
+
+def averaged(average: Arrays, live: Arrays, decay: float, done: jax.Array) -> Arrays:
+    """A short run's average must forget its random start, so the decay only grows towards the one that is set."""
+    steps = done.astype(jnp.float32)
+    share = 1 - jnp.minimum(decay, (1 + steps) / (10 + steps))
+    return {name: each + share * (live[name] - each) for name, each in average.items()}
+
+
+def _trust(weight: jax.Array, direction: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """LAMB (You et al. 2020) moves each layer by a share of its own length."""
+    length, stride = (jnp.sqrt(jnp.square(each).sum(axes, keepdims=True)) for each in (weight, direction))
+    return jnp.where((length > 0) & (stride > 0), length / jnp.where(stride > 0, stride, 1), 1)
+
+
+class Optimizer:
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        weights: Mapping[str, Weight],
+        copies: Mapping[str, Copies] | None = None,
+        earlier_steps: int = 0,
+    ) -> None:
+        """The moments have taken `earlier_steps` more than the run counts."""
+        self._config, self._weights, self._earlier_steps = config, weights, earlier_steps
+        self.average_decay = config.average_decay
+        self._copies = {name: (copies or {}).get(name, Copies()) for name in weights}
+        moments = {spec: self._moments(spec) for spec in set(weights.values())}
+        self._fields = list(next(iter(moments.values())))
+        self.state = {
+            f"{field}.{name}": each for name, spec in weights.items() for field, each in moments[spec].items()
+        }
+
+    def _scaling(self, share: float = 1.0) -> Any:
+        """Adam treats a share of the gradient as it treats the whole, but for epsilon."""
+        config = self._config
+        if config.name != "adafactor":
+            return optax.scale_by_adam(config.beta1, config.beta2, config.epsilon / share)
+        return optax.scale_by_factored_rms(min_dim_size_to_factor=1)
+
+    def norm(self, gradients: Arrays) -> jax.Array:
+        squares = {name: jnp.square(each.astype(jnp.float32)).sum() for name, each in gradients.items()}
+        return jnp.sqrt(
+            sum(each * (self._copies[name].count * self._copies[name].share ** 2) for name, each in squares.items())
+        )
+
+    def _moments(self, spec: Weight) -> dict[str, Weight]:
+        """A moment is sharded as its weight is. Adafactor's row and column means are small, and replicated."""
+        layers, shape = spec.axes[: spec.stacked], spec.shape[spec.stacked :]
+        blank = jax.eval_shape(self._scaling().init, jax.ShapeDtypeStruct(shape, jnp.float32))
+        return {
+            field: Weight(
+                spec.axes if moment.shape == shape else (*layers, *(Axis("mean", size) for size in moment.shape))
+            )
+            for field, moment in blank._asdict().items()
+            if field != "count"
+        }
+
+    @jax.named_scope("optimizer")
+    def update(
+        self, weights: Arrays, state: Arrays, gradients: Arrays, step: jax.Array, rate: jax.Array
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        """The new weights, the new state, and figures to log."""
+        norm, step = self.norm(gradients), step + self._earlier_steps
+        clip = jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6)) if self._config.clip_norm else jnp.float32(1)
+        update_one = jax.jit(self._update_one, static_argnums=(0, 1))  # Traced once for each shape.
+        new_weights, new_state = {}, {}
+        for name, spec in self._weights.items():
+            moments = {field: state[f"{field}.{name}"] for field in self._fields}
+            new_weights[name], moments = update_one(
+                spec, self._copies[name], weights[name], gradients[name], moments, step, rate, clip
+            )
+            new_state.update({f"{field}.{name}": moment for field, moment in moments.items()})
+        return new_weights, new_state, {"grad_norm": norm, "learning_rate": rate}
+
+    def _update_one(
+        self,
+        spec: Weight,
+        copies: Copies,
+        weight: jax.Array,
+        gradient: jax.Array,
+        moments: Arrays,
+        step: Any,
+        rate: Any,
+        clip: Any,
+    ) -> tuple[jax.Array, Arrays]:
+        direct = functools.partial(self._direction, copies, step)
+        direction, moments = (jax.vmap(direct) if spec.stacked else direct)(
+            gradient.astype(jnp.float32) * clip, moments
+        )
+        if spec.is_matrix and spec.decayed:
+            if self._config.weight_decay:
+                direction += self._config.weight_decay * weight
+            if self._config.name == "lamb":
+                direction *= _trust(weight, direction, tuple(range(spec.stacked, weight.ndim)))
+        return weight - rate * direction, moments
+
+    def _direction(
+        self, copies: Copies, step: jax.Array, gradient: jax.Array, moments: Arrays
+    ) -> tuple[jax.Array, Arrays]:
+        state = type(jax.eval_shape(self._scaling().init, gradient))(count=step, **moments)
+        with jax.numpy_dtype_promotion("standard"):  # Optax raises floats to the power of its integer count.
+            direction, state = self._scaling(copies.share).update(gradient, state, gradient)
+        if self._config.name == "adafactor":
+            direction /= jnp.maximum(1.0, jnp.sqrt(jnp.square(direction).mean()))
+        return copies.pace * direction, {field: getattr(state, field) for field in moments}

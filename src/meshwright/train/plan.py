@@ -1,0 +1,130 @@
+"""Says whether a run will fit on hardware that is not here, and how: by arithmetic, or by asking the compiler."""
+
+from dataclasses import dataclass
+
+import jax
+
+from meshwright.config import AnyConfig, Config, revised
+from meshwright.io.terminal import say
+from meshwright.nn.batch_norm import is_statistic
+from meshwright.parallel.topology import Target
+from meshwright.registry import part_of
+from meshwright.train import costs
+from meshwright.train.planner import DoesNotFit, Planner
+from meshwright.train.task import micro_batches_matter
+
+_ESTIMATE, _COMPILER = "estimate", "compiler"
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    target: str
+    model: str
+    parameters: int
+    batch_size: int
+    seq_len: int | None
+    image_size: int | None
+    fits: bool
+    method: str  # Of `fits` and `bytes_per_device`. `methods` has each figure's.
+    bytes_per_device: int
+    limit_bytes: int
+    parts: dict[str, int]
+    mesh: dict[str, int]
+    micro_batch_size: int
+    num_micro_batches: int
+    remat: str
+    accumulator: str
+    dtype: str
+    attention: str
+    traffic_bytes: dict[str, int]  # That a device sends in a step, by mesh axis.
+    traffic_seconds: float
+    min_step_seconds: float
+    max_tokens_per_second: float | None
+    max_examples_per_second: float
+    methods: dict[str, str]
+    settings: list[str]  # That make `train` use this layout.
+    notes: list[str]
+    recipe: str
+
+
+def plan_run(config: AnyConfig, target: Target, compile_it: bool) -> RunPlan:
+    try:
+        return _plan(config, target, compile_it, [])
+    except jax.errors.JaxRuntimeError as error:
+        # Away from a TPU, some releases of JAX write kernels in a format that is too new for their own libtpu.
+        if config.compute.attention or "deserialize the Mosaic module" not in str(error):
+            raise
+    config = revised(config, {"compute.attention": "blockwise"})
+    note = "This JAX compiles splash attention only on a TPU, so blockwise attention stood in for it."
+    return _plan(config, target, compile_it, [note])
+
+
+def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str]) -> RunPlan:
+    hardware = target.for_compiler() if compile_it else target.described()
+    config, objective, name = part_of(config.recipe, "outline").outline(config)
+    is_text = isinstance(config, Config)
+    planner = Planner(objective, config, hardware)
+    layout = planner.surest()
+    parts = planner.estimate(layout)
+    total, fits, method = sum(parts.values()), planner.surely_fits(layout), _ESTIMATE
+    if compile_it:
+        say("Compiling", f"the training step for {target.name}, with {planner.attention} attention")
+        method = _COMPILER
+        try:
+            compiled = planner.compile(hopeless_too=True)
+            layout, fits, total = compiled.layout, True, compiled.bytes_per_device
+        except DoesNotFit as refusal:
+            layout, fits, total = refusal.layout or layout, False, refusal.bytes_per_device or total
+            method = _COMPILER if refusal.bytes_per_device else _ESTIMATE
+        parts = planner.estimate(layout)
+    elif not fits and total <= 1.1 * hardware.bytes_per_device:
+        notes.append("This is too close to call by arithmetic." + " Add --compile." * bool(target.tpu))
+    if not fits:
+        notes.append(f"This is the layout that needs least. {objective.lighter}, or use more devices.")
+    if micro_batches_matter(objective) and layout.num_micro_batches > 1:
+        notes.append(f"Batch statistics would be taken over {layout.micro_batch_size:,} examples, not the whole batch.")
+    if not is_text and method == _ESTIMATE:
+        notes.append("This model's estimate is rough: it has not been checked against a TPU's or a GPU's compiler.")
+    elif not target.tpu:
+        notes.append("The estimate is fitted to the TPU compiler. The limit is JAX's default, 75% of a GPU.")
+    assert config.batch_size
+    traffic = costs.traffic_bytes(objective, layout, planner.dtype)
+    seconds = max(
+        config.batch_size * objective.flops_per_example / target.peak_flops,
+        (2 * (parts["weights"] + parts["optimizer"])) / (target.device.memory_gb_per_s * 1e9),
+    )
+    weights = {**objective.trained, **objective.frozen, **objective.buffers}
+    estimated = dict.fromkeys(("parts", "traffic_bytes", "traffic_seconds", "min_step_seconds"), _ESTIMATE)
+    return RunPlan(
+        target=target.name,
+        model=name,
+        parameters=sum(spec.size for name, spec in weights.items() if not is_statistic(name)),
+        batch_size=config.batch_size,
+        seq_len=objective.tokens_per_example if is_text else None,
+        image_size=None if is_text else objective.image_size,
+        fits=fits,
+        method=method,
+        bytes_per_device=total,
+        limit_bytes=hardware.bytes_per_device,
+        parts=parts,
+        mesh=layout.mesh._asdict(),
+        micro_batch_size=layout.micro_batch_size,
+        num_micro_batches=layout.num_micro_batches,
+        remat=layout.remat,
+        accumulator=layout.accumulator,
+        dtype=planner.dtype,
+        attention=planner.attention,
+        traffic_bytes=traffic,
+        traffic_seconds=sum(traffic.values()) / (target.device.link_gb_per_s * 1e9),
+        min_step_seconds=seconds,
+        max_tokens_per_second=config.batch_size * objective.tokens_per_example / seconds if is_text else None,
+        max_examples_per_second=config.batch_size / seconds,
+        methods={"fits": method, "bytes_per_device": method, **estimated},
+        settings=[
+            f"mesh={layout.mesh}",
+            f"compute.micro_batch_size={layout.micro_batch_size}",
+            f"compute.remat={layout.remat}",
+        ],
+        notes=notes,
+        recipe=config.recipe,
+    )

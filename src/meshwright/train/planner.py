@@ -1,0 +1,196 @@
+"""Chooses the mesh, the micro-batch and the rematerialisation: the quickest choice that fits in memory.
+
+Arithmetic ranks the choices and rules out the hopeless ones; the compiler then has the last word.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+
+from meshwright.config import RunConfig
+from meshwright.errors import InputError, first_line
+from meshwright.io.terminal import memory_size, warn
+from meshwright.parallel import debugging
+from meshwright.parallel.devices import Hardware
+from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
+from meshwright.parallel.sharding import Execution, Remat
+from meshwright.train.costs import Layout, held_bytes
+from meshwright.train.optimizer import Optimizer
+from meshwright.train.step import Program
+from meshwright.train.task import Comparing, Objective
+
+_MAX_COMPILES = 8
+_SURE_SHARE = 0.95  # Of a device, within which an estimate is trusted without the compiler.
+# Tokens on a device at once, past which a larger micro-batch costs memory and gains no speed.
+_ENOUGH_TOKENS = {"cpu": 2048, "gpu": 32768, "tpu": 16384}
+_REMAT_COST = {"none": 1.0, "mlp": 1.2, "full": 1.33}
+
+
+class DoesNotFit(InputError):
+    layout: Layout | None = None  # The least that the compiler was asked for, and its figure.
+    bytes_per_device: int | None = None
+
+
+@dataclass(frozen=True)
+class CompiledStep:
+    layout: Layout
+    program: Program
+    executable: Any
+    bytes_per_device: int
+
+
+class Planner:
+    def __init__(self, objective: Objective, config: RunConfig, hardware: Hardware) -> None:
+        assert config.batch_size
+        self._objective, self._hardware, self._wanted = objective, hardware, config.compute
+        self._batch_size = config.batch_size
+        self._optimizer = Optimizer(config.optimizer, objective.trained, objective.copies, config.earlier_steps)
+        self.dtype = config.compute.dtype or hardware.fastest_dtype
+        self.attention = objective.attention_kernel(hardware, self.dtype, config.compute.attention)
+        num_devices = len(hardware.devices)
+        meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices)
+        layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
+        self._held: dict[tuple[MeshShape, bool, str], dict[str, int]] = {}
+        self._estimates = {layout: sum(self.estimate(layout).values()) for layout in layouts}
+        limit = hardware.bytes_per_device
+        # Those that are too close to call come after the others, but before any that rounds the gradient.
+        self.candidates = sorted(
+            (each for each in layouts if self._estimates[each] <= 1.1 * limit),
+            key=lambda each: (
+                self._hides_noise(each),
+                each.num_micro_batches if objective.whole_batch else 0,
+                each.accumulator != "float32",
+                self._estimates[each] > limit,
+            ),
+        )
+
+    def check_may_fit(self) -> None:
+        if not self.candidates:
+            raise self._does_not_fit(f"about {memory_size(min(self._estimates.values()))}")
+
+    def surely_fits(self, layout: Layout) -> bool:
+        return self._estimates[layout] <= _SURE_SHARE * self._hardware.bytes_per_device
+
+    def surest(self) -> Layout:
+        """The first choice that arithmetic can vouch for, or else the one that needs least."""
+        return next(filter(self.surely_fits, self.candidates), min(self._estimates, key=self._estimates.__getitem__))
+
+    def _hides_noise(self, layout: Layout) -> bool:
+        """Where the gradient's noise is wanted, layouts that accumulate as the config does come first."""
+        wanted = self._objective.noise_batch_size
+        return bool(
+            wanted
+            and (layout.num_micro_batches == 1 or layout.micro_batch_size > max(wanted, layout.mesh.batch_shards))
+        )
+
+    def _layouts(self, mesh: MeshShape) -> list[Layout]:
+        rows_needed = math.ceil(self._batch_size / mesh.batch_shards)
+        if self._wanted.micro_batch_size:
+            sizes = {min(rows_needed, math.ceil(self._wanted.micro_batch_size / mesh.batch_shards))}
+        elif self._objective.whole_batch:
+            sizes = {math.ceil(rows_needed / 2**halvings) for halvings in range(rows_needed.bit_length() + 1)}
+        else:
+            most = max(1, _ENOUGH_TOKENS[self._hardware.platform] // self._objective.tokens_per_example)
+            sizes = {
+                math.ceil(rows_needed / math.ceil(rows_needed / rows)) for rows in range(1, min(most, rows_needed) + 1)
+            }
+        sums_itself = not isinstance(self._objective, Comparing)  # Or else the backward pass does, in float32.
+        return [
+            Layout(mesh, rows * mesh.batch_shards, math.ceil(rows_needed / rows), remat, accumulator)
+            for rows in sorted(sizes)
+            for remat in ([self._wanted.remat] if self._wanted.remat else get_args(Remat))
+            for accumulator in dict.fromkeys(
+                ["float32", self.dtype if rows < rows_needed and sums_itself else "float32"]
+            )
+        ]
+
+    def _relative_time(self, layout: Layout) -> float:
+        """A rule of thumb. Padding, recomputing, small micro-batches and communication all cost time."""
+        mesh = layout.mesh
+        padding = layout.micro_batch_size * layout.num_micro_batches / self._batch_size
+        tokens = layout.rows_per_device * self._objective.tokens_per_example
+        weight_traffic = 1 + (250 if mesh.fsdp > 1 else 100) / tokens
+        communication = (1 + 0.01 * math.log2(mesh.fsdp)) * (1 + 0.25 * math.log2(mesh.model))
+        return padding * _REMAT_COST[layout.remat] * weight_traffic * communication
+
+    def estimate(self, layout: Layout) -> dict[str, int]:
+        """A device's bytes, by part."""
+        objective, platform = self._objective, self._hardware.platform
+        if (key := (layout.mesh, layout.num_micro_batches > 1, layout.accumulator)) not in self._held:
+            self._held[key] = held_bytes(objective, self._optimizer, layout, self.dtype, platform)
+        activations = objective.activation_bytes(
+            layout.rows_per_device, layout.mesh, layout.remat, self.dtype, platform
+        )
+        return self._held[key] | {"activations": activations}
+
+    def _may_fit(self, layout: Layout, failed: Layout) -> bool:
+        """Estimates err differently with and without accumulation, so one says little about the other."""
+        alike = (layout.num_micro_batches > 1) == (failed.num_micro_batches > 1)
+        return not alike or self._estimates[layout] < 0.99 * self._estimates[failed]
+
+    def _does_not_fit(self, amount: str) -> DoesNotFit:
+        return DoesNotFit(
+            f"Training needs {amount} a device, and there is room for "
+            f"{memory_size(self._hardware.bytes_per_device)} on each of {len(self._hardware.devices)}.",
+            f"{self._objective.lighter}, leave --mesh and compute.* to be chosen, or use more devices.",
+        )
+
+    def program(self, layout: Layout) -> Program:
+        mesh = build_mesh(layout.mesh, self._hardware.devices)
+        execution = Execution(mesh, jnp.dtype(self.dtype), self._hardware.platform, self.attention, layout.remat)
+        return Program(
+            self._objective,
+            self._optimizer,
+            execution,
+            layout.micro_batch_size,
+            layout.num_micro_batches,
+            layout.accumulator,
+        )
+
+    def compile(self, hopeless_too: bool = False) -> CompiledStep:
+        """With `hopeless_too`, the compiler is asked even where arithmetic rules every layout out."""
+        candidates, limit = self.candidates or [self.surest()] * hopeless_too, self._hardware.bytes_per_device
+        refusal = self._does_not_fit(f"more than {memory_size(limit)}")
+        for _ in range(_MAX_COMPILES):
+            if not candidates:
+                break
+            layout = candidates[0]
+            program = self.program(layout)
+            if debugging.runs_stepwise():
+                return CompiledStep(layout, program, program.stepwise, self._estimates[layout])
+            try:
+                executable = program.lower().compile(_compiler_options(self._hardware.platform))
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                reason, needed = first_line(error).removeprefix("RESOURCE_EXHAUSTED: "), _bytes_refused(str(error))
+            else:
+                needed = _bytes_needed(executable)
+                if needed <= limit:
+                    return CompiledStep(layout, program, executable, needed)
+                reason = f"It needs {memory_size(needed)} a device."
+            warn(f"{layout} does not fit. {reason}")
+            if needed and needed < (refusal.bytes_per_device or math.inf):
+                refusal.layout, refusal.bytes_per_device = layout, needed
+            candidates = [each for each in candidates if self._may_fit(each, failed=layout)]
+        raise refusal
+
+
+def _bytes_refused(message: str) -> int | None:
+    match = re.search(r"(?:Used |required for HLO temporaries \()([\d.]+)([GT])", message)
+    return round(float(match[1]) * 2 ** (30 if match[2] == "G" else 40)) if match else None
+
+
+def _compiler_options(platform: str) -> dict[str, Any]:
+    # By default the CPU orders work for concurrency, which holds a quarter more scratch memory at no gain.
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if platform == "cpu" else {}
+
+
+def _bytes_needed(executable: Any) -> int:
+    memory = executable.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes

@@ -1,0 +1,204 @@
+"""From a prepared recipe to a finished run: checks, compiling, training, the report."""
+
+import collections
+import contextlib
+import shutil
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from meshwright.config import RunConfig
+from meshwright.config.load import flattened
+from meshwright.errors import MeshwrightError, first_line
+from meshwright.io.buckets import is_url
+from meshwright.io.ownership import staged
+from meshwright.io.terminal import counted, duration, memory_size, say, warn
+from meshwright.parallel import hosts
+from meshwright.parallel.cluster import job_id
+from meshwright.parallel.devices import Hardware, peak_flops
+from meshwright.parallel.host_memory import release_freed_memory
+from meshwright.store.run_folder import PATH_KEYS, RunFolder
+from meshwright.train.loop import Loop
+from meshwright.train.planner import CompiledStep, Planner
+from meshwright.train.report import write_report
+from meshwright.train.task import Recipe, micro_batches_matter
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """Each sample has a `prompt`, and the model's text `before` and `after` training.
+
+    Only a language model has samples and tokens. Others have `examples_per_second`; a classifier, `top1` and `top5`.
+    """
+
+    run: Path
+    steps: int
+    loss: float | None  # None only if a finished run's metrics.jsonl has been lost.
+    validation_loss_before: float | None
+    validation_loss: float | None
+    tokens_per_second: float
+    samples: list[dict[str, str]]
+    notes: list[str]
+    examples_per_second: float | None = None
+    top1: float | None = None
+    top5: float | None = None
+    recipe: str = "language"
+
+
+def shared_settings(config: RunConfig) -> dict[str, Any]:
+    """What every host must have alike. Files may lie in different places, and are compared by what they hold."""
+    return {key: value for key, value in flattened(config.model_dump()).items() if key not in PATH_KEYS}
+
+
+def _fingerprints(origin: dict[str, str]) -> dict[str, str]:
+    return {f"the {key}'s fingerprint": value[:12] for key, value in origin.items()}
+
+
+def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bool) -> TrainResult:
+    """Starts, resumes or merely reports the run. The caller holds the folder's lock."""
+    resuming = not overwrite and run.has_begun()
+    with hosts.together():
+        origin = recipe.origin() if resuming else {}
+    hosts.agree(shared_settings(recipe.config) | {"the newest checkpoint": resuming and run.checkpoints.latest()})
+    if resuming:
+        hosts.agree(_fingerprints(origin))
+        run.check_continues(recipe.config, origin, recipe.adjustable)
+        if _is_finished(run, recipe.config):
+            say("Finished", f"{run.location} has taken all its steps already")
+            write_report(run)
+            return _result(run)
+    planner = Planner(recipe.objective, recipe.config, hardware)
+    planner.check_may_fit()
+    facts = recipe.facts | {"Devices": f"{hardware}; {planner.dtype}; {planner.attention} attention"}
+    for topic, text in facts.items():
+        say(topic, text)
+    for note in recipe.notes:
+        warn(note)
+
+    if not resuming:
+        with hosts.together():
+            origin = recipe.origin()  # This downloads the weights, so it comes after the checks.
+        hosts.agree(_fingerprints(origin))
+    peak = peak_flops(hardware, planner.dtype)
+    say("Compiling", "the training step")
+    start = time.perf_counter()
+    compiled = planner.compile()
+    release_freed_memory()
+    facts["Mesh"] = f"{compiled.layout}; {memory_size(compiled.bytes_per_device)} a device"
+    say("Mesh", f"{facts['Mesh']} (compiled in {duration(time.perf_counter() - start)})")
+
+    if recipe.objective.noise_batch_size and compiled.layout.num_micro_batches == 1:
+        warn("The gradient noise scale is left out: with this layout, a step has no micro-batches to compare.")
+    notes = list(recipe.notes)
+    if micro_batches_matter(recipe.objective) and compiled.layout.num_micro_batches > 1:
+        notes.append(
+            f"Batch statistics are taken over {compiled.layout.micro_batch_size:,} examples at a time, not the whole "
+            f"batch of {recipe.config.batch_size:,}, so another layout would give other results."
+        )
+        warn(notes[-1])
+
+    with hosts.together():
+        if hosts.is_leader():
+            _check_room(run, compiled, recipe.config, resuming)
+    with hosts.together():
+        if not resuming:
+            run.clear()
+        run.write(recipe.config, origin | ({"job": job} if (job := job_id()) else {}))
+        if not (run.model_folder / "config.json").exists():
+            with staged(run.model_folder) as folder:
+                recipe.write_model_files(folder)
+        run.update_summary(facts=facts, notes=notes, after=None, ending=None)
+        write_report(run)  # If the process is killed, no earlier report then speaks for it.
+        run.publish()
+    try:
+        Loop(recipe, compiled, run, peak).train()
+    except BaseException as error:
+        with contextlib.suppress(OSError):  # On a full disk, the first error is the one to tell.
+            run.update_summary(ending=_ending(error))
+            write_report(run)
+            run.publish()
+        raise
+    write_report(run)
+    run.publish()
+    return _result(run)
+
+
+def _is_finished(run: RunFolder, config: RunConfig) -> bool:
+    """A run whose last checkpoint is damaged is not: it resumes from the one before."""
+    step = run.checkpoints.latest()
+    if step is None or step != config.steps or "after" not in run.read_summary():
+        return False
+    try:
+        with hosts.together():
+            run.checkpoints.verify(step)
+    except MeshwrightError:
+        return False
+    return True
+
+
+def _check_room(run: RunFolder, compiled: CompiledStep, config: RunConfig, resuming: bool) -> None:
+    if is_url(run.location) or (resuming and run.checkpoints.latest() == config.steps):
+        return
+    folders = run.checkpoints.folders
+    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(compiled.program.abstract_state()))
+    if resuming:
+        folders.sweep()
+    disk = shutil.disk_usage(folders.folder if folders.folder.exists() else run.path)
+    room = disk.free + folders.size()
+    if disk.total and (disk.free if resuming else room) < needed:  # Some mounted stores report no size at all.
+        raise MeshwrightError(
+            f"A checkpoint takes {memory_size(needed)}, and the disk of {run.location} is too full for one.",
+            "Free some disk space, or choose another --out.",
+        )
+    if disk.total and room < (config.keep_checkpoints + 1) * needed:
+        warn(
+            f"The disk has room for only {counted(room // needed, 'checkpoint')} of {memory_size(needed)}, "
+            f"and the run may hold {config.keep_checkpoints + 1} at once."
+        )
+
+
+def _ending(error: BaseException) -> dict[str, str]:
+    """Why the run did not finish, for its report."""
+    if isinstance(error, KeyboardInterrupt):
+        return {"cause": "Interrupted.", "fix": "Run the same command to resume."}
+    if isinstance(error, MeshwrightError):
+        return {"cause": error.problem, "fix": error.fix}
+    cause = f"Failed with {type(error).__name__}: {first_line(error)}"
+    return {"cause": cause, "fix": "Give the run's log to: meshwright explain"}
+
+
+def _result(run: RunFolder) -> TrainResult:
+    config, _ = run.read()
+    assert config.steps
+    summary = run.read_summary()
+    recent = collections.deque(run.read_metrics(), maxlen=100)
+    tokens, examples = (
+        statistics.median_high([each.get(f"{unit}_per_second", 0.0) for each in recent] or [0.0])
+        for unit in ("tokens", "examples")
+    )
+    last = recent[-1] if recent and recent[-1]["step"] == config.steps else {}
+    if not last:
+        warn(f"{run.location / 'metrics.jsonl'} lacks the last step, so its loss is not known. The model is whole.")
+    before = summary.get("before", {})
+    earlier = {each["prompt"]: each["text"] for each in before.get("samples", [])}
+    return TrainResult(
+        run=run.location,
+        steps=config.steps,
+        loss=last.get("loss"),
+        validation_loss_before=before.get("validation_loss"),
+        validation_loss=last.get("validation_loss"),
+        tokens_per_second=tokens,
+        samples=[
+            {"prompt": each["prompt"], "before": earlier.get(each["prompt"], ""), "after": each["text"]}
+            for each in summary["after"]["samples"]
+        ],
+        notes=summary["notes"],
+        examples_per_second=examples or None,
+        recipe=config.recipe,
+        top1=last.get("validation_top1"),
+        top5=last.get("validation_top5"),
+    )

@@ -1,0 +1,204 @@
+"""The compiled programs of a run: one training step, and one validation step."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from meshwright.config import RunConfig
+from meshwright.nn.weights import Arrays, abstract, initialise
+from meshwright.parallel.hosts import everywhere
+from meshwright.parallel.sharding import Axis, Execution
+from meshwright.train.optimizer import Optimizer, averaged
+from meshwright.train.task import Comparing, Objective
+
+_BUFFER_RATE = 0.1
+
+
+class State(TypedDict):
+    """All that a checkpoint holds. With the seed's key, `step` fixes the dropout and the data position."""
+
+    weights: Arrays
+    optimizer: Arrays
+    step: jax.Array
+    key: jax.Array
+    buffers: NotRequired[Arrays]
+    average: NotRequired[Arrays]  # Of the weights and the buffers.
+
+
+def weights_part(config: RunConfig) -> str:
+    """The part of a checkpoint that holds the trained weights which the run offers for use."""
+    return "average" if config.optimizer.average_decay else "weights"
+
+
+def model_of(state: State) -> Arrays:
+    """The weights that the run offers for use."""
+    return state.get("average") or state["weights"] | state.get("buffers", {})
+
+
+@dataclass(frozen=True)
+class Program:
+    """A batch is `num_micro_batches` of `micro_batch_size` examples, padded with blank ones."""
+
+    objective: Objective
+    optimizer: Optimizer
+    execution: Execution
+    micro_batch_size: int
+    num_micro_batches: int
+    accumulator: str  # The type in which the matrices' gradients are summed over micro-batches.
+
+    def abstract_state(self) -> Any:
+        whole, objective = self.execution.sharding(), self.objective
+        parts = {
+            "weights": objective.trained,
+            "optimizer": self.optimizer.state,
+            "buffers": objective.buffers,
+            "average": {**objective.trained, **objective.buffers} if self.optimizer.average_decay else {},
+        }
+        return {
+            **{part: abstract(specs, self.execution.mesh, jnp.float32) for part, specs in parts.items() if specs},
+            "step": jax.ShapeDtypeStruct((), jnp.int32, sharding=whole),
+            "key": jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=whole),
+        }
+
+    def first_state(self, weights: Arrays, seed: int, moments: Arrays | None = None, done: int = 0) -> State:
+        """`weights` holds the buffers too."""
+        values = (np.int32(done), np.array([0, seed], np.uint32))
+        step, key = (everywhere(each, self.execution.sharding()) for each in values)
+        state = State(
+            weights={name: weights[name] for name in self.objective.trained},
+            optimizer=moments or initialise(self.optimizer.state, self.execution.mesh, 0),
+            step=step,
+            key=key,
+        )
+        if self.objective.buffers:
+            state["buffers"] = {name: weights[name] for name in self.objective.buffers}
+        if self.optimizer.average_decay:
+            # Without the sharding, `device_put` refuses an array that lies on several hosts.
+            state["average"] = {
+                name: jax.device_put(each, each.sharding, may_alias=False) for name, each in weights.items()
+            }
+        return state
+
+    @property
+    def batch_sharding(self) -> NamedSharding:
+        return self.execution.sharding(Axis("micro", self.num_micro_batches), Axis("batch", self.micro_batch_size))
+
+    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+        """`step(state, frozen, batch, learning_rate) -> (state, metrics)`, which reuses the old state's memory.
+
+        The rate is an argument so that runs which differ only in schedule or length share one cached program.
+        """
+        state, shape = self.abstract_state(), (self.num_micro_batches, self.micro_batch_size)
+        batch = {
+            name: jax.ShapeDtypeStruct((*shape, *blank.shape[1:]), blank.dtype, sharding=self.batch_sharding)
+            for name, blank in self.objective.blank(0).items()
+        }
+        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.execution.sharding())
+        placement = (jax.tree.map(lambda leaf: leaf.sharding, state), self.execution.sharding())
+        step = jax.jit(self._step, donate_argnums=0, out_shardings=placement)
+        frozen = abstract(self.objective.frozen, self.execution.mesh, self.execution.dtype)
+        with self.execution.precision():
+            traced = step.trace(state, frozen, batch, rate)
+        return traced.lower(lowering_platforms=(platform,) if platform else None)
+
+    def stepwise(self, *inputs: Any) -> tuple[State, Arrays]:
+        """The step as an ordinary jitted call that keeps its input, which JAX can run again to find a NaN."""
+        with self.execution.precision():
+            return self._jitted(*inputs)
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        return jax.jit(self._step)
+
+    @property
+    def micro_batches_a_loss(self) -> int:
+        return self.num_micro_batches if isinstance(self.objective, Comparing) else 1
+
+    def _for_one_loss(self, batch: Arrays) -> Arrays:
+        return batch if isinstance(self.objective, Comparing) else {name: each[0] for name, each in batch.items()}
+
+    def _terms(self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None) -> Arrays:
+        if isinstance(self.objective, Comparing):
+            encode = functools.partial(self.objective.encode, training=key is not None, execution=self.execution)
+            if self.num_micro_batches == 1:
+                batch = encode(weights, {name: each[0] for name, each in batch.items()})
+            else:
+                # The backward pass encodes each micro-batch again, so only one's activations are ever held.
+                parts = jax.lax.map(lambda micro_batch: jax.checkpoint(encode)(weights, micro_batch), batch)
+                batch = {name: each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for name, each in parts.items()}
+        return self.objective.loss(weights, batch, scale, key, self.execution)
+
+    def _step(self, state: State, frozen: Arrays, batch: Arrays, rate: jax.Array) -> tuple[State, Arrays]:
+        # Every micro-batch is divided by the whole step's count, so each target has the same weight.
+        count = self.objective.count(batch)
+        scale = 1 / jnp.maximum(count, 1)
+        step_key = jax.random.fold_in(jax.random.wrap_key_data(state["key"], impl="threefry2x32"), state["step"])
+
+        buffers = state.get("buffers", {})
+
+        def loss(weights: Arrays, micro_batch: Arrays, index: Any) -> tuple[jax.Array, Arrays]:
+            key = jax.random.fold_in(step_key, index)
+            terms = self._terms(weights | frozen | buffers, micro_batch, scale, key)
+            return terms["loss"], terms
+
+        # A matrix is only ever multiplied in the compute type, so its gradient loses nothing in that type.
+        specs, accumulating = self.objective.trained, self.num_micro_batches > self.micro_batches_a_loss
+        narrow = {name for name, spec in specs.items() if spec.is_projection and accumulating}
+        inputs = {
+            name: each.astype(self.execution.dtype) if name in narrow else each
+            for name, each in state["weights"].items()
+        }
+
+        def differentiate(micro_batch: Arrays, index: Any) -> tuple[Arrays, Arrays]:
+            gradients, terms = jax.grad(loss, has_aux=True)(inputs, micro_batch, index)
+            return {name: self.execution.constrain(each, *specs[name].axes) for name, each in gradients.items()}, terms
+
+        def accumulate(sums: Arrays, micro: tuple[Arrays, jax.Array]) -> tuple[Arrays, Arrays]:
+            gradients, terms = differentiate(*micro)
+            if self.objective.noise_batch_size:
+                # Of the micro-batches that hold no padding, the mean norm of the gradient that each alone would give.
+                counts = jax.vmap(self.objective.count)(batch)
+                full = (counts == counts.max()).astype(jnp.float32)
+                share = full[micro[1]] / full.sum() * count / jnp.maximum(counts.max(), 1)
+                terms["micro_grad_norm"] = share * self.optimizer.norm(gradients)
+            return {name: each + gradients[name].astype(each.dtype) for name, each in sums.items()}, terms
+
+        if not accumulating:
+            gradients, terms = differentiate(self._for_one_loss(batch), 0)
+        else:
+            zeros = {
+                name: jnp.zeros_like(each, self.accumulator if name in narrow else None)
+                for name, each in inputs.items()
+            }
+            gradients, terms = jax.lax.scan(accumulate, zeros, (batch, jnp.arange(self.num_micro_batches)))
+            terms = {name: each.sum(0) for name, each in terms.items()}
+        weights, moments, figures = self.optimizer.update(
+            state["weights"], state["optimizer"], gradients, state["step"], rate
+        )
+        new_state = State(weights=weights, optimizer=moments, step=state["step"] + 1, key=state["key"])
+        if buffers:
+            # The first measurements count equally, so nothing is left of the values that the buffers began with.
+            pace = jnp.maximum(_BUFFER_RATE, 1 / new_state["step"].astype(jnp.float32))
+            buffers = new_state["buffers"] = {
+                name: each + pace * (terms.pop(name) - each) if name in terms else each
+                for name, each in buffers.items()
+            }
+        if decay := self.optimizer.average_decay:
+            new_state["average"] = averaged(state["average"], weights | buffers, decay, state["step"])
+        return new_state, terms | figures | {f"trained_{self.objective.unit}": count}
+
+    @functools.cached_property
+    def validate(self) -> Any:
+        """`validate(weights, batch) -> (summed loss, count, *summed scores)`, for `micro_batches_a_loss`."""
+
+        def validate(weights: Arrays, batch: Arrays) -> tuple[jax.Array, ...]:
+            with self.execution.precision():
+                terms = self._terms(weights, self._for_one_loss(batch), jnp.float32(1), None)
+            return terms["loss"], self.objective.count(batch), *(terms[name] for name in self.objective.scores)
+
+        return jax.jit(validate)

@@ -1,1 +1,0 @@
-"""The one training loop, with its optimisers, layouts, checkpoints, metrics and run folder."""
