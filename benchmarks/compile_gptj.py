@@ -17,7 +17,7 @@ from meshwright.parallel.devices import Hardware
 from meshwright.parallel.topology import absent_tpu
 from meshwright.store.sources import blueprint_for
 from meshwright.tasks.next_token.task import NextToken
-from meshwright.train.planner import Planner
+from meshwright.training.planner import Planner
 
 
 def main(target: str, settings: list[str]) -> None:

@@ -26,8 +26,8 @@ from meshwright.store.run_folder import RunFolder
 from meshwright.store.sources import blueprint_for, open_model, open_tokenizer
 from meshwright.tasks.next_token.setup import DecoderRecipe
 from meshwright.tasks.next_token.task import NextToken
-from meshwright.train.run import TrainResult, run_recipe
-from meshwright.train.setup import PlainRecipe, hold_out, schedule, schedule_text
+from meshwright.training.run import TrainResult, run_recipe
+from meshwright.training.setup import PlainRecipe, hold_out, schedule, schedule_text
 
 BETA = 0.1
 

@@ -21,8 +21,8 @@ from meshwright.models.vatt.embeddings import Embeddings
 from meshwright.parallel.devices import find_hardware
 from meshwright.registry import RECIPES, part_of
 from meshwright.store.sources import MtjSettings, open_model
-from meshwright.train.run import TrainResult
-from meshwright.train.start import start
+from meshwright.training.run import TrainResult
+from meshwright.training.start import start
 
 __all__ = [
     "Drawing",

@@ -20,7 +20,7 @@ from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
 from meshwright.tasks.classify.outline import outline
 from meshwright.tasks.classify.task import normalised
-from meshwright.train.planner import Planner
+from meshwright.training.planner import Planner
 from tests.support import pictures
 from tests.support.references import require
 from tests.support.steps import cpus

@@ -18,7 +18,7 @@ from meshwright.nn.weights import Weight, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Axis
 from meshwright.tasks.classify.outline import outline
-from meshwright.train.optimizer import Optimizer
+from meshwright.training.optimizer import Optimizer
 from tests.support import pictures, tiny
 from tests.support.hosts import MESHWRIGHT, on_hosts, wait_for
 from tests.support.references import require

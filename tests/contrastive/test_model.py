@@ -19,7 +19,7 @@ from meshwright.nn.weights import fill, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
 from meshwright.tasks.contrastive.outline import outline
-from meshwright.train.planner import Planner
+from meshwright.training.planner import Planner
 from tests.support import clips
 from tests.support.references import require
 from tests.support.steps import cpus

@@ -17,7 +17,7 @@ from meshwright.models.imagen.frechet import frechet
 from meshwright.models.imagen.sampling import Method, advance, denoiser
 from meshwright.models.imagen.unet import Text
 from meshwright.tasks.denoise.outline import outline
-from meshwright.train.planner import Planner
+from meshwright.training.planner import Planner
 from tests.support.references import require
 from tests.support.steps import cpus
 

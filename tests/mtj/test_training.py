@@ -10,7 +10,7 @@ from meshwright import InputError
 from meshwright.compat.mtj.task import Meter
 from meshwright.config import load_config
 from meshwright.store.sources import open_model
-from meshwright.train.start import find_run, open_recipe
+from meshwright.training.start import find_run, open_recipe
 from tests.mtj.test_checkpoints import assert_same, read
 from tests.support import mtj, tiny
 

@@ -1,6 +1,6 @@
 """Breaks into a run between two of its steps."""
 
-from meshwright.train.loop import Loop
+from meshwright.training.loop import Loop
 
 
 class Crash(Exception):

@@ -9,7 +9,7 @@ from meshwright.parallel.devices import Hardware
 from meshwright.parallel.feed import place
 from meshwright.store.sources import blueprint_for
 from meshwright.tasks.next_token.task import NextToken
-from meshwright.train.planner import Planner
+from meshwright.training.planner import Planner
 from tests.support import tiny
 
 

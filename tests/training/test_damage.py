@@ -11,7 +11,7 @@ import pytest
 import meshwright
 from meshwright import InputError, MeshwrightError
 from meshwright.store.run_folder import RunFolder
-from meshwright.train.metrics import MetricsLog
+from meshwright.training.metrics import MetricsLog
 from tests.support import pictures, tiny
 from tests.support.folders import contents
 

@@ -15,7 +15,7 @@ import meshwright
 from meshwright import InputError
 from meshwright.config import load_config
 from meshwright.store.run_folder import TRAINING_SET
-from meshwright.train.start import open_recipe
+from meshwright.training.start import open_recipe
 from tests.support import tiny
 
 TOLERANCES = {"language": 1e-4, "classify": 1e-4, "contrastive": 2e-2, "diffusion": 1e-3}  # Video decoders differ.

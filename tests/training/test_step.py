@@ -10,8 +10,8 @@ from meshwright.nn.weights import Weight, fill
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Axis, Execution
-from meshwright.train import planner
-from meshwright.train.optimizer import Optimizer, learning_rate
+from meshwright.training import planner
+from meshwright.training.optimizer import Optimizer, learning_rate
 from tests.support import tiny
 from tests.support.references import require
 from tests.support.steps import cpus, one_step, planner, rows_with_targets

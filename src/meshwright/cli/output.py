@@ -12,7 +12,7 @@ from rich.text import Text
 from meshwright.io.terminal import counted, per_second, printable
 
 if TYPE_CHECKING:
-    from meshwright.train.run import TrainResult
+    from meshwright.training.run import TrainResult
 
 _TRY = {
     "language": 'generate {} "Once upon"',

@@ -14,7 +14,7 @@ from meshwright.errors import InputError
 from meshwright.io.terminal import abbreviated, counted, memory_size
 
 if TYPE_CHECKING:
-    from meshwright.train.plan import RunPlan
+    from meshwright.training.plan import RunPlan
 
 _NO_DATA = {"data.path": "unread"}
 
@@ -50,7 +50,7 @@ def plan(
     resolved = _config(name, settings_of(flags) | parse_overrides(rest))
     from meshwright.parallel.devices import use_cpu_only
     from meshwright.parallel.topology import find_target
-    from meshwright.train.plan import plan_run
+    from meshwright.training.plan import plan_run
 
     use_cpu_only()
     result = plan_run(resolved, find_target(on), compile_it)

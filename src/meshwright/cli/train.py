@@ -63,7 +63,7 @@ def run_config(
 ) -> None:
     from meshwright.parallel.devices import find_hardware
     from meshwright.parallel.hosts import is_leader
-    from meshwright.train.start import find_run, preview, start
+    from meshwright.training.start import find_run, preview, start
 
     if shown_step is not None:
         run = find_run(config, out) if out and not overwrite else None

@@ -15,7 +15,7 @@ from meshwright.parallel.devices import Hardware
 from meshwright.parallel.feed import prefetched
 from meshwright.parallel.mesh import MeshShape, build_mesh, parse_mesh
 from meshwright.parallel.sharding import Axis, Execution
-from meshwright.train.task import HostBatch
+from meshwright.training.task import HostBatch
 
 
 def check_settings(settings: Mapping[str, Any], known: Collection[str]) -> None:

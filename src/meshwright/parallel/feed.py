@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from meshwright.nn.weights import Arrays
-from meshwright.train.step import Program
-from meshwright.train.task import HostBatch
+from meshwright.training.step import Program
+from meshwright.training.task import HostBatch
 
 T = TypeVar("T")
 _DEPTH = 2

@@ -15,7 +15,7 @@ from meshwright.parallel.hosts import everywhere
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import sharding_for
 from meshwright.store.run_folder import RunFolder
-from meshwright.train.step import weights_part
+from meshwright.training.step import weights_part
 
 
 def resized(table: np.ndarray, spec: Weight, method: str) -> np.ndarray:

@@ -31,7 +31,7 @@ from meshwright.store.model_files import find_model
 from meshwright.store.run_folder import RunFolder
 from meshwright.text.id_tokenizer import IdTokenizer
 from meshwright.text.tokenizer import Tokenizer
-from meshwright.train.step import weights_part
+from meshwright.training.step import weights_part
 
 GPT2, _GPT2_TOKENS = "openai-community/gpt2", 50257
 

@@ -23,8 +23,8 @@ from meshwright.store.run_folder import RunFolder
 from meshwright.store.sources import blueprint_for, open_model, open_tokenizer, original_tokenizer, tokenizer_folder
 from meshwright.tasks.next_token.setup import DecoderRecipe, from_anywhere, lora_targets
 from meshwright.text.tokenizer import Tokenizer
-from meshwright.train.metrics import wandb_is_ready
-from meshwright.train.task import Record
+from meshwright.training.metrics import wandb_is_ready
+from meshwright.training.task import Record
 
 
 class MtjRecipe(DecoderRecipe):

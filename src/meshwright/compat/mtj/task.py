@@ -13,7 +13,7 @@ from meshwright.models.decoder.model import Decoder
 from meshwright.nn.head import Head, ZLoss
 from meshwright.parallel.sharding import Execution
 from meshwright.tasks.next_token.task import NextToken
-from meshwright.train.task import Record
+from meshwright.training.task import Record
 
 _AVERAGED = ("noise/G_noise", "noise/S_noise")
 _CALM_SQUARED_NORM = 2  # The original keeps the large gradients of the first steps out of its averages.

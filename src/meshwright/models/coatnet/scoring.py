@@ -13,7 +13,7 @@ from meshwright.nn.weights import Arrays
 from meshwright.parallel.sharding import Execution
 from meshwright.tasks.classify.batches import viewed
 from meshwright.tasks.classify.task import judged, normalised
-from meshwright.train.task import HostBatch
+from meshwright.training.task import HostBatch
 
 PIXELS_A_DEVICE = {"cpu": 2**17, "gpu": 2**22, "tpu": 2**22}
 

@@ -19,7 +19,7 @@ from meshwright.models.imagen.unet import UNet
 from meshwright.nn.weights import Arrays
 from meshwright.parallel.sharding import Execution
 from meshwright.tasks.denoise.task import keys_of, text_of
-from meshwright.train.task import HostBatch
+from meshwright.training.task import HostBatch
 
 PIXELS_A_DEVICE = {"cpu": 2**14, "gpu": 2**18, "tpu": 2**16}
 

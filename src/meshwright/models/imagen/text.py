@@ -20,7 +20,7 @@ from meshwright.models.t5.model import T5Encoder
 from meshwright.nn.weights import named
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Axis, Execution
-from meshwright.train.task import HostBatch
+from meshwright.training.task import HostBatch
 
 FORMAT_VERSION = 1
 MAX_CHARACTERS = 20_000  # Of a text. No more is read, as no more could fit in its tokens.

@@ -17,7 +17,7 @@ from meshwright.nn.losses import unit
 from meshwright.nn.weights import Arrays
 from meshwright.parallel.sharding import Execution
 from meshwright.tasks.contrastive.task import pixels_of
-from meshwright.train.task import HostBatch
+from meshwright.training.task import HostBatch
 
 _TOKENS_A_DEVICE = {"cpu": 2**12, "gpu": 2**14, "tpu": 2**13}
 

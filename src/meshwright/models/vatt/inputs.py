@@ -14,7 +14,7 @@ from meshwright.errors import Unreadable
 from meshwright.io.terminal import warn
 from meshwright.tasks.contrastive.batches import Dataset
 from meshwright.tasks.contrastive.task import OnClips
-from meshwright.train.task import HostBatch
+from meshwright.training.task import HostBatch
 
 
 class Batches:

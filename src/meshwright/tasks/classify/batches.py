@@ -15,8 +15,8 @@ from meshwright.data.images.stored_image import Listing, Picture, centred, decod
 from meshwright.data.order import shuffled
 from meshwright.errors import InputError, explained_by
 from meshwright.io.account import Account
-from meshwright.train.setup import hold_out
-from meshwright.train.task import HostBatch
+from meshwright.training.setup import hold_out
+from meshwright.training.task import HostBatch
 
 
 def viewed(pictures: Sequence[Picture], preprocessing: Preprocessing) -> np.ndarray:

@@ -11,7 +11,7 @@ from meshwright.config.classify import Preprocessing
 from meshwright.data.images.labels import Labelled
 from meshwright.models.coatnet.scoring import Scores
 from meshwright.tasks.classify.batches import viewed
-from meshwright.train.task import Confusion, Gallery, HostBatch
+from meshwright.training.task import Confusion, Gallery, HostBatch
 
 NUM_SHOWN = 16
 _MOST_CLASSES, _LARGEST = 20, 128

@@ -21,8 +21,8 @@ from meshwright.tasks.classify import figures
 from meshwright.tasks.classify.batches import Dataset, viewed
 from meshwright.tasks.classify.outline import DEFAULT_BATCH_SIZE
 from meshwright.tasks.classify.task import Classification
-from meshwright.train.setup import PlainRecipe, schedule, schedule_text
-from meshwright.train.task import Exhibit, HostBatch
+from meshwright.training.setup import PlainRecipe, schedule, schedule_text
+from meshwright.training.task import Exhibit, HostBatch
 
 _DEFAULT_EPOCHS = 5
 

@@ -14,8 +14,8 @@ from meshwright.nn.batch_norm import is_statistic
 from meshwright.nn.weights import Arrays, Weight, fill, named
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Execution, Remat
-from meshwright.train.setup import PlainObjective
-from meshwright.train.task import HostBatch
+from meshwright.training.setup import PlainObjective
+from meshwright.training.task import HostBatch
 
 
 def divide(weights: Mapping[str, Weight], model: ClassifierModel) -> tuple[dict[str, Weight], dict[str, Weight]]:

@@ -14,7 +14,7 @@ from meshwright.data.order import shuffled
 from meshwright.data.v1 import clips as v1
 from meshwright.errors import InputError
 from meshwright.io.account import Account
-from meshwright.train.setup import hold_out
+from meshwright.training.setup import hold_out
 
 
 def open_sources(names: Sequence[str], data: ClipData, every_file: bool = False) -> list[Source]:

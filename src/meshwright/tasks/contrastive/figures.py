@@ -11,7 +11,7 @@ from meshwright.errors import Unreadable
 from meshwright.models.vatt.retrieval import Retrieval
 from meshwright.tasks.classify.figures import png
 from meshwright.tasks.contrastive.task import pixels_of
-from meshwright.train.task import Exhibit, Gallery, HostBatch, Table
+from meshwright.training.task import Exhibit, Gallery, HostBatch, Table
 
 NUM_SHOWN, _NUM_SEARCHES, _SIDE = 8, 4, 64
 

@@ -25,8 +25,8 @@ from meshwright.tasks.contrastive import figures
 from meshwright.tasks.contrastive.batches import Dataset
 from meshwright.tasks.contrastive.outline import DEFAULT_BATCH_SIZE, choices_for
 from meshwright.tasks.contrastive.task import objective_for
-from meshwright.train.setup import PlainRecipe, schedule, schedule_text
-from meshwright.train.task import Exhibit, HostBatch
+from meshwright.training.setup import PlainRecipe, schedule, schedule_text
+from meshwright.training.task import Exhibit, HostBatch
 
 _DEFAULT_EPOCHS = 10
 _MOST_RETRIEVED = 1000  # In the report. `eval` has no limit.

@@ -19,8 +19,8 @@ from meshwright.nn.weights import Arrays, Weight, fill, named
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Execution, Remat
 from meshwright.tasks.classify.task import judged
-from meshwright.train.setup import PlainObjective
-from meshwright.train.task import HostBatch
+from meshwright.training.setup import PlainObjective
+from meshwright.training.task import HostBatch
 
 
 def pixels_of(frames: jax.Array, colours: jax.Array | None = None) -> jax.Array:

@@ -17,7 +17,7 @@ from meshwright.io.account import Account
 from meshwright.models.imagen.config import UNetConfig
 from meshwright.models.imagen.text import Captions
 from meshwright.tasks.denoise.task import Denoising
-from meshwright.train.task import HostBatch
+from meshwright.training.task import HostBatch
 
 _GOLDEN = (5**0.5 - 1) / 2
 

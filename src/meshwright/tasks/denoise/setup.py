@@ -28,8 +28,8 @@ from meshwright.tasks.denoise.batches import batch_of, read_captioned, shrunk, s
 from meshwright.tasks.denoise.outline import DEFAULT_BATCH_SIZE
 from meshwright.tasks.denoise.task import Denoising
 from meshwright.tasks.next_token.setup import from_anywhere
-from meshwright.train.setup import PlainRecipe, hold_out, schedule, schedule_text
-from meshwright.train.task import Exhibit, Gallery, HostBatch
+from meshwright.training.setup import PlainRecipe, hold_out, schedule, schedule_text
+from meshwright.training.task import Exhibit, Gallery, HostBatch
 
 _DEFAULT_EPOCHS, _NUM_SHOWN, _MOST_SHOWN = 10, 8, 32
 

@@ -12,8 +12,8 @@ from meshwright.models.imagen.unet import Text, UNet
 from meshwright.nn.weights import Arrays, Weight, fill, named
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Execution, Remat
-from meshwright.train.setup import PlainObjective
-from meshwright.train.task import HostBatch
+from meshwright.training.setup import PlainObjective
+from meshwright.training.task import HostBatch
 
 
 def text_of(vectors: jax.Array, words: jax.Array) -> Text:

@@ -22,8 +22,8 @@ from meshwright.nn.weights import Arrays, Weight, fill, initialise
 from meshwright.parallel.sharding import Execution
 from meshwright.tasks.next_token.task import NextToken
 from meshwright.text.tokenizer import Tokenizer
-from meshwright.train.optimizer import learning_rate
-from meshwright.train.task import Exhibit, HostBatch, Record, Sample
+from meshwright.training.optimizer import learning_rate
+from meshwright.training.task import Exhibit, HostBatch, Record, Sample
 
 _LORA_TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
 _PEFT_NAMES = dict(

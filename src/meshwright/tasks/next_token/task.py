@@ -19,7 +19,7 @@ from meshwright.nn.weights import Arrays, Copies, Weight, fill, named
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
-from meshwright.train.task import HostBatch
+from meshwright.training.task import HostBatch
 
 
 class NextToken:

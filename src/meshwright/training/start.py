@@ -22,8 +22,8 @@ from meshwright.store.follower import FollowedRun, check_shared
 from meshwright.store.run_folder import RunFolder
 from meshwright.tasks.next_token.batches import LanguageRecipe
 from meshwright.tasks.next_token.preview import preview_batch
-from meshwright.train.metrics import check_wandb
-from meshwright.train.run import TrainResult, run_recipe, shared_settings
+from meshwright.training.metrics import check_wandb
+from meshwright.training.run import TrainResult, run_recipe, shared_settings
 
 
 def _mtj_of(config: AnyConfig) -> MtjConfig | None:

@@ -9,8 +9,8 @@ from meshwright.io.terminal import counted
 from meshwright.nn.weights import Weight, bytes_per_device
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Remat, size_per_device
-from meshwright.train.optimizer import Optimizer
-from meshwright.train.task import Objective
+from meshwright.training.optimizer import Optimizer
+from meshwright.training.task import Objective
 
 
 @dataclass(frozen=True)

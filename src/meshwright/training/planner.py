@@ -18,10 +18,10 @@ from meshwright.parallel import debugging
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.parallel.sharding import Execution, Remat
-from meshwright.train.costs import Layout, held_bytes
-from meshwright.train.optimizer import Optimizer
-from meshwright.train.step import Program
-from meshwright.train.task import Comparing, Objective
+from meshwright.training.costs import Layout, held_bytes
+from meshwright.training.optimizer import Optimizer
+from meshwright.training.step import Program
+from meshwright.training.task import Comparing, Objective
 
 _MAX_COMPILES = 8
 _SURE_SHARE = 0.95  # Of a device, within which an estimate is trusted without the compiler.

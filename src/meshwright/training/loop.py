@@ -21,12 +21,12 @@ from meshwright.parallel.feed import place, prefetched
 from meshwright.parallel.host_memory import release_freed_memory
 from meshwright.parallel.watchdog import watchdog
 from meshwright.store.run_folder import RunFolder
-from meshwright.train.metrics import MetricsLog
-from meshwright.train.planner import CompiledStep
-from meshwright.train.report import write_report
-from meshwright.train.step import State, model_of
-from meshwright.train.stopping import Ballot, stop_requests
-from meshwright.train.task import Glimpsing, Recipe, Record
+from meshwright.training.metrics import MetricsLog
+from meshwright.training.planner import CompiledStep
+from meshwright.training.report import write_report
+from meshwright.training.step import State, model_of
+from meshwright.training.stopping import Ballot, stop_requests
+from meshwright.training.task import Glimpsing, Recipe, Record
 
 _CHECKPOINT_INTERVAL_S = 600
 _REPORT_INTERVAL_S = 60  # The report reads the whole log, so not every checkpoint renews it.

@@ -13,8 +13,8 @@ from meshwright.config import RunConfig
 from meshwright.nn.weights import Arrays, abstract, initialise
 from meshwright.parallel.hosts import everywhere
 from meshwright.parallel.sharding import Axis, Execution
-from meshwright.train.optimizer import Optimizer, averaged
-from meshwright.train.task import Comparing, Objective
+from meshwright.training.optimizer import Optimizer, averaged
+from meshwright.training.task import Comparing, Objective
 
 _BUFFER_RATE = 0.1
 

@@ -125,7 +125,7 @@ def write_report(run: RunFolder) -> None:
     unit = "examples" if series["examples_per_second"] else "tokens"
     speeds = [speed for _, speed in series[f"{unit}_per_second"]]
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("meshwright.train", "."), autoescape=True, trim_blocks=True
+        loader=jinja2.PackageLoader("meshwright.training", "."), autoescape=True, trim_blocks=True
     )
     page = environment.get_template("report.html.jinja").render(
         name=run.name,

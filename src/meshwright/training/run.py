@@ -22,10 +22,10 @@ from meshwright.parallel.cluster import job_id
 from meshwright.parallel.devices import Hardware, peak_flops
 from meshwright.parallel.host_memory import release_freed_memory
 from meshwright.store.run_folder import PATH_KEYS, RunFolder
-from meshwright.train.loop import Loop
-from meshwright.train.planner import CompiledStep, Planner
-from meshwright.train.report import write_report
-from meshwright.train.task import Recipe, micro_batches_matter
+from meshwright.training.loop import Loop
+from meshwright.training.planner import CompiledStep, Planner
+from meshwright.training.report import write_report
+from meshwright.training.task import Recipe, micro_batches_matter
 
 
 @dataclass(frozen=True)

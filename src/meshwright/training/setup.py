@@ -17,8 +17,8 @@ from meshwright.io.terminal import counted
 from meshwright.nn.weights import Arrays, Copies, Weight
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.sharding import AttentionKernel, Execution
-from meshwright.train.optimizer import learning_rate
-from meshwright.train.task import Exhibit, Record, Sample
+from meshwright.training.optimizer import learning_rate
+from meshwright.training.task import Exhibit, Record, Sample
 
 _MOST_HELD_OUT = 10_000
 

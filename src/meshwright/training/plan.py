@@ -9,9 +9,9 @@ from meshwright.io.terminal import say
 from meshwright.nn.batch_norm import is_statistic
 from meshwright.parallel.topology import Target
 from meshwright.registry import part_of
-from meshwright.train import costs
-from meshwright.train.planner import DoesNotFit, Planner
-from meshwright.train.task import micro_batches_matter
+from meshwright.training import costs
+from meshwright.training.planner import DoesNotFit, Planner
+from meshwright.training.task import micro_batches_matter
 
 _ESTIMATE, _COMPILER = "estimate", "compiler"
 
