@@ -11,11 +11,12 @@ import time
 
 import jax
 
-from meshwright.config import load_config, parse_overrides
+from meshwright.config.load import load_config
+from meshwright.config.overrides import parse_overrides
 from meshwright.models.decoder.hub_config import read_config
+from meshwright.models.decoder.weight_sources import blueprint_for
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.topology import absent_tpu
-from meshwright.store.sources import blueprint_for
 from meshwright.tasks.next_token.task import NextToken
 from meshwright.training.planner import Planner
 

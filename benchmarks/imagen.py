@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from meshwright.tasks.denoise.outline import outline
 
 from benchmarks.measure import measure
-from meshwright.config import load_config
-from meshwright.tasks.denoise.outline import outline
+from meshwright.config.load import load_config
 from tests.support import captions, pictures
 
 WORDS, SIDE = 8, 32

@@ -11,23 +11,26 @@ from typing import Any
 
 import jax
 import numpy as np
+from meshwright.store.sources import open_model, open_tokenizer
 
-from meshwright.config import finetune_config, parse_overrides, revised
+from meshwright.config.load import finetune_config, revised
+from meshwright.config.overrides import parse_overrides
 from meshwright.data.order import shuffled
 from meshwright.data.tables.records import read_records
 from meshwright.data.text.packing import STARTS, TRAINED, unpack
 from meshwright.errors import InputError
 from meshwright.io.account import Account
-from meshwright.models.decoder.family import digest
+from meshwright.models.decoder.weight_sources import blueprint_for
 from meshwright.nn.weights import Arrays, fill
 from meshwright.parallel.devices import find_hardware
 from meshwright.parallel.sharding import Execution
 from meshwright.store.run_folder import RunFolder
-from meshwright.store.sources import blueprint_for, open_model, open_tokenizer
+from meshwright.store.weight_source import digest
 from meshwright.tasks.next_token.setup import DecoderRecipe
 from meshwright.tasks.next_token.task import NextToken
+from meshwright.training.batches import hold_out
 from meshwright.training.run import TrainResult, run_recipe
-from meshwright.training.setup import PlainRecipe, hold_out, schedule, schedule_text
+from meshwright.training.setup import PlainRecipe, schedule, schedule_text
 
 BETA = 0.1
 

@@ -1,28 +1,34 @@
 """What the commands do, as functions. `platform`, `cpu_devices` and `tokenizer` are the flags of the same names.
 
-Beside a model, `config` is a mesh-transformer-jax config: its JSON file, or a mapping.
+Beside a model, `config` is the `--config` of a checkpoint that does not describe itself: a JSON file, or a mapping.
+The names in `__all__` are public. The functions after them serve the command line alone.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from meshwright.config import finetune_config, read_mtj_config, train_config
-from meshwright.engine.deployment import Deployment
+from meshwright import registry
+from meshwright.config.load import finetune_config, load_config, preset_names, train_config
+from meshwright.config.run import RunConfig
 from meshwright.engine.language_model import Generation, LanguageModel
-from meshwright.errors import InputError
-from meshwright.evaluation.plan import Evaluation, Plan, named_in_config
+from meshwright.errors import InputError, require_extra
+from meshwright.evaluation.plan import Evaluation
 from meshwright.io.buckets import locate
-from meshwright.models.decoder.export import ExportOptions, export_model
+from meshwright.models.batched import InferenceRequest, Prediction
+from meshwright.models.decoder.export import ExportRequest
 from meshwright.models.imagen.drawing import Drawing
-from meshwright.models.loader import recipe_of
 from meshwright.models.vatt.embeddings import Embeddings
-from meshwright.parallel.devices import find_hardware
-from meshwright.registry import RECIPES, part_of
-from meshwright.store.sources import MtjSettings, open_model
+from meshwright.parallel.devices import find_hardware, use_cpu_only
+from meshwright.parallel.topology import find_target
+from meshwright.registry import LOADER
+from meshwright.store.run_folder import RunFolder
+from meshwright.training.plan import RunPlan, plan_run
 from meshwright.training.run import TrainResult
-from meshwright.training.start import start
+from meshwright.training.start import prepare, start
+
+if TYPE_CHECKING:
+    from meshwright.serve.server import Server
 
 __all__ = [
     "Drawing",
@@ -79,8 +85,8 @@ def finetune(
         "seed": seed,
         "checkpoint_every": checkpoint_every,
     }
-    config = finetune_config(model, _listed(data), flags, settings or {}, recipe_of(model))
-    return start(config, out, overwrite, find_hardware(platform, cpu_devices, join=True))
+    config = config_for(model, _listed(data), flags, settings or {})
+    return run_config(config, out, overwrite, platform, cpu_devices)
 
 
 def train(
@@ -96,16 +102,16 @@ def train(
 ) -> TrainResult:
     """Trains as `config` (a file, a preset's name or a mapping) says, with dotted `settings` on top.
 
-    A mesh-transformer-jax config needs no `out`, and takes `tune_model_path` and `fresh_opt`.
+    A config that names its own `bucket` needs no `out`, and takes `tune_model_path` and `fresh_opt`.
     """
     resolved = train_config(config, settings or {}, tune_model_path, fresh_opt)
-    return start(resolved, out, overwrite, find_hardware(platform, cpu_devices, join=True))
+    return run_config(resolved, out, overwrite, platform, cpu_devices)
 
 
 def load(
     model: str | Path,
     *,
-    config: MtjSettings | None = None,
+    config: str | Path | Mapping[str, Any] | None = None,
     tokenizer: str | Path | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
@@ -119,7 +125,7 @@ def load(
     With `allow_special_tokens`, the text of a special token in a chat's message becomes that token.
     """
     return LanguageModel(
-        Deployment(
+        registry.deploy(
             model,
             config=config,
             tokenizer=tokenizer,
@@ -146,7 +152,7 @@ def evaluate(
     limit: int | None = None,
     chat: bool = False,
     classifier: str | Path | None = None,
-    config: MtjSettings | None = None,
+    config: str | Path | Mapping[str, Any] | None = None,
     tokenizer: str | Path | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
@@ -160,55 +166,22 @@ def evaluate(
     accuracy, and of a pretrained VATT, retrieval. Of a diffusion run it measures the loss, and with a `classifier`
     the Fréchet distance of `limit` pictures.
     """
-    recipe = recipe_of(model)
-    if classifier is not None and recipe != "diffusion":
-        raise InputError(f"--classifier is for diffusion runs, and {model} is not one.", "Leave it out.")
-    if recipe != "language":
-        for_text = (
-            window,
-            stride,
-            tasks or None,
-            include_path,
-            num_fewshot,
-            None if classifier else limit,
-            chat or None,
-            config,
-            tokenizer,
-            quantize,
-        )
-        if any(each is not None for each in for_text):
-            problem = f"{model} is {RECIPES[recipe].what}, and an option is for language models."
-            raise InputError(problem, "It takes --set and --dtype.")
-        hardware = find_hardware(platform, cpu_devices, join=True)
-        trained = _trained(recipe, model, data, settings, dtype, mesh, hardware)
-        return Evaluation(**(trained.evaluate(classifier, limit) if classifier else trained.evaluate()))
-    if config is not None and not (data or tasks):
-        data, tasks = named_in_config(read_mtj_config(config), config)
-    plan = Plan(_listed(data), window, stride, settings or {}, _listed(tasks), include_path, num_fewshot, limit, chat)
-    return plan.run(
-        Deployment(
-            model,
-            config=config,
-            tokenizer=tokenizer,
-            dtype=dtype,
-            quantize=quantize,
-            mesh=mesh,
-            platform=platform,
-            cpu_devices=cpu_devices,
-            join=True,
-        )
-    )
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """`top` has the likeliest classes' probabilities, best first. An unreadable file has only its `error`."""
-
-    file: str
-    label: str | None
-    probability: float | None
-    top: dict[str, float]
-    error: str | None
+    options = {
+        "window": window,
+        "stride": stride,
+        "tasks": _listed(tasks) or None,
+        "include_path": include_path,
+        "num_fewshot": num_fewshot,
+        "limit": limit,
+        "chat": chat or None,
+        "classifier": classifier,
+        "config": config,
+        "tokenizer": tokenizer,
+        "quantize": quantize,
+    }
+    paths = _listed(data)
+    request = InferenceRequest(LOADER, model, paths, settings or {}, dtype, mesh, platform, cpu_devices, join=True)
+    return registry.evaluate(request, options)
 
 
 def predict(
@@ -225,9 +198,8 @@ def predict(
     """Labels every picture or clip in `data` with a classifier: a run, or one of timm's CoAtNets."""
     if top < 1:
         raise InputError(f"--top is {top}.", "Ask for one or more.")
-    recipe = "contrastive" if recipe_of(model) == "contrastive" else "classify"
-    classifier = _trained(recipe, model, data, settings, dtype, mesh, find_hardware(platform, cpu_devices))
-    return [Prediction(**each) for each in classifier.predict(top)]
+    request = InferenceRequest(LOADER, model, _listed(data), settings or {}, dtype, mesh, platform, cpu_devices)
+    return registry.classifier(request).predict(top)
 
 
 def embed(
@@ -242,8 +214,8 @@ def embed(
     cpu_devices: int | None = None,
 ) -> Embeddings:
     """Embeds the clips in `data`, and `sentences`, with a pretrained VATT. A long file is cut into clips."""
-    encoder = _trained("contrastive", model, data, settings, dtype, mesh, find_hardware(platform, cpu_devices))
-    return Embeddings(**encoder.embed(_listed(sentences)))
+    request = InferenceRequest(LOADER, model, _listed(data), settings or {}, dtype, mesh, platform, cpu_devices)
+    return registry.clip_encoder(request).embed(_listed(sentences))
 
 
 def draw(
@@ -269,16 +241,8 @@ def draw(
     """
     flags = {"guidance": guidance, "steps": steps, "sampler": sampler, "negative": negative}
     given = {f"samples.{key}": value for key, value in flags.items() if value is not None} | dict(settings or {})
-    cascade = _trained("diffusion", model, (), given, dtype, mesh, find_hardware(platform, cpu_devices))
+    cascade = registry.cascade(InferenceRequest(LOADER, model, (), given, dtype, mesh, platform, cpu_devices))
     return cascade.draw(_listed(prompts), n, seed, None if out is None else Path(out).expanduser())
-
-
-def _trained(recipe: str, model: str | Path, data: Any, settings: Mapping[str, Any] | None, *compute: Any) -> Any:
-    return part_of(recipe, "use").Trained(model, _listed(data), settings or {}, *compute)
-
-
-def _listed(given: str | Path | Sequence[str | Path]) -> list[str]:
-    return [str(each) for each in ([given] if isinstance(given, str | Path) else given)]
 
 
 def export(
@@ -289,14 +253,63 @@ def export(
     dtype: str | None = None,
     shards: int | None = None,
     slim: bool = False,
-    config: MtjSettings | None = None,
+    config: str | Path | Mapping[str, Any] | None = None,
     tokenizer: str | Path | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Writes `model` for transformers (`hf`) or mesh-transformer-jax (`mtj`), or its adapters for PEFT (`peft`).
+    """Writes `model` in a `format` of `meshwright export`: by default for transformers; `peft` is its adapters alone.
 
-    `dtype` is float32 by default, or with `slim` bfloat16. `hf` and `mtj` merge any adapters in.
+    `dtype` is float32 by default, or with `slim` bfloat16. Every format but `peft` merges any adapters in.
     """
-    path, options = locate(folder).resolve(), ExportOptions.checked(format, dtype, shards, slim)
-    export_model(open_model(model, config), path, options, tokenizer, overwrite)
+    path = locate(folder).resolve()
+    format, dtype = registry.export_format(format, dtype, shards, slim)
+    registry.export(model, config, ExportRequest(path, format, dtype, shards, slim, tokenizer, overwrite))
     return path
+
+
+def config_for(
+    model: str | Path, data: Sequence[str], flags: Mapping[str, Any], settings: Mapping[str, Any]
+) -> RunConfig:
+    """The config that fine-tunes `model`, whatever its family."""
+    return finetune_config(model, data, flags, settings, registry.family_of(model).recipe)
+
+
+def run_config(
+    config: RunConfig, out: str | Path | None, overwrite: bool, platform: str | None, cpu_devices: int | None
+) -> TrainResult:
+    task = registry.task_for(config)
+    return start(task, config, LOADER, out, overwrite, find_hardware(platform, cpu_devices, join=True))
+
+
+def preview_batch(config: RunConfig, step: int, out: str | None) -> dict[str, Any]:
+    """The batch of a step. If `out` holds a run, as that run would see it."""
+    task = registry.task_for(config)
+    return prepare(task, config, LOADER, task.find_run(config, out) if out else None, scan=False).preview(step)
+
+
+def plan(source: str, settings: Mapping[str, Any], target: str, ask_compiler: bool) -> RunPlan:
+    """`source` is a config file, a preset, a run, or a model to fine-tune."""
+    settings = {"data.path": "unread", **settings}
+    run = RunFolder(source)
+    is_config = run.path.is_file() or run.path.suffix.lower() in (".toml", ".json", ".yaml", ".yml")
+    config: RunConfig
+    if run.exists():
+        config = load_config(run.config_file, settings)
+    elif is_config or source.lower() in preset_names():
+        config = load_config(source, settings)
+    else:
+        config = config_for(source, [], {}, settings)
+    use_cpu_only()
+    return plan_run(registry.task_for(config), config, LOADER, find_target(target), ask_compiler)
+
+
+def open_server(model: str, server_options: Mapping[str, Any], **model_options: Any) -> "Server":
+    """A server that has claimed its port and compiled its programs, and does not yet listen."""
+    require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
+    from meshwright.serve.server import Server, ServerSettings
+
+    return Server(registry.deploy(model, **model_options), ServerSettings(**server_options), registry.server_routes())
+
+
+def _listed(given: str | Path | Sequence[str | Path]) -> list[str]:
+    return [str(each) for each in ([given] if isinstance(given, str | Path) else given)]

@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from meshwright.tasks.classify.outline import outline
 from PIL import Image
 
 import meshwright
-from meshwright.config import load_config
 from meshwright.config.classify import Preprocessing
+from meshwright.config.load import load_config
 from meshwright.data.images.stored_image import centred
 from meshwright.kernels import convolution
 from meshwright.models.coatnet.family import open_classifier
+from meshwright.models.coatnet.model import normalised
 from meshwright.nn.batch_norm import BatchNorm
 from meshwright.nn.weights import fill, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
-from meshwright.tasks.classify.outline import outline
-from meshwright.tasks.classify.task import normalised
 from meshwright.training.planner import Planner
 from tests.support import pictures
 from tests.support.references import require

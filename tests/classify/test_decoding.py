@@ -5,7 +5,8 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from meshwright.data.images import decoding
-from meshwright.data.images.stored_image import Picture, Unreadable, decode
+from meshwright.data.images.stored_image import Picture, decode
+from meshwright.errors import Unreadable
 from tests.support import pictures
 from tests.support.pictures import dataset
 

@@ -4,7 +4,7 @@ import pytest
 
 import meshwright
 from meshwright import InputError
-from meshwright.config import build_config
+from meshwright.config.load import build_config
 from meshwright.models.loader import recipe_of
 from meshwright.tasks.classify.batches import Dataset
 from tests.support import pictures, tables, tiny

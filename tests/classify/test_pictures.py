@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from meshwright import InputError
-from meshwright.config import build_config
 from meshwright.config.classify import Augment, PictureColumns, Preprocessing
+from meshwright.config.load import build_config
 from meshwright.data.images.augment import OPERATIONS, augmented, mixed
-from meshwright.data.images.finding import PictureSource
+from meshwright.data.images.finding import ImageFinder
 from meshwright.data.images.labels import numbered
-from meshwright.data.images.stored_image import Picture, Unreadable, centred, decode
+from meshwright.data.images.stored_image import Picture, centred, decode
+from meshwright.errors import Unreadable
 from meshwright.tasks.classify.setup import Recipe
 from meshwright.tasks.classify.task import judged
 from tests.support import pictures
@@ -185,7 +186,7 @@ def test_a_row_without_a_picture_is_counted(files, tmp_path):
     table = pyarrow.table({"image": [file.read_bytes() for file in files] + [None], "label": [*files.values(), "red"]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert "a.parquet, row 7" in dataset(tmp_path / "a.parquet").notes[0]
-    assert PictureSource(str(tmp_path / "a.parquet"), PictureColumns()).first_of("train") is None
+    assert ImageFinder(str(tmp_path / "a.parquet"), PictureColumns()).first_of("train") is None
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from meshwright.tasks.classify.outline import outline
 
 import meshwright
-from meshwright.config import OptimizerConfig, load_config, preset_names
+from meshwright.config.load import load_config, preset_names
+from meshwright.config.run import OptimizerConfig
 from meshwright.models.coatnet.family import open_classifier
 from meshwright.nn.weights import Weight, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Axis
-from meshwright.tasks.classify.outline import outline
 from meshwright.training.optimizer import Optimizer
 from tests.support import pictures, tiny
 from tests.support.hosts import MESHWRIGHT, on_hosts, wait_for

@@ -1,8 +1,8 @@
 import pytest
 
 from meshwright import InputError
-from meshwright.config import load_config, parse_overrides, preset_names
-from meshwright.config.load import flattened
+from meshwright.config.load import flattened, load_config, preset_names
+from meshwright.config.overrides import parse_overrides
 from meshwright.models.decoder.hub_config import read_config
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import named

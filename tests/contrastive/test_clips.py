@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from meshwright.config.contrastive import ClipAugment, ClipColumns, ClipFormat
 from meshwright.data.clips.catalogue import Catalogue, Clip
-from meshwright.data.clips.finding import ClipSource, take_split
+from meshwright.data.clips.finding import ClipFinder, take_split
 from meshwright.data.clips.manifests import seconds_of
 from meshwright.data.clips.media import Recording
 from meshwright.data.clips.views import Viewer, window
@@ -41,7 +41,7 @@ def folder(recording, tmp_path):
 
 
 def read(path, language=None, narrations=5):
-    name, entries = take_split([ClipSource(str(path), ClipColumns())], "all")
+    name, entries = take_split([ClipFinder(str(path), ClipColumns())], "all")
     catalogue = Catalogue(entries, name, language)
     return [
         (each.start, round(each.end, 1), each.texts) for each in catalogue.cut(2, narrations, "pictures")

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from meshwright.tasks.contrastive.outline import outline
 
-from meshwright.config import load_config
 from meshwright.config.contrastive import ClipFormat
+from meshwright.config.load import load_config
 from meshwright.models.vatt.config import VattConfig
 from meshwright.models.vatt.model import Tower, Vatt
 from meshwright.models.vatt.retrieval import ranks, summary
@@ -18,7 +19,6 @@ from meshwright.nn.losses import nce
 from meshwright.nn.weights import fill, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
-from meshwright.tasks.contrastive.outline import outline
 from meshwright.training.planner import Planner
 from tests.support import clips
 from tests.support.references import require

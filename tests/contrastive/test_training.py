@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from meshwright.tasks.contrastive.outline import outline
 
 import meshwright
-from meshwright.config import load_config
+from meshwright.config.load import load_config
 from meshwright.models.vatt.family import open_trained
 from meshwright.nn.weights import abstract, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.store.run_folder import FORMAT_VERSION, RunFolder
-from meshwright.tasks.contrastive.outline import outline
 from tests.support import clips, tiny
 from tests.support.hosts import on_hosts
 

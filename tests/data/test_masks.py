@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import meshwright
 from meshwright import InputError
 from meshwright.data.text.packing import ID_BITS
-from meshwright.store.sources import tokenizer_folder
+from meshwright.store.location import tokenizer_folder
 from meshwright.text.messages import Chat
 from meshwright.text.tokenizer import Tokenizer
 from tests.support import tiny

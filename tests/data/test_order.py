@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshwright.config import DataConfig
+from meshwright.config.language import DataConfig
 from meshwright.data.order import Order, shuffled
 from meshwright.data.text.corpus import Corpus
 from meshwright.data.text.packing import ID_BITS, STARTS, TRAINED, pack, unpack

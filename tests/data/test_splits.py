@@ -5,7 +5,8 @@ import json
 import pytest
 
 from meshwright import InputError
-from meshwright.config import DataConfig, build_config
+from meshwright.config.language import DataConfig
+from meshwright.config.load import build_config
 from meshwright.data.text.cache import tokenise
 from meshwright.data.text.sources import EVALUATION, TRAINING, find_source
 from meshwright.tasks.next_token.batches import LanguageRecipe

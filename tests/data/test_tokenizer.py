@@ -1,6 +1,6 @@
 import pytest
 
-from meshwright.store.sources import tokenizer_folder
+from meshwright.store.location import tokenizer_folder
 from meshwright.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.references import require

@@ -9,14 +9,14 @@ import pytest
 import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
+from meshwright.tasks.denoise.outline import outline
 
-from meshwright.config import load_config
+from meshwright.config.load import load_config
 from meshwright.models.imagen import diffusion
 from meshwright.models.imagen.blocks import GroupNorm
 from meshwright.models.imagen.frechet import frechet
 from meshwright.models.imagen.sampling import Method, advance, denoiser
 from meshwright.models.imagen.unet import Text
-from meshwright.tasks.denoise.outline import outline
 from meshwright.training.planner import Planner
 from tests.support.references import require
 from tests.support.steps import cpus

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import meshwright
-from meshwright.config import load_config
+from meshwright.config.load import load_config
 from meshwright.models.imagen import diffusion
 from meshwright.models.imagen.sampling import Method, denoiser
 from meshwright.models.imagen.unet import UNet

@@ -8,13 +8,13 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from meshwright.models.decoder.tensor_map import hub_tensors
 from safetensors.numpy import load_file
 
 import meshwright
 from meshwright import InputError
 from meshwright.models.decoder.hub_export import write_weights
 from meshwright.models.decoder.model import Decoder
-from meshwright.models.decoder.tensor_map import hub_tensors
 from meshwright.nn.weights import named
 from tests.support import tiny
 from tests.support.references import CONFIGS, TOKENS, require, torch_logprobs, torch_model

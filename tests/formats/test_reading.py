@@ -5,6 +5,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from meshwright.store.sources import open_model
 from safetensors.numpy import load_file, save_file
 
 import meshwright
@@ -13,7 +14,6 @@ from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.store import tensor_map
-from meshwright.store.sources import open_model
 from tests.support import tiny
 
 

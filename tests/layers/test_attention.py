@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meshwright.kernels.attention import Pattern, attend, blockwise, cudnn, plain, splash
+from meshwright.kernels.attention import attend, blockwise, cudnn, plain, splash
+from meshwright.kernels.attention.plain import Pattern
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from meshwright.store.sources import open_model
 
 from meshwright.io.buckets import copy_file, names_in
-from meshwright.store.sources import open_model
 from tests.mtj.test_checkpoints import assert_same, pack, read
 from tests.support import mtj, tiny
 from tests.support.buckets import upload

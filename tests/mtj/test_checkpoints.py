@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from meshwright.store.sources import open_model
 from xopen import xopen
 
 import meshwright
@@ -21,7 +22,6 @@ from meshwright.kernels.relative import by_distance
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import initialise, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
-from meshwright.store.sources import open_model
 from tests.support import mtj, references, tiny
 
 

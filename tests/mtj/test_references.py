@@ -5,13 +5,13 @@ import json
 import jax
 import numpy as np
 import pytest
+from meshwright.store.sources import open_model
 
 import meshwright
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import fill, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
-from meshwright.store.sources import open_model
 from tests.support import mtj, references, tiny
 
 READABLE = [

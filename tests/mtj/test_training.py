@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from meshwright.store.sources import open_model
 
 import meshwright
 from meshwright import InputError
 from meshwright.compat.mtj.task import Meter
-from meshwright.config import load_config
-from meshwright.store.sources import open_model
+from meshwright.config.load import load_config
 from meshwright.training.start import find_run, open_recipe
 from tests.mtj.test_checkpoints import assert_same, read
 from tests.support import mtj, tiny

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import meshwright
-from meshwright.config import build_config
+from meshwright.config.load import build_config
 from meshwright.data.images.stored_image import decode
 from meshwright.tasks.classify.batches import Dataset
 from tests.support.references import require

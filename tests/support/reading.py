@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from meshwright.config import DataConfig
+from meshwright.config.language import DataConfig
 from meshwright.data.text.cache import tokenise
 from meshwright.data.text.packing import ID_BITS, STARTS, TRAINED
 from meshwright.data.text.sources import find_source

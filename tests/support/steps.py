@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 
-from meshwright.config import finetune_config
+from meshwright.config.load import finetune_config
 from meshwright.data.text.packing import STARTS, TRAINED, unpack
+from meshwright.models.decoder.weight_sources import blueprint_for
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.feed import place
-from meshwright.store.sources import blueprint_for
 from meshwright.tasks.next_token.task import NextToken
 from meshwright.training.planner import Planner
 from tests.support import tiny

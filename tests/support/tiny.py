@@ -6,13 +6,13 @@ import random
 
 import numpy as np
 import tokenizers
+from meshwright.models.decoder.tensor_map import hub_tensors
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import meshwright
 from meshwright.models.decoder.hub_config import read_config
 from meshwright.models.decoder.hub_export import write_weights
 from meshwright.models.decoder.model import Decoder
-from meshwright.models.decoder.tensor_map import hub_tensors
 from meshwright.nn.weights import named
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"  # A real one.

@@ -8,7 +8,7 @@ import re
 import jax
 import pytest
 
-from meshwright.config import load_config
+from meshwright.config.load import load_config
 from meshwright.engine.placement import Placement
 from meshwright.engine.programs import compile_step
 from meshwright.engine.shapes import Shapes

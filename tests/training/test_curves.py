@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import meshwright
-from meshwright.config import build_config
+from meshwright.config.load import build_config
 from meshwright.store.run_folder import RunFolder
 from meshwright.tasks.next_token.batches import LanguageRecipe
 from tests.support import tiny

@@ -13,7 +13,7 @@ import pytest
 
 import meshwright
 from meshwright import InputError
-from meshwright.config import load_config
+from meshwright.config.load import load_config
 from meshwright.store.run_folder import TRAINING_SET
 from meshwright.training.start import open_recipe
 from tests.support import tiny

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from meshwright import InputError
-from meshwright.config import OptimizerConfig
+from meshwright.compat.mtj import layout
+from meshwright.config.run import OptimizerConfig
 from meshwright.data.text.packing import STARTS, TRAINED, pack, unpack
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import Weight, fill

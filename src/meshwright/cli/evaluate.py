@@ -10,7 +10,7 @@ import meshwright
 from meshwright.cli import options
 from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json, print_text
-from meshwright.config import parse_overrides
+from meshwright.config.overrides import parse_overrides
 from meshwright.io.terminal import counted
 
 if TYPE_CHECKING:

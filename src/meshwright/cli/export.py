@@ -1,6 +1,5 @@
 """`meshwright export`."""
 
-import dataclasses
 from typing import Annotated
 
 from typer import Argument, Option
@@ -34,16 +33,24 @@ def export(
     debug: options.Debug = False,
 ) -> None:
     """Write a folder that transformers, PEFT or mesh-transformer-jax loads. This runs on the CPU, with no mesh."""
-    from meshwright.models.decoder.export import ExportOptions
+    from meshwright import registry
     from meshwright.parallel.devices import find_hardware
 
-    how = ExportOptions.checked(format, dtype, shards, slim)
+    format, dtype = registry.export_format(format, dtype, shards, slim)
     find_hardware(platform or "cpu", cpu_devices)  # By default, leaves the accelerators to a run in progress.
     path = meshwright.export(
-        model, folder, **dataclasses.asdict(how), config=config, tokenizer=tokenizer, overwrite=overwrite
+        model,
+        folder,
+        format=format,
+        dtype=dtype,
+        shards=shards,
+        slim=slim,
+        config=config,
+        tokenizer=tokenizer,
+        overwrite=overwrite,
     )
     files = sorted({name.partition("/")[0] for name in recorded_files(path)})
     if json:
-        print_json({"path": path, "format": how.format, "dtype": how.dtype, "files": files})
+        print_json({"path": path, "format": format, "dtype": dtype, "files": files})
     else:
         print_text(f"Wrote {folder}: {', '.join(files)}")

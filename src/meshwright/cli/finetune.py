@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from meshwright.cli import options
-from meshwright.cli.train import run_config
-from meshwright.config import finetune_config, parse_overrides
+from meshwright.cli.train import train_and_print
+from meshwright.config.overrides import parse_overrides
 
 
 def finetune(
@@ -24,9 +24,9 @@ def finetune(
         float | None, Option(help="Passes over the data. By default 3, or 1 over much text; 5 over pictures.")
     ] = None,
     batch_size: Annotated[
-        int | None, Option(help="A step, over all devices. By default 8 rows, or 32 pictures.")
+        int | None, Option(help="A step, over all devices. By default 8 sequences, or 32 pictures.")
     ] = None,
-    seq_len: Annotated[int | None, Option(help="Tokens a row. By default 512.")] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens in a sequence. By default 512.")] = None,
     lr: Annotated[
         float | None, Option(help="Peak learning rate. By default 5e-5; 2e-4 with LoRA, 1e-4 on pictures.")
     ] = None,
@@ -51,7 +51,7 @@ def finetune(
     debug: options.Debug = False,
 ) -> None:
     """Fine-tune a language model on your text, prompts or chats, or a classifier on your pictures or clips."""
-    from meshwright.models.loader import recipe_of
+    from meshwright import api
 
     flags = {
         "steps": steps,
@@ -67,5 +67,5 @@ def finetune(
         "mesh": mesh,
         "config": mtj_config,
     }
-    config = finetune_config(model, data, flags, parse_overrides(settings or []), recipe_of(model))
-    run_config(config, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)
+    config = api.config_for(model, data, flags, parse_overrides(settings or []))
+    train_and_print(config, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)

@@ -17,7 +17,8 @@ from meshwright.cli.drawing import draw
 from meshwright.cli.generation_output import Printer
 from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json
-from meshwright.config import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, parse_overrides
+from meshwright.config.language import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
+from meshwright.config.overrides import parse_overrides
 from meshwright.errors import InputError, at_place
 from meshwright.io.buckets import is_url
 from meshwright.io.terminal import console, progress
@@ -29,7 +30,7 @@ _SAMPLING = "Sampling"
 _CHAT_TOKENS = 1024
 _PICTURES = "Pictures, from a diffusion run"
 _FOR_PICTURES = ("out", "guidance", "steps", "sampler", "negative", "changes")
-_FOR_BOTH = ("model", "prompt", "prompts", "n", "seed", "dtype", "mesh", "platform", "cpu_devices", "json", "debug")
+_FOR_BOTH = ("model", "prompt", "prompts", "n", "seed", "dtype", "mesh", "platform", "cpu_devices", "json")
 
 
 def _sampling(text: str) -> Any:
@@ -115,16 +116,11 @@ def generate(
         chosen |= {"dtype": dtype, "mesh": mesh, "platform": platform, "cpu_devices": cpu_devices}
         draw(model, [each for _, each in given], out, json, settings=parse_overrides(changes or []), **chosen)
         return
+    from meshwright.engine.request import SAMPLING_OPTIONS
+
     settings: Any = {
         "max_tokens": (_CHAT_TOKENS if conversing else DEFAULT_MAX_TOKENS) if max_tokens is None else max_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "filter_first": filter_first,
+        **{name: context.params[name] for name in SAMPLING_OPTIONS},
         "stop": stop or (),
         "seed": seed,
         "top_logprobs": top_logprobs,
@@ -161,12 +157,13 @@ def generate(
 
 def _draws(model: str, context: Context) -> bool:
     """Whether the model makes pictures. An option for the other kind of model is refused."""
-    from meshwright.models.loader import recipe_of
+    from meshwright.registry import makes_images
 
-    drawing = recipe_of(model) == "diffusion"
+    drawing = makes_images(model)
     for option in context.command.params:
         source, name = context.get_parameter_source(option.name or ""), option.name
-        if source and source.name == "COMMANDLINE" and name not in _FOR_BOTH and (name in _FOR_PICTURES) != drawing:
+        for_both = name in _FOR_BOTH or option.opts[0].startswith("--debug")
+        if source and source.name == "COMMANDLINE" and not for_both and (name in _FOR_PICTURES) != drawing:
             kind = "language models" if drawing else "diffusion runs"
             raise InputError(f"{option.opts[0]} is for {kind}, and {model} is not one.", "Leave it out.")
     return drawing

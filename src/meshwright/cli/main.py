@@ -1,39 +1,29 @@
 """The `meshwright` command: finds the subcommand, and turns every failure into one message."""
 
-import argparse
-import contextlib
 import importlib
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Annotated, NoReturn
+from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 from rich.text import Text
 
 from meshwright import __version__
 from meshwright.cli.output import Failed, print_json
-from meshwright.errors import InputError, MeshwrightError, first_line
+from meshwright.cli.switches import with_switches
+from meshwright.errors import MeshwrightError, first_line
 from meshwright.io.terminal import console, printable
-from meshwright.launch.parent_pipe import LIFELINE, end_with_launcher
-from meshwright.parallel import cluster, debugging
+from meshwright.launch.parent_pipe import PARENT_PIPE, end_with_launcher
 from meshwright.parallel.host_memory import restart_with_huge_pages
 
 _COMPUTING = ("demo", "finetune", "train", "generate", "serve", "eval", "predict")
 _COMMANDS = (*_COMPUTING, "launch", "export", "tokenize", "doctor", "explain", "plan")
 _ON_HOSTS = ("finetune", "train", "eval")
-_HOSTS_HELP = (
-    "To be one of several hosts: --coordinator ADDRESS:PORT --num-hosts N --host-id I, which a TPU pod, Slurm and "
-    "Open MPI supply; and the seconds of --join-timeout and --hang-timeout."
-)
 _LINGER_S = 5
-_EPILOG = (
-    "Every command takes --json, --debug, --platform, --cpu-devices and --mesh. To debug a computation, add "
-    "--debug-nans, --debug-no-jit, --debug-hlo DIR or --debug-profile DIR."
-)
+_EPILOG = "Every command takes --json, --debug, --platform, --cpu-devices and --mesh."
 
 
 def _print_version(asked: bool) -> None:
@@ -63,35 +53,8 @@ def _app(commands: Sequence[str]) -> typer.Typer:
     for command in commands:
         name = "evaluate" if command == "eval" else command
         function = getattr(importlib.import_module(f"meshwright.cli.{name}"), name)
-        notes = [_EPILOG.partition(". ")[2]] * (command in _COMPUTING) + [_HOSTS_HELP] * (command in _ON_HOSTS)
-        app.command(command, epilog=" ".join(notes) or None)(function)
+        app.command(command)(with_switches(function, computes=command in _COMPUTING, on_hosts=command in _ON_HOSTS))
     return app
-
-
-class _Switches(argparse.ArgumentParser):
-    """Those that must take effect before JAX starts."""
-
-    def __init__(self, on_hosts: bool) -> None:
-        super().__init__(add_help=False, allow_abbrev=False)
-        for flag, variable in cluster.VARIABLES.items() if on_hosts else ():
-            self.add_argument(flag, dest=variable)
-        self.add_argument("--debug-nans", dest="nans", action="store_true")
-        self.add_argument("--debug-no-jit", dest="no_jit", action="store_true")
-        self.add_argument("--debug-hlo", dest="hlo", type=Path)
-        self.add_argument("--debug-profile", dest="profile", type=Path)
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"The command line is not valid: {message}.", "See: meshwright --help")
-
-
-@contextlib.contextmanager
-def _exported(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name, "") for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.update(before)
 
 
 def _explained(error: Exception) -> MeshwrightError:
@@ -124,10 +87,7 @@ def run(arguments: Sequence[str]) -> int:
     options = arguments[: arguments.index("--")] if "--" in arguments else arguments
     try:
         named = [word for word in arguments[:1] if word in _COMMANDS]
-        switches, rest = _Switches(any(word in _ON_HOSTS for word in named)).parse_known_args(options)
-        variables = {name: value for name, value in vars(switches).items() if name.isupper() and value is not None}
-        with _exported(variables), debugging.switched(switches.nans, switches.no_jit, switches.hlo, switches.profile):
-            _app(named or _COMMANDS)([*rest, *arguments[len(options) :]], prog_name="meshwright")
+        _app(named or _COMMANDS)(arguments, prog_name="meshwright")
     except SystemExit as done:
         if done.code and "--json" in options:
             problem = "The command line is not valid." if done.code == 2 else "Interrupted."
@@ -155,7 +115,7 @@ def main() -> None:
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
         os.dup2(2, 1)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    if os.environ.pop(LIFELINE, None):
+    if os.environ.pop(PARENT_PIPE, None):
         end_with_launcher()
     status = run(sys.argv[1:])
     if status and "meshwright.parallel.hosts" in sys.modules and sys.modules["jax"].distributed.is_initialized():

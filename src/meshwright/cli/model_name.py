@@ -1,6 +1,6 @@
 """Which model a command means, when a mesh-transformer-jax config can name it too."""
 
-from meshwright.config import read_mtj_config
+from meshwright.config.load import read_mtj_config
 from meshwright.errors import InputError
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +11,8 @@ from rich.text import Text
 from meshwright.io.terminal import counted, per_second, printable
 
 if TYPE_CHECKING:
+    from meshwright.models.family import ModelFamily
     from meshwright.training.run import TrainResult
-
-_TRY = {
-    "language": 'generate {} "Once upon"',
-    "classify": "predict {} PICTURE",
-    "contrastive": "predict {} CLIPS",
-    "diffusion": 'generate {} "PROMPT" --out drawn',
-}
 
 
 class Failed(Exception):
@@ -37,11 +30,7 @@ def print_text(*parts: str | tuple[str, str], end: str = "\n") -> None:
     Console(file=sys.stdout, soft_wrap=True).print(line, end=end)
 
 
-def noun_of(recipe: str) -> str:
-    return "clip" if recipe == "contrastive" else "picture"
-
-
-def print_result(result: "TrainResult", as_json: bool) -> None:
+def print_result(result: "TrainResult", family: type["ModelFamily"], as_json: bool) -> None:
     if as_json:
         print_json(dataclasses.asdict(result))
         return
@@ -52,8 +41,8 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
                 (sample["prompt"], "bold"),
                 sample[moment].rstrip(),
             )
-    examples, noun = result.examples_per_second, noun_of(result.recipe)
-    speed = f"{per_second(examples)} {noun}s/s" if examples else f"{result.tokens_per_second:,.0f} tokens/s"
+    examples = result.examples_per_second
+    speed = f"{per_second(examples)} {family.example}s/s" if examples else f"{result.tokens_per_second:,.0f} tokens/s"
     figures = "" if result.loss is None else f" at {speed}; last loss {result.loss:.4f}"
     print_text(f"\nTrained {counted(result.steps, 'step')}{figures}.")
     if result.validation_loss is not None and result.validation_loss_before is not None:
@@ -68,9 +57,7 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
     if result.top1 is not None:
         print_text((f"Held-out accuracy: {result.top1:.2%} top 1, {result.top5:.2%} top 5.", "bold"))
     print_text(f"Report: {result.run / 'report.html'}")
-    later_stage = result.recipe == "diffusion" and result.run.name.startswith("stage-")
-    run = shlex.quote(str(result.run.parent if later_stage else result.run))
-    print_text("Try it: meshwright " + _TRY[result.recipe].format(run))
+    print_text(f"Try it: meshwright {family.command_to_try(result.run)}")
 
 
 def print_batch(batch: dict[str, Any], as_json: bool) -> None:
@@ -85,7 +72,7 @@ def print_batch(batch: dict[str, Any], as_json: bool) -> None:
         for number, spans in enumerate(row["examples"], 1):
             padding = f", then {row['padding']} of padding" if number == len(row["examples"]) and row["padding"] else ""
             size = counted(sum(len(span["tokens"]) for span in spans), "token")
-            print_text((f"\n{row['source']}, row {row['row']}, example {number}: {size}{padding}", "cyan"))
+            print_text((f"\n{row['source']}, sequence {row['row']}, example {number}: {size}{padding}", "cyan"))
             print_text(
                 *((f"⟦{span['text']}⟧", "green") if span["trained"] else (span["text"], "dim") for span in spans)
             )

@@ -1,22 +1,19 @@
 """`meshwright plan`."""
 
 import dataclasses
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from meshwright.cli import options
-from meshwright.cli.output import noun_of, print_json, print_text
-from meshwright.config import AnyConfig, finetune_config, load_config, parse_overrides, preset_names
-from meshwright.config.load import settings_of
+from meshwright.cli.output import print_json, print_text
+from meshwright.config.load import preset_names, settings_of
+from meshwright.config.overrides import parse_overrides
 from meshwright.errors import InputError
 from meshwright.io.terminal import abbreviated, counted, memory_size
 
 if TYPE_CHECKING:
     from meshwright.training.plan import RunPlan
-
-_NO_DATA = {"data.path": "unread"}
 
 
 def plan(
@@ -26,8 +23,8 @@ def plan(
     ] = None,
     settings: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As for train.")] = None,
     compile_it: Annotated[bool, Option("--compile", help="Ask the real TPU compiler. Needs no TPU.")] = False,
-    batch_size: Annotated[int | None, Option(help="Rows a step, over all devices.")] = None,
-    seq_len: Annotated[int | None, Option(help="Tokens a row.")] = None,
+    batch_size: Annotated[int | None, Option(help="Examples in a step, over all devices.")] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens in a sequence.")] = None,
     lora: Annotated[int | None, Option(metavar="RANK", help="Train adapters of this rank.")] = None,
     quantize: options.Quantize = None,
     config: options.MtjConfig = None,
@@ -47,33 +44,17 @@ def plan(
         )
     name, *rest = [config, *words] if config else words
     flags = {"batch_size": batch_size, "seq_len": seq_len, "lora": lora, "quantize": quantize, "mesh": mesh}
-    resolved = _config(name, settings_of(flags) | parse_overrides(rest))
-    from meshwright.parallel.devices import use_cpu_only
-    from meshwright.parallel.topology import find_target
-    from meshwright.training.plan import plan_run
+    overrides = settings_of(flags) | parse_overrides(rest)
+    from meshwright import api, registry
 
-    use_cpu_only()
-    result = plan_run(resolved, find_target(on), compile_it)
+    result = api.plan(name, overrides, on, compile_it)
     if json:
         print_json(dataclasses.asdict(result))
     else:
-        _print(result)
+        _print(result, registry.family_named(result.recipe).example)
 
 
-def _config(name: str, settings: dict[str, Any]) -> AnyConfig:
-    from meshwright.models.loader import recipe_of
-    from meshwright.store.run_folder import RunFolder
-
-    run, path = RunFolder(name), Path(name).expanduser()
-    is_config = (
-        path.is_file() or name.lower() in preset_names() or path.suffix.lower() in (".toml", ".json", ".yaml", ".yml")
-    )
-    if not (is_config or run.exists()):
-        return finetune_config(name, [], {}, _NO_DATA | settings, recipe_of(name))
-    return load_config(run.config_file if run.exists() else name, _NO_DATA | settings)
-
-
-def _print(result: "RunPlan") -> None:
+def _print(result: "RunPlan", noun: str) -> None:
     def line(topic: str, text: str, figure: str = "") -> None:
         print_text(f"{topic:<11}{text}", (f"  [{result.methods[figure]}]" if figure else "", "dim"))
 
@@ -85,11 +66,7 @@ def _print(result: "RunPlan") -> None:
         f"{result.model}, {abbreviated(result.parameters)} parameters; {result.dtype}; {result.attention} attention",
     )
     summed = "" if result.accumulator == "float32" else f", summed in {result.accumulator}"
-    noun, size = (
-        ("row", f"{result.seq_len:,} tokens")
-        if result.seq_len
-        else (noun_of(result.recipe), f"{result.image_size} pixels")
-    )
+    size = f"{result.seq_len:,} tokens" if result.seq_len else f"{result.image_size} pixels"
     rows = f"{result.num_micro_batches} x {counted(result.micro_batch_size, noun)} at once{summed}"
     line("Batch", f"{counted(result.batch_size, noun)} of {size}, as {rows}")
     line("Settings", " ".join(result.settings))

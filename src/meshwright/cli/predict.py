@@ -9,7 +9,7 @@ from typer import Argument, Option
 import meshwright
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
-from meshwright.config import parse_overrides
+from meshwright.config.overrides import parse_overrides
 
 _VATT = "A pretrained VATT"
 
@@ -38,7 +38,7 @@ def predict(
 ) -> None:
     """Label pictures or clips with a classifier, or embed and search clips with a pretrained VATT."""
     from meshwright.cli.embedding_output import check_destination, show
-    from meshwright.models.loader import gives_embeddings
+    from meshwright.registry import gives_embeddings
 
     given: Any = {"settings": parse_overrides(settings or []), "dtype": dtype, "mesh": mesh}
     given |= {"platform": platform, "cpu_devices": cpu_devices}

@@ -7,7 +7,6 @@ from typer import Option
 from meshwright.cli import options
 from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json
-from meshwright.errors import require_extra
 
 
 def serve(
@@ -37,13 +36,23 @@ def serve(
     debug: options.Debug = False,
 ) -> None:
     """Serve a model through OpenAI's API and mesh-transformer-jax's, with a playground in the browser."""
-    require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
-    from meshwright.engine.deployment import Deployment
-    from meshwright.serve.server import Server, ServerSettings
+    from meshwright import api
 
     model = model_name(model, config)
-    deployment = Deployment(
+    settings = {
+        "name": name or model,
+        "host": host,
+        "port": port,
+        "api_key": api_key,
+        "max_batch": max_batch,
+        "max_queue": max_queue,
+        "cache_tokens": cache_tokens,
+        "drain_s": drain_seconds,
+        "origins": tuple(cors or ()),
+    }
+    server = api.open_server(
         model,
+        settings,
         config=config,
         tokenizer=tokenizer,
         dtype=dtype,
@@ -53,8 +62,4 @@ def serve(
         cpu_devices=cpu_devices,
         allow_special_tokens=allow_special_tokens,
     )
-    settings = ServerSettings(
-        name or model, host, port, api_key, max_batch, max_queue, cache_tokens, drain_seconds, tuple(cors or ())
-    )
-    server = Server(deployment, settings)
-    server.run(lambda: print_json({"url": server.url, "model": settings.name, **server.limits}) if json else None)
+    server.run(lambda: print_json({"url": server.url, "model": name or model, **server.limits}) if json else None)

@@ -39,7 +39,7 @@ def tokenize(
     """Turn text into a TFRecord file of token sequences, as mesh-transformer-jax trains on."""
     from meshwright.compat.mtj.documents import find_inputs
     from meshwright.compat.mtj.repack import Repacking, repack
-    from meshwright.store.sources import tokenizer_folder
+    from meshwright.store.location import tokenizer_folder
     from meshwright.text.tokenizer import Tokenizer
 
     target = locate(output_dir or ".") / name

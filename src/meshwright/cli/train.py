@@ -7,7 +7,9 @@ from typer import Argument, Option
 from meshwright.cli import options
 from meshwright.cli.output import print_batch, print_result
 from meshwright.compat.mtj.config import refuse_v2
-from meshwright.config import AnyConfig, parse_overrides, preset_names, train_config
+from meshwright.config.load import preset_names, train_config
+from meshwright.config.overrides import parse_overrides
+from meshwright.config.run import RunConfig
 from meshwright.errors import InputError
 
 _MTJ = "mesh-transformer-jax"
@@ -49,11 +51,11 @@ def train(
         raise InputError("train needs a config.", f"Name a file, or one of: {', '.join(preset_names())}.")
     overrides = parse_overrides(filter(None, rest)) | ({"mesh": mesh} if mesh else {})
     resolved = train_config(source, overrides, tune_model_path, fresh_opt)
-    run_config(resolved, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)
+    train_and_print(resolved, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)
 
 
-def run_config(
-    config: AnyConfig,
+def train_and_print(
+    config: RunConfig,
     out: str | None,
     overwrite: bool,
     shown_step: int | None,
@@ -61,14 +63,12 @@ def run_config(
     cpu_devices: int | None,
     json: bool,
 ) -> None:
-    from meshwright.parallel.devices import find_hardware
+    from meshwright import api, registry
     from meshwright.parallel.hosts import is_leader
-    from meshwright.training.start import find_run, preview, start
 
     if shown_step is not None:
-        run = find_run(config, out) if out and not overwrite else None
-        print_batch(preview(config, run, shown_step), json)
+        print_batch(api.preview_batch(config, shown_step, None if overwrite else out), json)
         return
-    result = start(config, out, overwrite, find_hardware(platform, cpu_devices, join=True))
+    result = api.run_config(config, out, overwrite, platform, cpu_devices)
     if is_leader():
-        print_result(result, json)
+        print_result(result, registry.family_named(result.recipe), json)

@@ -40,7 +40,7 @@ class Preprocessing(Section):
     std: Deviation = [0.229, 0.224, 0.225]
 
 
-class ClassifierModel(ModelOrigin):
+class ClassifierSettings(ModelOrigin):
     num_classes: NumClasses | None = None
     stochastic_depth: Share = 0.0
     freeze_backbone: bool = False
@@ -82,7 +82,7 @@ class Augment(Section):
 
 class ClassifyConfig(RunConfig):
     recipe: Annotated[Literal["classify"], ANY_CASE] = "classify"
-    model: ClassifierModel
+    model: ClassifierSettings
     data: PictureData
     augment: Augment = Augment()
     loss: Annotated[Literal["softmax", "bce"], ANY_CASE] = "softmax"

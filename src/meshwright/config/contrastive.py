@@ -12,7 +12,7 @@ Frames = Annotated[int, Field(ge=1, le=1024), NUMBER]
 FrameRate = Annotated[float, Field(ge=0.1, le=240), NUMBER]
 SampleRate = Annotated[int, Field(ge=1000, le=192_000), NUMBER]
 Few = Annotated[int, Field(ge=1, le=256), NUMBER]
-Task = Annotated[Literal["pretrain", "action", "sound"], ANY_CASE]
+ClipTaskName = Annotated[Literal["pretrain", "action", "sound"], ANY_CASE]
 
 
 class ClipFormat(Section):
@@ -33,7 +33,7 @@ class ClipFormat(Section):
         return round(self.seconds * self.sample_rate)
 
 
-class VattModel(ModelOrigin):
+class VattSettings(ModelOrigin):
     num_classes: NumClasses | None = None
     drop_tokens: Annotated[float, Field(ge=0, le=0.99), NUMBER] | None = None
     dropout: Share = 0.1
@@ -79,8 +79,8 @@ class ClipAugment(Section):
 
 class ContrastiveConfig(RunConfig):
     recipe: Annotated[Literal["contrastive"], ANY_CASE] = "contrastive"
-    task: Task | None = None
-    model: VattModel
+    task: ClipTaskName | None = None
+    model: VattSettings
     data: ClipData
     augment: ClipAugment = ClipAugment()
     loss: Annotated[Literal["asymmetric_nce", "symmetric_nce"], ANY_CASE] = "asymmetric_nce"

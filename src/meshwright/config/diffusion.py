@@ -14,7 +14,7 @@ Guidance = Annotated[float, Field(ge=0, le=100), NUMBER]
 Steps = Annotated[int, Field(ge=1, le=10_000), NUMBER]
 
 
-class DiffusionModel(ModelOrigin):
+class DiffusionSettings(ModelOrigin):
     encoder: str | None = None
     tokenizer: str | None = None
 
@@ -36,7 +36,7 @@ class CaptionedData(DataSection):
     flip: Chance = 0.0
 
 
-class Sampling(Section):
+class DiffusionSampling(Section):
     """Of a list, each stage takes its own value, or else the last."""
 
     prompts: Texts | None = None
@@ -51,8 +51,8 @@ class Sampling(Section):
 class DiffusionConfig(RunConfig):
     recipe: Annotated[Literal["diffusion"], ANY_CASE] = "diffusion"
     stage: Stage = 1
-    model: DiffusionModel
+    model: DiffusionSettings
     data: CaptionedData
     text_dropout: Share = 0.1
     min_snr_gamma: Positive | None = None
-    samples: Sampling = Sampling()
+    samples: DiffusionSampling = DiffusionSampling()

@@ -16,15 +16,15 @@ from meshwright.compat.mtj.settings import known_keys, split_overrides, to_setti
 from meshwright.config.classify import ClassifyConfig
 from meshwright.config.contrastive import ContrastiveConfig
 from meshwright.config.diffusion import DiffusionConfig
+from meshwright.config.language import LanguageConfig
 from meshwright.config.run import RunConfig
-from meshwright.config.schema import Config
 from meshwright.errors import InputError, suggest
 from meshwright.io.buckets import locate
 from meshwright.io.files import read_text, without_repeats
 
 Model = TypeVar("Model", bound=BaseModel)
 Settings = TypeVar("Settings", bound=RunConfig)
-AnyConfig = Config | ClassifyConfig | ContrastiveConfig | DiffusionConfig
+AnyConfig = LanguageConfig | ClassifyConfig | ContrastiveConfig | DiffusionConfig
 
 _RECIPES: dict[str, type[AnyConfig]] = {each.model_fields["recipe"].default: each for each in get_args(AnyConfig)}
 _FAMILIES = {"coatnet": "classify", "vatt": "contrastive", "imagen": "diffusion"}
@@ -33,7 +33,6 @@ _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000
 # A run's config.json holds these beside its settings, and can itself be trained from.
 RECORD_KEYS = ("format_version", "origin")
-_TEXT_FLAGS = ("seq_len", "weights", "lora", "quantize", "config")
 _FLAG_KEYS = {
     "seq_len": "data.seq_len",
     "weights": "data.weights",
@@ -58,7 +57,7 @@ def preset_names() -> list[str]:
 
 def _preset(name: str) -> dict[str, Any]:
     values = _read(_PRESETS / f"{name}.toml")
-    return _overridden(_preset(values.pop("extends")), flattened(values)) if "extends" in values else values
+    return overridden(_preset(values.pop("extends")), flattened(values)) if "extends" in values else values
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> AnyConfig:
@@ -127,10 +126,12 @@ def finetune_config(
     settings: Mapping[str, Any],
     recipe: str = "language",
 ) -> AnyConfig:
-    if recipe != "language" and (given := [each for each in _TEXT_FLAGS if flags.get(each) is not None]):
-        raise InputError(
-            f"--{given[0].replace('_', '-')} is for language models, and {model} is not one.", "Leave it out."
-        )
+    known = set(_keys(_RECIPES[recipe]))
+    for flag, key in _FLAG_KEYS.items():
+        if flags.get(flag) is not None and key not in known:
+            raise InputError(
+                f"--{flag.replace('_', '-')} is for language models, and {model} is not one.", "Leave it out."
+            )
     values = {"recipe": recipe, "model": {"path": str(model)}, "data": {"path": list(paths)}}
     return build_config(values, {**settings_of(flags), **settings}, "The command")
 
@@ -192,21 +193,8 @@ def recipe_named(architecture: str) -> str | None:
     return _FAMILIES.get(architecture.strip().lower().partition("-")[0])
 
 
-def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A section in `changes` replaces only the keys that it has."""
-    return {
-        **values,
-        **{
-            key: with_changes(values[key], each)
-            if isinstance(each, dict) and isinstance(values.get(key), dict)
-            else each
-            for key, each in (changes or {}).items()
-        },
-    }
-
-
 def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], place: str) -> AnyConfig:
-    merged = _overridden(values, overrides)
+    merged: dict[str, Any] = {"model": {}, "data": {}} | overridden(values, overrides)
     named = isinstance(merged["model"], dict) and "name" in merged["model"]
     implied = recipe_named(str(merged["model"]["name"])) or "classify" if named else "language"
     recipe = str(merged.get("recipe", implied)).strip().lower()
@@ -216,16 +204,15 @@ def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], place:
 
 
 def revised(config: Settings, changes: Mapping[str, Any]) -> Settings:
-    return validated(type(config), _overridden(config.model_dump(), changes), "The config")
+    return validated(type(config), overridden(config.model_dump(), changes), "The config")
 
 
-def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides` has dotted keys. To change only some keys of a nested section, pass it through `flattened`."""
     merged = copy.deepcopy(dict(values))
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
         if overrides.get(one) is not None:
             merged.pop(other, None)
-    for section in ("model", "data"):
-        merged.setdefault(section, {})
     for key, value in overrides.items():
         *parents, last = key.split(".")
         target = merged

@@ -6,6 +6,22 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from meshwright.config.fields import ANY_CASE, NUMBER, Count, NonNegative, Positive, Section, Share, Whole
 
+# Files may move, and may lie in different places on different hosts. What they hold is compared instead.
+PATH_KEYS = (
+    "model.path",
+    "model.config",
+    "model.tokenizer",
+    "model.encoder",
+    "data.path",
+    "data.validation_path",
+    "data.chat_template",
+)
+_FREE_KEYS = (
+    *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
+    *("data.columns.", "data.views", "data.reading", "data.splits", "data.labels", "data.ignore", "data.quoted"),
+    *PATH_KEYS,
+)
+
 
 def _mesh_text(value: Any) -> Any:
     return ",".join(f"{key}={size}" for key, size in value.items()) if isinstance(value, dict) else value
@@ -57,6 +73,7 @@ class ComputeConfig(Section):
 
 class RunConfig(Section):
     recipe: str
+    method: Annotated[str | None, ANY_CASE] = None  # The task, if it is not the recipe's usual one.
     model: Any
     data: Any
     steps: Count | None = None
@@ -82,6 +99,25 @@ class RunConfig(Section):
     def earlier_steps(self) -> int:
         """How many more steps the optimiser's moments have taken than the run counts."""
         return 0
+
+    @property
+    def free_keys(self) -> tuple[str, ...]:
+        """The beginnings of the keys that leave the result alone, and so may change when the run resumes."""
+        return _FREE_KEYS
+
+    @property
+    def adjustable_keys(self) -> tuple[str, ...]:
+        """Those that change the result, and yet may change with a warning."""
+        return ()
+
+    @property
+    def neighbour_file(self) -> str | None:
+        """The file that marks another program's run, if this one may train in the same folder."""
+        return None
+
+    @property
+    def requires_wandb(self) -> bool:
+        return bool(self.wandb_project)
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

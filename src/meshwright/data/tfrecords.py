@@ -15,12 +15,13 @@ from typing import IO, Any
 
 import google_crc32c
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+from google.protobuf import message
 
 from meshwright.errors import InputError
 from meshwright.io.account import Account
 from meshwright.io.buckets import is_url, locate, open_binary, reaching
 from meshwright.io.files import read_text
+from meshwright.io.protobuf import ProtoField, message_class
 
 MAX_RECORD_BYTES = 2**24
 _MAX_INDEX_BYTES = 2**24
@@ -37,23 +38,18 @@ def _checksum(data: bytes) -> int:
 @functools.cache
 def _example_class() -> Any:
     """As much of TensorFlow's schema as is needed. On the wire, a map is a list of entries."""
-    field = descriptor_pb2.FieldDescriptorProto
-    schema = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    messages = {
-        "Example": [field(name="features", number=1, type_name="Features")],
-        "Features": [field(name="entries", number=1, type_name="Entry", label="LABEL_REPEATED")],
-        "Entry": [
-            field(name="key", number=1, type="TYPE_STRING"),
-            field(name="feature", number=2, type_name="Feature"),
-        ],
-        "Feature": [field(name="int64_list", number=3, type_name="Int64List")],
-        "Int64List": [field(name="value", number=1, type="TYPE_INT64", label="LABEL_REPEATED")],
-    }
-    for name, fields in messages.items():
-        schema.message_type.add(name=name, field=fields)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(schema)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return message_class(
+        {
+            "Example": [ProtoField(name="features", number=1, type_name="Features")],
+            "Features": [ProtoField(name="entries", number=1, type_name="Entry", label="LABEL_REPEATED")],
+            "Entry": [
+                ProtoField(name="key", number=1, type="TYPE_STRING"),
+                ProtoField(name="feature", number=2, type_name="Feature"),
+            ],
+            "Feature": [ProtoField(name="int64_list", number=3, type_name="Int64List")],
+            "Int64List": [ProtoField(name="value", number=1, type="TYPE_INT64", label="LABEL_REPEATED")],
+        }
+    )
 
 
 def to_record(tokens: Sequence[int]) -> bytes:

@@ -1,10 +1,8 @@
 """A model on its devices, with the engines that run it. Generating, serving and evaluating all start here."""
 
-import contextlib
 import functools
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 from meshwright.engine.engine import Engine
 from meshwright.engine.placement import Placement
@@ -12,12 +10,11 @@ from meshwright.engine.prompts import Prompt, PromptEncoder, Variables
 from meshwright.engine.request import Request
 from meshwright.errors import InputError
 from meshwright.io.terminal import warn
-from meshwright.models.decoder.loading import load_weights
+from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import fill, named
 from meshwright.parallel import hosts
-from meshwright.parallel.devices import find_hardware
-from meshwright.store.sources import MtjSettings, open_model, open_tokenizer
+from meshwright.parallel.devices import Hardware
 from meshwright.text.messages import Chat
 
 _LEAST_CACHE_TOKENS = 2048
@@ -26,50 +23,47 @@ _LEAST_CACHE_TOKENS = 2048
 class Deployment:
     def __init__(
         self,
-        model: str | Path,
+        model: DecoderModel,
+        hardware: Hardware,
         *,
-        config: MtjSettings | None = None,
-        tokenizer: str | Path | None = None,
         dtype: str | None = None,
         quantize: str | None = None,
         mesh: str | None = None,
-        platform: str | None = None,
-        cpu_devices: int | None = None,
         allow_special_tokens: bool = False,
-        join: bool = False,
     ) -> None:
-        hardware = find_hardware(platform, cpu_devices, join)
-        with hosts.together() if join else contextlib.nullcontext():
-            source = open_model(model, config)
-            self.source, self.config, self.tokenizer = source, source.config, open_tokenizer(source, tokenizer)
-        for note in source.notes:
+        self.model = model
+        self.config = model.config
+        self.tokenizer = model.tokenizer
+        for note in model.notes:
             warn(note)
-        self._encoder = PromptEncoder(self.tokenizer, source.config.vocab_size, allow_special_tokens)
+        self._encoder = PromptEncoder(self.tokenizer, model.config.vocab_size, allow_special_tokens)
         # Several hosts each take a copy of the model if it fits, or else hold one together.
         try:
-            self.placement = Placement.choose(source.config, hardware.local(), mesh, dtype, quantize)
+            self.placement = Placement.choose(model.config, hardware.local(), mesh, dtype, quantize)
         except InputError:
-            self.placement = Placement.choose(source.config, hardware, mesh, dtype, quantize)
+            self.placement = Placement.choose(model.config, hardware, mesh, dtype, quantize)
         self.num_copies = hardware.num_hosts // self.placement.hardware.num_hosts
         if hardware.num_hosts > 1:
             with hosts.together():
-                weights = source.fingerprint()[:12]
-            hosts.agree({"the model's fingerprint": weights, "the placement": self.placement.description})
+                fingerprint = model.weights.fingerprint()[:12]
+            hosts.agree({"the model's fingerprint": fingerprint, "the placement": self.placement.description})
         self._shared: Engine | None = None
-        self._shared_tokens, self._making = 0, threading.Lock()
+        self._shared_tokens = 0
+        self._making = threading.Lock()
 
     @functools.cached_property
-    def _model(self) -> Decoder:
+    def _decoder(self) -> Decoder:
         """Weights are read at first use, so that a bad prompt is refused at once."""
-        blueprint, execution = self.placement.blueprint, self.placement.execution
-        return fill(blueprint, load_weights(self.source, named(blueprint), execution.mesh, execution.dtype))
+        blueprint = self.placement.blueprint
+        execution = self.placement.execution
+        return fill(blueprint, self.model.load(named(blueprint), execution.mesh, execution.dtype))
 
     def encode(self, prompt: Prompt | Chat, context: int | None = None, variables: Variables = None) -> list[int]:
         """`variables` are for the chat template."""
         return self._encoder(prompt, context or self.config.max_positions, variables)
 
     def new_engine(self, max_batch: int, cache_tokens: int) -> Engine:
-        return Engine(self._model, self.tokenizer, self.placement.execution, max_batch, cache_tokens)
+        return Engine(self._decoder, self.tokenizer, self.placement.execution, max_batch, cache_tokens)
 
     def engine(self, longest: int, count: int) -> Engine:
         """One for `count` texts of up to `longest` tokens. Its cache grows with need, and outlasts the call."""

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from meshwright.config import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
+from meshwright.config.language import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
 from meshwright.engine.deployment import Deployment
 from meshwright.engine.prompts import Prompt
 from meshwright.engine.request import FinishReason, Piece, Request, Sampling

@@ -6,17 +6,16 @@ from typing import Self
 import jax.numpy as jnp
 
 from meshwright.engine.programs import cache_bytes_per_token
-from meshwright.errors import InputError, suggest
+from meshwright.errors import InputError
 from meshwright.io.terminal import memory_size
 from meshwright.kernels.attention.paged import PAGE_TOKENS
+from meshwright.kernels.tuning import TUNING
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import bytes_per_device, named
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.parallel.sharding import Execution
-
-_CPU_CACHE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,12 @@ class Placement:
         cls, config: DecoderConfig, hardware: Hardware, mesh: str | None, dtype: str | None, quantize: str | None
     ) -> Self:
         """Without a mesh: one device if the weights leave room there, or else all, by tensor parallelism."""
-        dtype = (dtype or hardware.fastest_dtype).lower()
-        if dtype not in ("float32", "bfloat16"):
-            raise InputError(f"A model cannot compute in {dtype!r}.", suggest(dtype, ["float32", "bfloat16"]))
+        dtype = hardware.compute_dtype(dtype)
         if quantize is not None and quantize.lower() != "int8":
             raise InputError(f"Weights cannot be quantised to {quantize!r}.", "Use --quantize int8.")
-        blueprint = Decoder.blueprint(config, int8=bool(quantize), transposed=hardware.platform == "cpu")
+        blueprint = Decoder.blueprint(
+            config, int8=bool(quantize), transposed=TUNING[hardware.platform].transposed_weights
+        )
         num_devices, limit = len(hardware.devices), hardware.bytes_per_device
         shapes = [parse_mesh(mesh, num_devices)] if mesh else [MeshShape(), *reversed(all_shapes(num_devices))]
         sizes = {shape: bytes_per_device(named(blueprint), shape._asdict(), dtype) for shape in shapes}
@@ -57,7 +56,7 @@ class Placement:
 
     @property
     def default_max_batch(self) -> int:
-        return 16 if self.hardware.platform == "cpu" else 64
+        return TUNING[self.hardware.platform].default_max_batch
 
     @property
     def bytes_per_token(self) -> int:
@@ -70,8 +69,10 @@ class Placement:
         return max(1, int(0.75 * free) // self.bytes_per_token // PAGE_TOKENS) * PAGE_TOKENS
 
     def default_cache_tokens(self, max_batch: int) -> int:
-        """A whole context for every text. A CPU's memory has other users, so there: 1 GiB, or one context."""
+        """A whole context for every sequence, within the platform's budget; but at least one context if that fits."""
         context = self.blueprint.config.max_positions
-        modest = max(context, _CPU_CACHE_BYTES // self.bytes_per_token // PAGE_TOKENS * PAGE_TOKENS)
-        wanted = min(max_batch * context, modest) if self.hardware.platform == "cpu" else max_batch * context
+        wanted = max_batch * context
+        budget = TUNING[self.hardware.platform].default_cache_bytes
+        if wanted * self.bytes_per_token > budget:
+            wanted = max(context, int(budget) // self.bytes_per_token // PAGE_TOKENS * PAGE_TOKENS)
         return min(wanted, self.most_cache_tokens)

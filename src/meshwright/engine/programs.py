@@ -1,6 +1,6 @@
 """The compiled parts of a step: the embedding, a stage of layers, and the head.
 
-A model's stages are alike, so one compiled stage serves them all, and compiling takes a fraction of the time.
+A model's stages are alike, so one compiled stage serves many, and compiling takes a fraction of the time.
 """
 
 import dataclasses
@@ -13,42 +13,42 @@ import jax.numpy as jnp
 
 from meshwright.engine.sampling import Settings, choose
 from meshwright.engine.shapes import Shapes
-from meshwright.kernels.attention.paged import PAGE_TOKENS, Cache, Paging
-from meshwright.models.decoder.config import DecoderConfig, LayerKind
-from meshwright.models.decoder.model import Block, Context, Decoder, Hidden
-from meshwright.nn.weights import abstract, fill, named
-from meshwright.parallel.sharding import Axis, Execution, size_per_device
+from meshwright.kernels.attention.paged import PAGE_TOKENS, Paging
+from meshwright.kernels.tuning import TUNING
+from meshwright.models.decoder.config import DecoderConfig, LayerSpec
+from meshwright.models.decoder.model import Block, Decoder, block_calls
+from meshwright.nn.sublayers import Hidden
+from meshwright.nn.weights import abstract, bytes_per_device, fill, named
+from meshwright.parallel.sharding import Execution
 
 _STAGE_LAYERS = 4
 
 
 def stages(config: DecoderConfig) -> list[range]:
-    """Whole periods of layer kinds; where it can be had, of a length that leaves no short stage to compile."""
-    lengths = range(config.layer_period, max(config.layer_period, 2 * _STAGE_LAYERS) + 1, config.layer_period)
-    length = min(lengths, key=lambda each: (abs(each - _STAGE_LAYERS) + 2 * bool(config.num_layers % each), -each))
-    return [range(start, min(start + length, config.num_layers)) for start in range(0, config.num_layers, length)]
-
-
-def _cache_axes(config: DecoderConfig, num_pages: int) -> tuple[Axis, ...]:
-    heads = Axis("heads", config.num_kv_heads)
-    return Axis("pages", num_pages), heads, Axis("page", PAGE_TOKENS), Axis("dim", config.head_dim)
+    """Whole patterns of layers; where it can be had, of a length that leaves no short stage to compile."""
+    found = []
+    for layers, period in config.groups:
+        lengths = range(period, max(period, 2 * _STAGE_LAYERS) + 1, period)
+        _, longest_first = min((abs(each - _STAGE_LAYERS) + 2 * bool(len(layers) % each), -each) for each in lengths)
+        length = -longest_first
+        found += [layers[start : start + length] for start in range(0, len(layers), length)]
+    return found
 
 
 def cache_bytes_per_token(config: DecoderConfig, execution: Execution) -> int:
     """On each device."""
-    size = size_per_device(_cache_axes(config, 1), execution.mesh.shape) // PAGE_TOKENS
-    return 2 * config.num_layers * size * jnp.dtype(execution.dtype).itemsize
+    page = named([layer.mixer.cache(1) for layer in config.layers])
+    return bytes_per_device(page, execution.mesh.shape, execution.dtype) // PAGE_TOKENS
 
 
-def abstract_cache(config: DecoderConfig, num_pages: int, execution: Execution) -> Any:
-    axes = _cache_axes(config, num_pages)
-    pages: Any = jax.ShapeDtypeStruct([each.size for each in axes], execution.dtype, sharding=execution.sharding(*axes))
-    return Cache(pages, pages)
+def abstract_caches(specs: Sequence[LayerSpec], num_pages: int, execution: Execution) -> list[Any]:
+    blueprints = [spec.mixer.cache(num_pages) for spec in specs]
+    return fill(blueprints, abstract(named(blueprints), execution.mesh, execution.dtype))
 
 
 def without_blocks(model: Decoder) -> Decoder:
     """Each array that a program is passed costs time at every call, even if it is not read."""
-    return dataclasses.replace(model, blocks=())
+    return dataclasses.replace(model, blocks=(), stacks=())
 
 
 @functools.partial(jax.jit, static_argnames="execution")
@@ -60,34 +60,31 @@ def embed(model: Decoder, tokens: jax.Array, paging: Paging, execution: Executio
 
 @functools.cache
 def stage_program(platform: str) -> Any:
-    # By default a loop stays out of CUDA graphs, and each of its small kernels is launched from the host.
-    graphed = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
     return jax.jit(
         _run_stage,
-        static_argnames=("kinds", "config", "execution"),
+        static_argnames=("specs", "execution"),
         donate_argnames="caches",
-        compiler_options=graphed if platform == "gpu" else None,
+        compiler_options=dict(TUNING[platform].decoding_options) or None,
     )
 
 
 def _run_stage(
     blocks: Sequence[Block],
-    caches: Sequence[Cache],
+    caches: Sequence[Any],
     x: Hidden,
     paging: Paging,
     relative_embedding: jax.Array | None,
-    kinds: tuple[LayerKind, ...],
-    config: DecoderConfig,
+    specs: tuple[LayerSpec, ...],
     execution: Execution,
-) -> tuple[Hidden, list[Cache]]:
+) -> tuple[Hidden, list[Any]]:
     updated = []
     with execution.precision():
-        context = Context.at(paging.positions[None], paging, relative_embedding, config, execution)
-        for kind, block, cache in zip(kinds, blocks, caches, strict=True):
-            x, written = context.block_call(kind)(block, x, cache, None)
+        calls = block_calls(specs, paging.positions[None], paging, relative_embedding, execution)
+        for spec, block, cache in zip(specs, blocks, caches, strict=True):
+            x, written, _ = calls[spec](block, x, cache, None)
             updated.append(written)
-    placed = jax.lax.with_sharding_constraint(updated, execution.sharding(*_cache_axes(config, 1)))
-    return jax.lax.with_sharding_constraint(x, execution.sharding()), placed
+    shardings = jax.tree.map(lambda cache: cache.sharding, abstract_caches(specs, 1, execution))
+    return jax.lax.with_sharding_constraint((x, updated), (execution.sharding(), shardings))
 
 
 @functools.partial(jax.jit, static_argnames="execution")
@@ -100,30 +97,24 @@ def read_logits(model: Decoder, x: Hidden, indices: jax.Array, execution: Execut
 def compile_step(blueprint: Decoder, execution: Execution, shapes: Shapes, size: int) -> list[Any]:
     """The programs of a step, compiled without weights, and so also for devices that this machine lacks."""
     model = fill(blueprint, abstract(named(blueprint), execution.mesh, execution.dtype))
-    config, ends, stage = model.config, without_blocks(model), stages(model.config)[0]
     assert isinstance(model.blocks, tuple)
+    config = model.config
+    specs = config.layers[: stages(config)[0].stop]
 
     def stand_in(shape: Sequence[int], dtype: Any) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=execution.sharding())
 
     tokens, paging = jax.tree.map(lambda each: stand_in(each.shape, each.dtype), shapes.lay_out([], size))
-    x, num_rows = stand_in((1, size, config.hidden_size), execution.dtype), shapes.rows(size)
-    caches = [abstract_cache(config, shapes.num_pages, execution)] * len(stage)
+    x = stand_in((1, size, config.hidden_size), execution.dtype)
+    caches = abstract_caches(specs, shapes.num_pages, execution)
+    num_rows = shapes.rows(size)
     logits = stand_in((num_rows, config.padded_vocab_size), jnp.float32)
     settings = stand_in((len(Settings._fields), num_rows), jnp.float32)
+    stage = stage_program(execution.platform)
     lowered = [
-        embed.lower(ends, tokens, paging, execution),
-        stage_program(execution.platform).lower(
-            model.blocks[: stage.stop],
-            caches,
-            x,
-            paging,
-            model.relative_embedding,
-            config.layers[: stage.stop],
-            config,
-            execution,
-        ),
-        read_logits.lower(ends, x, stand_in((num_rows,), jnp.int32), execution),
+        embed.lower(without_blocks(model), tokens, paging, execution),
+        stage.lower(model.blocks[: len(specs)], caches, x, paging, model.relative_embedding, specs, execution),
+        read_logits.lower(without_blocks(model), x, stand_in((num_rows,), jnp.int32), execution),
         choose.lower(logits, logits, settings, config.vocab_size, True),
     ]
     return [each.compile() for each in lowered]

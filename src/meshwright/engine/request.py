@@ -1,5 +1,6 @@
 """What is asked of the engine, and what it gives back. Imports no JAX."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ def _require(holds: bool, name: str, value: object, fix: str) -> None:
 class Sampling:
     """In order: the penalties, temperature, top-k, top-p, min-p. Temperature 0 takes the likeliest token.
 
-    With `filter_first`, as in mesh-transformer-jax, top-p is judged before both the temperature and top-k.
+    With `filter_first`, top-p is judged before both the temperature and top-k.
     """
 
     temperature: float
@@ -51,6 +52,7 @@ class Sampling:
         return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
 
 
+SAMPLING_OPTIONS = tuple(each.name for each in dataclasses.fields(Sampling))
 GREEDY = Sampling(0)
 
 

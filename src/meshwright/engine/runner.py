@@ -1,7 +1,7 @@
 """The device's side of the engine: holds the cache, feeds a step through the model, and reads tokens off it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from meshwright.engine.request import GREEDY, Request, Sampling, Token
 from meshwright.engine.sampling import Settings, choose, penalise
 from meshwright.engine.shapes import Chunk, Shapes
 from meshwright.errors import MeshwrightError
-from meshwright.kernels.attention.paged import Cache
+from meshwright.models.decoder.config import LayerSpec
 from meshwright.models.decoder.model import Block, Decoder
 from meshwright.parallel import debugging
 from meshwright.parallel.sharding import Execution
@@ -34,30 +34,36 @@ class Reading(NamedTuple):
 
 class Runner:
     def __init__(self, model: Decoder, execution: Execution, shapes: Shapes, num_spelled: int) -> None:
-        self.shapes, self._execution, self._num_spelled = shapes, execution, num_spelled
-        self._blocks, self._ends, self._config = model.blocks, programs.without_blocks(model), model.config
-        self._stages, self._run_stage = programs.stages(model.config), programs.stage_program(execution.platform)
-        self._caches: list[list[Cache]] = []
+        self.shapes = shapes
+        self._model = model
+        self._ends = programs.without_blocks(model)
+        self._config = model.config
+        self._execution = execution
+        self._num_spelled = num_spelled
+        self._stages = {stage: model.config.layers[stage.start : stage.stop] for stage in programs.stages(model.config)}
+        self._run_stage = programs.stage_program(execution.platform)
+        self._caches: dict[range, list[Any]] = {}
 
     def clear(self) -> None:
-        self._caches = []
+        self._caches = {}
 
-    def _empty_cache(self) -> Cache:
-        abstract = programs.abstract_cache(self._config, self.shapes.num_pages, self._execution)
-        return Cache(*(jnp.zeros(each.shape, each.dtype, device=each.sharding) for each in abstract))
+    def _empty_caches(self, specs: Sequence[LayerSpec]) -> list[Any]:
+        caches = programs.abstract_caches(specs, self.shapes.num_pages, self._execution)
+        return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype, device=each.sharding), caches)
 
     def _block(self, layer: int) -> Block:
+        if isinstance(self._model.blocks, tuple):
+            return self._model.blocks[layer]
         # A training run may hold its layers stacked, and has no room for a second copy of them all.
-        return programs.layer_of(self._blocks, layer) if isinstance(self._blocks, Block) else self._blocks[layer]
+        return programs.layer_of(*self._model.stack_of(layer))
 
     def _feed(self, chunks: Sequence[Chunk], size: int) -> jax.Array:
-        config, execution = self._config, self._execution
-        self._caches = self._caches or [[self._empty_cache() for _ in stage] for stage in self._stages]
-        x, paging = programs.embed(self._ends, *self.shapes.lay_out(chunks, size), execution)
-        for index, stage in enumerate(self._stages):
-            blocks, kinds = [self._block(layer) for layer in stage], config.layers[stage.start : stage.stop]
-            x, self._caches[index] = self._run_stage(
-                blocks, self._caches[index], x, paging, self._ends.relative_embedding, kinds, config, execution
+        self._caches = self._caches or {stage: self._empty_caches(specs) for stage, specs in self._stages.items()}
+        x, paging = programs.embed(self._ends, *self.shapes.lay_out(chunks, size), self._execution)
+        for stage, specs in self._stages.items():
+            blocks = [self._block(layer) for layer in stage]
+            x, self._caches[stage] = self._run_stage(
+                blocks, self._caches[stage], x, paging, self._ends.relative_embedding, specs, self._execution
             )
         return x
 

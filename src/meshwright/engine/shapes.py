@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshwright.kernels.attention.paged import PAGE_TOKENS, Paging, blocking_for
+from meshwright.kernels.tuning import TUNING
 
-# Tokens a step, and the padding that costs as much as one more step.
-_CPU_SIZES, _CPU_SLACK = (1, 4, 8, 16, 32, 64, 128, 256), 12
-_ACCELERATOR_SIZES, _ACCELERATOR_SLACK = (1, 16, 64, 256, 1024), 512
 MAX_BATCH = 256
 
 
@@ -31,10 +29,8 @@ class Shapes:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        if self.platform != "cpu":
-            return _ACCELERATOR_SIZES
-        # Past 128 tokens a CPU gains no speed, and the replies under way would wait longer for each token.
-        return _CPU_SIZES if self.max_batch > 64 else _CPU_SIZES[:-1]
+        tuning = TUNING[self.platform]
+        return tuning.step_sizes + tuning.wide_step_sizes if self.max_batch > 64 else tuning.step_sizes
 
     def rows(self, size: int) -> int:
         """How many tokens of a step can be decoding, and how many logits are read at once."""
@@ -44,7 +40,7 @@ class Shapes:
         """The next size up, unless it is quicker to leave the end of a prompt for the next step."""
         above = next((each for each in self.sizes if each >= num_tokens), self.sizes[-1])
         below = max(each for each in self.sizes if each <= num_tokens)
-        slack = _CPU_SLACK if self.platform == "cpu" else _ACCELERATOR_SLACK
+        slack = TUNING[self.platform].step_slack
         return below if above - num_tokens > slack and below > num_decoding else above
 
     def lay_out(self, chunks: Sequence[Chunk], size: int) -> tuple[np.ndarray, Paging]:

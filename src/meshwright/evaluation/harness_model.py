@@ -8,41 +8,25 @@ from typing import Any
 
 import lm_eval.models  # noqa: F401  (The harness lists its own models only if none is registered before them.)
 from lm_eval.api.model import TemplateLM
-from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from meshwright.engine.deployment import Deployment
-from meshwright.engine.request import Piece, Request, Sampling
+from meshwright.engine.request import SAMPLING_OPTIONS, Piece, Request, Sampling
 from meshwright.errors import InputError
 from meshwright.io.terminal import progress, warn
 from meshwright.text.messages import Chat
 
 _MAX_GENERATED = 256
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-@register_model("meshwright")
-class HarnessModel(TemplateLM):
-    def __init__(
-        self,
-        pretrained: str | Deployment,
-        dtype: str | None = None,
-        quantize: str | None = None,
-        mesh: str | None = None,
-        max_length: int | None = None,
-        # The harness passes these to every model. The engine chooses its own batches.
-        batch_size: Any = None,
-        max_batch_size: Any = None,
-        device: Any = None,
-    ) -> None:
+class DeployedLM(TemplateLM):
+    def __init__(self, deployment: Deployment, max_length: int | None = None) -> None:
         super().__init__()
-        if not isinstance(pretrained, Deployment):
-            pretrained = Deployment(pretrained, dtype=dtype, quantize=quantize, mesh=mesh)
-        self._deployment: Deployment = pretrained
-        self._tokenizer = pretrained.tokenizer
-        context = pretrained.config.max_positions
-        placement = pretrained.placement
+        self._deployment = deployment
+        self._tokenizer = deployment.tokenizer
+        context = deployment.config.max_positions
+        placement = deployment.placement
         held = min(context, placement.default_cache_tokens(placement.default_max_batch))
         self.max_length = held if max_length is None else max_length
         if not 2 <= self.max_length <= context:
@@ -134,10 +118,12 @@ class HarnessModel(TemplateLM):
                 "Lower its max_gen_toks, or use a model with a longer context.",
             )
         options["temperature"] = options.get("temperature", 1.0) if options.pop("do_sample") else 0.0
-        if unknown := [key for key in options if key not in _SAMPLING and (key, options[key]) != ("num_beams", 1)]:
+        if unknown := [
+            key for key in options if key not in SAMPLING_OPTIONS and (key, options[key]) != ("num_beams", 1)
+        ]:
             raise InputError(f"The task generates with {unknown[0]}, which is not supported.", "Remove that setting.")
         prompt = self._deployment.encode(self.tok_encode(context)[max_tokens - self.max_length :] or "")
-        sampling = Sampling(**{key: options[key] for key in _SAMPLING if key in options})
+        sampling = Sampling(**{key: options[key] for key in SAMPLING_OPTIONS if key in options})
         return Request(prompt, max_tokens, sampling, seed=0, variant=variant, stop=stop)
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:

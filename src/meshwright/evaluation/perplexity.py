@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from meshwright.config import DataConfig
+from meshwright.config.language import DataConfig
 from meshwright.data.text.examples import Example, ExampleReader, Exchange, Passage, Tokens
-from meshwright.data.text.sources import Source
+from meshwright.data.text.sources import TextSource
 from meshwright.engine.deployment import Deployment
 from meshwright.engine.request import Request
 from meshwright.errors import InputError
@@ -48,7 +48,7 @@ class Windows:
                 scored = [False] * len(tokens)
 
 
-def _examples(source: Source, deployment: Deployment, data: DataConfig, account: Account) -> Iterator[Example]:
+def _examples(source: TextSource, deployment: Deployment, data: DataConfig, account: Account) -> Iterator[Example]:
     return ExampleReader(deployment.tokenizer, data, account, deployment.config.vocab_size).read(source)
 
 
@@ -83,7 +83,7 @@ def _marked(examples: Iterable[Example], tokenizer: Tokenizer) -> Marked:
 
 
 def measure_perplexity(
-    deployment: Deployment, sources: Sequence[Source], data: DataConfig, window: int | None, stride: int | None
+    deployment: Deployment, sources: Sequence[TextSource], data: DataConfig, window: int | None, stride: int | None
 ) -> dict[str, Any]:
     """The fields of an `Evaluation`."""
     tokenizer, context = deployment.tokenizer, deployment.config.max_positions

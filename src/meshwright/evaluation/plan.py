@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.compat.mtj.config import MtjConfig
-from meshwright.compat.mtj.settings import find_index
-from meshwright.config import Config, finetune_config
-from meshwright.config.schema import EXAMPLE_SETTINGS
+from meshwright.config.language import EXAMPLE_SETTINGS, LanguageConfig
+from meshwright.config.load import finetune_config
 from meshwright.data.text.sources import EVALUATION, find_source
 from meshwright.engine.deployment import Deployment
 from meshwright.errors import InputError, require_extra
@@ -45,16 +43,8 @@ class Evaluation:
     drawn: int | None = None
 
 
-def named_in_config(config: MtjConfig, source: Any) -> tuple[list[str], list[str]]:
-    """The data and the tasks that a mesh-transformer-jax config implies: its tasks, or else its validation sets."""
-    folder = Path(source).parent if isinstance(source, str | Path) else Path()
-    # What the harness then called lambada is now one of two tasks under that name.
-    tasks = ["lambada_openai" if name == "lambada" else name for name in config.eval_harness_tasks]
-    return [] if tasks else [find_index(name, folder) for name in config.val_set.values()], tasks
-
-
 @dataclass(frozen=True)
-class Plan:
+class LanguageEvaluation:
     data: Sequence[str]
     window: int | None
     stride: int | None
@@ -88,8 +78,8 @@ class Plan:
     def run(self, deployment: Deployment) -> Evaluation:
         """Reads all that it is given before it scores any."""
         found: dict[str, Any] = {}
-        config = finetune_config(deployment.source.reference, self.data or ["none"], {}, self.settings)
-        assert isinstance(config, Config)
+        config = finetune_config(deployment.model.reference, self.data or ["none"], {}, self.settings)
+        assert isinstance(config, LanguageConfig)
         sources = [find_source(name, EVALUATION, config.data.splits) for name in self.data]
         if self._task_names:
             from meshwright.evaluation.tasks import Tasks

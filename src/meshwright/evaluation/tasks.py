@@ -13,7 +13,7 @@ from lm_eval.tasks import TaskManager
 
 from meshwright.engine.deployment import Deployment
 from meshwright.errors import InputError, MeshwrightError, first_line, suggest
-from meshwright.evaluation.harness_model import HarnessModel
+from meshwright.evaluation.harness_model import DeployedLM
 
 Scores = dict[str, dict[str, float | None]]
 
@@ -52,7 +52,7 @@ class Tasks:
     def __init__(
         self, deployment: Deployment, names: Sequence[str], include_path: Path | None, window: int | None, chat: bool
     ) -> None:
-        self._model, self._chat = HarnessModel(deployment, max_length=window), chat
+        self._model, self._chat = DeployedLM(deployment, max_length=window), chat
         if chat:
             self._model.apply_chat_template([{"role": "user", "content": "Is there a template?"}])
         with contextlib.redirect_stdout(sys.stderr):

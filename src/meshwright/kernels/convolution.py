@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from meshwright.parallel.sharding import Axis
+
+TAPS = (Axis("taps", 3), Axis("taps", 3))  # The first two axes of a kernel.
 Places = Float[Array, "batch places features"]
 Grid = Float[Array, "batch side side features"]
 

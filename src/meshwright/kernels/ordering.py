@@ -9,30 +9,24 @@ from typing import TypeVar
 
 import jax
 
-from meshwright.nn.linear import is_adapter
-from meshwright.nn.weights import Arrays, fill, named
-
 T = TypeVar("T")
 
 
-def finish_gradients_first(x: jax.Array, layer: T) -> tuple[jax.Array, T]:
-    """The identity, but the gradient of `x` waits for those of the layer's trained weights."""
-    weights = named(layer)
-    adapters = {name: each for name, each in weights.items() if is_adapter(name)}
-    x, trained = _tied(x, adapters or weights)
-    return x, fill(layer, weights | trained)
+def finish_gradients_first(x: jax.Array, weights: T, platform: str) -> tuple[jax.Array, T]:
+    """The identity, but on a CPU the gradient of `x` waits for those of the `weights`."""
+    return _tied(x, weights) if platform == "cpu" else (x, weights)
 
 
 @jax.custom_vjp
-def _tied(x: jax.Array, weights: Arrays) -> tuple[jax.Array, Arrays]:
+def _tied(x: jax.Array, weights: T) -> tuple[jax.Array, T]:
     return x, weights
 
 
-def _backward(_: None, gradients: tuple[jax.Array, Arrays]) -> tuple[jax.Array, Arrays]:
+def _backward(_: None, gradients: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
     d_x, d_weights = gradients
+    corners = [leaf[(0,) * leaf.ndim].astype(d_x.dtype) for leaf in jax.tree.leaves(d_weights)]
     # The compiler keeps a float's product with zero, as the float might be NaN.
-    nothing = 0 * sum(each[(0,) * each.ndim].astype(d_x.dtype) for each in d_weights.values())
-    return d_x + nothing, d_weights
+    return d_x + 0 * sum(corners), d_weights
 
 
 _tied.defvjp(lambda x, weights: ((x, weights), None), _backward)

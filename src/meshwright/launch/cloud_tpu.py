@@ -20,7 +20,6 @@ from meshwright.errors import InputError, MeshwrightError
 from meshwright.io.terminal import counted, memory_size, say
 from meshwright.launch.process import Process, host_flags
 from meshwright.parallel.cluster import POD_PORT
-from meshwright.registry import RECIPES
 
 _RUNTIMES = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
 _OLDER_RUNTIME, _POLL_S, _MOST_SENT_BYTES = "tpu-ubuntu2204-base", 10, 2**30
@@ -143,7 +142,7 @@ def _call(command: Sequence[str], unless: str | None = None) -> str | None:
     return None if done.returncode else done.stdout
 
 
-_EXTRAS = ("tpu", "gcs", "s3", *(recipe.extra for recipe in RECIPES.values()))
+_EXTRAS = ("tpu", "gcs", "s3", "vision", "video")
 
 
 def requirements() -> list[str]:

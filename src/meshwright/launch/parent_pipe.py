@@ -3,7 +3,7 @@
 import os
 import threading
 
-LIFELINE = "MESHWRIGHT_LIFELINE"
+PARENT_PIPE = "MESHWRIGHT_LIFELINE"
 
 
 def end_with_launcher() -> None:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
-from meshwright.launch.parent_pipe import LIFELINE
+from meshwright.launch.parent_pipe import PARENT_PIPE
 
 _LINE_BYTES = 2**16
 
@@ -67,7 +67,7 @@ def _read(stream: IO[bytes], lines: queue.SimpleQueue[str]) -> None:
 
 
 def start_host(command: Sequence[str], variables: Mapping[str, str], folder: str | None = None) -> Process:
-    return Process([sys.executable, "-m", "meshwright", *command], {**variables, LIFELINE: "1"}, folder)
+    return Process([sys.executable, "-m", "meshwright", *command], {**variables, PARENT_PIPE: "1"}, folder)
 
 
 def host_flags(coordinator: str, num_hosts: int, host_id: int) -> list[str]:

@@ -8,10 +8,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from meshwright.diagnose.explain import explain_text
 from meshwright.errors import InputError, MeshwrightError
+from meshwright.io.signals import on_stop_signals
 from meshwright.io.terminal import console, counted, printable, say
 from meshwright.launch.process import News
 
@@ -72,22 +73,7 @@ class _Attempt:
         return f"{ending} {explanation.error or ''}".strip(), "See the log above."
 
 
-@contextlib.contextmanager
-def _signals() -> Iterator[list[int]]:
-    received: list[int] = []
-
-    def note(number: int, _: Any) -> None:
-        received.append(number)
-
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _watch(hosts: dict[int | None, Host], signals: list[int]) -> _Attempt:
+def _watch(hosts: dict[int | None, Host], signals: list[float]) -> _Attempt:
     attempt, running, asked, deadline = _Attempt(), dict(hosts), False, float("inf")
     while running and time.monotonic() < deadline and len(signals) < 2:
         if signals and not asked:
@@ -109,13 +95,14 @@ def supervise(start: Starter, command: Sequence[str], max_restarts: int) -> list
     """Gives the job's standard output."""
     if "--overwrite" in command:  # The run records this id, and so knows at a restart that the work in it is new.
         command = [*command, "--job-id", uuid.uuid4().hex]
+    signals: list[float] = []  # When each came.
     for restarts in range(max_restarts + 1):
         with contextlib.ExitStack() as stack:
             hosts = {}
             for number, host in start(command):
                 stack.callback(host.kill)
                 hosts[number] = host
-            with _signals() as signals:
+            with on_stop_signals(lambda: signals.append(time.monotonic())):
                 attempt = _watch(hosts, signals)
         if signals and (attempt.failures or len(signals) > 1):
             raise MeshwrightError("Stopped on request.", "Run the same command to resume.")

@@ -1,54 +1,108 @@
 """Runs a trained model over examples, each exactly once, on any mesh."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.config.load import finetune_config
 from meshwright.errors import InputError
-from meshwright.io.terminal import counted, progress
+from meshwright.io.terminal import counted, progress, say, warn
+from meshwright.models.loader import Family, ModelLoader
 from meshwright.nn.weights import Arrays
-from meshwright.parallel.devices import Hardware
-from meshwright.parallel.feed import prefetched
+from meshwright.parallel import hosts
+from meshwright.parallel.devices import Hardware, find_hardware
+from meshwright.parallel.feed import HostBatch, place, prefetched
 from meshwright.parallel.mesh import MeshShape, build_mesh, parse_mesh
 from meshwright.parallel.sharding import Axis, Execution
-from meshwright.training.task import HostBatch
 
 
-def check_settings(settings: Mapping[str, Any], known: Collection[str]) -> None:
-    if others := [key for key in settings if key not in known]:
-        raise InputError(f"A trained model has no setting {others[0]!r}.", f"It takes: {', '.join(known)}.")
+@dataclass(frozen=True)
+class InferenceRequest:
+    """What `eval`, `predict` or `generate` was asked, for a model that does not run on the engine."""
+
+    loader: ModelLoader
+    model: str | Path
+    paths: Sequence[str]
+    settings: Mapping[str, Any]
+    dtype: str | None
+    mesh: str | None
+    platform: str | None
+    cpu_devices: int | None
+    join: bool = False  # Whether this process may be one of several hosts.
+
+    @functools.cached_property
+    def hardware(self) -> Hardware:
+        return find_hardware(self.platform, self.cpu_devices, self.join)
+
+    def open(self, family: type[Family], known_settings: Collection[str]) -> tuple[Family, Any]:
+        """The model, and the settings as a config of its recipe."""
+        if others := [key for key in self.settings if key not in known_settings]:
+            raise InputError(
+                f"A trained model has no setting {others[0]!r}.", f"It takes: {', '.join(known_settings)}."
+            )
+        config = finetune_config(self.model, self.paths or ["none"], {}, self.settings, family.recipe)
+        _ = self.execution  # A bad type or mesh is refused before anything is read.
+        with hosts.together():
+            return self.loader.open(family, self.model), config
+
+    @functools.cached_property
+    def execution(self) -> Execution:
+        """By default each device has the whole model and a share of the batch."""
+        hardware = self.hardware
+        count = len(hardware.devices)
+        shape = parse_mesh(self.mesh, count) if self.mesh else MeshShape(data=count)
+        dtype = jnp.dtype(hardware.compute_dtype(self.dtype))
+        return Execution(build_mesh(shape, hardware.devices), dtype, hardware.platform, "plain")
+
+    def announce(self, data: str | None = None, notes: Iterable[str] = ()) -> None:
+        if data:
+            say("Data", data)
+        for note in notes:
+            warn(note)
+        say("Devices", f"{self.hardware}; {MeshShape(**self.execution.mesh.shape)}; {self.execution.dtype}")
 
 
-def execution_for(hardware: Hardware, dtype: str | None, mesh: str | None) -> tuple[Execution, str]:
-    """By default each device has the whole model and a share of the batch. With words for people."""
-    count, dtype = len(hardware.devices), dtype or hardware.fastest_dtype
-    shape = parse_mesh(mesh, count) if mesh else MeshShape(data=count)
-    execution = Execution(build_mesh(shape, hardware.devices), jnp.dtype(dtype), hardware.platform, "plain")
-    return execution, f"{hardware}; {shape}; {dtype}"
+@dataclass(frozen=True)
+class Prediction:
+    """`top` has the likeliest classes' probabilities, best first. An unreadable file has only its `error`."""
+
+    file: str
+    label: str | None
+    probability: float | None
+    top: dict[str, float]
+    error: str | None
 
 
-def batch_size_for(count: int, most_a_device: int, execution: Execution) -> int:
+def prediction(file: str, best: Sequence[tuple[str, float]], error: str | None) -> Prediction:
+    return Prediction(file, None, None, {}, error) if error else Prediction(file, *best[0], dict(best), None)
+
+
+def require_finite(*outputs: np.ndarray) -> None:
+    if not all(np.isfinite(each).all() for each in outputs):
+        raise InputError("The model's output is not finite.", "Its weights are damaged; fetch or train them again.")
+
+
+def batch_size_for(count: int, most_per_device: int, execution: Execution) -> int:
     shards = execution.mesh.size // execution.mesh.shape["model"]
-    return shards * max(1, min(-(-count // shards), most_a_device))
+    return shards * max(1, min(-(-count // shards), most_per_device))
 
 
-def placed(read: Callable[[np.ndarray], HostBatch], rows: np.ndarray, execution: Execution) -> Arrays:
-    """A host reads only the rows that its own devices hold."""
-    sharding = execution.sharding(Axis("batch", len(rows)))
-    part = functools.cache(lambda start, stop: read(rows[start:stop]))
-    (own,) = next(iter(sharding.addressable_devices_indices_map(rows.shape).values())) or (slice(None),)
-    return {
-        name: jax.make_array_from_callback(
-            (len(rows), *each.shape[1:]),
-            sharding,
-            lambda index, name=name: part(index[0].start, index[0].stop)[name],  # type: ignore[misc]
-        )
-        for name, each in part(own.start, own.stop).items()
-    }
+def device_batches(
+    read: Callable[[np.ndarray], HostBatch], count: int, batch_size: int, execution: Execution
+) -> Iterator[Arrays]:
+    """Copies of the last example fill the last batch."""
+
+    def batch(start: int) -> Arrays:
+        indices = np.minimum(np.arange(start, start + batch_size), count - 1)
+        return place(read, indices, execution.sharding(Axis("batch", batch_size)))
+
+    return prefetched(batch, range(0, count, batch_size))
 
 
 def apply(
@@ -56,20 +110,17 @@ def apply(
     model: Any,
     read: Callable[[np.ndarray], HostBatch],
     count: int,
-    most_a_device: int,
+    most_per_device: int,
     execution: Execution,
     noun: str,
 ) -> dict[str, np.ndarray]:
-    """`function(model, read(rows))` for all `count` rows. Every host gets all of the result."""
-    size, run = batch_size_for(count, most_a_device, execution), jax.jit(function, out_shardings=execution.sharding())
-
-    def batch(start: int) -> Arrays:
-        return placed(read, np.minimum(np.arange(start, start + size), count - 1), execution)  # The last row pads.
-
+    """`function(model, read(indices))` for all `count` examples. Every host gets all of the result."""
+    batch_size = batch_size_for(count, most_per_device, execution)
+    run = jax.jit(function, out_shardings=execution.sharding())
     results = []
     with progress("Reading", count) as update, execution.precision():
-        for inputs in prefetched(batch, range(0, count, size)):
-            results.append(jax.device_get(run(model, inputs)))
-            done = min(count, len(results) * size)
+        for batch in device_batches(read, count, batch_size, execution):
+            results.append(jax.device_get(run(model, batch)))
+            done = min(count, len(results) * batch_size)
             update(done, f"{done:,} of {counted(count, noun)}")
     return {name: np.concatenate([each[name] for each in results])[:count] for name in results[0]}

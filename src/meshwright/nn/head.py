@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from meshwright.kernels.attention.plain import HIDDEN_SCORE, soft_cap
 from meshwright.kernels.products import times_transposed
+from meshwright.kernels.tuning import TUNING
 from meshwright.nn.weights import module, static
 from meshwright.parallel.sharding import Axis, Execution, size_per_device
 
@@ -23,11 +24,6 @@ class ZLoss(NamedTuple):
 
     weight: float = 0.0
     below_top: bool = False
-
-
-def logits_per_chunk(platform: str, table_size: int) -> int:
-    """How many logits a device holds at once. Each chunk passes over the whole table, so more is faster."""
-    return max(2**25, table_size) if platform == "cpu" else 2**27
 
 
 @module
@@ -66,18 +62,34 @@ class Head:
         execution: Execution,
     ) -> tuple[Scalar, Scalar]:
         """Weighted sums over tokens of the whole loss, and of its z-loss part (which has no gradient)."""
+        total, z_part = _loss(self, *self._chunks(execution, hidden, targets, weights), z_loss, execution)
+        return total, jax.lax.stop_gradient(z_part)
+
+    @jax.named_scope("log_probabilities")
+    def log_probabilities(
+        self, hidden: Float[Array, "batch seq embed"], targets: Int[Array, "batch seq"], execution: Execution
+    ) -> Float[Array, "batch seq"]:
+        """Of each target, for any differentiable loss. The backward pass computes each chunk's logits again."""
+
+        @jax.checkpoint
+        def one_chunk(chunk: list[jax.Array]) -> jax.Array:
+            x, target = chunk
+            logits = self.logits(x, execution)
+            is_target = jnp.arange(logits.shape[-1])[None, None] == target[:, :, None]
+            return jnp.where(is_target, logits, 0.0).sum(-1) - jax.nn.logsumexp(logits, -1)
+
         batch, seq = targets.shape
+        by_chunk = jax.lax.map(one_chunk, self._chunks(execution, hidden, targets))
+        return by_chunk.swapaxes(0, 1).reshape(batch, -1)[:, :seq]
+
+    def _chunks(self, execution: Execution, *arrays: jax.Array) -> list[jax.Array]:
+        """Splits along the sequence, so that every chunk is spread over the devices as the batch is."""
+        batch, seq = arrays[0].shape[:2]
         axes = (Axis("batch", batch), Axis("seq", seq), Axis("vocab", self.weight.shape[0]))
         num_logits = size_per_device(axes, execution.mesh.shape)
-        num_chunks = min(seq, -(-num_logits // logits_per_chunk(execution.platform, self.weight.size)))
-
-        def chunked(x: jax.Array) -> jax.Array:
-            # Along the sequence, so that every chunk is spread over the devices as the batch is.
-            x = jnp.pad(x, [(0, 0), (0, -seq % num_chunks)] + [(0, 0)] * (x.ndim - 2))
-            return x.reshape(batch, num_chunks, -1, *x.shape[2:]).swapaxes(0, 1)
-
-        total, z_part = _loss(self, chunked(hidden), chunked(targets), chunked(weights), z_loss, execution)
-        return total, jax.lax.stop_gradient(z_part)
+        num_chunks = min(seq, -(-num_logits // TUNING[execution.platform].logits_per_chunk(self.weight.size)))
+        padded = [jnp.pad(x, [(0, 0), (0, -seq % num_chunks)] + [(0, 0)] * (x.ndim - 2)) for x in arrays]
+        return [x.reshape(batch, num_chunks, -1, *x.shape[2:]).swapaxes(0, 1) for x in padded]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
@@ -98,12 +110,14 @@ def _forward(
     cast = Head(table, head.bias, head.vocab_size, head.soft_cap)
 
     def one_chunk(sums: tuple, chunk: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[tuple, jax.Array]:
-        x, target, weight = chunk[0], chunk[1].reshape(-1, 1), chunk[2].reshape(-1, 1)
+        x, target, weight = chunk
+        target = target.reshape(-1, 1)
+        weight = weight.reshape(-1, 1)
         logits = cast.logits(x, execution).reshape(target.size, -1)
         is_target = jnp.arange(logits.shape[-1])[None] == target
         top = logits.max(-1, keepdims=True)
-        odds = jnp.exp(logits - top)
-        normaliser = odds.sum(-1, keepdims=True)
+        exponentials = jnp.exp(logits - top)
+        normaliser = exponentials.sum(-1, keepdims=True)
         log_sum = top + jnp.log(normaliser)
         z = jnp.log(normaliser) if z_loss.below_top else log_sum
         z_part = (weight * z_loss.weight * jnp.square(z)).sum()
@@ -113,7 +127,7 @@ def _forward(
             picked = jnp.where(is_target, logits, 0.0).sum(-1, keepdims=True)
         total = (weight * (log_sum - picked)).sum() + z_part
 
-        d_logits = odds * (weight * (1 + 2 * z_loss.weight * z) / normaliser)
+        d_logits = exponentials * (weight * (1 + 2 * z_loss.weight * z) / normaliser)
         d_logits -= jnp.where(is_target, weight, 0.0)
         if head.soft_cap is not None:
             d_logits *= jnp.maximum(1 - jnp.square(logits / head.soft_cap), 0.0)

@@ -68,6 +68,11 @@ class Linear:
         return times_transposed_int8(rows, self.weight).reshape(*x.shape[:-1], -1)
 
 
+def linear(inputs: Axis, outputs: Axis, bias: bool = True, gain: float = 1.0) -> Linear:
+    """The blueprint of a layer that starts by keeping the variance of its input, times `gain` squared."""
+    return Linear.blueprint(inputs, outputs, bias=bias, std=gain * inputs.size**-0.5)
+
+
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
 

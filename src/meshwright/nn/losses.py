@@ -1,11 +1,10 @@
-"""Noise-contrastive losses between videos and their candidates: one sound (NCE), or several narrations (MIL-NCE).
-
-They are written on the whole batch. The compiler gathers the negatives from whichever devices hold them.
-"""
+"""Losses that several models share: a classifier's cross-entropy, and noise-contrastive estimation."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from meshwright.nn.weights import Arrays
 
 _ABSENT = -1e30
 
@@ -23,7 +22,11 @@ def nce(
     temperature: float,
     symmetric: bool,
 ) -> Float[Array, ""]:
-    """The mean over the clips that have a candidate. The others' videos are still negatives."""
+    """Between videos and their candidates: one sound (NCE), or several narrations (MIL-NCE).
+
+    It is the mean over the clips that have a candidate; the others' videos are still negatives. It is written on the
+    whole batch, and the compiler gathers the negatives from whichever devices hold them.
+    """
     videos, candidates = unit(videos), unit(candidates) / temperature
     scores = jnp.einsum("vd,cnd->vcn", videos, candidates, precision="highest")
     scores = jnp.where(has_video[:, None, None] & has_candidate[None], scores, _ABSENT)
@@ -32,3 +35,17 @@ def nce(
     terms = row + column - 2 * own if symmetric else jnp.logaddexp(row, column) - own
     valid = has_video & has_candidate.any(1)
     return jnp.where(valid, terms, 0).sum() / jnp.maximum(valid.sum(dtype=jnp.float32), 1)
+
+
+def classification_scores(logits: Float[ArrayLike, "batch classes"], labels: Int[ArrayLike, " batch"]) -> Arrays:
+    """Each example's cross-entropy, and whether it is right. Of equal logits the first wins, and NaN never does."""
+    logits = jnp.asarray(logits)
+    label = jnp.asarray(labels)[:, None]
+    own = jnp.take_along_axis(logits, label, 1)
+    is_earlier = jnp.arange(logits.shape[1])[None] < label
+    rank = jnp.where(is_earlier, ~(logits < own), ~(logits <= own)).sum(1)
+    return {
+        "loss": jax.nn.logsumexp(logits, 1) - own[:, 0],
+        "top1": (rank < 1).astype(jnp.float32),
+        "top5": (rank < 5).astype(jnp.float32),
+    }

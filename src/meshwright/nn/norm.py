@@ -41,3 +41,7 @@ class Norm:
         if self.bias is not None:
             y += jnp.broadcast_to(self.bias.astype(jnp.float32), y.shape)
         return y.astype(x.dtype)
+
+
+def layer_norm(width: int) -> Norm:
+    return Norm.blueprint(Axis("features", width), "layer", 1e-6, bias=True, scalar=False)

@@ -23,43 +23,7 @@ from meshwright.parallel.sharding import Axis, sharding_for, size_per_device
 
 T = TypeVar("T")
 Arrays = dict[str, jax.Array]
-
-
-@dataclass(frozen=True)
-class Weight:
-    """Starts as `mean` plus normal noise of deviation `std`, which `truncated` keeps within two deviations.
-
-    Only a quantised weight has a `dtype` of its own.
-    """
-
-    axes: tuple[Axis, ...]
-    mean: float = 0.0
-    std: float = 0.0
-    dtype: str | None = None
-    truncated: bool = False
-    decayed: bool = True  # Weight decay applies to matrices, unless they say otherwise.
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(axis.size for axis in self.axes)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def stacked(self) -> bool:
-        """Whether the first axis runs over layers."""
-        return self.axes[0].name == "layers"
-
-    @property
-    def is_matrix(self) -> bool:
-        return len(self.axes) - self.stacked >= 2
-
-    @property
-    def is_projection(self) -> bool:
-        """A matrix that is multiplied, not a table whose rows are looked up."""
-        return self.is_matrix and self.axes[0].name not in ("vocab", "positions")
+Weights = Mapping[str, "Weight"]
 
 
 @dataclass(frozen=True)
@@ -74,9 +38,45 @@ class Copies:
     pace: float = 1.0
 
 
-def weight(*axes: Axis, mean: float = 0.0, std: float = 0.0) -> Any:
+@dataclass(frozen=True)
+class Weight:
+    """Starts as `mean` plus normal noise of deviation `std`, which `truncated` keeps within two deviations."""
+
+    axes: tuple[Axis, ...]
+    mean: float = 0.0
+    std: float = 0.0
+    dtype: str | None = None  # Only a quantised weight has one of its own.
+    truncated: bool = False
+    decayed: bool = True  # Weight decay applies to matrices, unless they say otherwise.
+    table: bool = False  # Whether its rows are looked up, as an embedding's are.
+    layers: tuple[int, ...] = ()  # Of a stacked weight, the layers that its first axis runs over.
+    copies: Copies = Copies()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stacked(self) -> bool:
+        return bool(self.layers)
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.axes) - self.stacked >= 2
+
+    @property
+    def is_projection(self) -> bool:
+        """A matrix that is only ever multiplied."""
+        return self.is_matrix and not self.table
+
+
+def weight(*axes: Axis, mean: float = 0.0, std: float = 0.0, table: bool = False) -> Any:
     """A `Weight`, typed so that it can stand where the array will."""
-    return Weight(axes, mean, std)
+    return Weight(axes, mean, std, table=table)
 
 
 def static(**options: Any) -> Any:
@@ -118,29 +118,37 @@ def abstract(weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> dict[str,
     }
 
 
-def stack(blueprint: T, num_layers: int) -> T:
-    """Gives every weight a leading axis of layers."""
-    layers = Axis("layers", num_layers)
-    return jax.tree.map(lambda leaf: dataclasses.replace(leaf, axes=(layers, *leaf.axes)), blueprint)
+def stack(blueprint: T, layers: tuple[int, ...]) -> T:
+    """Gives every weight a leading axis over these layers."""
+    axis = Axis("layers", len(layers))
+    return jax.tree.map(lambda leaf: dataclasses.replace(leaf, axes=(axis, *leaf.axes), layers=layers), blueprint)
 
 
-def layer_name(name: str, layer: int) -> str:
-    """What one layer of a stacked weight is called when the layers are separate."""
-    return name.replace(".", f".{layer}.", 1)
+def layer_names(name: str, spec: Weight) -> list[str]:
+    """What the layers of a stacked weight are called when they are separate. Any other weight keeps its name."""
+    root, _, rest = without_layer(name).partition(".")
+    return [f"{root}.{layer}.{rest}" for layer in spec.layers] or [name]
 
 
-def stacked_name(name: str) -> tuple[str, int | None]:
-    """The inverse of `layer_name`. A weight outside the layers keeps its name."""
-    match = re.fullmatch(r"(\w+)\.(\d+)\.(.+)", name)
-    return (f"{match[1]}.{match[3]}", int(match[2])) if match else (name, None)
+def layer_places(weights: Mapping[str, Weight]) -> dict[str, tuple[str, int | None]]:
+    """The inverse of `layer_names`: the weight that holds each separate one, and its index if that is a stack."""
+    return {
+        separate: (name, index if spec.stacked else None)
+        for name, spec in weights.items()
+        for index, separate in enumerate(layer_names(name, spec))
+    }
+
+
+def without_layer(name: str) -> str:
+    """Gives `blocks.mlp.up.bias` for the layer `blocks.3.mlp.up.bias`, and the stack `blocks.from_3.mlp.up.bias`."""
+    return re.sub(r"^(\w+)\.(from_)?\d+\.", r"\1.", name)
 
 
 def initialise(weights: Mapping[str, Weight], mesh: Mesh, seed: int) -> Arrays:
     """Fresh float32 weights, each device drawing its own slice. Mesh and stacking leave them the same."""
     arrays = {}
     for name, spec in weights.items():
-        names = [layer_name(name, layer) for layer in range(spec.shape[0])] if spec.stacked else [name]
-        salts = np.array([zlib.crc32(each.encode()) for each in names], np.uint32)
+        salts = np.array([zlib.crc32(each.encode()) for each in layer_names(name, spec)], np.uint32)
         arrays[name] = _draw(spec, mesh)(np.uint32(seed), salts)
     return arrays
 

@@ -72,6 +72,12 @@ class Hardware:
     def fastest_dtype(self) -> str:
         return "bfloat16" if self.platform == "tpu" or (self.platform == "gpu" and self.generation >= 8) else "float32"
 
+    def compute_dtype(self, wanted: str | None) -> str:
+        dtype = (wanted or self.fastest_dtype).lower()
+        if dtype not in ("float32", "bfloat16"):
+            raise InputError(f"A model cannot compute in {dtype!r}.", suggest(dtype, ["float32", "bfloat16"]))
+        return dtype
+
     def __str__(self) -> str:
         kind = "CPU" if self.platform == "cpu" else self.kind
         each = " each" if len(self.devices) > 1 else ""

@@ -4,46 +4,32 @@ import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-
-from meshwright.nn.weights import Arrays
-from meshwright.training.step import Program
-from meshwright.training.task import HostBatch
+from jax.sharding import NamedSharding
 
 T = TypeVar("T")
+HostBatch = dict[str, np.ndarray]
 _DEPTH = 2
 
 
 def place(
-    read: Callable[[np.ndarray], HostBatch], positions: range, program: Program, num_micro_batches: int
-) -> Arrays:
-    """The examples at `positions`, then blanks. A host reads only those that its own devices hold."""
-    shape = (num_micro_batches, program.micro_batch_size)
-    grid = np.arange(positions.start, positions.start + shape[0] * shape[1]).reshape(shape)
+    read: Callable[[np.ndarray], HostBatch], indices: np.ndarray, sharding: NamedSharding
+) -> dict[str, jax.Array]:
+    """The examples at `indices`, whose last axis is sharded. A host reads only those that its own devices hold."""
+    read_columns = functools.cache(lambda start, stop: read(indices[..., start:stop]))
 
-    @functools.cache
-    def columns(start: int | None, stop: int | None) -> HostBatch:
-        wanted = grid[:, start:stop].ravel()
-        real = wanted[wanted < positions.stop]  # Blanks come last.
-        batch, blank = read(real), program.objective.blank(len(wanted) - len(real))
-        return {
-            name: np.concatenate([batch[name], each]).reshape(shape[0], -1, *each.shape[1:])
-            for name, each in blank.items()
-        }
+    def shard(index: Any) -> HostBatch:
+        columns = index[indices.ndim - 1]
+        return read_columns(columns.start, columns.stop)
 
-    def part(name: str, index: tuple[slice, ...] | None) -> np.ndarray:
-        assert index is not None
-        return columns(index[1].start, index[1].stop)[name]
+    def field(name: str, shape: tuple[int, ...]) -> jax.Array:
+        return jax.make_array_from_callback(shape, sharding, lambda index: shard(index)[name])
 
-    return {
-        name: jax.make_array_from_callback(
-            (*shape, *each.shape[1:]), program.batch_sharding, functools.partial(part, name)
-        )
-        for name, each in program.objective.blank(0).items()
-    }
+    first = shard(next(iter(sharding.addressable_devices_indices_map(indices.shape).values())))
+    return {name: field(name, indices.shape + each.shape[indices.ndim :]) for name, each in first.items()}
 
 
 def prefetched(make: Callable[[int], T], steps: Iterable[int]) -> Iterator[T]:

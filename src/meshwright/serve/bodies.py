@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from meshwright.engine.request import MAX_ALTERNATIVES, Request, Sampling
+from meshwright.engine.request import MAX_ALTERNATIVES, SAMPLING_OPTIONS, Request, Sampling
 from meshwright.errors import suggest
 from meshwright.serve.refusal import Refusal
 
@@ -95,9 +95,9 @@ class Body(BaseModel):
     def requests(self, prompts: list[list[int]], context: int) -> list[Request]:
         """One for each choice of the reply."""
         # OpenAI takes a top_p of 0 to mean the likeliest token, and takes negative seeds.
-        filters = max(self.top_k, 0), self.top_p or 1e-9, self.min_p
-        penalties = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
-        sampling = Sampling(self.temperature, *filters, *penalties)
+        options = self.model_dump(include=set(SAMPLING_OPTIONS))
+        options.update(top_k=max(self.top_k, 0), top_p=self.top_p or 1e-9)
+        sampling = Sampling(**options)
         seed = self.seed % 2**64 if self.seed is not None and self.seed < 0 else self.seed
         return [
             Request(

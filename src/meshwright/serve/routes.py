@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from meshwright.compat.mtj.routes import add_mtj_routes
 from meshwright.engine.deployment import Deployment
 from meshwright.errors import InputError
 from meshwright.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
@@ -29,14 +28,21 @@ _POLICY = (
 )
 
 
-def build_app(deployment: Deployment, worker: Worker, name: str, access: Access) -> FastAPI:
+# Adds routes to the app. The semaphore bounds how many requests are tokenised at once.
+AddRoutes = Callable[[FastAPI, Deployment, Worker, asyncio.Semaphore], None]
+
+
+def build_app(
+    deployment: Deployment, worker: Worker, name: str, access: Access, more_routes: Sequence[AddRoutes]
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(Guard, access=access, metrics=worker.metrics)
     if access.origins:  # Added last, it comes first: a browser's preflight carries no key.
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     tokenising = asyncio.Semaphore(2)  # A long text takes a hundred times its size in memory.
     completions = _Completions(deployment, worker, name, tokenising)
-    add_mtj_routes(app, deployment, worker, tokenising)
+    for add_routes in more_routes:
+        add_routes(app, deployment, worker, tokenising)
     card = {
         "id": name,
         "object": "model",

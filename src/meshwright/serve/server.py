@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import signal
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +14,14 @@ from fastapi import FastAPI
 from meshwright.engine.deployment import Deployment
 from meshwright.engine.shapes import MAX_BATCH
 from meshwright.errors import InputError
+from meshwright.io.signals import on_stop_signals
 from meshwright.io.terminal import duration, memory_size, progress, say, warn
 from meshwright.parallel.host_memory import release_freed_memory
 from meshwright.serve.connections import ACCEPTED_AT_ONCE, Connections
 from meshwright.serve.guard import Access, is_loopback, read_origin
 from meshwright.serve.reading import max_body_bytes
 from meshwright.serve.refusal import Refusal
-from meshwright.serve.routes import build_app
+from meshwright.serve.routes import AddRoutes, build_app
 from meshwright.serve.worker import Worker
 
 _BACKLOG = 2048
@@ -42,7 +41,7 @@ class ServerSettings:
 
 
 class Server:
-    def __init__(self, deployment: Deployment, settings: ServerSettings) -> None:
+    def __init__(self, deployment: Deployment, settings: ServerSettings, more_routes: Sequence[AddRoutes] = ()) -> None:
         placement = deployment.placement
         max_batch = settings.max_batch or placement.default_max_batch
         cache_tokens = settings.cache_tokens or placement.default_cache_tokens(max_batch)
@@ -87,31 +86,22 @@ class Server:
         )
         self._startup_s = time.perf_counter() - start
         self.worker = Worker(engine, settings.max_queue)
-        app = build_app(deployment, self.worker, settings.name, Access(settings.api_key, is_loopback(address), origins))
+        access = Access(settings.api_key, is_loopback(address), origins)
+        app = build_app(deployment, self.worker, settings.name, access, more_routes)
         self._uvicorn = _Uvicorn(app, self.worker, settings.drain_s)
 
     def run(self, ready: Callable[[], None]) -> None:
-        with self._socket, self._signals(), self.worker.running():
+        with self._socket, on_stop_signals(self.stop), self.worker.running():
             self._socket.listen(_BACKLOG)
             say("Ready", f"{self.url} has the playground, and {self.url}/v1 the API ({duration(self._startup_s)})")
             ready()
             self._uvicorn.run([self._socket])
 
-    def stop(self, *_: Any) -> None:
+    def stop(self) -> None:
         """Takes no new request, and lets those under way finish. Called again, it does not wait for them."""
         if self._uvicorn.should_exit:
             self._uvicorn.drain_s = 0
         self._uvicorn.should_exit = True
-
-    @contextlib.contextmanager
-    def _signals(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self.stop) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
 
 class _Uvicorn(uvicorn.Server):

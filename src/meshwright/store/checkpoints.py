@@ -4,6 +4,7 @@ Orbax takes seconds to import, so it is imported when the first checkpoint is re
 """
 
 import contextlib
+import datetime
 import functools
 import json
 import logging
@@ -33,7 +34,7 @@ class Checkpoints:
     def __init__(self, folders: StepFolders) -> None:
         self.folders, self._folder = folders, folders.folder
         self._writer: Any = None
-        self._keep, self._keep_every = 0, 0
+        self._retention: Any = None
         self._verified: set[int] = set()
 
     def steps(self) -> list[int]:
@@ -56,7 +57,11 @@ class Checkpoints:
         path, checked = str(self._folder.absolute() / str(step)), {"checksum": _checksum(state), "step": step}
         with self._writing():
             writer.save(path, args=ocp.args.PyTreeSave(state), custom_metadata=checked)
-        self._writer, self._keep, self._keep_every = writer, keep, keep_every or 0
+        self._writer = writer
+        policies = [ocp.checkpoint_managers.LatestN(keep)]
+        if keep_every:
+            policies.append(ocp.checkpoint_managers.EveryNSteps(keep_every))
+        self._retention = ocp.checkpoint_managers.AnyPreservationPolicy(policies)
 
     def wait(self) -> None:
         writer, self._writer = self._writer, None
@@ -68,9 +73,19 @@ class Checkpoints:
         if not hosts.is_leader():
             return
         self.folders.tidy()
-        for old in self.steps()[: -self._keep]:
-            if not self._keep_every or old % self._keep_every:
-                self.folders.delete(old)
+        self._delete_unwanted()
+
+    def _delete_unwanted(self) -> None:
+        """Orbax's policy chooses. Its manager would delete a step's whole folder, with the user's files in it."""
+        from orbax.checkpoint import checkpoint_managers
+
+        steps = self.steps()
+        now = datetime.datetime.now(datetime.UTC)
+        checkpoints = [checkpoint_managers.PolicyCheckpointInfo(step, now, None) for step in steps]
+        wanted = self._retention.should_preserve(checkpoints, context=checkpoint_managers.PreservationContext())
+        for step, is_wanted in zip(steps, wanted, strict=True):
+            if not is_wanted:
+                self.folders.delete(step)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Decides whether an export may go into a folder, and which of the files there it replaces."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +10,7 @@ from meshwright.io.buckets import files_in, is_url, locate, names_in
 from meshwright.io.files import read_cached_json
 from meshwright.io.ownership import is_bookkeeping, own_files, recorded_files
 from meshwright.io.terminal import counted, listed, warn
-from meshwright.models.decoder.family import ModelSource
-from meshwright.models.loader import find_checkpoint
+from meshwright.store.location import Location
 from meshwright.store.run_folder import MODEL_FILES
 
 # A file of such a name would be replaced by an export, or be loaded as a part of it.
@@ -23,7 +23,7 @@ class Replaced(NamedTuple):
     in_the_way: list[str]  # Very likely an earlier export's too, but without the proof.
 
 
-def check_destination(folder: Path, source: ModelSource, tokenizer: str | Path | None, overwrite: bool) -> Replaced:
+def check_destination(folder: Path, model: str, read_too: Iterable[str | Path | None], overwrite: bool) -> Replaced:
     if folder.is_file():
         raise InputError(f"{folder} is a file.", "Name a new folder.")
     if all(map(is_bookkeeping, names_in(folder))):
@@ -33,7 +33,7 @@ def check_destination(folder: Path, source: ModelSource, tokenizer: str | Path |
             f"{folder} is not empty.",
             "Name a new folder, or pass --overwrite to replace an earlier export and keep your other files.",
         )
-    for used in filter(None, (source.folder, tokenizer, *_lineage(source.reference))):
+    for used in filter(None, (*read_too, *_lineage(model))):
         if f"{locate(str(used)).resolve()}/".startswith(f"{folder}/"):
             raise InputError(
                 f"{folder} holds the model that is being exported, or one that it was made from.", "Name a new folder."
@@ -65,7 +65,7 @@ def _lineage(reference: str) -> list[str]:
     """A model, the one that its run started from, and so on."""
     models = [reference]
     while is_url(models[-1]) or Path(models[-1]).exists():
-        run, _ = find_checkpoint(models[-1])
+        run = Location(models[-1]).run
         base = run.read()[0].model.path if run.exists() else None
         if base is None or base in models:
             break

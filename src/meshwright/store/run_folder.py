@@ -10,8 +10,8 @@ from typing import Any
 
 import filelock
 
-from meshwright.config import AnyConfig, RunConfig, build_config
-from meshwright.config.load import RECORD_KEYS, flattened
+from meshwright.config.load import RECORD_KEYS, AnyConfig, build_config, flattened
+from meshwright.config.run import RunConfig
 from meshwright.errors import InputError
 from meshwright.io.buckets import delete_files, names_in
 from meshwright.io.files import read_cached_json, read_json, write_json, write_text
@@ -25,31 +25,19 @@ FORMAT_VERSION = 1
 MODEL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 TRAINING_SET = "number of training examples"  # In a run's origin. With the data, it tells how that was split.
 _LOGS = ("summary.json", "metrics.jsonl", "report.html")
-_FOLDERS = ("checkpoints", "model", "tensorboard", "wandb")
+OWN_FOLDERS = ("checkpoints", "model", "tensorboard", "wandb")
 _EVENTS = re.compile(r"events\.out\.tfevents\.\d+\..*\.\d{19}")  # Ours end with the time in nanoseconds.
 _KEPT_CONFIG = "original_config.json"
-PATH_KEYS = (
-    "model.path",
-    "model.config",
-    "model.tokenizer",
-    "model.encoder",
-    "data.path",
-    "data.validation_path",
-    "data.chat_template",
-)
-# These may change when a run resumes. Of the paths, what they hold is compared instead.
-_FREE_KEYS = (
-    *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
-    *PATH_KEYS,
-    *("data.columns.", "data.views", "data.reading", "data.splits", "data.labels", "data.ignore", "data.quoted"),
-    *("mtj.bucket", "mtj.model_dir", "mtj.train_set", "mtj.val_", "mtj.ckpt_every", "mtj.keep_every", "mtj.name"),
-    *("mtj.wandb_project", "mtj.comment", "mtj.eval_harness_tasks", "mtj.noise_scale_alpha", "mtj.early_cast"),
-)
 
 
 def is_stage(name: str) -> bool:
     """A cascade keeps the runs of its later stages in that of its first."""
     return re.fullmatch(r"stage-\d", name) is not None
+
+
+def stage_folder(cascade: Path, stage: int) -> Path:
+    name = f"stage-{stage}"
+    return cascade if stage == 1 or cascade.name == name else cascade / name
 
 
 class RunFolder:
@@ -97,9 +85,9 @@ class RunFolder:
             warn(f"The config.json that was in {self.location} is now {_KEPT_CONFIG}, as the run needs that name.")
         write_json(self.config_file, {"format_version": FORMAT_VERSION, **config.model_dump(), "origin": origin})
 
-    def _check_usable(self, beside_original: bool) -> None:
+    def _check_usable(self, neighbour_file: str | None) -> None:
         names = {name for name in names_in(self.location) if not (name.startswith(".") or is_stage(name))}
-        shared = beside_original and "meta.json" in names and names.isdisjoint((*_LOGS, *_FOLDERS, _KEPT_CONFIG))
+        shared = neighbour_file in names and names.isdisjoint((*_LOGS, *OWN_FOLDERS, _KEPT_CONFIG))
         if names and not (self.exists() or shared):
             raise InputError(
                 f"{self.location} holds other files, and is not a run.", "Give --out a new or empty folder."
@@ -109,16 +97,16 @@ class RunFolder:
         return self.path / ".lock"
 
     @contextlib.contextmanager
-    def claimed(self, beside_original: bool = False) -> Iterator[None]:
+    def claimed(self, neighbour_file: str | None = None) -> Iterator[None]:
         """Keeps other processes out. The system lifts the lock however this process ends.
 
-        With `beside_original`, the folder may hold a mesh-transformer-jax run, whose checkpoints are left alone.
+        A folder that has the `neighbour_file` holds another program's run, whose files are left alone.
         """
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         lock = filelock.FileLock(self._lock_file(), blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._check_usable(beside_original)
+            self._check_usable(neighbour_file)
             lock.acquire()
         except filelock.Timeout as error:
             raise InputError(
@@ -139,7 +127,7 @@ class RunFolder:
                     for folder in created:
                         folder.rmdir()
 
-    def check_continues(self, config: RunConfig, origin: Mapping[str, Any], adjustable: tuple[str, ...]) -> None:
+    def check_continues(self, config: RunConfig, origin: Mapping[str, Any]) -> None:
         stored, stored_origin = self.read()
         if stored.recipe != config.recipe:
             raise InputError(
@@ -150,9 +138,9 @@ class RunFolder:
         changed = {
             key: f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
             for key in now | before
-            if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(_FREE_KEYS))
+            if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(config.free_keys))
         }
-        changes = [text for key, text in changed.items() if key not in adjustable]
+        changes = [text for key, text in changed.items() if key not in config.adjustable_keys]
         if TRAINING_SET not in stored_origin:
             stored_origin[TRAINING_SET] = self._training_set_in_summary() or origin.get(TRAINING_SET)
         if before.get("data.seq_len") == now.get("data.seq_len"):

@@ -1,57 +1,68 @@
 """The weights that a run offers for use, read from one of its checkpoints onto any mesh."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from meshwright.models.loader import checkpoint_of
-from meshwright.nn.weights import Arrays, Weight, abstract
-from meshwright.parallel.hosts import everywhere
-from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.nn.weights import Arrays, Weights, abstract, layer_names, layer_places
 from meshwright.parallel.sharding import sharding_for
-from meshwright.store.run_folder import RunFolder
-from meshwright.training.step import weights_part
+from meshwright.store.location import Location
+from meshwright.store.weight_source import WeightSource, one_device_mesh
 
 
-def resized(table: np.ndarray, spec: Weight, method: str) -> np.ndarray:
-    """A table of positions for another resolution."""
-    if table.shape == spec.shape:
-        return table
-    return np.asarray(jax.image.resize(table, spec.shape, method, antialias=False))
+class RunWeights(WeightSource):
+    def __init__(self, location: Location, held: Weights, witness: str, buffers: Collection[str] = ()) -> None:
+        """`held` is the model as the run holds it. `witness` is a small weight that any step of training moves."""
+        self.run = location.run
+        self.config, self.origin = self.run.read()
+        self.step, self.reference = location.checkpoint()
+        self.stacked = any(spec.stacked for spec in held.values())
+        self._held = held
+        self._witness = witness
+        self._buffers = buffers
 
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._read_witness().tobytes()).hexdigest()
 
-class StoredWeights:
-    def __init__(self, run: RunFolder, step: int | None, held: Mapping[str, Weight], buffers: Collection[str]) -> None:
-        """`held` is the run's whole model, of which it did not train the `buffers`."""
-        self._run, self.held, (self.step, self.reference) = run, held, checkpoint_of(run, step)
-        part = weights_part(run.read()[0])
-        self._parts = {name: "buffers" if name in buffers and part != "average" else part for name in held}
+    def _read_witness(self) -> np.ndarray:
+        arrays = self.read({self._witness: self._held[self._witness]}, one_device_mesh())
+        return jax.device_get(arrays[self._witness])
 
-    def fingerprint(self, name: str) -> str:
-        """Of one small weight, which any step of training moves."""
-        return hashlib.sha256(jax.device_get(self._read([name], _own_mesh())[name]).tobytes()).hexdigest()
+    def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
+        return self.read(weights, mesh, dtype)
 
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, method: str = "bilinear") -> Arrays:
-        """In float32. Those that are wanted in another shape are interpolated."""
-        changed = {name: spec for name, spec in weights.items() if spec.shape != self.held[name].shape}
-        arrays = self._read([name for name in weights if name not in changed], mesh)
-        for name, table in self._read(list(changed), _own_mesh()).items():
-            spec = changed[name]
-            arrays[name] = everywhere(resized(np.asarray(table), spec, method), sharding_for(spec.axes, mesh))
+    def read(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32, moment: str | None = None) -> Arrays:
+        """The weights, or their optimiser's `moment`; restacked or unstacked if the run holds them the other way."""
+        places = layer_places(self._held)
+        pieces = {
+            name: [(name, None)] if name in self._held else [places[each] for each in layer_names(name, spec)]
+            for name, spec in weights.items()
+        }
+        held = self._restore(
+            {name: self._held[name] for each in pieces.values() for name, _ in each}, mesh, dtype, moment
+        )
+        arrays = {}
+        for name, spec in weights.items():
+            parts = [held[each] if index is None else held[each][index] for each, index in pieces[name]]
+            array = jnp.stack(parts) if spec.stacked and name not in held else parts[0]
+            arrays[name] = jax.device_put(array, sharding_for(spec.axes, mesh))
         return arrays
 
-    def _read(self, names: list[str], mesh: Mesh) -> Arrays:
+    def _restore(self, weights: Weights, mesh: Mesh, dtype: DTypeLike, moment: str | None) -> Arrays:
+        prefix = f"{moment}." if moment else ""
         wanted: dict[str, Any] = {}
-        for name, leaf in abstract({name: self.held[name] for name in names}, mesh, jnp.float32).items():
-            wanted.setdefault(self._parts[name], {})[name] = leaf
-        parts = self._run.checkpoints.restore(self.step, wanted) if wanted else {}
-        return {name: array for part in parts.values() for name, array in part.items()}
+        for name, leaf in abstract(weights, mesh, dtype).items():
+            wanted.setdefault("optimizer" if moment else self._part_of(name), {})[prefix + name] = leaf
+        parts = self.run.checkpoints.restore(self.step, wanted) if wanted else {}
+        return {name.removeprefix(prefix): array for part in parts.values() for name, array in part.items()}
 
-
-def _own_mesh() -> Mesh:
-    return build_mesh(MeshShape(), jax.local_devices()[:1])
+    def _part_of(self, name: str) -> str:
+        if self.config.optimizer.average_decay:
+            return "average"
+        return "buffers" if name in self._buffers else "weights"

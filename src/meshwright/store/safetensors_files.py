@@ -13,7 +13,7 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 MISMATCH = "The weights and config.json do not belong together; fetch both again."
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -28,11 +28,13 @@ class Stored(NamedTuple):
         return self.read([slice(max(0, self.shape[0] // 2 - 2), self.shape[0] // 2 + 1)]).tobytes()
 
 
-def headers(path: Path) -> list[Stored]:
+def headers(path: Path) -> list[StoredTensor]:
     try:
         with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return [Stored(path, name, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()]
+            return [
+                StoredTensor(path, name, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()
+            ]
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is not a whole safetensors file ({error}).",

@@ -1,98 +1,166 @@
-"""Loads a Hugging Face model's safetensors onto a mesh, each device reading only its own slice."""
+"""Which tensor of another library's file holds which of our weights, and reading safetensors through that map."""
 
 import functools
 import hashlib
+import math
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from meshwright.errors import InputError
-from meshwright.models.decoder.config import DecoderConfig
-from meshwright.models.decoder.tensor_map import HubTensor, hub_tensors, name_root
-from meshwright.nn.weights import Arrays, Weight, layer_name
+from meshwright.nn.weights import Arrays, Weight, Weights, layer_names
 from meshwright.parallel.sharding import sharding_for
-from meshwright.store.safetensors_files import FLOATS, MISMATCH, Stored, headers
-
-# Buffers that old checkpoints saved, and the picture half of Gemma 3.
-_NOT_WEIGHTS = re.compile(
-    r".*\.(attn|attention)\.(masked_)?bias|.*\.inv_freq|.*\.embed_positions|(vision_tower|multi_modal_projector)\..*"
-)
+from meshwright.store.model_files import ModelFiles
+from meshwright.store.safetensors_files import FLOATS, MISMATCH, StoredTensor, headers
+from meshwright.store.weight_source import WeightSource
 
 
-class HubWeights:
-    """Checks every name and shape against the config when it is made, from the files' headers."""
+@dataclass(frozen=True)
+class Tensor:
+    """`parts` are our weights, joined along their last axis in runs of `run` elements (0: whole)."""
 
-    def __init__(self, files: Sequence[Path], family: str, config: DecoderConfig) -> None:
-        def plain(name: str) -> str:
-            name = name.replace("language_model.", "").removeprefix(name_root(family))
-            return name.replace("embed_out.", "lm_head.")
+    name: str
+    parts: tuple[str, ...]
+    shape: tuple[int, ...]  # Of one part, in our orientation, without the vocabulary's padding.
+    transposed: bool = False
+    run: int = 0
+    # Whether it may have any shape of the right size, as a torch convolution does that we hold as a matrix.
+    reshaped: bool = False
 
-        unused = {plain(stored.name): stored for file in files for stored in headers(file)}
-        self._parts: dict[str, tuple[HubTensor, Stored]] = {}
-        for tensor in hub_tensors(family, config):
-            stored = unused.pop(plain(tensor.name), None)
+    @property
+    def joined_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], self.shape[-1] * len(self.parts))
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.joined_shape[::-1] if self.transposed else self.joined_shape
+
+    def fits(self, stored: StoredTensor) -> bool:
+        if self.reshaped:
+            return stored.dtype in FLOATS and math.prod(stored.shape) == math.prod(self.stored_shape)
+        return stored.dtype in FLOATS and stored.shape == self.stored_shape
+
+    def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Our arrays side by side, still in our orientation."""
+        if len(arrays) == 1:
+            return arrays[0]
+        runs = [array.reshape(*array.shape[:-1], -1, self.run or array.shape[-1]) for array in arrays]
+        return np.concatenate(runs, axis=-1).reshape(*arrays[0].shape[:-1], -1)
+
+    def read(self, stored: StoredTensor, part: str, index: Sequence[slice]) -> np.ndarray:
+        """A slice of one of the `parts`."""
+        place = self.parts.index(part)
+        *leading, last = index
+        if self.run:
+            columns = slice(last.start * len(self.parts), last.stop * len(self.parts))
+        else:
+            columns = slice(last.start + place * self.shape[-1], last.stop + place * self.shape[-1])
+        joined = (*leading, columns)
+
+        if self.reshaped:
+            whole = stored.read([slice(None)])
+            whole = whole.transpose(2, 3, 1, 0) if whole.ndim == 4 else whole.T
+            values = whole.reshape(self.joined_shape)[joined]
+        else:
+            values = stored.read(joined[::-1]).T if self.transposed else stored.read(joined)
+        if not self.run:
+            return values
+        rows = values.shape[:-1]
+        return values.reshape(*rows, -1, len(self.parts), self.run)[..., place, :].reshape(*rows, -1)
+
+
+class SafetensorsWeights(WeightSource):
+    """The files are downloaded at first use. Every name and shape is then checked, from their headers."""
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        tensors: Sequence[Tensor],
+        *,
+        order: Iterable[str],
+        not_weights: str,
+        plain_name: Callable[[str], str] = str,
+    ) -> None:
+        """The fingerprint takes our weights in `order`. `not_weights` is a pattern for the tensors that may be left
+        over, and `plain_name` gives one spelling for a name that has several.
+        """
+        self.files = files
+        self.reference = files.reference
+        self._tensors = tensors
+        self._order = list(order)
+        self._not_weights = not_weights
+        self._plain_name = plain_name
+
+    @functools.cached_property
+    def stored(self) -> dict[str, StoredTensor]:
+        """By plain name."""
+        stored: dict[str, StoredTensor] = {}
+        for file in self.files.weight_files():
+            for tensor in headers(file):
+                stored.setdefault(self._plain_name(tensor.name), tensor)
+        return stored
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, tuple[Tensor, StoredTensor]]:
+        unused = dict(self.stored)
+        parts: dict[str, tuple[Tensor, StoredTensor]] = {}
+        for tensor in self._tensors:
+            stored = unused.pop(self._plain_name(tensor.name), None)
             if stored is None:
-                raise InputError(f"{files[0].parent} lacks the tensor {tensor.name}.", MISMATCH)
-            if stored.shape != tensor.stored_shape or stored.dtype not in FLOATS:
+                raise InputError(f"{self.files.folder} lacks the tensor {tensor.name}.", MISMATCH)
+            if not tensor.fits(stored):
                 raise InputError(
                     f"{stored.file}: {stored.name} is {stored.dtype} {list(stored.shape)}, "
                     f"and the config calls for floats of shape {list(tensor.stored_shape)}.",
                     MISMATCH,
                 )
-            self._parts.update(dict.fromkeys(tensor.parts, (tensor, stored)))
-        head = unused.pop("lm_head.weight", None)
-        if head and head.sample() != self._parts["embedding"][1].sample():
-            raise InputError(
-                f"{head.file}: the config ties the head to the embedding, but the two differ.",
-                "Set tie_word_embeddings to false in config.json.",
-            )
+            parts.update(dict.fromkeys(tensor.parts, (tensor, stored)))
+        self._check_unused(unused)
+        return parts
+
+    def _check_unused(self, unused: dict[str, StoredTensor]) -> None:
         for name, stored in unused.items():
-            if not _NOT_WEIGHTS.fullmatch(name):
+            if not re.fullmatch(self._not_weights, name):
                 raise InputError(f"{stored.file} holds {stored.name}, for which the config has no place.", MISMATCH)
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        """A hash of a few rows of every tensor: quick on any size, and changed by any training."""
-        digest = hashlib.sha256()
-        for name in sorted(self._parts):
-            digest.update(self._parts[name][1].sample())
-        return digest.hexdigest()
+    def sample(self) -> bytes:
+        """A few rows of every tensor."""
+        return b"".join(self._parts[name][1].sample() for name in self._order)
 
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.sample).hexdigest()
+
+    def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
         return {
             name: jax.make_array_from_callback(
-                spec.shape, sharding_for(spec.axes, mesh), functools.partial(self._slice, name, spec, dtype)
+                spec.shape, sharding_for(spec.axes, mesh), functools.partial(self._shard, name, spec, dtype)
             )
             for name, spec in weights.items()
         }
 
-    def _slice(self, name: str, spec: Weight, dtype: Any, index: Any) -> np.ndarray:
+    def _shard(self, name: str, spec: Weight, dtype: Any, index: Any) -> np.ndarray:
         spans = [range(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True)]
-        result = np.zeros([len(span) for span in spans], dtype)
+        shard = np.zeros([len(span) for span in spans], dtype)
         if spec.stacked:
-            for row, layer in zip(result, spans[0], strict=True):
-                self._read_into(row, layer_name(name, layer), spans[1:])
+            names = layer_names(name, spec)
+            for target, layer in zip(shard, spans[0], strict=True):
+                self._read_into(target, names[layer], spans[1:])
         else:
-            self._read_into(result, name, spans)
-        return result
+            self._read_into(shard, name, spans)
+        return shard
 
     def _read_into(self, target: np.ndarray, name: str, spans: Sequence[range]) -> None:
         tensor, stored = self._parts[name]
         index = [slice(span.start, min(span.stop, size)) for span, size in zip(spans, tensor.shape, strict=True)]
         if any(part.start >= part.stop for part in index):
             return  # Nothing here but the vocabulary's padding.
-        place, num_parts, last = tensor.parts.index(name), len(tensor.parts), index[-1]
-        if tensor.run:
-            index[-1] = slice(last.start * num_parts, last.stop * num_parts)
-        else:
-            index[-1] = slice(last.start + place * tensor.shape[-1], last.stop + place * tensor.shape[-1])
-        values = stored.read(index[::-1]).T if tensor.transposed else stored.read(index)
-        if tensor.run:
-            leading = values.shape[:-1]
-            values = values.reshape(*leading, -1, num_parts, tensor.run)[..., place, :].reshape(*leading, -1)
+        values = tensor.read(stored, name, index)
         target[tuple(map(slice, values.shape))] = values

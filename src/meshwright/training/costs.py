@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 
 from meshwright.io.terminal import counted
+from meshwright.kernels.tuning import TUNING
 from meshwright.nn.weights import Weight, bytes_per_device
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Remat, size_per_device
 from meshwright.training.optimizer import Optimizer
-from meshwright.training.task import Objective
+from meshwright.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,11 @@ class Layout:
     accumulator: str = "float32"
 
     @property
-    def rows_per_device(self) -> int:
+    def examples_per_device(self) -> int:
         return self.micro_batch_size // self.mesh.batch_shards
 
     def __str__(self) -> str:
-        batches = f"{self.num_micro_batches} x {counted(self.micro_batch_size, 'row')} a step"
+        batches = f"{self.num_micro_batches} x {counted(self.micro_batch_size, 'example')} a step"
         summed = "" if self.accumulator == "float32" else f", summed in {self.accumulator}"
         return f"{self.mesh}; {batches}{summed}; remat={self.remat}"
 
@@ -35,34 +36,34 @@ def _size(weights: Mapping[str, Weight], mesh: MeshShape) -> int:
     return sum(size_per_device(spec.axes, mesh._asdict()) for spec in weights.values())
 
 
-def held_bytes(objective: Objective, optimizer: Optimizer, layout: Layout, dtype: str, platform: str) -> dict[str, int]:
+def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, platform: str) -> dict[str, int]:
     """All but activations. Of the micro-batches, it matters only whether there are several."""
-    trained, narrow = _size(objective.trained, layout.mesh), jnp.dtype(dtype).itemsize
+    trained, narrow = _size(task.trained, layout.mesh), jnp.dtype(dtype).itemsize
     gradients = 4 * trained
     if layout.num_micro_batches > 1:
         # A micro-batch's gradient and the sum; in bfloat16 also the cast weights. The last byte is
         # what the TPU compiler takes beyond those for GPT-J.
         extra = narrow + jnp.dtype(layout.accumulator).itemsize - 4
         gradients += (extra if dtype == "float32" else extra + narrow + 1) * trained
-    frozen, copies = bytes_per_device(objective.frozen, layout.mesh._asdict(), dtype), 0.0
-    if platform != "cpu":  # Weights are cast, or laid out anew, ahead of the loop over layers.
+    frozen, copies = bytes_per_device(task.frozen, layout.mesh._asdict(), dtype), 0.0
+    if TUNING[platform].copies_weights:
         copies = 0.6 * frozen + 1.5 * trained * (layout.num_micro_batches == 1 and dtype != "float32")
-    saved = 4 * (trained + _size(objective.buffers, layout.mesh))
+    saved = 4 * (trained + _size(task.buffers, layout.mesh))
     return {
         "weights": saved,
         "frozen weights": frozen,
-        "optimizer": 4 * _size(optimizer.state, layout.mesh) + saved * bool(optimizer.average_decay),
+        "optimizer": 4 * _size(optimizer.state, layout.mesh) + saved * bool(optimizer.ema_decay),
         "gradients": gradients,
         "working copies": round(copies),
     }
 
 
-def traffic_bytes(objective: Objective, layout: Layout, dtype: str) -> dict[str, int]:
+def traffic_bytes(task: Task, layout: Layout, dtype: str) -> dict[str, int]:
     """By mesh axis, on rings: a gather or a scatter sends all but a device's own share, and a sum twice that."""
     mesh, narrow = layout.mesh, jnp.dtype(dtype).itemsize
-    trained = narrow * _size(objective.trained, mesh)
-    held = trained + bytes_per_device(objective.frozen, mesh._asdict(), dtype)
-    activations = narrow * layout.rows_per_device * objective.summed_values(layout.remat)
+    trained = narrow * _size(task.trained, mesh)
+    held = trained + bytes_per_device(task.frozen, mesh._asdict(), dtype)
+    activations = narrow * layout.examples_per_device * task.summed_values(layout.remat)
     once = {
         "data": 2 * trained * (mesh.data - 1) / mesh.data,
         "fsdp": (2 * held + trained) * (mesh.fsdp - 1),  # Weights go out for each pass, and gradients come back.

@@ -6,15 +6,14 @@ nests its own.
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from meshwright.config import OptimizerConfig
-from meshwright.nn.weights import Arrays, Copies, Weight
+from meshwright.config.run import OptimizerConfig
+from meshwright.nn.weights import Arrays, Copies, Weight, Weights
 from meshwright.parallel.sharding import Axis
 
 
@@ -27,7 +26,7 @@ def learning_rate(config: OptimizerConfig, done: int, num_steps: int) -> float:
     return config.lr * warm * (config.final_lr_ratio + (1 - config.final_lr_ratio) * left)
 
 
-def averaged(average: Arrays, live: Arrays, decay: float, done: jax.Array) -> Arrays:
+def update_ema(average: Arrays, live: Arrays, decay: float, done: jax.Array) -> Arrays:
     """A short run's average must forget its random start, so the decay only grows towards the one that is set."""
     steps = done.astype(jnp.float32)
     share = 1 - jnp.minimum(decay, (1 + steps) / (10 + steps))
@@ -41,17 +40,12 @@ def _trust(weight: jax.Array, direction: jax.Array, axes: tuple[int, ...]) -> ja
 
 
 class Optimizer:
-    def __init__(
-        self,
-        config: OptimizerConfig,
-        weights: Mapping[str, Weight],
-        copies: Mapping[str, Copies] | None = None,
-        earlier_steps: int = 0,
-    ) -> None:
+    def __init__(self, config: OptimizerConfig, weights: Weights, earlier_steps: int = 0) -> None:
         """The moments have taken `earlier_steps` more than the run counts."""
-        self._config, self._weights, self._earlier_steps = config, weights, earlier_steps
-        self.average_decay = config.average_decay
-        self._copies = {name: (copies or {}).get(name, Copies()) for name in weights}
+        self._config = config
+        self._weights = weights
+        self._earlier_steps = earlier_steps
+        self.ema_decay = config.average_decay
         moments = {spec: self._moments(spec) for spec in set(weights.values())}
         self._fields = list(next(iter(moments.values())))
         self.state = {
@@ -66,10 +60,11 @@ class Optimizer:
         return optax.scale_by_factored_rms(min_dim_size_to_factor=1)
 
     def norm(self, gradients: Arrays) -> jax.Array:
-        squares = {name: jnp.square(each.astype(jnp.float32)).sum() for name, each in gradients.items()}
-        return jnp.sqrt(
-            sum(each * (self._copies[name].count * self._copies[name].share ** 2) for name, each in squares.items())
-        )
+        squares = []
+        for name, gradient in gradients.items():
+            copies = self._weights[name].copies
+            squares.append(jnp.square(gradient.astype(jnp.float32)).sum() * (copies.count * copies.share**2))
+        return jnp.sqrt(sum(squares))
 
     def _moments(self, spec: Weight) -> dict[str, Weight]:
         """A moment is sharded as its weight is. Adafactor's row and column means are small, and replicated."""
@@ -90,20 +85,17 @@ class Optimizer:
         """The new weights, the new state, and figures to log."""
         norm, step = self.norm(gradients), step + self._earlier_steps
         clip = jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6)) if self._config.clip_norm else jnp.float32(1)
-        update_one = jax.jit(self._update_one, static_argnums=(0, 1))  # Traced once for each shape.
+        update_one = jax.jit(self._update_one, static_argnums=0)  # Traced once for each shape.
         new_weights, new_state = {}, {}
         for name, spec in self._weights.items():
             moments = {field: state[f"{field}.{name}"] for field in self._fields}
-            new_weights[name], moments = update_one(
-                spec, self._copies[name], weights[name], gradients[name], moments, step, rate, clip
-            )
+            new_weights[name], moments = update_one(spec, weights[name], gradients[name], moments, step, rate, clip)
             new_state.update({f"{field}.{name}": moment for field, moment in moments.items()})
         return new_weights, new_state, {"grad_norm": norm, "learning_rate": rate}
 
     def _update_one(
         self,
         spec: Weight,
-        copies: Copies,
         weight: jax.Array,
         gradient: jax.Array,
         moments: Arrays,
@@ -111,7 +103,7 @@ class Optimizer:
         rate: Any,
         clip: Any,
     ) -> tuple[jax.Array, Arrays]:
-        direct = functools.partial(self._direction, copies, step)
+        direct = functools.partial(self._direction, spec.copies, step)
         direction, moments = (jax.vmap(direct) if spec.stacked else direct)(
             gradient.astype(jnp.float32) * clip, moments
         )

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import jax
 
-from meshwright.config import AnyConfig, Config, revised
+from meshwright.config.load import revised
+from meshwright.config.run import RunConfig
 from meshwright.io.terminal import say
-from meshwright.nn.batch_norm import is_statistic
+from meshwright.models.loader import ModelLoader
+from meshwright.parallel.devices import Hardware
 from meshwright.parallel.topology import Target
-from meshwright.registry import part_of
 from meshwright.training import costs
 from meshwright.training.planner import DoesNotFit, Planner
-from meshwright.training.task import micro_batches_matter
+from meshwright.training.task import Task
 
 _ESTIMATE, _COMPILER = "estimate", "compiler"
 
@@ -47,23 +48,23 @@ class RunPlan:
     recipe: str
 
 
-def plan_run(config: AnyConfig, target: Target, compile_it: bool) -> RunPlan:
+def plan_run(task: type[Task], config: RunConfig, loader: ModelLoader, target: Target, compile_it: bool) -> RunPlan:
+    hardware = target.for_compiler() if compile_it else target.described()
     try:
-        return _plan(config, target, compile_it, [])
+        return _plan(task.abstract(config, loader), target, hardware, compile_it, [])
     except jax.errors.JaxRuntimeError as error:
         # Away from a TPU, some releases of JAX write kernels in a format that is too new for their own libtpu.
         if config.compute.attention or "deserialize the Mosaic module" not in str(error):
             raise
     config = revised(config, {"compute.attention": "blockwise"})
     note = "This JAX compiles splash attention only on a TPU, so blockwise attention stood in for it."
-    return _plan(config, target, compile_it, [note])
+    return _plan(task.abstract(config, loader), target, hardware, compile_it, [note])
 
 
-def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str]) -> RunPlan:
-    hardware = target.for_compiler() if compile_it else target.described()
-    config, objective, name = part_of(config.recipe, "outline").outline(config)
-    is_text = isinstance(config, Config)
-    planner = Planner(objective, config, hardware)
+def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool, notes: list[str]) -> RunPlan:
+    config = task.config
+    is_text = task.image_size is None
+    planner = Planner(task, hardware)
     layout = planner.surest()
     parts = planner.estimate(layout)
     total, fits, method = sum(parts.values()), planner.surely_fits(layout), _ESTIMATE
@@ -80,28 +81,27 @@ def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str])
     elif not fits and total <= 1.1 * hardware.bytes_per_device:
         notes.append("This is too close to call by arithmetic." + " Add --compile." * bool(target.tpu))
     if not fits:
-        notes.append(f"This is the layout that needs least. {objective.lighter}, or use more devices.")
-    if micro_batches_matter(objective) and layout.num_micro_batches > 1:
+        notes.append(f"This is the layout that needs least. {task.memory_advice}, or use more devices.")
+    if task.micro_batches_matter and layout.num_micro_batches > 1:
         notes.append(f"Batch statistics would be taken over {layout.micro_batch_size:,} examples, not the whole batch.")
     if not is_text and method == _ESTIMATE:
         notes.append("This model's estimate is rough: it has not been checked against a TPU's or a GPU's compiler.")
     elif not target.tpu:
         notes.append("The estimate is fitted to the TPU compiler. The limit is JAX's default, 75% of a GPU.")
     assert config.batch_size
-    traffic = costs.traffic_bytes(objective, layout, planner.dtype)
+    traffic = costs.traffic_bytes(task, layout, planner.dtype)
     seconds = max(
-        config.batch_size * objective.flops_per_example / target.peak_flops,
+        config.batch_size * task.flops_per_example / target.peak_flops,
         (2 * (parts["weights"] + parts["optimizer"])) / (target.device.memory_gb_per_s * 1e9),
     )
-    weights = {**objective.trained, **objective.frozen, **objective.buffers}
     estimated = dict.fromkeys(("parts", "traffic_bytes", "traffic_seconds", "min_step_seconds"), _ESTIMATE)
     return RunPlan(
         target=target.name,
-        model=name,
-        parameters=sum(spec.size for name, spec in weights.items() if not is_statistic(name)),
+        model=task.title,
+        parameters=task.num_parameters,
         batch_size=config.batch_size,
-        seq_len=objective.tokens_per_example if is_text else None,
-        image_size=None if is_text else objective.image_size,
+        seq_len=task.tokens_per_example if is_text else None,
+        image_size=task.image_size,
         fits=fits,
         method=method,
         bytes_per_device=total,
@@ -117,7 +117,7 @@ def _plan(config: AnyConfig, target: Target, compile_it: bool, notes: list[str])
         traffic_bytes=traffic,
         traffic_seconds=sum(traffic.values()) / (target.device.link_gb_per_s * 1e9),
         min_step_seconds=seconds,
-        max_tokens_per_second=config.batch_size * objective.tokens_per_example / seconds if is_text else None,
+        max_tokens_per_second=config.batch_size * task.tokens_per_example / seconds if is_text else None,
         max_examples_per_second=config.batch_size / seconds,
         methods={"fits": method, "bytes_per_device": method, **estimated},
         settings=[

@@ -11,9 +11,9 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 
-from meshwright.config import RunConfig
 from meshwright.errors import InputError, first_line
 from meshwright.io.terminal import memory_size, warn
+from meshwright.kernels.tuning import TUNING
 from meshwright.parallel import debugging
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
@@ -21,12 +21,10 @@ from meshwright.parallel.sharding import Execution, Remat
 from meshwright.training.costs import Layout, held_bytes
 from meshwright.training.optimizer import Optimizer
 from meshwright.training.step import Program
-from meshwright.training.task import Comparing, Objective
+from meshwright.training.task import Task
 
 _MAX_COMPILES = 8
 _SURE_SHARE = 0.95  # Of a device, within which an estimate is trusted without the compiler.
-# Tokens on a device at once, past which a larger micro-batch costs memory and gains no speed.
-_ENOUGH_TOKENS = {"cpu": 2048, "gpu": 32768, "tpu": 16384}
 _REMAT_COST = {"none": 1.0, "mlp": 1.2, "full": 1.33}
 
 
@@ -44,13 +42,17 @@ class CompiledStep:
 
 
 class Planner:
-    def __init__(self, objective: Objective, config: RunConfig, hardware: Hardware) -> None:
+    def __init__(self, task: Task, hardware: Hardware) -> None:
+        config = task.config
         assert config.batch_size
-        self._objective, self._hardware, self._wanted = objective, hardware, config.compute
+        self._task = task
+        self._hardware = hardware
+        self._tuning = TUNING[hardware.platform]
+        self._wanted = config.compute
         self._batch_size = config.batch_size
-        self._optimizer = Optimizer(config.optimizer, objective.trained, objective.copies, config.earlier_steps)
+        self._optimizer = Optimizer(config.optimizer, task.trained, config.earlier_steps)
         self.dtype = config.compute.dtype or hardware.fastest_dtype
-        self.attention = objective.attention_kernel(hardware, self.dtype, config.compute.attention)
+        self.attention = task.attention_kernel(hardware, self.dtype)
         num_devices = len(hardware.devices)
         meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices)
         layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
@@ -62,7 +64,7 @@ class Planner:
             (each for each in layouts if self._estimates[each] <= 1.1 * limit),
             key=lambda each: (
                 self._hides_noise(each),
-                each.num_micro_batches if objective.whole_batch else 0,
+                each.num_micro_batches if task.whole_batch else 0,
                 each.accumulator != "float32",
                 self._estimates[each] > limit,
             ),
@@ -81,30 +83,30 @@ class Planner:
 
     def _hides_noise(self, layout: Layout) -> bool:
         """Where the gradient's noise is wanted, layouts that accumulate as the config does come first."""
-        wanted = self._objective.noise_batch_size
+        wanted = self._task.noise_batch_size
         return bool(
             wanted
             and (layout.num_micro_batches == 1 or layout.micro_batch_size > max(wanted, layout.mesh.batch_shards))
         )
 
     def _layouts(self, mesh: MeshShape) -> list[Layout]:
-        rows_needed = math.ceil(self._batch_size / mesh.batch_shards)
+        per_device = math.ceil(self._batch_size / mesh.batch_shards)
         if self._wanted.micro_batch_size:
-            sizes = {min(rows_needed, math.ceil(self._wanted.micro_batch_size / mesh.batch_shards))}
-        elif self._objective.whole_batch:
-            sizes = {math.ceil(rows_needed / 2**halvings) for halvings in range(rows_needed.bit_length() + 1)}
+            sizes = {min(per_device, math.ceil(self._wanted.micro_batch_size / mesh.batch_shards))}
+        elif self._task.whole_batch:
+            sizes = {math.ceil(per_device / 2**halvings) for halvings in range(per_device.bit_length() + 1)}
         else:
-            most = max(1, _ENOUGH_TOKENS[self._hardware.platform] // self._objective.tokens_per_example)
+            most = max(1, self._tuning.micro_batch_tokens // self._task.tokens_per_example)
             sizes = {
-                math.ceil(rows_needed / math.ceil(rows_needed / rows)) for rows in range(1, min(most, rows_needed) + 1)
+                math.ceil(per_device / math.ceil(per_device / size)) for size in range(1, min(most, per_device) + 1)
             }
-        sums_itself = not isinstance(self._objective, Comparing)  # Or else the backward pass does, in float32.
+        sums_itself = not self._task.gradient_cache  # Or else the backward pass does, in float32.
         return [
-            Layout(mesh, rows * mesh.batch_shards, math.ceil(rows_needed / rows), remat, accumulator)
-            for rows in sorted(sizes)
+            Layout(mesh, size * mesh.batch_shards, math.ceil(per_device / size), remat, accumulator)
+            for size in sorted(sizes)
             for remat in ([self._wanted.remat] if self._wanted.remat else get_args(Remat))
             for accumulator in dict.fromkeys(
-                ["float32", self.dtype if rows < rows_needed and sums_itself else "float32"]
+                ["float32", self.dtype if size < per_device and sums_itself else "float32"]
             )
         ]
 
@@ -112,19 +114,17 @@ class Planner:
         """A rule of thumb. Padding, recomputing, small micro-batches and communication all cost time."""
         mesh = layout.mesh
         padding = layout.micro_batch_size * layout.num_micro_batches / self._batch_size
-        tokens = layout.rows_per_device * self._objective.tokens_per_example
+        tokens = layout.examples_per_device * self._task.tokens_per_example
         weight_traffic = 1 + (250 if mesh.fsdp > 1 else 100) / tokens
         communication = (1 + 0.01 * math.log2(mesh.fsdp)) * (1 + 0.25 * math.log2(mesh.model))
         return padding * _REMAT_COST[layout.remat] * weight_traffic * communication
 
     def estimate(self, layout: Layout) -> dict[str, int]:
         """A device's bytes, by part."""
-        objective, platform = self._objective, self._hardware.platform
+        task, platform = self._task, self._hardware.platform
         if (key := (layout.mesh, layout.num_micro_batches > 1, layout.accumulator)) not in self._held:
-            self._held[key] = held_bytes(objective, self._optimizer, layout, self.dtype, platform)
-        activations = objective.activation_bytes(
-            layout.rows_per_device, layout.mesh, layout.remat, self.dtype, platform
-        )
+            self._held[key] = held_bytes(task, self._optimizer, layout, self.dtype, platform)
+        activations = task.activation_bytes(layout.examples_per_device, layout.mesh, layout.remat, self.dtype, platform)
         return self._held[key] | {"activations": activations}
 
     def _may_fit(self, layout: Layout, failed: Layout) -> bool:
@@ -136,14 +136,14 @@ class Planner:
         return DoesNotFit(
             f"Training needs {amount} a device, and there is room for "
             f"{memory_size(self._hardware.bytes_per_device)} on each of {len(self._hardware.devices)}.",
-            f"{self._objective.lighter}, leave --mesh and compute.* to be chosen, or use more devices.",
+            f"{self._task.memory_advice}, leave --mesh and compute.* to be chosen, or use more devices.",
         )
 
     def program(self, layout: Layout) -> Program:
         mesh = build_mesh(layout.mesh, self._hardware.devices)
         execution = Execution(mesh, jnp.dtype(self.dtype), self._hardware.platform, self.attention, layout.remat)
         return Program(
-            self._objective,
+            self._task,
             self._optimizer,
             execution,
             layout.micro_batch_size,
@@ -163,7 +163,7 @@ class Planner:
             if debugging.runs_stepwise():
                 return CompiledStep(layout, program, program.stepwise, self._estimates[layout])
             try:
-                executable = program.lower().compile(_compiler_options(self._hardware.platform))
+                executable = program.lower().compile(dict(self._tuning.training_options))
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
@@ -183,11 +183,6 @@ class Planner:
 def _bytes_refused(message: str) -> int | None:
     match = re.search(r"(?:Used |required for HLO temporaries \()([\d.]+)([GT])", message)
     return round(float(match[1]) * 2 ** (30 if match[2] == "G" else 40)) if match else None
-
-
-def _compiler_options(platform: str) -> dict[str, Any]:
-    # By default the CPU orders work for concurrency, which holds a quarter more scratch memory at no gain.
-    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if platform == "cpu" else {}
 
 
 def _bytes_needed(executable: Any) -> int:

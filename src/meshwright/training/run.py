@@ -1,4 +1,4 @@
-"""From a prepared recipe to a finished run: checks, compiling, training, the report."""
+"""From a prepared setup to a finished run: checks, compiling, training, the report."""
 
 import collections
 import contextlib
@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
-from meshwright.config import RunConfig
 from meshwright.config.load import flattened
+from meshwright.config.run import PATH_KEYS, RunConfig
 from meshwright.errors import MeshwrightError, first_line
 from meshwright.io.buckets import is_url
 from meshwright.io.ownership import staged
@@ -21,11 +21,13 @@ from meshwright.parallel import hosts
 from meshwright.parallel.cluster import job_id
 from meshwright.parallel.devices import Hardware, peak_flops
 from meshwright.parallel.host_memory import release_freed_memory
-from meshwright.store.run_folder import PATH_KEYS, RunFolder
+from meshwright.store.run_folder import RunFolder
+from meshwright.training.costs import Layout
 from meshwright.training.loop import Loop
 from meshwright.training.planner import CompiledStep, Planner
 from meshwright.training.report import write_report
-from meshwright.training.task import Recipe, micro_batches_matter
+from meshwright.training.setup import RunSetup
+from meshwright.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -54,35 +56,36 @@ def shared_settings(config: RunConfig) -> dict[str, Any]:
     return {key: value for key, value in flattened(config.model_dump()).items() if key not in PATH_KEYS}
 
 
-def _fingerprints(origin: dict[str, str]) -> dict[str, str]:
-    return {f"the {key}'s fingerprint": value[:12] for key, value in origin.items()}
-
-
-def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bool) -> TrainResult:
-    """Starts, resumes or merely reports the run. The caller holds the folder's lock."""
-    resuming = not overwrite and run.has_begun()
+def _agreed_origin(setup: RunSetup) -> dict[str, str]:
     with hosts.together():
-        origin = recipe.origin() if resuming else {}
-    hosts.agree(shared_settings(recipe.config) | {"the newest checkpoint": resuming and run.checkpoints.latest()})
+        origin = setup.origin()
+    hosts.agree({f"the {key}'s fingerprint": value[:12] for key, value in origin.items()})
+    return origin
+
+
+def run_training(setup: RunSetup, hardware: Hardware, run: RunFolder, overwrite: bool) -> TrainResult:
+    """Starts, resumes or merely reports the run. The caller holds the folder's lock."""
+    config = setup.task.config
+    resuming = not overwrite and run.has_begun()
+    hosts.agree(shared_settings(config) | {"the newest checkpoint": resuming and run.checkpoints.latest()})
     if resuming:
-        hosts.agree(_fingerprints(origin))
-        run.check_continues(recipe.config, origin, recipe.adjustable)
-        if _is_finished(run, recipe.config):
+        origin = _agreed_origin(setup)
+        run.check_continues(config, origin)
+        if _is_finished(run, config):
             say("Finished", f"{run.location} has taken all its steps already")
             write_report(run)
             return _result(run)
-    planner = Planner(recipe.objective, recipe.config, hardware)
+
+    planner = Planner(setup.task, hardware)
     planner.check_may_fit()
-    facts = recipe.facts | {"Devices": f"{hardware}; {planner.dtype}; {planner.attention} attention"}
+    facts = setup.facts | {"Devices": f"{hardware}; {planner.dtype}; {planner.attention} attention"}
     for topic, text in facts.items():
         say(topic, text)
-    for note in recipe.notes:
+    for note in setup.notes:
         warn(note)
-
     if not resuming:
-        with hosts.together():
-            origin = recipe.origin()  # This downloads the weights, so it comes after the checks.
-        hosts.agree(_fingerprints(origin))
+        origin = _agreed_origin(setup)  # This downloads the weights, so it comes after the checks.
+
     peak = peak_flops(hardware, planner.dtype)
     say("Compiling", "the training step")
     start = time.perf_counter()
@@ -90,41 +93,49 @@ def run_recipe(recipe: Recipe, hardware: Hardware, run: RunFolder, overwrite: bo
     release_freed_memory()
     facts["Mesh"] = f"{compiled.layout}; {memory_size(compiled.bytes_per_device)} a device"
     say("Mesh", f"{facts['Mesh']} (compiled in {duration(time.perf_counter() - start)})")
-
-    if recipe.objective.noise_batch_size and compiled.layout.num_micro_batches == 1:
-        warn("The gradient noise scale is left out: with this layout, a step has no micro-batches to compare.")
-    notes = list(recipe.notes)
-    if micro_batches_matter(recipe.objective) and compiled.layout.num_micro_batches > 1:
-        notes.append(
-            f"Batch statistics are taken over {compiled.layout.micro_batch_size:,} examples at a time, not the whole "
-            f"batch of {recipe.config.batch_size:,}, so another layout would give other results."
-        )
-        warn(notes[-1])
+    notes = setup.notes + _warn_of_layout(setup.task, compiled.layout)
 
     with hosts.together():
         if hosts.is_leader():
-            _check_room(run, compiled, recipe.config, resuming)
+            _check_room(run, compiled, config, resuming)
     with hosts.together():
         if not resuming:
             run.clear()
-        run.write(recipe.config, origin | ({"job": job} if (job := job_id()) else {}))
+        run.write(config, origin | ({"job": job} if (job := job_id()) else {}))
         if not (run.model_folder / "config.json").exists():
             with staged(run.model_folder) as folder:
-                recipe.write_model_files(folder)
-        run.update_summary(facts=facts, notes=notes, after=None, ending=None)
-        write_report(run)  # If the process is killed, no earlier report then speaks for it.
-        run.publish()
+                setup.task.model.write_files(folder)
+        # If the process is killed, no earlier report then speaks for it.
+        _report(run, facts=facts, notes=notes, after=None, ending=None)
+
     try:
-        Loop(recipe, compiled, run, peak).train()
+        Loop(setup, compiled, run, peak).train()
     except BaseException as error:
         with contextlib.suppress(OSError):  # On a full disk, the first error is the one to tell.
-            run.update_summary(ending=_ending(error))
-            write_report(run)
-            run.publish()
+            _report(run, ending=_ending(error))
         raise
+    _report(run)
+    return _result(run)
+
+
+def _warn_of_layout(task: Task, layout: Layout) -> list[str]:
+    """Gives the warnings that belong in the report too."""
+    if task.noise_batch_size and layout.num_micro_batches == 1:
+        warn("The gradient noise scale is left out: with this layout, a step has no micro-batches to compare.")
+    if not task.micro_batches_matter or layout.num_micro_batches == 1:
+        return []
+    note = (
+        f"Batch statistics are taken over {layout.micro_batch_size:,} examples at a time, not the whole "
+        f"batch of {task.config.batch_size:,}, so another layout would give other results."
+    )
+    warn(note)
+    return [note]
+
+
+def _report(run: RunFolder, **summary: Any) -> None:
+    run.update_summary(**summary)
     write_report(run)
     run.publish()
-    return _result(run)
 
 
 def _is_finished(run: RunFolder, config: RunConfig) -> bool:

@@ -1,111 +1,102 @@
-"""What most recipes and objectives do alike. Each overrides what it does differently."""
+"""A run that is ready for the loop, and the choices that every task makes in the same way."""
 
-import abc
 import math
-from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from meshwright.config import RunConfig
-from meshwright.data.order import shuffled
+from meshwright.config.load import revised
+from meshwright.config.run import RunConfig
 from meshwright.errors import InputError
 from meshwright.io.terminal import counted
-from meshwright.nn.weights import Arrays, Copies, Weight
-from meshwright.parallel.devices import Hardware
-from meshwright.parallel.sharding import AttentionKernel, Execution
-from meshwright.training.optimizer import learning_rate
-from meshwright.training.task import Exhibit, Record, Sample
+from meshwright.models.family import ModelFamily
+from meshwright.nn.weights import Arrays
+from meshwright.parallel.sharding import Execution
+from meshwright.training.batches import Batches
+from meshwright.training.figures import Figure, Gallery
+from meshwright.training.task import Task
 
-_MOST_HELD_OUT = 10_000
-
-
-class PlainObjective:
-    """A mean over examples, each of which has 1 in the batch's `weights`, or 0 if it is blank."""
-
-    frozen: Mapping[str, Weight] = MappingProxyType({})
-    buffers: Mapping[str, Weight] = MappingProxyType({})
-    copies: Mapping[str, Copies] = MappingProxyType({})
-    noise_batch_size: int | None = None
-    unit: Literal["tokens", "examples"] = "examples"
-    scores: tuple[str, ...] = ()
-    whole_batch = False
-    image_size: int
-
-    def count(self, batch: Arrays) -> jax.Array:
-        return batch["weights"].sum()
-
-    def attention_kernel(self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None) -> AttentionKernel:
-        if wanted not in (None, "plain"):
-            raise InputError(f"compute.attention={wanted} is only for language models.", "Leave it to be chosen.")
-        return "plain"
+Config = TypeVar("Config", bound=RunConfig)
+Record = dict[str, Any]  # A line of metrics.jsonl.
 
 
-class PlainRecipe(abc.ABC):
-    """One list of examples, in a new order each epoch."""
-
-    config: Any
+@dataclass(frozen=True)
+class RunSetup:
+    task: Task
+    batches: Batches
+    facts: dict[str, str]  # What to tell people about the model and the data.
     notes: list[str]
-    adjustable: tuple[str, ...] = ()
 
-    @abc.abstractmethod
-    def listing(self, positions: np.ndarray) -> list[dict[str, str]]:
-        """The `file` and the `label` of the training example at each position."""
+    # Callbacks for the report. Each is given the model's weights.
+    # Before and after training, a text for each of some prompts:
+    samples: Callable[[Arrays, Execution], list[tuple[str, str]]] | None = None
+    # Before and after training; the last argument says whether it is after:
+    figures: Callable[[Arrays, Execution, bool], list[Figure]] | None = None
+    # At each validation, with the title to use:
+    progress_gallery: Callable[[Arrays, Execution, str], Gallery | None] | None = None
 
-    def describe(self, positions: range) -> str:
-        more = f" and {len(positions) - 4:,} more" if len(positions) > 4 else ""
-        return "; ".join(each["file"] for each in self.listing(np.array(positions[:4]))) + more
+    # For a run that takes over from another program: the learning rate after so many steps, the optimiser's first
+    # state, and a function that, given the log so far, gives one that adds figures to each step's.
+    learning_rate: Callable[[int], float] | None = None
+    first_moments: Callable[[Mesh], Arrays] | None = None
+    meter: Callable[[Iterable[Record]], Callable[[Record], Record]] | None = None
+
+    def origin(self) -> dict[str, str]:
+        return self.task.model.origin() | self.batches.origin()
 
     def preview(self, step: int) -> dict[str, Any]:
-        if not 1 <= step <= self.config.steps:
-            raise InputError(f"There is no step {step:,}.", f"Give --show-step 1 to {self.config.steps:,}.")
-        positions = np.arange(self.config.batch_size) + (step - 1) * self.config.batch_size
-        return {"step": step, "pictures": self.listing(positions), "notes": self.notes}
-
-    def load_moments(self, moments: Mapping[str, Weight], mesh: Mesh) -> Arrays | None:
-        return None
-
-    def learning_rate(self, done: int) -> float:
-        return learning_rate(self.config.optimizer, done, self.config.steps)
-
-    def meter(self, history: Iterable[Record]) -> Callable[[Record], Record]:
-        return lambda record: record
-
-    def samples(self, weights: Arrays, execution: Execution) -> list[Sample]:
-        return []
-
-    def exhibits(self, weights: Arrays, execution: Execution, trained: bool) -> list[Exhibit]:
-        return []
+        config = self.task.config
+        assert config.steps and config.batch_size
+        first = config.first_step + 1
+        step = first if step == 1 else step
+        if not first <= step <= config.steps:
+            raise InputError(f"There is no step {step:,}.", f"Give --show-step {first:,} to {config.steps:,}.")
+        positions = np.arange((step - 1) * config.batch_size, step * config.batch_size)
+        return {"step": step, **self.batches.preview(positions), "notes": self.notes}
 
 
-def schedule(config: RunConfig, count: int, held_out: int, batch_size: int, epochs: float, lr: float) -> dict[str, Any]:
-    """The settings that follow from the number of examples. The last three arguments are defaults."""
-    batch_size = config.batch_size or min(batch_size, count)
-    steps = config.steps or max(1, math.ceil(round((config.epochs or epochs) * count / batch_size, 6)))
-    interval = max(10, math.ceil(steps / 10), math.ceil(3 * held_out / batch_size))
-    return {
+def scheduled(
+    config: Config,
+    num_training: int,
+    num_held_out: int,
+    *,
+    batch_size: int,
+    epochs: float,
+    lr: float,
+    longest_validation_gap: int = 5000,
+) -> Config:
+    """With the settings that follow from the number of examples. The keyword arguments are the task's defaults."""
+    batch_size = config.batch_size or min(batch_size, num_training)
+    steps = config.steps or max(1, math.ceil(round((config.epochs or epochs) * num_training / batch_size, 6)))
+    # About ten validations, unless they would take a large share of the time.
+    gap = max(10, math.ceil(steps / 10), math.ceil(3 * num_held_out / batch_size))
+    choices = {
         "steps": steps,
         "batch_size": batch_size,
-        "validate_every": config.validate_every or min(interval, 5000),
+        "validate_every": config.validate_every or min(gap, longest_validation_gap),
         "optimizer.lr": config.optimizer.lr or lr,
         "optimizer.warmup_steps": config.optimizer.warmup(steps),
     }
+    return revised(config, choices)
 
 
-def schedule_text(config: RunConfig, count: int, noun: str) -> str:
+def pinned(config: Config, model: ModelFamily, sources: Iterable[Any], validation_sources: Iterable[Any]) -> Config:
+    """With the model and the data named so that the run finds them again from any working directory."""
+    paths = {
+        "model.path": model.weights.reference,
+        "data.path": [source.reference for source in sources],
+        "data.validation_path": [source.reference for source in validation_sources],
+    }
+    return revised(config, paths)
+
+
+def schedule_text(config: RunConfig, num_training: int, noun: str) -> str:
     assert config.steps and config.batch_size
+    epochs = config.steps * config.batch_size / num_training
     return (
-        f"{counted(config.steps, 'step')} of {counted(config.batch_size, noun)} "
-        f"({config.steps * config.batch_size / count:,.2f} epochs); {config.optimizer.name} at {config.optimizer.lr:g}"
+        f"{counted(config.steps, 'step')} of {counted(config.batch_size, noun)} ({epochs:,.2f} epochs); "
+        f"{config.optimizer.name} at {config.optimizer.lr:g}"
     )
-
-
-def hold_out(count: int, fraction: float, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to train on, and those to validate on, whatever the seed."""
-    rows, held = shuffled(np.arange(count), count, "held out"), min(_MOST_HELD_OUT, int(count * fraction))
-    if fraction and not held:
-        notes.append("There is too little data to hold any out for validation.")
-    return np.sort(rows[held:]), np.sort(rows[:held])

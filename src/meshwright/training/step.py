@@ -1,6 +1,7 @@
 """The compiled programs of a run: one training step, and one validation step."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
@@ -9,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from meshwright.config import RunConfig
 from meshwright.nn.weights import Arrays, abstract, initialise
+from meshwright.parallel.feed import HostBatch, place
 from meshwright.parallel.hosts import everywhere
 from meshwright.parallel.sharding import Axis, Execution
-from meshwright.training.optimizer import Optimizer, averaged
-from meshwright.training.task import Comparing, Objective
+from meshwright.training.optimizer import Optimizer, update_ema
+from meshwright.training.task import Task
 
 _BUFFER_RATE = 0.1
 
@@ -27,24 +28,14 @@ class State(TypedDict):
     step: jax.Array
     key: jax.Array
     buffers: NotRequired[Arrays]
-    average: NotRequired[Arrays]  # Of the weights and the buffers.
-
-
-def weights_part(config: RunConfig) -> str:
-    """The part of a checkpoint that holds the trained weights which the run offers for use."""
-    return "average" if config.optimizer.average_decay else "weights"
-
-
-def model_of(state: State) -> Arrays:
-    """The weights that the run offers for use."""
-    return state.get("average") or state["weights"] | state.get("buffers", {})
+    average: NotRequired[Arrays]  # The exponential moving average (EMA) of the weights and the buffers.
 
 
 @dataclass(frozen=True)
 class Program:
     """A batch is `num_micro_batches` of `micro_batch_size` examples, padded with blank ones."""
 
-    objective: Objective
+    task: Task
     optimizer: Optimizer
     execution: Execution
     micro_batch_size: int
@@ -52,12 +43,13 @@ class Program:
     accumulator: str  # The type in which the matrices' gradients are summed over micro-batches.
 
     def abstract_state(self) -> Any:
-        whole, objective = self.execution.sharding(), self.objective
+        whole = self.execution.sharding()
+        task = self.task
         parts = {
-            "weights": objective.trained,
+            "weights": task.trained,
             "optimizer": self.optimizer.state,
-            "buffers": objective.buffers,
-            "average": {**objective.trained, **objective.buffers} if self.optimizer.average_decay else {},
+            "buffers": task.buffers,
+            "average": {**task.trained, **task.buffers} if self.optimizer.ema_decay else {},
         }
         return {
             **{part: abstract(specs, self.execution.mesh, jnp.float32) for part, specs in parts.items() if specs},
@@ -70,14 +62,14 @@ class Program:
         values = (np.int32(done), np.array([0, seed], np.uint32))
         step, key = (everywhere(each, self.execution.sharding()) for each in values)
         state = State(
-            weights={name: weights[name] for name in self.objective.trained},
+            weights={name: weights[name] for name in self.task.trained},
             optimizer=moments or initialise(self.optimizer.state, self.execution.mesh, 0),
             step=step,
             key=key,
         )
-        if self.objective.buffers:
-            state["buffers"] = {name: weights[name] for name in self.objective.buffers}
-        if self.optimizer.average_decay:
+        if self.task.buffers:
+            state["buffers"] = {name: weights[name] for name in self.task.buffers}
+        if self.optimizer.ema_decay:
             # Without the sharding, `device_put` refuses an array that lies on several hosts.
             state["average"] = {
                 name: jax.device_put(each, each.sharding, may_alias=False) for name, each in weights.items()
@@ -88,6 +80,20 @@ class Program:
     def batch_sharding(self) -> NamedSharding:
         return self.execution.sharding(Axis("micro", self.num_micro_batches), Axis("batch", self.micro_batch_size))
 
+    def place(self, read: Callable[[np.ndarray], HostBatch], positions: range, num_micro_batches: int) -> Arrays:
+        """The examples at `positions`, then blank ones."""
+
+        def read_padded(wanted: np.ndarray) -> HostBatch:
+            real = wanted[wanted < positions.stop]
+            batch = read(real)
+            return {
+                name: np.concatenate([batch[name], blanks]).reshape(*wanted.shape, *blanks.shape[1:])
+                for name, blanks in self.task.blank(wanted.size - len(real)).items()
+            }
+
+        grid = positions.start + np.arange(num_micro_batches * self.micro_batch_size).reshape(num_micro_batches, -1)
+        return place(read_padded, grid, self.batch_sharding)
+
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """`step(state, frozen, batch, learning_rate) -> (state, metrics)`, which reuses the old state's memory.
 
@@ -96,12 +102,12 @@ class Program:
         state, shape = self.abstract_state(), (self.num_micro_batches, self.micro_batch_size)
         batch = {
             name: jax.ShapeDtypeStruct((*shape, *blank.shape[1:]), blank.dtype, sharding=self.batch_sharding)
-            for name, blank in self.objective.blank(0).items()
+            for name, blank in self.task.blank(0).items()
         }
         rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.execution.sharding())
         placement = (jax.tree.map(lambda leaf: leaf.sharding, state), self.execution.sharding())
         step = jax.jit(self._step, donate_argnums=0, out_shardings=placement)
-        frozen = abstract(self.objective.frozen, self.execution.mesh, self.execution.dtype)
+        frozen = abstract(self.task.frozen, self.execution.mesh, self.execution.dtype)
         with self.execution.precision():
             traced = step.trace(state, frozen, batch, rate)
         return traced.lower(lowering_platforms=(platform,) if platform else None)
@@ -116,26 +122,26 @@ class Program:
         return jax.jit(self._step)
 
     @property
-    def micro_batches_a_loss(self) -> int:
-        return self.num_micro_batches if isinstance(self.objective, Comparing) else 1
+    def micro_batches_per_loss(self) -> int:
+        return self.num_micro_batches if self.task.gradient_cache else 1
 
     def _for_one_loss(self, batch: Arrays) -> Arrays:
-        return batch if isinstance(self.objective, Comparing) else {name: each[0] for name, each in batch.items()}
+        return batch if self.task.gradient_cache else {name: each[0] for name, each in batch.items()}
 
     def _terms(self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None) -> Arrays:
-        if isinstance(self.objective, Comparing):
-            encode = functools.partial(self.objective.encode, training=key is not None, execution=self.execution)
+        if self.task.gradient_cache:
+            encode = functools.partial(self.task.encode, training=key is not None, execution=self.execution)
             if self.num_micro_batches == 1:
                 batch = encode(weights, {name: each[0] for name, each in batch.items()})
             else:
                 # The backward pass encodes each micro-batch again, so only one's activations are ever held.
                 parts = jax.lax.map(lambda micro_batch: jax.checkpoint(encode)(weights, micro_batch), batch)
                 batch = {name: each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for name, each in parts.items()}
-        return self.objective.loss(weights, batch, scale, key, self.execution)
+        return self.task.loss(weights, batch, scale, key, self.execution)
 
     def _step(self, state: State, frozen: Arrays, batch: Arrays, rate: jax.Array) -> tuple[State, Arrays]:
         # Every micro-batch is divided by the whole step's count, so each target has the same weight.
-        count = self.objective.count(batch)
+        count = self.task.count(batch)
         scale = 1 / jnp.maximum(count, 1)
         step_key = jax.random.fold_in(jax.random.wrap_key_data(state["key"], impl="threefry2x32"), state["step"])
 
@@ -147,7 +153,7 @@ class Program:
             return terms["loss"], terms
 
         # A matrix is only ever multiplied in the compute type, so its gradient loses nothing in that type.
-        specs, accumulating = self.objective.trained, self.num_micro_batches > self.micro_batches_a_loss
+        specs, accumulating = self.task.trained, self.num_micro_batches > self.micro_batches_per_loss
         narrow = {name for name, spec in specs.items() if spec.is_projection and accumulating}
         inputs = {
             name: each.astype(self.execution.dtype) if name in narrow else each
@@ -160,9 +166,9 @@ class Program:
 
         def accumulate(sums: Arrays, micro: tuple[Arrays, jax.Array]) -> tuple[Arrays, Arrays]:
             gradients, terms = differentiate(*micro)
-            if self.objective.noise_batch_size:
+            if self.task.noise_batch_size:
                 # Of the micro-batches that hold no padding, the mean norm of the gradient that each alone would give.
-                counts = jax.vmap(self.objective.count)(batch)
+                counts = jax.vmap(self.task.count)(batch)
                 full = (counts == counts.max()).astype(jnp.float32)
                 share = full[micro[1]] / full.sum() * count / jnp.maximum(counts.max(), 1)
                 terms["micro_grad_norm"] = share * self.optimizer.norm(gradients)
@@ -188,17 +194,17 @@ class Program:
                 name: each + pace * (terms.pop(name) - each) if name in terms else each
                 for name, each in buffers.items()
             }
-        if decay := self.optimizer.average_decay:
-            new_state["average"] = averaged(state["average"], weights | buffers, decay, state["step"])
-        return new_state, terms | figures | {f"trained_{self.objective.unit}": count}
+        if decay := self.optimizer.ema_decay:
+            new_state["average"] = update_ema(state["average"], weights | buffers, decay, state["step"])
+        return new_state, terms | figures | {f"trained_{self.task.unit}": count}
 
     @functools.cached_property
     def validate(self) -> Any:
-        """`validate(weights, batch) -> (summed loss, count, *summed scores)`, for `micro_batches_a_loss`."""
+        """`validate(weights, batch) -> (summed loss, count, *summed scores)`, for `micro_batches_per_loss`."""
 
         def validate(weights: Arrays, batch: Arrays) -> tuple[jax.Array, ...]:
             with self.execution.precision():
                 terms = self._terms(weights, self._for_one_loss(batch), jnp.float32(1), None)
-            return terms["loss"], self.objective.count(batch), *(terms[name] for name in self.objective.scores)
+            return terms["loss"], self.task.count(batch), *(terms[name] for name in self.task.scores)
 
         return jax.jit(validate)

@@ -1,51 +1,50 @@
-"""Requests to stop or to save, which on several hosts take effect on all at the same step."""
+"""When to save and when to stop. On several hosts, both take effect on all at the same step."""
 
-import contextlib
 import os
-import signal
-import threading
-from collections.abc import Iterator
-from typing import Any
+import time
 
 import jax
 import numpy as np
 
+from meshwright.config.run import RunConfig
 from meshwright.parallel import hosts
 
-
-class Ballot:
-    """Counts each step's votes one step later, so that the devices never wait for it."""
-
-    def __init__(self) -> None:
-        self._last: jax.Array | None = None
-
-    def any(self, *wishes: bool) -> list[bool]:
-        if hosts.count() == 1:
-            return list(wishes)
-        earlier, self._last = self._last, hosts.collect(np.array(wishes, np.int32))
-        return [False] * len(wishes) if earlier is None else jax.device_get(earlier).any(0).tolist()
+_CHECKPOINT_INTERVAL_S = 600
 
 
-@contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM asks for a checkpoint and a clean stop; a second acts as usual."""
-    requested = threading.Event()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+class SavePolicy:
+    """One host's clock or signal decides for all. It is heard a step later, so that the devices never wait for it."""
 
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+    def __init__(self, config: RunConfig, done: int) -> None:
+        self._config = config
+        self._flags: jax.Array | None = None
+        self.stop_requested = False
+        self.saved(done)
 
-    def request(*_: Any) -> None:
-        requested.set()
-        restore()
-        # Not through the console, which this handler may have interrupted.
+    def saved(self, step: int) -> None:
+        self._saved_step = step
+        self._saved_at = time.perf_counter()
+
+    def request_stop(self) -> None:
+        self.stop_requested = True
+        # Not through the console, which the signal may have interrupted.
         os.write(2, b"\nSaving a checkpoint, then stopping. Ask again to stop at once.\n")
 
-    for number in previous:
-        signal.signal(number, request)
-    try:
-        yield requested
-    finally:
-        restore()
+    def after(self, step: int) -> tuple[bool, bool]:
+        """Whether to save, and whether to stop early. Every host must ask at every step."""
+        config = self._config
+        is_late = time.perf_counter() - self._saved_at > _CHECKPOINT_INTERVAL_S
+        stop, is_late = self._on_any_host(self.stop_requested, is_late)
+        if config.checkpoint_every:
+            is_due = step % config.checkpoint_every == 0
+        else:
+            is_due = is_late and step > self._saved_step + 1  # Just after a save, the flags are from before it.
+        is_kept = bool(config.keep_every and step % config.keep_every == 0)
+        return stop or is_due or is_kept or step == config.steps, stop
+
+    def _on_any_host(self, *flags: bool) -> list[bool]:
+        if hosts.count() == 1:
+            return list(flags)
+        earlier = self._flags
+        self._flags = hosts.collect(np.array(flags, np.int32))
+        return [False] * len(flags) if earlier is None else jax.device_get(earlier).any(0).tolist()

@@ -1,148 +1,121 @@
-"""What the loop needs from a recipe. The loop owns everything else."""
+"""What is optimised. A task is a model and its loss, without data: enough to compile a step for any hardware."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import abc
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from meshwright.config import RunConfig
-from meshwright.nn.weights import Arrays, Copies, Weight
+from meshwright.config.run import RunConfig
+from meshwright.errors import InputError
+from meshwright.models.family import ModelFamily
+from meshwright.models.loader import ModelLoader
+from meshwright.nn.batch_norm import is_statistic
+from meshwright.nn.weights import Arrays, Weights, initialise
 from meshwright.parallel.devices import Hardware
+from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
+from meshwright.store.bucket_run import open_run
+from meshwright.store.run_folder import RunFolder
 
-HostBatch = dict[str, np.ndarray]
-Record = dict[str, Any]  # A line of metrics.jsonl.
+if TYPE_CHECKING:
+    from meshwright.training.setup import RunSetup
 
 
-class Objective(Protocol):
-    """A model and its loss, without data or weights: enough to compile a step for any hardware."""
+class Task(abc.ABC):
+    family: ClassVar[type[ModelFamily]]  # The models that it can train.
+    config: RunConfig  # With every choice made.
+    model: ModelFamily
 
-    trained: Mapping[str, Weight]
-    frozen: Mapping[str, Weight]  # Loaded anew at each start.
-    buffers: Mapping[str, Weight]  # Saved, and not trained. One that `loss` measures follows its measurements.
-    copies: Mapping[str, Copies]
-    # If the gradient's noise is wanted, the micro-batch from which to estimate it.
-    noise_batch_size: int | None
-    whole_batch: bool  # Whether examples affect each other, so that the batch is best left in one piece.
-    unit: Literal["tokens", "examples"]  # In which targets and speed are counted.
-    scores: tuple[str, ...]  # What `loss` measures beside the loss when it validates.
-    lighter: str  # What to change if a step does not fit.
+    trained: Weights
+    frozen: Weights = MappingProxyType({})  # Loaded anew at each start, as a LoRA base or a reference model is.
+    buffers: Weights = MappingProxyType({})  # Saved, and not trained. One that `loss` measures follows its figures.
+
+    unit: Literal["tokens", "examples"] = "examples"  # In which targets and speed are counted.
+    scores: tuple[str, ...] = ()  # What `loss` measures beside the loss when it validates.
+    whole_batch = False  # Whether examples affect each other, so that the batch is best left in one piece.
+    gradient_cache = False  # Whether `encode` runs by micro-batch, and `loss` on what it made of the whole batch.
+    noise_batch_size: int | None = None  # If the gradient's noise is wanted, the micro-batch to estimate it from.
+
+    # For the planner.
     tokens_per_example: int  # How often an example uses the average weight.
     flops_per_example: float  # Forward and backward, without rematerialisation.
+    image_size: int | None = None  # None for text.
+    memory_advice: str  # What to change if a step does not fit.
 
+    @classmethod
+    @abc.abstractmethod
+    def abstract(cls, config: Any, loader: ModelLoader) -> "Task":
+        """From the config alone, with the choices that a run on an accelerator would make. It reads no data."""
+
+    @classmethod
+    @abc.abstractmethod
+    def prepare(cls, config: Any, loader: ModelLoader, run: RunFolder | None, scan: bool) -> "RunSetup":
+        """Opens the model and the data, and makes every choice that the config leaves open.
+
+        `run` is where it will train, unless that is to be overwritten. `scan` is the default for `compute.scan`.
+        """
+
+    @classmethod
+    def find_run(cls, config: Any, out: str | Path | None) -> RunFolder:
+        if out is None:
+            raise InputError("The run needs a folder.", "Add --out runs/NAME")
+        if str(out).startswith("s3://"):
+            raise InputError("Checkpoints cannot be kept in s3://.", "Give --out a folder, or a gs:// bucket.")
+        return open_run(out)
+
+    def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike) -> Arrays:
+        """These weights as they are before the first step."""
+        new = {name: spec for name, spec in weights.items() if self.model.lacks(name)}
+        stored = {name: spec for name, spec in weights.items() if name not in new}
+        return initialise(new, mesh, self.config.seed) | (self.model.load(stored, mesh, dtype) if stored else {})
+
+    @abc.abstractmethod
     def blank(self, num_examples: int) -> HostBatch:
-        """Examples that count for nothing, to pad a batch with."""
+        """Examples that count for nothing, to pad a batch with. They also give a batch's shapes."""
 
     def count(self, batch: Arrays) -> jax.Array:
         """The number of targets, which the loss is a mean over."""
+        return batch["mask"].sum()
 
+    def encode(self, weights: Arrays, batch: Arrays, training: bool, execution: Execution) -> Arrays:
+        """Only for a task with a `gradient_cache`."""
+        return batch
+
+    @abc.abstractmethod
     def loss(
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
-    ) -> dict[str, jax.Array]:
-        """`loss` and its parts, each summed over targets and times `scale`. Validation passes no key."""
+    ) -> Arrays:
+        """`loss` and any other figures, each summed over targets and times `scale`. Validation passes no key."""
 
-    def attention_kernel(self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None) -> AttentionKernel: ...
+    def attention_kernel(self, hardware: Hardware, dtype: str) -> AttentionKernel:
+        wanted = self.config.compute.attention
+        if wanted not in (None, "plain"):
+            raise InputError(f"compute.attention={wanted} is only for language models.", "Leave it to be chosen.")
+        return "plain"
 
+    @abc.abstractmethod
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         """An estimate for a device that holds `num_examples`."""
 
+    @abc.abstractmethod
     def summed_values(self, remat: Remat) -> int:
         """How many activations of an example are summed over the `model` axis, forward and backward."""
 
-
-@runtime_checkable
-class Comparing(Protocol):
-    """An objective that encodes each example alone, and then compares them all.
-
-    Only `encode` is split into micro-batches. `loss` gets what it made of the whole batch.
-    """
-
-    def encode(self, weights: Arrays, batch: Arrays, training: bool, execution: Execution) -> Arrays: ...
-
-
-def micro_batches_matter(objective: Objective) -> bool:
-    return objective.whole_batch and not isinstance(objective, Comparing)
-
-
-@dataclass(frozen=True)
-class Sample:
-    prompt: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Gallery:
-    title: str
-    pictures: list[tuple[str, str]]  # Each a PNG in base64, and its caption.
-
-
-@dataclass(frozen=True)
-class Confusion:
-    title: str
-    names: list[str]
-    counts: list[list[int]]  # A row for each true class, and a column for each guess.
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    rows: list[list[str]]  # The first is the header.
-
-
-Exhibit = Gallery | Confusion | Table
-
-
-class Recipe(Protocol):
-    validation_sets: Mapping[str, range]  # The positions of each, by the name of its loss.
-    adjustable: tuple[str, ...]  # Settings that change the result, and yet may change when the run resumes.
-    facts: dict[str, str]  # What to tell people about the model and the data.
-    notes: list[str]
+    @property
+    def title(self) -> str:
+        """What `plan` calls the model."""
+        return self.model.name
 
     @property
-    def config(self) -> RunConfig:
-        """With every choice made."""
+    def micro_batches_matter(self) -> bool:
+        return self.whole_batch and not self.gradient_cache
 
     @property
-    def objective(self) -> Objective: ...
-
-    def origin(self) -> dict[str, str]:
-        """Fingerprints of what the run starts from. This is where weights are downloaded and checked."""
-
-    def write_model_files(self, folder: Path) -> None:
-        """Whatever, beside the weights, is needed to use the model."""
-
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        """These weights as they are before the first step."""
-
-    def load_moments(self, moments: Mapping[str, Weight], mesh: Mesh) -> Arrays | None:
-        """The optimiser's state before the first step, unless it starts afresh."""
-
-    def learning_rate(self, done: int) -> float: ...
-
-    def meter(self, history: Iterable[Record]) -> Callable[[Record], Record]:
-        """Gives the function that adds the recipe's own figures to each step's."""
-
-    def training_batch(self, positions: np.ndarray) -> HostBatch:
-        """A function of the positions alone."""
-
-    def validation_batch(self, positions: np.ndarray) -> HostBatch: ...
-
-    def describe(self, positions: range) -> str:
-        """Where the training examples at these positions come from."""
-
-    def samples(self, weights: Arrays, execution: Execution) -> list[Sample]: ...
-
-    def exhibits(self, weights: Arrays, execution: Execution, trained: bool) -> list[Exhibit]:
-        """For the report: once before the first step, and once after the last."""
-
-
-@runtime_checkable
-class Glimpsing(Protocol):
-    """A recipe that also shows its work at each validation."""
-
-    def glimpse(self, weights: Arrays, execution: Execution, title: str) -> Gallery | None: ...
+    def num_parameters(self) -> int:
+        weights = {**self.trained, **self.frozen, **self.buffers}
+        return sum(spec.size for name, spec in weights.items() if not is_statistic(name))

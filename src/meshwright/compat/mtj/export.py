@@ -1,5 +1,6 @@
 """Writes a checkpoint as mesh-transformer-jax reads it."""
 
+import functools
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,14 +10,56 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.compat.mtj.config import MtjArchitecture
-from meshwright.compat.mtj.layout import NUM_FILES, Slot, file_places, moment_scale, shard_counts, slots
+from meshwright.compat.mtj.layout import MOMENTS, NUM_FILES, Slot, file_places, moment_scale, shard_counts, slots
+from meshwright.compat.mtj.model import as_mtj
+from meshwright.compat.mtj.weight_sources import AdamMoment, CheckpointWeights, adam_count, step_of
 from meshwright.errors import InputError
-from meshwright.io.terminal import progress
-from meshwright.models.decoder.hub_export import storable
-from meshwright.nn.weights import stacked_name
+from meshwright.io.files import write_json
+from meshwright.io.terminal import progress, warn
+from meshwright.models.decoder.export import ExportRequest, host_reader
+from meshwright.models.decoder.family import DecoderModel
+from meshwright.models.decoder.hub_export import storable, write_description
+from meshwright.models.decoder.weight_sources import DecoderRunWeights
+from meshwright.nn.weights import without_layer
 
 
-def check_shards(model: MtjArchitecture, num_shards: int) -> None:
+def export_mtj(model: DecoderModel, request: ExportRequest) -> None:
+    recast = as_mtj(model)
+    architecture = recast.architecture
+    stored = model.weights
+    given = stored.config.mtj if isinstance(stored, DecoderRunWeights) else recast.settings
+    if isinstance(stored, CheckpointWeights):
+        most_shards = stored.state.num_shards
+    else:
+        most_shards = given.cores_per_replica if given else 8
+    usual_shards = max(count for count in shard_counts(architecture) if count <= most_shards)
+    num_shards = usual_shards if request.shards is None else request.shards
+    _check_shards(architecture, num_shards)
+
+    config = (given or architecture).model_dump(exclude_none=True) | {"cores_per_replica": num_shards}
+    config["tpu_size"] = num_shards * (given.replicas if given else 1)  # So that the batch stays as it is.
+    config.setdefault("per_replica_batch", 1)
+    sources = {"weight": recast.weights, **{moment: AdamMoment(recast.weights, moment) for moment in MOMENTS}}
+    step = step_of(stored)
+
+    @functools.lru_cache(1)  # The parts are written one after another, and each reader keeps some weights.
+    def reader(part: str) -> Callable[[str], np.ndarray]:
+        return host_reader(recast.config, sources[part])
+
+    with request.writing(model, needs_tokenizer=False) as (folder, tokenizer):
+        if not request.slim and adam_count(stored) is None:
+            warn(f"{model.reference} has no Adam moments, so a fresh optimiser is written. --slim would leave it out.")
+        write_description(folder, config, tokenizer)
+        count = None if request.slim else adam_count(stored) or 0
+        _write_checkpoint(
+            folder / f"step_{step}", architecture, num_shards, reader, jnp.dtype(request.dtype), step, count
+        )
+        aux = stored.files.aux if isinstance(stored, CheckpointWeights) else {}
+        meta = {"step": step, "checkpoints": [step], "aux": {str(step): aux}, "exported_by": "meshwright"}
+        write_json(folder / "meta.json", meta)
+
+
+def _check_shards(model: MtjArchitecture, num_shards: int) -> None:
     if num_shards not in (counts := shard_counts(model)):
         raise InputError(
             f"{model.n_heads} heads and a vocabulary of {model.n_vocab:,} do not divide into {num_shards} shards.",
@@ -50,16 +93,16 @@ def _add(path: Path, member: str, array: np.ndarray) -> None:
         archive.filelist.sort(key=lambda info: (len(info.filename), info.filename))
 
 
-def write_checkpoint(
+def _write_checkpoint(
     folder: Path,
     model: MtjArchitecture,
     num_shards: int,
-    fetch: Callable[[str, str], np.ndarray],
+    reader: Callable[[str], Callable[[str], np.ndarray]],
     dtype: Any,
     step: int,
     adam_count: int | None,
 ) -> None:
-    """`fetch(name, part)` gives a weight or a moment, asked for kind by kind. Without `adam_count` it is slim."""
+    """`reader(part)(name)` gives a weight or a moment, asked for kind by kind. Without `adam_count` it is slim."""
     shards = [folder / f"shard_{number}" for number in range(num_shards)]
     for shard in shards:
         shard.mkdir(parents=True)
@@ -68,7 +111,7 @@ def write_checkpoint(
     state = slots(model, num_shards, adam_count is not None)
     placed = sorted(
         zip(state, file_places(len(state)), strict=True),
-        key=lambda each: (each[0].part, stacked_name((each[0].leaf and each[0].leaf.name) or "")[0]),
+        key=lambda each: (each[0].part, without_layer((each[0].leaf and each[0].leaf.name) or "")),
     )
     with progress("Writing", len(placed)) as update:
         for done, (slot, (file, member)) in enumerate(placed, 1):
@@ -77,7 +120,7 @@ def write_checkpoint(
             elif slot.leaf.name is None:
                 parts = [np.zeros(slot.shape, np.float32)] * num_shards
             else:
-                parts = _split(slot, fetch(slot.leaf.name, slot.part), num_shards)
+                parts = _split(slot, reader(slot.part)(slot.leaf.name), num_shards)
             for shard in shards:
                 array = parts.pop(0)
                 if slot.leaf:

@@ -7,6 +7,7 @@ from meshwright.compat.mtj.config import MtjArchitecture
 from meshwright.compat.mtj.layout import decoder_config
 from meshwright.errors import InputError
 from meshwright.models.decoder.config import DecoderConfig
+from meshwright.nn.attention import Attention
 
 
 def as_gptj(model: MtjArchitecture, name: str) -> dict[str, Any]:
@@ -33,17 +34,17 @@ def as_gptj(model: MtjArchitecture, name: str) -> dict[str, Any]:
 
 
 def from_gptj(config: DecoderConfig, name: str) -> MtjArchitecture:
-    rotary = config.layers[0].rotary
-    if config.block == "parallel_shared_norm" and rotary:
+    attention = config.layers[0].mixer
+    if config.layers[0].arrangement == "parallel_shared_norm" and isinstance(attention, Attention) and attention.rotary:
         model = MtjArchitecture(
             layers=config.num_layers,
             d_model=config.hidden_size,
-            n_heads=config.num_heads,
+            n_heads=attention.num_heads,
             n_vocab=config.vocab_size,
             seq=config.max_positions,
             norm="layernorm",
             pe="rotary",
-            pe_rotary_dims=rotary.width,
+            pe_rotary_dims=attention.rotary.width,
         )
         wanted = decoder_config(model)
         if dataclasses.replace(config, embedding_bias=True, tied_head=False, init_std=wanted.init_std) == wanted:

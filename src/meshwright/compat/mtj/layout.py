@@ -9,9 +9,11 @@ import numpy as np
 
 from meshwright.compat.mtj.config import MtjArchitecture
 from meshwright.kernels.relative import NUM_BUCKETS
-from meshwright.models.decoder.config import DecoderConfig, LayerKind
+from meshwright.models.decoder.config import DecoderConfig, LayerSpec
+from meshwright.nn.attention import Attention
+from meshwright.nn.mlp import Mlp
 from meshwright.nn.rotary import Rotary
-from meshwright.nn.weights import Copies, Weight, stacked_name
+from meshwright.nn.weights import Copies, Weight, Weights, without_layer
 from meshwright.parallel.mesh import divisors
 
 NUM_FILES = 16  # In each shard's folder.
@@ -32,26 +34,20 @@ class Leaf(NamedTuple):
 
 def decoder_config(model: MtjArchitecture) -> DecoderConfig:
     rotary = Rotary(model.rotary_width, interleaved=True) if model.rotary_width else None
+    attention = Attention(num_heads=model.n_heads, num_kv_heads=model.n_heads, head_dim=model.head_dim, rotary=rotary)
+    mlp = Mlp(size=4 * model.d_model, activation="gelu_tanh", bias=True)
     return DecoderConfig(
         vocab_size=model.n_vocab,
         max_positions=model.seq,
         hidden_size=model.d_model,
-        mlp_size=4 * model.d_model,
-        num_heads=model.n_heads,
-        num_kv_heads=model.n_heads,
-        head_dim=model.head_dim,
-        layers=(LayerKind(rotary=rotary),) * model.layers,
+        layers=(LayerSpec(attention, mlp, "parallel_shared_norm"),) * model.layers,
         norm="layer" if model.norm.startswith("layernorm") else "l2",
         norm_epsilon=1e-5,
         norm_bias=model.norm not in ("layernorm-nobias", "rmsnorm", "scalenorm"),
         scalar_norm=model.norm.startswith("scalenorm"),
-        activation="gelu_tanh",
-        attention_scale=model.head_dim**-0.5,
-        block="parallel_shared_norm",
         learned_positions=model.pe == "fixed",
-        relative_positions=model.pe == "t5",
+        relative_position_heads=model.n_heads if model.pe == "t5" else 0,
         embedding_bias=True,
-        mlp_bias=True,
         head_bias=True,
     )
 
@@ -158,13 +154,14 @@ def leaf_copies(leaf: Leaf, num_shards: int) -> Copies:
     return Copies(share=num_shards) if leaf.name == "position_embedding" else Copies()
 
 
-def training_copies(model: MtjArchitecture, num_shards: int) -> dict[str, Copies]:
-    """By our names, for separate layers and for stacked ones."""
+def with_copies(weights: Weights, model: MtjArchitecture, num_shards: int) -> Weights:
+    """The weights, marked so that they train as they would on the original's shards."""
+    copies = {
+        without_layer(leaf.name): leaf_copies(leaf, num_shards) for leaf in leaves(model, num_shards) if leaf.name
+    }
     return {
-        name: leaf_copies(leaf, num_shards)
-        for leaf in leaves(model, num_shards)
-        if leaf.name
-        for name in (leaf.name, stacked_name(leaf.name)[0])
+        name: dataclasses.replace(spec, copies=copies.get(without_layer(name), Copies()))
+        for name, spec in weights.items()
     }
 
 

@@ -1,106 +1,130 @@
-"""A mesh-transformer-jax checkpoint as a model, and any model seen as the GPT-J of the other format."""
+"""mesh-transformer-jax's model as a family of ours, and any GPT-J seen as one of its models."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Self
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from meshwright.compat.mtj.config import MtjArchitecture, MtjConfig
-from meshwright.compat.mtj.files import find_checkpoint
+from meshwright.compat.mtj.config import MTJ_FAMILY, MtjArchitecture, MtjConfig
+from meshwright.compat.mtj.files import find_checkpoint, holds_checkpoint
 from meshwright.compat.mtj.gptj import as_gptj, from_gptj
-from meshwright.compat.mtj.weights import MtjWeights
-from meshwright.config import read_mtj_config
+from meshwright.compat.mtj.layout import decoder_config, with_original_start
+from meshwright.compat.mtj.weight_sources import CheckpointWeights, RecastWeights
+from meshwright.config.language import LanguageConfig
+from meshwright.config.load import read_mtj_config, validated
 from meshwright.errors import InputError
-from meshwright.io.buckets import locate
-from meshwright.models.decoder.family import ModelSource, zeros
-from meshwright.models.decoder.model import Decoder
-from meshwright.nn.weights import Arrays, Weight, layer_name, named, stacked_name
-from meshwright.parallel.sharding import sharding_for
+from meshwright.io.account import Account
+from meshwright.io.buckets import names_in
+from meshwright.io.terminal import warn
+from meshwright.models.decoder.config import DecoderConfig
+from meshwright.models.decoder.family import DecoderModel
+from meshwright.models.loader import ModelLoader
+from meshwright.nn.weights import Arrays, Weights
+from meshwright.store.location import Location, tokenizer_folder
+from meshwright.store.weight_source import FreshWeights, WeightSource
+from meshwright.text.tokenizer import Tokenizer
+
+_GPT2 = "openai-community/gpt2"
+_GPT2_TOKENS = 50257
 
 
-class MtjModel(ModelSource):
-    mtj: MtjConfig
+class MtjModel(DecoderModel):
+    architecture: MtjArchitecture
+    settings: MtjConfig | None = None  # The config that came with an original checkpoint.
 
-    def __init__(self, reference: str | Path, config: MtjConfig | None) -> None:
-        """Without a config, takes the config.json beside the checkpoint."""
-        self.files, path = find_checkpoint(reference), locate(reference)
-        beside, tokenizer = self.files.beside("config.json"), self.files.beside("tokenizer.json")
-        if not (config or beside):
+    def _read_config(self, place: str, account: Account | None) -> DecoderConfig:
+        sizes = {key: value for key, value in self.values.items() if key != "model_type"}
+        self.architecture = validated(MtjArchitecture, sizes, place)
+        return decoder_config(self.architecture)
+
+    @classmethod
+    def recognises(cls, location: Location) -> bool:
+        if _is_original(location) or (location.recipe and location.description.get("model_type") == MTJ_FAMILY):
+            return True
+        # With --config the user expects one of its checkpoints, and `open` says what that would look like.
+        return location.config is not None and location.is_folder and "config.json" not in names_in(location.path)
+
+    @classmethod
+    def open(cls, location: Location, loader: ModelLoader) -> Self:
+        """Without a config, it takes the config.json beside the checkpoint."""
+        reference = location.reference
+        if not _is_original(location):
+            if location.recipe:
+                return super().open(location, loader)
+            raise InputError(
+                f"{reference} holds no model, run or mesh-transformer-jax checkpoint.",
+                "Name a run, a step_N folder, the folder with meta.json, or a .tar.zstd archive.",
+            )
+        given = None if location.config is None else read_mtj_config(location.config)  # Before an archive is unpacked.
+        files = find_checkpoint(reference)
+        beside = files.beside("config.json")
+        if not (given or beside):
             raise InputError(
                 f"{reference} is a mesh-transformer-jax checkpoint, whose files do not say what model they hold.",
                 "Add --config with the JSON that it was trained with.",
             )
-        self.mtj = config or read_mtj_config(str(beside))
-        exact = path if path.is_file() else self.files.folder
-        super().__init__(str(exact), tokenizer and tokenizer.parent, self.mtj.described, "The config")
-        self._weights = MtjWeights(self.files.folder, self.mtj)
-        self.num_shards, self.adam_count = self._weights.num_shards, self._weights.adam_count
-        # After --tune-model-path the state's own counter runs on from the base model's, and the folder's restarts.
-        self.step = self._weights.step if self.files.step is None else self.files.step
+        settings = given or read_mtj_config(str(beside))
+        tokenizer = files.beside("tokenizer.json")
+        model = cls(settings.described, "The config", tokenizer and tokenizer.parent)
+        model.settings = settings
+        exact = location.path if location.path.is_file() else files.folder
+        model.weights = CheckpointWeights(str(exact), files, settings)
+        return model
 
-    def fingerprint(self) -> str:
-        return self._weights.fingerprint
+    def _open_base(self, path: str, loader: ModelLoader) -> WeightSource:
+        return as_mtj(loader.open(DecoderModel, path, self.architecture.model_dump()), self.architecture).weights
 
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        return {name: self._placed(name, "weight", spec, mesh, dtype) for name, spec in weights.items()}
+    @classmethod
+    def builds(cls, config: LanguageConfig) -> bool:
+        return (config.model.architecture or {}).get("model_type") == MTJ_FAMILY
 
-    def load_moment(self, moment: str, weights: Mapping[str, Weight], mesh: Mesh) -> Arrays:
-        if self.adam_count is None:
-            return super().load_moment(moment, weights, mesh)
-        return {name: self._placed(name, moment, spec, mesh, jnp.float32) for name, spec in weights.items()}
+    @classmethod
+    def fresh(cls, config: LanguageConfig) -> Self:
+        return cls.from_architecture(config.model.architecture or {}, config.seed)
 
-    def _placed(self, name: str, part: str, spec: Weight, mesh: Mesh, dtype: Any) -> jax.Array:
-        whole = np.zeros(spec.shape, dtype)
-        for layer, target in enumerate(whole if spec.stacked else [whole]):
-            self._weights.read_into(target, layer_name(name, layer) if spec.stacked else name, part)
-        sharding = sharding_for(spec.axes, mesh)
-        return jax.make_array_from_callback(spec.shape, sharding, whole.__getitem__).block_until_ready()
+    def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
+        if isinstance(self.weights, FreshWeights):
+            return self.weights.load(with_original_start(weights, self.config), mesh, dtype)
+        return super().load(weights, mesh, dtype)
 
+    def _default_tokenizer(self, template: str | None) -> Tokenizer:
+        """The original stores none, and all its scripts use GPT-2's."""
+        if self.config.vocab_size >= _GPT2_TOKENS:
+            try:
+                return Tokenizer(tokenizer_folder(_GPT2), template)
+            except InputError as error:
+                warn(f"Going on without GPT-2's tokenizer. {error.problem}")
+        return super()._default_tokenizer(template)
 
-class _Recast(ModelSource):
-    """The same function under another description. A bias that the source lacks is zero."""
-
-    def __init__(self, source: ModelSource, values: Mapping[str, Any]) -> None:
-        super().__init__(source.reference, source.folder, values, source.reference)
-        self._source, self._held = source, named(Decoder.blueprint(source.config, scan=True))
-        self.step, self.adam_count, self.stacked = source.step, source.adam_count, source.stacked
-
-    def fingerprint(self) -> str:
-        return self._source.fingerprint()
-
-    def _held_of(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
-        return {name: spec for name, spec in weights.items() if stacked_name(name)[0] in self._held}
-
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        arrays = self._source.load(self._held_of(weights), mesh, dtype)
-        if "head_weight" in weights and self._source.config.tied_head:
-            arrays["head_weight"] = self._source.load({"embedding": weights["head_weight"]}, mesh, dtype)["embedding"]
-        if "embedding" in weights and "embedding_bias" in self._held and not self.config.embedding_bias:
-            bias = self._source.load({"embedding_bias": self._held["embedding_bias"]}, mesh, dtype)["embedding_bias"]
-            arrays["embedding"] += bias[None]
-        return arrays | zeros({name: spec for name, spec in weights.items() if name not in arrays}, mesh, dtype)
-
-    def load_moment(self, moment: str, weights: Mapping[str, Weight], mesh: Mesh) -> Arrays:
-        arrays = self._source.load_moment(moment, self._held_of(weights), mesh)
-        return arrays | zeros({name: spec for name, spec in weights.items() if name not in arrays}, mesh, jnp.float32)
+    def as_hub(self, tokenizer: Tokenizer | None = None) -> DecoderModel:
+        eos = tokenizer.eos if tokenizer and tokenizer.folder else None
+        values = as_gptj(self.architecture, self.reference) | {"bos_token_id": eos, "eos_token_id": eos}
+        model = DecoderModel(values, self.reference, self.folder)
+        model.weights = RecastWeights(self, model.config)
+        return model
 
 
-def as_hub(source: ModelSource) -> ModelSource:
-    return _Recast(source, as_gptj(source.architecture, source.reference)) if source.architecture else source
+def _is_original(location: Location) -> bool:
+    """A run of ours may share the original's folder. It takes over once it has a checkpoint."""
+    if location.recipe and (location.step is not None or location.run.checkpoints.latest() is not None):
+        return False
+    return holds_checkpoint(location.reference)
 
 
-def as_mtj(source: ModelSource, wanted: MtjArchitecture | None = None) -> ModelSource:
+def as_mtj(model: DecoderModel, wanted: MtjArchitecture | None = None) -> MtjModel:
     """Refuses a model that is not the `wanted` one. Only learned positions tie a model to its `seq`."""
-    found = source.architecture or from_gptj(source.config, source.reference)
-    ours, theirs = found.described, (wanted or found).described
+    found = model.architecture if isinstance(model, MtjModel) else from_gptj(model.config, model.reference)
+    ours = found.described
+    theirs = (wanted or found).described
     if keys := [key for key in ours if ours[key] != theirs[key] and (key != "seq" or found.pe == "fixed")]:
         raise InputError(
-            f"The config does not match the weights in {source.reference}: they have {keys[0]} = {ours[keys[0]]!r}, "
+            f"The config does not match the weights in {model.reference}: they have {keys[0]} = {ours[keys[0]]!r}, "
             f"and the config says {theirs[keys[0]]!r}.",
             "Use the config that the model was trained with.",
         )
-    return source if source.values == theirs else _Recast(source, theirs)
+    if isinstance(model, MtjModel) and model.values == theirs:
+        return model
+    recast = MtjModel(theirs, model.reference, model.folder)
+    recast.weights = RecastWeights(model, recast.config)
+    return recast

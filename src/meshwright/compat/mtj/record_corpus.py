@@ -9,12 +9,12 @@ import numpy as np
 
 from meshwright.compat.mtj.config import MtjConfig
 from meshwright.compat.mtj.record_rows import RecordFile, RecordRows
-from meshwright.config import Config
+from meshwright.config.language import LanguageConfig
 from meshwright.data.text.sources import find_records
 from meshwright.errors import InputError
 
 
-def training_files(config: Config) -> list[Path]:
+def training_files(config: LanguageConfig) -> list[Path]:
     return [path for name in config.data.path for path in find_records(name)]
 
 
@@ -38,7 +38,7 @@ def loader_position(state: Any, files: Sequence[Path], batch_size: int, place: s
 class RecordCorpus:
     has_chats = False
 
-    def __init__(self, config: Config, mtj: MtjConfig, files: Sequence[Path]) -> None:
+    def __init__(self, config: LanguageConfig, mtj: MtjConfig, files: Sequence[Path]) -> None:
         assert config.steps and config.batch_size
         start, self._width = config.start, mtj.seq + 1
 

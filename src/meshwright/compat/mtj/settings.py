@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from meshwright.compat.mtj.config import MtjConfig, refuse_v2
+from meshwright.compat.mtj.config import MtjConfig, MtjSettings, refuse_v2
 from meshwright.errors import InputError
 from meshwright.io.buckets import is_url
 from meshwright.io.terminal import warn
@@ -84,3 +84,11 @@ def to_settings(mtj: MtjConfig, place: str, config_folder: Path) -> dict[str, An
         "wandb_project": mtj.wandb_project,
         "wandb_name": mtj.name,
     }
+
+
+def named_in_config(config: MtjConfig, source: MtjSettings) -> tuple[list[str], list[str]]:
+    """The data and the tasks that a config implies for `eval`: its tasks, or else its validation sets."""
+    folder = Path(source).parent if isinstance(source, str | Path) else Path()
+    # What the harness then called lambada is now one of two tasks under that name.
+    tasks = ["lambada_openai" if name == "lambada" else name for name in config.eval_harness_tasks]
+    return [] if tasks else [find_index(name, folder) for name in config.val_set.values()], tasks

@@ -23,7 +23,7 @@ _MAX_HEADER_BYTES = 2**12
 _PARSING = threading.Lock()
 
 
-class Stored(NamedTuple):
+class ShardArray(NamedTuple):
     file: Path
     member: str
     shape: tuple[int, ...]
@@ -63,7 +63,7 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], str, np.dtype]:
     return shape, "F" if fortran else "C", dtype
 
 
-def read_shard(folder: Path) -> list[Stored]:
+def read_shard(folder: Path) -> list[ShardArray]:
     """Every array of a shard in order, from the headers alone."""
     names, found = names_in(folder), []
     if not names:
@@ -79,5 +79,5 @@ def read_shard(folder: Path) -> list[Stored]:
                 shape, order, dtype = _header(stream)
                 if stream.tell() + math.prod(shape) * dtype.itemsize != info.file_size:
                     raise ValueError(f"{info.filename} is not the size of its shape")
-                found.append(Stored(path, info.filename, shape, order, dtype, stream.tell(), info.CRC))
+                found.append(ShardArray(path, info.filename, shape, order, dtype, stream.tell(), info.CRC))
     return found

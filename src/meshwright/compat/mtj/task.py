@@ -3,46 +3,77 @@
 import collections
 import math
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
 
 import jax
 
 from meshwright.compat.mtj.config import MtjConfig
-from meshwright.compat.mtj.layout import training_copies
-from meshwright.config import Config
-from meshwright.models.decoder.model import Decoder
+from meshwright.compat.mtj.layout import with_copies
+from meshwright.compat.mtj.model import MtjModel
+from meshwright.config.language import LanguageConfig
+from meshwright.errors import InputError
+from meshwright.io.buckets import locate, names_in
+from meshwright.models.decoder.family import DecoderModel
+from meshwright.models.loader import ModelLoader
 from meshwright.nn.head import Head, ZLoss
+from meshwright.nn.weights import Arrays
 from meshwright.parallel.sharding import Execution
+from meshwright.store.bucket_run import open_run
+from meshwright.store.run_folder import RunFolder
+from meshwright.tasks.next_token.choices import with_model_choices
 from meshwright.tasks.next_token.task import NextToken
-from meshwright.training.task import Record
+from meshwright.training.setup import Record, RunSetup
 
 _AVERAGED = ("noise/G_noise", "noise/S_noise")
 _CALM_SQUARED_NORM = 2  # The original keeps the large gradients of the first steps out of its averages.
 
 
-class MtjObjective(NextToken):
-    def __init__(self, blueprint: Decoder, config: Config, mtj: MtjConfig) -> None:
-        super().__init__(blueprint, mtj.seq, config)
-        self._z_loss = ZLoss(config.z_loss, below_top=True)
-        self.copies = training_copies(mtj, mtj.cores_per_replica)
+class MtjTask(NextToken):
+    def __init__(self, model: DecoderModel, config: LanguageConfig) -> None:
+        super().__init__(model, config)
+        mtj = config.mtj
+        assert mtj
+        self.z_loss = ZLoss(config.z_loss, below_top=True)
+        self.trained = with_copies(self.trained, mtj, mtj.cores_per_replica)
         self.noise_batch_size = mtj.micro_batch_size if mtj.gradient_accumulation_steps > 1 else None
 
-    def _terms(
-        self,
-        head: Head,
-        hidden: jax.Array,
-        targets: jax.Array,
-        weights: jax.Array,
-        training: bool,
-        execution: Execution,
-    ) -> dict[str, jax.Array]:
-        terms = super()._terms(head, hidden, targets, weights, training, execution)
+    @classmethod
+    def abstract(cls, config: LanguageConfig, loader: ModelLoader) -> Self:
+        assert config.mtj
+        model = MtjModel.from_architecture(config.mtj.described, config.seed)
+        return cls(model, with_model_choices(config, model.config, scan=True))
+
+    @classmethod
+    def prepare(cls, config: LanguageConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
+        from meshwright.compat.mtj.setup import prepare
+
+        return prepare(config, loader, run, scan)
+
+    @classmethod
+    def find_run(cls, config: LanguageConfig, out: str | Path | None) -> RunFolder:
+        """`out` stands for the config's `model_dir`, or for a bucket that holds that folder."""
+        assert config.mtj
+        if out is None:
+            try:
+                return open_run(config.mtj.location)
+            except InputError as error:
+                raise InputError(error.problem, f"Train into a local folder with --out. Or: {error.fix}") from error
+        run = open_run(out)
+        inner = locate(out) / (config.mtj.model_dir or "").strip("/")
+        return open_run(inner) if not run.exists() and "meta.json" in names_in(inner) else run
+
+    def head_terms(
+        self, head: Head, hidden: jax.Array, targets: jax.Array, shares: jax.Array, z_loss: ZLoss, execution: Execution
+    ) -> Arrays:
+        terms = super().head_terms(head, hidden, targets, shares, z_loss, execution)
         head, hidden = jax.lax.stop_gradient((head, hidden[:, -1:]))
-        last, _ = head.loss(hidden, targets[:, -1:], weights[:, -1:] * targets.shape[1], ZLoss(), execution)
+        last, _ = head.loss(hidden, targets[:, -1:], shares[:, -1:] * targets.shape[1], ZLoss(), execution)
         # The original adds a sequence's mean z-loss to each of its positions.
         return terms | {"last_loss": last + terms.get("z_loss", 0.0)}
 
 
-def scheduled_rate(config: Config, mtj: MtjConfig, done: int) -> float:
+def scheduled_rate(config: LanguageConfig, mtj: MtjConfig, done: int) -> float:
     """Unlike our own, this warm-up starts at zero."""
     peak, warmup, anneal = config.optimizer.lr or 0.0, config.optimizer.warmup_steps or 0, mtj.anneal_steps or 0
     warm = min(done / warmup, 1) if warmup else 1

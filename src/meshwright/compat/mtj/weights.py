@@ -11,14 +11,14 @@ import numpy as np
 
 from meshwright.compat.mtj.config import MtjArchitecture, MtjNorm, MtjPositions
 from meshwright.compat.mtj.layout import Slot, moment_scale, shard_counts, slots
-from meshwright.compat.mtj.shards import FETCH_AGAIN, Stored, read_shard
+from meshwright.compat.mtj.shards import FETCH_AGAIN, ShardArray, read_shard
 from meshwright.errors import InputError
 from meshwright.io.buckets import names_in
 
 _READERS = 8
 
 
-class MtjWeights:
+class ShardedState:
     """Checks every file and shape against the config when it is made."""
 
     def __init__(self, folder: Path, model: MtjArchitecture) -> None:
@@ -79,7 +79,7 @@ class MtjWeights:
             list(pool.map(place, range(self.num_shards)))
 
 
-def _require_equal(slot: Slot, shards: tuple[Stored, ...]) -> None:
+def _require_equal(slot: Slot, shards: tuple[ShardArray, ...]) -> None:
     first = shards[0].read()
     for each in shards[1:]:
         if gap := np.abs(each.read().astype(np.float32) - first.astype(np.float32)).max():
@@ -91,7 +91,7 @@ def _require_equal(slot: Slot, shards: tuple[Stored, ...]) -> None:
             )
 
 
-def _form(model: MtjArchitecture, shard: list[Stored]) -> tuple[int, bool] | None:
+def _form(model: MtjArchitecture, shard: list[ShardArray]) -> tuple[int, bool] | None:
     """The number of shards, and whether the optimiser is there, with which the model has these arrays."""
     shapes, full = [each.shape for each in shard], bool(shard) and shard[0].shape == ()
     for count in shard_counts(model):
@@ -100,7 +100,7 @@ def _form(model: MtjArchitecture, shard: list[Stored]) -> tuple[int, bool] | Non
     return None
 
 
-def _near_configs(model: MtjArchitecture, shard: list[Stored], num_shards: int) -> Iterator[dict[str, Any]]:
+def _near_configs(model: MtjArchitecture, shard: list[ShardArray], num_shards: int) -> Iterator[dict[str, Any]]:
     """Changes of one key."""
     sizes = sorted({size * times for each in shard for size in each.shape for times in (1, num_shards)})[:32]
     # A layer has 9 or 10 arrays, and three times as many with the optimiser.
@@ -113,7 +113,7 @@ def _near_configs(model: MtjArchitecture, shard: list[Stored], num_shards: int) 
                 yield {key: value}
 
 
-def _mismatch(folder: Path, model: MtjArchitecture, shard: list[Stored], num_shards: int) -> InputError:
+def _mismatch(folder: Path, model: MtjArchitecture, shard: list[ShardArray], num_shards: int) -> InputError:
     expected = slots(model, num_shards, bool(shard) and shard[0].shape == ())
     detail = f"shard_0 holds {len(shard)} arrays, and the config calls for {len(expected)}"
     if len(expected) == len(shard):

@@ -21,7 +21,7 @@ from meshwright.io.file_types import format_of
 _KNOWN = "Give video or sound files, a folder of them with .srt or .vtt subtitles, or a CSV or JSONL file of paths."
 
 
-class Source(SplitSource[list[Entry]], Protocol):
+class ClipSource(SplitSource[list[Entry]], Protocol):
     def notes(self, subtitles: Iterable[Path]) -> list[str]:
         """On all that was guessed, or not used, given the subtitle files that were."""
 
@@ -30,7 +30,7 @@ def is_manifest(path: Path) -> bool:
     return is_table(path) or format_of(path) in ("json", "parquet")
 
 
-class ClipSource:
+class ClipFinder:
     """A file, a pattern or a folder."""
 
     def __init__(
@@ -113,7 +113,7 @@ class ClipSource:
         return account.notes(self.name)
 
 
-def take_split(sources: Sequence[Source], *splits: str) -> tuple[str, list[Entry]]:
+def take_split(sources: Sequence[ClipSource], *splits: str) -> tuple[str, list[Entry]]:
     """Of each source, the first of these splits that it has. With a name for them all."""
     names, parts = take_from_each(sources, splits)
     entries = [entry for part in parts for entry in part]

@@ -1,13 +1,14 @@
 """Random changes to training pictures. Stored runs resume through these draws, so their order must never change."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from meshwright.config.classify import Augment, Preprocessing
-from meshwright.data.images.stored_image import centred, resampling
+from meshwright.data.images.checking import each_of
+from meshwright.data.images.stored_image import Picture, centred, decode, resampling
 
 _GREY = (128, 128, 128)
 
@@ -86,3 +87,10 @@ def mixed(
     patch = tuple(slice(max(0, round(centre - reach)), round(centre + reach)) for centre in size * random.random(2))
     result[patch] = other[patch]
     return result, 1 - own[patch].size / own.size
+
+
+def centre_crops(pictures: Sequence[Picture], preprocessing: Preprocessing) -> np.ndarray:
+    """As a model sees them outside training."""
+    size = preprocessing.image_size
+    crops = each_of(lambda each: centred(decode(each), preprocessing), pictures, any(each.file for each in pictures))
+    return np.array([np.asarray(each) for each in crops], np.uint8).reshape(-1, size, size, 3)

@@ -34,7 +34,7 @@ _KNOWN = (
 Reader = Callable[[Path, Columns, TableRules, Account], Listing]
 
 
-class Source(SplitSource[Listing], Protocol):
+class ImageSource(SplitSource[Listing], Protocol):
     def notes(self) -> list[str]:
         """On all that was guessed, or not used."""
 
@@ -74,7 +74,7 @@ def read_file(file: Path, columns: Columns, rules: TableRules, account: Account)
     return read_cifar(file)
 
 
-class PictureSource:
+class ImageFinder:
     """A file, a pattern, a folder or a hub data set."""
 
     def __init__(

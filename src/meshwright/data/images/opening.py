@@ -4,31 +4,33 @@ from collections.abc import Sequence
 
 from meshwright.config.classify import PictureData
 from meshwright.config.diffusion import CaptionedData
-from meshwright.data.images.finding import PictureSource, Source, merged
+from meshwright.data.images.finding import ImageFinder, ImageSource, merged
 from meshwright.data.images.stored_image import Listing
 from meshwright.data.media_folders import take_from_each
 from meshwright.data.v1 import images as v1
 
 
-def open_sources(names: Sequence[str], data: PictureData | CaptionedData, needs_labels: bool = True) -> list[Source]:
+def open_sources(
+    names: Sequence[str], data: PictureData | CaptionedData, needs_labels: bool = True
+) -> list[ImageSource]:
     if data.reading == 1:
-        return [v1.PictureSource(name, data.columns) for name in names]
+        return [v1.V1ImageFinder(name, data.columns) for name in names]
     labels = data.labels if isinstance(data, PictureData) else None
-    return [PictureSource(name, data.columns, data.splits, labels, needs_labels, data.quoted) for name in names]
+    return [ImageFinder(name, data.columns, data.splits, labels, needs_labels, data.quoted) for name in names]
 
 
-def take_split(sources: Sequence[Source], *splits: str) -> tuple[str, Listing]:
+def take_split(sources: Sequence[ImageSource], *splits: str) -> tuple[str, Listing]:
     """Of each source, the first of these splits that it has. With a name for them all."""
     names, listings = take_from_each(sources, splits)
     return ", ".join(names), merged(listings, ", ".join(names))
 
 
-def has_labelled(source: Source, split: str) -> bool:
+def has_labelled(source: ImageSource, split: str) -> bool:
     """Competitions publish a test split without its labels."""
     found = source.first_of(split)
     return found is not None and any(each.label for each in found[1].pictures)
 
 
-def notes_of(sources: Sequence[Source]) -> list[str]:
+def notes_of(sources: Sequence[ImageSource]) -> list[str]:
     """Once every split that is wanted has been taken."""
     return [note for source in sources for note in source.notes()]

@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.config import DataConfig
-from meshwright.config.schema import EXAMPLE_SETTINGS
+from meshwright.config.language import EXAMPLE_SETTINGS, DataConfig
 from meshwright.data.text.examples import Example, ExampleReader, size_of
 from meshwright.data.text.packing import ID_BITS, TRAINED, pack, to_pieces
-from meshwright.data.text.sources import Source
+from meshwright.data.text.sources import TextSource
 from meshwright.data.v1 import text as v1
 from meshwright.errors import InputError
 from meshwright.io.account import Account
@@ -58,7 +57,7 @@ class TokenRows:
         return account.notes(self.name)
 
 
-def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfig) -> TokenRows:
+def tokenise(source: TextSource, tokenizer: Tokenizer, seq_len: int, data: DataConfig) -> TokenRows:
     def build(folder: Path) -> None:
         _write(folder, source, tokenizer, seq_len + 1, data)
 
@@ -83,7 +82,7 @@ def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfi
     return result
 
 
-def _key(source: Source, tokenizer: Tokenizer, seq_len: int, data: DataConfig) -> str:
+def _key(source: TextSource, tokenizer: Tokenizer, seq_len: int, data: DataConfig) -> str:
     described: list[Any] = [data.reading, tokenizer.fingerprint, seq_len]
     if data.reading == 1:
         described.append(data.columns.model_dump(exclude={"input"}))
@@ -110,11 +109,11 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def _write(folder: Path, source: Source, tokenizer: Tokenizer, width: int, data: DataConfig) -> None:
+def _write(folder: Path, source: TextSource, tokenizer: Tokenizer, width: int, data: DataConfig) -> None:
     counts: Counter[str] = Counter()
     account = Account()
     if data.reading == 1:
-        unread = v1.ExampleReader(tokenizer, data.columns).read(source)
+        unread = v1.V1ExampleReader(tokenizer, data.columns).read(source)
     else:
         unread = ExampleReader(tokenizer, data, account).read(source)
     digest, num_rows, highest_id = hashlib.sha256(), 0, 0

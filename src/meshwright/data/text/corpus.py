@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from meshwright.config import DataConfig
+from meshwright.config.language import DataConfig
 from meshwright.data.order import Order, shuffled
 from meshwright.data.text.cache import TokenRows, tokenise
-from meshwright.data.text.sources import Source
+from meshwright.data.text.sources import TextSource
 from meshwright.text.tokenizer import Tokenizer
 
 _MAX_HELD_OUT_ROWS = 256
@@ -19,8 +19,8 @@ class Corpus:
     def __init__(
         self,
         config: DataConfig,
-        training: Sequence[Source],
-        validation: Sequence[Source],
+        training: Sequence[TextSource],
+        validation: Sequence[TextSource],
         tokenizer: Tokenizer,
         seq_len: int,
         seed: int,

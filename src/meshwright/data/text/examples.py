@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from meshwright.config import DataConfig
+from meshwright.config.language import DataConfig
 from meshwright.data import tfrecords
 from meshwright.data.splits import first_split, marked_split, skipped_split
 from meshwright.data.tables.fields import Fields, as_text, plain_name
 from meshwright.data.tables.records import read_records
 from meshwright.data.text.shapes import Instruction, Pair, Shape, ShapeReader, as_fields, take_chat
-from meshwright.data.text.sources import Source
+from meshwright.data.text.sources import TextSource
 from meshwright.errors import InputError, at_place, suggest
 from meshwright.io.account import Account
 from meshwright.io.file_types import format_of
@@ -79,7 +79,7 @@ class ExampleReader:
         self._ignored = frozenset(map(plain_name, data.ignore))
         self._place = ""  # Of the record that is being read, for notes.
 
-    def read(self, source: Source) -> Iterator[Example]:
+    def read(self, source: TextSource) -> Iterator[Example]:
         # Few sources mark the splits of their records, and only those are read an extra time.
         self._kept_splits = functools.cache(lambda: self._choose_splits(source))
         for path in source.files:
@@ -116,7 +116,7 @@ class ExampleReader:
                 fields = as_fields(record, self._ignored)
             yield place, fields
 
-    def _choose_splits(self, source: Source) -> list[str | None]:
+    def _choose_splits(self, source: TextSource) -> list[str | None]:
         """Of the splits that records are marked with, those that are wanted."""
         present: set[str | None] = set()
         for path in source.files:

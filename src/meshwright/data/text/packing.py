@@ -30,7 +30,7 @@ def unpack(rows: np.ndarray) -> dict[str, np.ndarray]:
     return {
         "tokens": ids[..., :-1],
         "targets": ids[..., 1:],
-        "weights": ((rows[..., 1:] & TRAINED) != 0).astype(np.float32),
+        "mask": ((rows[..., 1:] & TRAINED) != 0).astype(np.float32),
         "segments": starts.cumsum(-1, dtype=np.int32),
         "positions": index - np.maximum.accumulate(np.where(starts, index, 0), axis=-1),
     }

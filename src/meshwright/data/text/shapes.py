@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from meshwright.config import DataConfig
+from meshwright.config.language import DataConfig
 from meshwright.data.tables.fields import Fields, as_text, plain_name
 from meshwright.errors import InputError
 from meshwright.io.json_stream import parse_cell

@@ -27,18 +27,18 @@ _ABOUT_THE_DATA = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
+class TextSource:
     name: str  # As the user wrote it.
     reference: str  # Good from any working directory.
     files: tuple[Path, ...]
     account: Account = field(default_factory=Account)
-    validation: "Source | None" = None  # A folder's own validation split, if that was asked for.
+    validation: "TextSource | None" = None  # A folder's own validation split, if that was asked for.
     wanted: Sequence[str] = TRAINING  # The splits to take, where records are marked with theirs.
 
 
 def find_source(
     name: str, wanted: Sequence[str] = TRAINING, splits: bool | None = None, with_validation: bool = False
-) -> Source:
+) -> TextSource:
     """`splits` is the setting `data.splits`. A file or a pattern is taken as it is, whatever its name."""
     path, account = locate(name), Account()
     if source := find_named_files(name):
@@ -68,7 +68,7 @@ def find_source(
     validation = None
     if with_validation and "validation" in groups and "validation" not in keys:
         held_out = _without_token_copies(groups.pop("validation"), path, account)
-        validation = Source(f"{name} (validation)", str(path), fetched(held_out), wanted=(*VALIDATION, "all"))
+        validation = TextSource(f"{name} (validation)", str(path), fetched(held_out), wanted=(*VALIDATION, "all"))
         account.guess("its validation split is held out, to validate on")
     in_split = {each for key in keys for each in groups.pop(key)}
     chosen = _without_token_copies([each for each in files if each in in_split], path, account)
@@ -77,28 +77,28 @@ def find_source(
     _note_mixture(chosen, path, account)
     if keys == [None] and wanted == TRAINING and splits is None:
         note_held_out(chosen, account)
-    return Source(name, str(path), fetched(chosen), account, validation, wanted)
+    return TextSource(name, str(path), fetched(chosen), account, validation, wanted)
 
 
-def find_named_files(name: str) -> Source | None:
+def find_named_files(name: str) -> TextSource | None:
     """A file, an index of TFRecords, or what a pattern matches. None for a folder or a hub data set."""
     path = locate(name)
     if path.suffix.lower() == ".index" or (is_url(name) and format_of(path) == "tfrecords" and "*" not in name):
         files = find_records(name)
         if others := [each for each in files if format_of(each) != "tfrecords"]:
             raise InputError(f"{name} lists {others[0]}, which is not named .tfrecords.", "Rename it.")
-        return Source(name, str(path), files)
+        return TextSource(name, str(path), files)
     if is_url(name):
         found = objects_at(path)
         if not found:
             raise InputError(f"There is nothing at {name}.", "Check the address.")
-        return Source(name, str(path), fetched(found)) if found == [path] or "*" in name else None
+        return TextSource(name, str(path), fetched(found)) if found == [path] or "*" in name else None
     if path.is_dir():
         return None
     if path.exists() and not path.is_file():
         raise InputError(f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file first.")
     files = (path,) if path.is_file() else matching(path)
-    return Source(name, str(path), files) if files else None
+    return TextSource(name, str(path), files) if files else None
 
 
 def note_held_out(files: Sequence[Path], account: Account) -> None:
@@ -136,7 +136,7 @@ def dataset_named(name: str) -> HubId:
     return dataset
 
 
-def _from_hub(name: str, identity: HubId, wanted: Sequence[str]) -> Source:
+def _from_hub(name: str, identity: HubId, wanted: Sequence[str]) -> TextSource:
     account = Account()
     dataset = HubDataset(identity, lambda path: bool(format_of(path)) and not _ABOUT_THE_DATA.fullmatch(path.name))
     if not dataset.splits:
@@ -147,7 +147,7 @@ def _from_hub(name: str, identity: HubId, wanted: Sequence[str]) -> Source:
     account.skip("split", f"other than {split}", *(each for each in dataset.splits if each != split))
     folder, files = dataset.download(split)
     files = _without_token_copies(_data_files(name, folder, files, account), folder, account)
-    return Source(name, name, tuple(files), account, wanted=("all",) if dataset.named else wanted)
+    return TextSource(name, name, tuple(files), account, wanted=("all",) if dataset.named else wanted)
 
 
 def _data_files(name: str, root: Path, files: Sequence[Path], account: Account) -> list[Path]:

@@ -18,7 +18,7 @@ def _is_manifest(path: Path) -> bool:
     return format_of(path) in ("csv", "tsv", "jsonl")
 
 
-class ClipSource:
+class V1ClipFinder:
     def __init__(self, name: str, columns: ClipColumns) -> None:
         path = locate(name)
         self.name, self.reference, self._columns = name, str(path), columns

@@ -10,7 +10,7 @@ from pathlib import Path
 import huggingface_hub
 
 from meshwright.data.splits import grouped
-from meshwright.data.text.sources import Source, dataset_named, fetched, find_named_files
+from meshwright.data.text.sources import TextSource, dataset_named, fetched, find_named_files
 from meshwright.errors import InputError
 from meshwright.io import file_types
 from meshwright.io.buckets import is_url, locate, objects_at
@@ -28,7 +28,7 @@ def format_of(path: Path) -> str | None:
     return None if file_format == "xlsx" else file_format
 
 
-def find_source(name: str) -> Source:
+def find_source(name: str) -> TextSource:
     path = locate(name)
     if source := find_named_files(name):
         return source
@@ -39,7 +39,7 @@ def find_source(name: str) -> Source:
     known = [each for each in files if format_of(each) not in (None, "tfrecords")] or list(filter(format_of, files))
     if not known:
         raise InputError(f"{name} holds no data files.", "Put back the data that the run began with.")
-    return Source(name, str(path) if is_url(name) or path.is_dir() else name, fetched(known))
+    return TextSource(name, str(path) if is_url(name) or path.is_dir() else name, fetched(known))
 
 
 def walk(root: Path, follow_links: bool = False) -> Iterator[Path]:

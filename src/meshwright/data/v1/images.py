@@ -40,7 +40,7 @@ def _is_table(path: Path) -> bool:
     return format_of(path) in ("csv", "tsv", "jsonl")
 
 
-class PictureSource:
+class V1ImageFinder:
     def __init__(self, name: str, columns: Columns) -> None:
         self.name, self._columns, path = name, columns, locate(name)
         self.reference, self._rules = str(path), TableRules()

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from meshwright.config.schema import Columns
+from meshwright.config.language import Columns
 from meshwright.data import tfrecords
 from meshwright.data.tables.fields import plain_name
 from meshwright.data.text.examples import Example, Exchange, Tokens, joined, split_documents
 from meshwright.data.text.shapes import Pair
-from meshwright.data.text.sources import Source
+from meshwright.data.text.sources import TextSource
 from meshwright.data.v1.files import format_of
 from meshwright.data.v1.records import read_records
 from meshwright.errors import InputError, at_place
@@ -23,19 +23,19 @@ _OTHER_NAMES = {"conversations": "messages", "conversation": "messages", "respon
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
-class _ChatTemplate(chat.ChatTemplate):
+class _V1ChatTemplate(chat.ChatTemplate):
     def _changed_reply(self, message: Message) -> Message:
         return message | super()._changed_reply(message)
 
 
-class Tokenizer(tokenizer.Tokenizer):
-    _template_class = _ChatTemplate
+class V1Tokenizer(tokenizer.Tokenizer):
+    _template_class = _V1ChatTemplate
 
     def _add_listed_tokens(self, folder: Path, settings: dict[str, Any], num_embeddings: Any) -> bool:
         return False
 
 
-class ExampleReader:
+class V1ExampleReader:
     def __init__(self, words: tokenizer.Tokenizer, columns: Columns) -> None:
         self._tokenizer, self._separator = words, re.compile(re.escape(words.eos_text))
         given = {kind: name.strip().lower() for kind, name in columns.model_dump(exclude={"input"}).items()}
@@ -44,7 +44,7 @@ class ExampleReader:
         self._kinds = {name: kind for name, kind in usual.items() if kind not in self._chosen}
         self._kinds |= {given[kind]: kind for kind in sorted(self._chosen)}
 
-    def read(self, source: Source) -> Iterator[Example]:
+    def read(self, source: TextSource) -> Iterator[Example]:
         for path in source.files:
             if format_of(path) in ("text", None):
                 yield from split_documents(read_blocks(path), self._separator)

@@ -5,7 +5,7 @@ Every kernel takes the same arguments and gives the same values. Queries arrive 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,12 +13,14 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from meshwright.errors import InputError
 from meshwright.kernels.attention import blockwise, cudnn, plain, splash
 from meshwright.kernels.attention.plain import Pattern
 from meshwright.kernels.relative import DistanceBias
-from meshwright.parallel.sharding import Axis, Execution
+from meshwright.parallel.devices import Hardware
+from meshwright.parallel.sharding import AttentionKernel, Axis, Execution
 
-__all__ = ["Pattern", "attend"]
+__all__ = ["Pattern", "attend", "choose_kernel", "with_kernel_outputs"]
 
 
 @jax.named_scope("attend")
@@ -62,3 +64,38 @@ def attend(
         out_specs=spec,
         check_vma=execution.attention in ("plain", "blockwise"),
     )(query, key, value, segments, bias)
+
+
+def choose_kernel(
+    wanted: AttentionKernel | None,
+    hardware: Hardware,
+    dtype: str,
+    *,
+    seq_len: int,
+    head_dims: Collection[int],
+    soft_capped: bool,
+    biased: bool,
+) -> AttentionKernel:
+    """The fastest kernel that can compute this attention here, or the `wanted` one if that can."""
+    obstacles: dict[AttentionKernel, str | None] = {
+        "cudnn": "it needs an NVIDIA GPU",
+        "splash": "it needs a TPU",
+        "blockwise": None,
+    }
+    if hardware.platform == "gpu":
+        found = [cudnn.obstacle(hardware.generation, jnp.dtype(dtype), dim, seq_len, soft_capped) for dim in head_dims]
+        obstacles["cudnn"] = next(filter(None, found), None)
+    if hardware.platform == "tpu":
+        obstacles["splash"] = splash.obstacle(int(hardware.generation), seq_len)
+    if biased:
+        obstacles = dict.fromkeys(obstacles, "it cannot add relative positions")
+    if wanted and obstacles.get(wanted):
+        raise InputError(f"compute.attention={wanted} cannot be used: {obstacles[wanted]}.", "Leave it to be chosen.")
+    return wanted or next((kernel for kernel, obstacle in obstacles.items() if obstacle is None), "plain")
+
+
+def with_kernel_outputs(policy: Callable[..., Any], execution: Execution) -> Callable[..., Any]:
+    """A checkpoint policy that also keeps what a fused kernel made for its own backward pass."""
+    if execution.attention == "cudnn" and execution.remat != "full":
+        return jax.checkpoint_policies.save_from_both_policies(policy, cudnn.keep_forward_pass)
+    return policy

@@ -22,7 +22,7 @@ from meshwright.parallel.sharding import Axis, Execution
 PAGE_TOKENS = 16
 
 
-class Cache(NamedTuple):
+class KvCache(NamedTuple):
     """One layer's keys and values."""
 
     keys: Float[Array, "pages kv_heads page dim"]
@@ -55,12 +55,12 @@ def attend(
     query: Float[Array, "tokens heads dim"],
     key: Float[Array, "tokens kv_heads dim"],
     value: Float[Array, "tokens kv_heads dim"],
-    cache: Cache,
+    cache: KvCache,
     paging: Paging,
     pattern: Pattern,
     execution: Execution,
     bias: DistanceBias | None = None,
-) -> tuple[Float[Array, "tokens heads dim"], Cache]:
+) -> tuple[Float[Array, "tokens heads dim"], KvCache]:
     """Stores the step's keys and values, and lets each token attend to its text so far."""
     kernel = functools.partial(_attend, pattern=pattern, blocking=blocking_for(execution.platform))
     if execution.mesh.size == 1:
@@ -80,17 +80,17 @@ def _attend(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
-    cache: Cache,
+    cache: KvCache,
     paging: Paging,
     bias: DistanceBias | None,
     pattern: Pattern,
     blocking: Blocking,
-) -> tuple[jax.Array, Cache]:
+) -> tuple[jax.Array, KvCache]:
     page, offset = jnp.divmod(paging.positions, PAGE_TOKENS)
     page = jnp.where(paging.lanes < 0, len(cache.keys), paging.table[paging.lanes, page])
     # Indexing the heads too keeps the indexed axes leading, or XLA would transpose the whole cache.
     slots = (page[:, None], jnp.arange(key.shape[1])[None], offset[:, None])
-    cache = Cache(cache.keys.at[slots].set(key, mode="drop"), cache.values.at[slots].set(value, mode="drop"))
+    cache = KvCache(cache.keys.at[slots].set(key, mode="drop"), cache.values.at[slots].set(value, mode="drop"))
 
     num_singles = len(paging.single_runs)
     singly = Blocking(1, blocking.span, min(blocking.group, 4 * num_singles))
@@ -104,7 +104,7 @@ def _attend(
 
 def _attend_runs(
     query: jax.Array,
-    cache: Cache,
+    cache: KvCache,
     paging: Paging,
     runs: jax.Array,
     bias: DistanceBias | None,

@@ -1,6 +1,7 @@
 """CoAtNet's two blocks: MBConv, and attention with a learnt bias for each offset."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,17 +11,17 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from meshwright.kernels.convolution import Places, depthwise, halve
+from meshwright.kernels.attention.bidirectional import attend_all
+from meshwright.kernels.convolution import TAPS, Places, depthwise, halve
 from meshwright.models.coatnet.config import BlockShape, CoAtNetConfig
 from meshwright.nn.batch_norm import SUMMARY, BatchNorm
-from meshwright.nn.linear import Linear
-from meshwright.nn.norm import Norm
+from meshwright.nn.linear import Linear, linear
+from meshwright.nn.norm import Norm, layer_norm
 from meshwright.nn.weights import Weight, module, static, weight
 from meshwright.parallel.sharding import Axis, Execution
 
 Present = Float[Array, " batch"] | None
 Kept = Float[Array, "batch 2"] | None  # Stochastic depth's factor for each of a block's branches.
-TAPS = (Axis("taps", 3), Axis("taps", 3))
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "silu": jax.nn.silu,
@@ -28,14 +29,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 # For norms and activations followed by one product: the backward pass keeps only their input, and repeats no product.
 lean = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(SUMMARY))
-
-
-def linear(inputs: Axis, outputs: Axis, bias: bool = True, gain: float = 1.0) -> Linear:
-    return Linear.blueprint(inputs, outputs, bias=bias, std=gain * inputs.size**-0.5)
-
-
-def layer_norm(width: int) -> Norm:
-    return Norm.blueprint(Axis("features", width), "layer", 1e-6, bias=True, scalar=False)
 
 
 def _shortcut(shape: BlockShape, bias: bool) -> Linear | None:
@@ -130,19 +123,6 @@ def _size(layer: Linear | None) -> int:
     return layer.weight.size if layer else 0
 
 
-@jax.custom_vjp
-def _softmax(scores: Float[Array, "batch heads queries keys"], bias: Float[Array, "heads queries keys"]) -> jax.Array:
-    return jax.nn.softmax(scores + bias[None])
-
-
-def _softmax_backward(odds: jax.Array, after: jax.Array) -> tuple[jax.Array, jax.Array]:
-    gradient = odds * (after - (odds * after).sum(-1, keepdims=True))
-    return gradient, jnp.tensordot(jnp.ones(len(odds)), gradient, 1)  # A CPU takes 30 times as long over `sum(0)`.
-
-
-_softmax.defvjp(lambda *inputs: (_softmax(*inputs),) * 2, _softmax_backward)
-
-
 @module
 class Transformer:
     shortcut: Linear | None
@@ -192,14 +172,9 @@ class Transformer:
 
     @jax.named_scope("attention")
     def _attend(self, x: Places, execution: Execution) -> Places:
-        width = self.config.head_width
-        query, key, value = (
-            layer(x, execution).reshape(*x.shape[:2], -1, width).swapaxes(1, 2)
-            for layer in (self.query, self.key, self.value)
-        )
-        scores = jnp.einsum("bhqc,bhkc->bhqk", query * width**-0.5, key, preferred_element_type=jnp.float32)
-        attended = _softmax(scores, self._bias()).astype(x.dtype) @ value
-        return self.output(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1), execution)
+        query, key, value = (layer(x, execution) for layer in (self.query, self.key, self.value))
+        attended = attend_all(query, key, value, len(self.offsets), bias=self._bias(), kept_scores=math.inf)
+        return self.output(attended, execution)
 
     def _bias(self) -> Float[Array, "heads queries keys"]:
         """Looks the offsets up by two products, as the gradient of a gather is a slow scatter."""

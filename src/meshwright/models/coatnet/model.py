@@ -5,24 +5,17 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, UInt8
 
-from meshwright.kernels.convolution import Places, as_places, convolve
-from meshwright.models.coatnet.blocks import (
-    ACTIVATIONS,
-    TAPS,
-    Kept,
-    MBConv,
-    Present,
-    Transformer,
-    layer_norm,
-    lean,
-    linear,
-)
+from meshwright.config.classify import Preprocessing
+from meshwright.kernels.convolution import TAPS, Places, as_places, convolve
+from meshwright.kernels.ordering import finish_gradients_first
+from meshwright.models.coatnet.blocks import ACTIVATIONS, Kept, MBConv, Present, Transformer, lean
 from meshwright.models.coatnet.config import CoAtNetConfig
 from meshwright.nn.batch_norm import BatchNorm
-from meshwright.nn.linear import Linear
-from meshwright.nn.norm import Norm
+from meshwright.nn.linear import Linear, linear
+from meshwright.nn.norm import Norm, layer_norm
 from meshwright.nn.weights import Arrays, module, named, static, weight
 from meshwright.parallel.sharding import Axis, Execution
 
@@ -108,24 +101,11 @@ class CoAtNet:
 def _run(block: MBConv | Transformer, x: Places, present: Present, kept: Kept, execution: Execution) -> Any:
     call = functools.partial(type(block).__call__, execution=execution)
     again = execution.remat == "full" or (execution.remat == "mlp" and isinstance(block, MBConv))
-    if execution.platform == "cpu":
-        block, x = _in_order(block, x)
+    x, block = finish_gradients_first(x, block, execution.platform)
     return (jax.checkpoint(call) if again else call)(block, x, present, kept)
 
 
-@jax.custom_vjp
-def _in_order(block: Any, x: Places) -> tuple[Any, Places]:
-    """Makes the backward pass finish a block's gradients before it goes on, and so free what they need.
-
-    The CPU's scheduler would leave them all to the end. It ignores barriers, so this adds a zero that depends on them.
-    """
-    return block, x
-
-
-def _after_weights(_: None, gradients: tuple[Any, Places]) -> tuple[Any, Places]:
-    block, x = gradients
-    corners = [each[(0,) * each.ndim].astype(x.dtype) for each in jax.tree.leaves(block)]
-    return block, x + 0 * sum(corners)
-
-
-_in_order.defvjp(lambda *inputs: (inputs, None), _after_weights)
+def normalised(pixels: UInt8[Array, "batch side side 3"], preprocessing: Preprocessing) -> jax.Array:
+    mean = np.array(preprocessing.mean, np.float32)[None, None, None]
+    std = np.array(preprocessing.std, np.float32)[None, None, None]
+    return (pixels.astype(jnp.float32) / 255 - mean) / std

@@ -1,21 +1,24 @@
 """Runs a classifier over pictures, each exactly once, on any mesh."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from meshwright.config.classify import Preprocessing
+from meshwright.data.images.augment import centre_crops
 from meshwright.data.images.labels import Labelled
+from meshwright.data.images.stored_image import Picture
+from meshwright.kernels.tuning import TUNING
 from meshwright.models.batched import apply
-from meshwright.models.coatnet.model import CoAtNet
+from meshwright.models.coatnet.family import CoAtNetModel
+from meshwright.models.coatnet.model import CoAtNet, normalised
+from meshwright.nn.losses import classification_scores
 from meshwright.nn.weights import Arrays
+from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
-from meshwright.tasks.classify.batches import viewed
-from meshwright.tasks.classify.task import judged, normalised
-from meshwright.training.task import HostBatch
-
-PIXELS_A_DEVICE = {"cpu": 2**17, "gpu": 2**22, "tpu": 2**22}
 
 
 class Scores(NamedTuple):
@@ -31,14 +34,36 @@ class Scores(NamedTuple):
 def score(
     model: CoAtNet, preprocessing: Preprocessing, examples: Labelled, execution: Execution, num_guesses: int
 ) -> Scores:
-    def read(rows: np.ndarray) -> HostBatch:
-        own = examples.subset(rows)
-        return {"pixels": viewed(own.pictures, preprocessing), "labels": own.labels}
-
     def run(model: CoAtNet, batch: Arrays) -> Arrays:
         logits, _ = model(normalised(batch["pixels"], preprocessing), execution)
         probabilities, guesses = jax.lax.top_k(jax.nn.softmax(logits), min(num_guesses, logits.shape[1]))
-        return judged(logits, batch["labels"]) | {"probabilities": probabilities, "guesses": guesses}
+        return classification_scores(logits, batch["labels"]) | {"probabilities": probabilities, "guesses": guesses}
 
-    most = PIXELS_A_DEVICE[execution.platform] // model.image_size**2
-    return Scores(**apply(run, model, read, len(examples.pictures), most, execution, "picture"))
+    return Scores(**_apply(run, model, preprocessing, examples, execution))
+
+
+def features_of(model: CoAtNetModel, pixels: Sequence[np.ndarray], execution: Execution) -> np.ndarray:
+    """What the head reads, for each image."""
+    preprocessing = model.description.preprocessing
+
+    def run(model: CoAtNet, batch: Arrays) -> Arrays:
+        features, _ = model.features(normalised(batch["pixels"], preprocessing), execution)
+        return {"features": features[:, 0].astype(jnp.float32)}
+
+    examples = Labelled([Picture("", None, pixels=each) for each in pixels], np.zeros(len(pixels), np.int32))
+    return _apply(run, model.on_devices(execution.mesh), preprocessing, examples, execution)["features"]
+
+
+def _apply(
+    run: Callable[[CoAtNet, Arrays], Arrays],
+    model: CoAtNet,
+    preprocessing: Preprocessing,
+    examples: Labelled,
+    execution: Execution,
+) -> dict[str, np.ndarray]:
+    def read(indices: np.ndarray) -> HostBatch:
+        own = examples.subset(indices)
+        return {"pixels": centre_crops(own.pictures, preprocessing), "labels": own.labels}
+
+    most = TUNING[execution.platform].pixels_per_device // model.image_size**2
+    return apply(run, model, read, len(examples.pictures), most, execution, "picture")

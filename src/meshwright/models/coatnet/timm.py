@@ -1,20 +1,16 @@
 """Reads the CoAtNets that timm saves: a config.json, and safetensors under timm's names."""
 
-import functools
-import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from meshwright.errors import InputError
-from meshwright.io.files import read_optional_json
 from meshwright.models.coatnet.config import ARCHITECTURES
 from meshwright.models.coatnet.model import CoAtNet
 from meshwright.nn.weights import named
-from meshwright.store.safetensors_files import FLOATS, MISMATCH, headers
+from meshwright.store.model_files import ModelFiles
+from meshwright.store.tensor_map import SafetensorsWeights, Tensor
 
 _OUTSIDE = {
     "stem_first": "stem.conv1.weight",
@@ -39,14 +35,14 @@ _IN_BLOCKS = {
     "down": "mlp.fc2",
 }
 _LEAVES = {"": "", "weight": ".weight", "bias": ".bias", "mean": ".running_mean", "variance": ".running_var"}
-_NOT_WEIGHTS = re.compile(r".*\.(num_batches_tracked|relative_position_index)")
+_NOT_WEIGHTS = r".*\.(num_batches_tracked|relative_position_index)"
+
 _HARMLESS = ("num_classes", "in_chans", "img_size", "drop_rate", "drop_path_rate")  # Stated elsewhere, or for training.
 _AS_PUBLISHED = "Use the model as timm publishes it."
 _PREPROCESSING = {"crop_pct": "crop", "interpolation": "interpolation", "mean": "mean", "std": "std"}
 
 
-def is_timm(folder: Path) -> bool:
-    values = read_optional_json(folder / "config.json")
+def is_timm(values: Mapping[str, Any]) -> bool:
     return isinstance(values.get("architecture"), str) and "pretrained_cfg" in values
 
 
@@ -92,34 +88,13 @@ def _their_names(model: CoAtNet) -> Iterator[tuple[str, str]]:
             yield name, {**_OUTSIDE, "final_norm": "head.norm" if config.hidden_head else "norm"}[part] + _LEAVES[leaf]
 
 
-class TimmWeights:
-    """Checks every name and size against the model when it is made, from the files' headers."""
-
-    def __init__(self, files: Sequence[Path], model: CoAtNet) -> None:
-        unused = {stored.name: stored for file in files for stored in headers(file)}
-        self._model, self._specs, self._stored = model, named(model), {}
-        for ours, theirs in _their_names(model):
-            if theirs not in unused:
-                raise InputError(f"{files[0].parent} lacks the tensor {theirs}.", MISMATCH)
-            stored = self._stored[ours] = unused[theirs]
-            size = self._specs[ours].size * (3 if ".qkv." in theirs else 1)
-            if np.prod(stored.shape) != size or stored.dtype not in FLOATS:
-                raise InputError(
-                    f"{stored.file}: {theirs} is {stored.dtype} {list(stored.shape)}, "
-                    f"and the config calls for {size:,} floats.",
-                    MISMATCH,
-                )
-        for name in unused.keys() - {each.name for each in self._stored.values()}:
-            if not _NOT_WEIGHTS.fullmatch(name):
-                raise InputError(f"{unused[name].file} holds {name}, for which the config has no place.", MISMATCH)
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(b"".join(each.sample() for each in self._stored.values())).hexdigest()
-
-    def read(self, name: str) -> np.ndarray:
-        values = self._stored[name].read([slice(None)]).astype(np.float32)
-        if match := re.search(r"\.(query|key|value)\.", name):  # Fused by head, then by these three, then by channel.
-            heads = values.reshape(-1, 3, self._model.config.head_width, *values.shape[1:])
-            values = heads[:, ("query", "key", "value").index(match[1])].reshape(-1, *values.shape[1:])
-        return (values.transpose(2, 3, 1, 0) if values.ndim == 4 else values.T).reshape(self._specs[name].shape)
+def timm_weights(files: ModelFiles, model: CoAtNet) -> SafetensorsWeights:
+    weights = named(model)
+    parts = defaultdict(list)
+    for ours, theirs in _their_names(model):
+        parts[theirs].append(ours)
+    tensors = []
+    for theirs, names in parts.items():
+        run = model.config.head_width if len(names) > 1 else 0  # Query, key and value are fused head by head.
+        tensors.append(Tensor(theirs, tuple(names), weights[names[0]].shape, transposed=True, run=run, reshaped=True))
+    return SafetensorsWeights(files, tensors, order=weights, not_weights=_NOT_WEIGHTS)

@@ -1,23 +1,32 @@
-"""Everything in which the supported decoder families differ."""
+"""What a decoder is: its layers' specs, and what stands before and after them."""
 
+import functools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from meshwright.nn.norm import NormKind
-from meshwright.nn.rotary import Rotary
-
-Activation = Literal["gelu", "gelu_tanh", "silu", "relu"]
+from meshwright.nn.attention import Attention
+from meshwright.nn.norm import Norm, NormKind
+from meshwright.nn.sublayers import FeedForward, Mixer, ResidualStream
+from meshwright.parallel.sharding import Axis
 
 # Tables are padded to a multiple of this on every mesh, so that a checkpoint fits any other mesh.
 _VOCAB_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
-class LayerKind:
-    """What may differ from one layer to the next."""
+class LayerSpec:
+    mixer: Mixer
+    feed_forward: FeedForward
+    # sequential: the mixer, then the feed-forward. parallel: both read the layer's input, through a norm each
+    # (GPT-NeoX) or through one (GPT-J). sandwich: sequential, with a norm on each output too (Gemma).
+    arrangement: Literal["sequential", "parallel", "parallel_shared_norm", "sandwich"] = "sequential"
 
-    window: int | None = None
-    rotary: Rotary | None = None
+
+class LayerGroup(NamedTuple):
+    """Consecutive layers in which a pattern of `period` specs repeats. One compiled pattern serves them all."""
+
+    layers: range
+    period: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,32 +34,17 @@ class DecoderConfig:
     vocab_size: int
     max_positions: int
     hidden_size: int
-    mlp_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    layers: tuple[LayerKind, ...]
+    layers: tuple[LayerSpec, ...]
     norm: NormKind
     norm_epsilon: float
-    activation: Activation
-    attention_scale: float
-    # sequential: attention, then the MLP. parallel: both read the block's input, through a norm each
-    # (GPT-NeoX) or through one (GPT-J). sandwich: sequential, with a norm on each output too (Gemma).
-    block: Literal["sequential", "parallel", "parallel_shared_norm", "sandwich"] = "sequential"
-    gated_mlp: bool = False
-    learned_positions: bool = False
-    relative_positions: bool = False
-    embedding_bias: bool = False
     norm_bias: bool = False
     scalar_norm: bool = False
-    query_key_norm: bool = False
-    query_key_value_bias: bool = False
-    attention_output_bias: bool = False
-    mlp_bias: bool = False
+    learned_positions: bool = False
+    relative_position_heads: int = 0  # With any, attention gets T5's bias by distance.
+    embedding_bias: bool = False
+    embedding_scale: float = 1.0
     head_bias: bool = False
     tied_head: bool = False
-    embedding_scale: float = 1.0
-    attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
     init_std: float = 0.02
 
@@ -63,10 +57,31 @@ class DecoderConfig:
         return -(-self.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
 
     @property
-    def layer_period(self) -> int:
-        """The fewest layers after which the kinds repeat."""
-        return next(
-            period
-            for period in range(1, self.num_layers + 1)
-            if self.layers[period:] == self.layers[: self.num_layers - period]
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def stream(self) -> ResidualStream:
+        norm = functools.partial(
+            Norm.blueprint, kind=self.norm, epsilon=self.norm_epsilon, bias=self.norm_bias, scalar=self.scalar_norm
         )
+        return ResidualStream(Axis("embed", self.hidden_size), self.init_std, self.num_layers, norm)
+
+    @functools.cached_property
+    def groups(self) -> list[LayerGroup]:
+        """From the first layer on, the pattern whose repeats cover the most layers, and so on with the rest."""
+        numbers: dict[LayerSpec, int] = {}
+        specs = [numbers.setdefault(layer, len(numbers)) for layer in self.layers]
+        groups: list[LayerGroup] = []
+        start = 0
+        while start < len(specs):
+            best = LayerGroup(range(start, start + 1), 1)
+            for period in range(1, (len(specs) - start) // 2 + 1):
+                stop = start + period
+                while specs[stop : stop + period] == specs[start : start + period]:
+                    stop += period
+                if stop - start > max(period, len(best.layers)):
+                    best = LayerGroup(range(start, stop), period)
+            groups.append(best)
+            start = best.layers.stop
+        return groups

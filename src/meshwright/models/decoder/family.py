@@ -1,124 +1,172 @@
-"""What can be asked of a model wherever it is kept, and the two plain kinds: a Hugging Face model, and a fresh one."""
+"""Language models: a Hugging Face model, a run of ours, or a fresh one."""
 
-import abc
 import functools
-import hashlib
-import json
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from meshwright.compat.mtj import layout
-from meshwright.compat.mtj.config import MTJ_FAMILY, MtjArchitecture, MtjConfig
-from meshwright.config.load import validated
+from meshwright.config.language import LanguageConfig
+from meshwright.data.v1.text import V1Tokenizer
 from meshwright.errors import InputError
 from meshwright.io.account import Account
 from meshwright.io.files import read_json
-from meshwright.models.decoder.hub_config import read_config, text_config
-from meshwright.nn.weights import Arrays, Weight, initialise
-from meshwright.store.model_files import ModelFiles
-from meshwright.store.tensor_map import HubWeights
+from meshwright.models.decoder.config import DecoderConfig
+from meshwright.models.decoder.families.gemma import text_config
+from meshwright.models.decoder.hub_config import hub_family, read_config
+from meshwright.models.decoder.hub_export import write_description
+from meshwright.models.decoder.model import Decoder
+from meshwright.models.decoder.weight_sources import DecoderRunWeights, HubWeights
+from meshwright.models.family import ModelFamily
+from meshwright.models.loader import ModelLoader
+from meshwright.nn.linear import is_adapter, quantize
+from meshwright.nn.weights import Arrays, Weights, named, without_layer
+from meshwright.parallel.sharding import sharding_for
+from meshwright.store.location import Location, tokenizer_folder
+from meshwright.store.model_files import find_model
+from meshwright.store.weight_source import FreshWeights, WeightSource, digest
+from meshwright.text.id_tokenizer import IdTokenizer
 from meshwright.text.tokenizer import Tokenizer
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+class DecoderModel(ModelFamily):
+    recipe = "language"
+    what = "a language model"
+    example = "sequence"
+    commands = "generate, serve, eval, export, finetune and plan"
+    first_command = 'generate {} "Once upon"'
 
-
-class ModelSource(abc.ABC):
-    step = 0
-    adam_count: int | None = None  # The steps that Adam's moments have taken, if there are any.
-    stacked = False  # Whether reading one layer of a weight costs as much as reading all.
-    mtj: MtjConfig | None = None  # The mesh-transformer-jax config that came with it.
-    is_typed = False  # Whether the user wrote its config, so that an unknown key is a slip.
-
-    def __init__(self, reference: str, folder: Path | None, values: Mapping[str, Any], place: str) -> None:
-        self.reference = reference
-        self.folder = folder  # Of the tokenizer's files.
+    def __init__(self, values: Mapping[str, Any], place: str, folder: Path | None, typed: bool = False) -> None:
+        """`values` are its config.json. If the user `typed` them, an unknown key is a slip, and is refused."""
         self.values = text_config(values)
-        self.architecture: MtjArchitecture | None = None
-        if self.values.get("model_type") == MTJ_FAMILY:
-            sizes = {key: value for key, value in self.values.items() if key != "model_type"}
-            self.architecture = validated(MtjArchitecture, sizes, place)
+        self.folder = folder  # Of the tokenizer's files.
         account = Account()
-        if self.architecture:
-            self.config = layout.decoder_config(self.architecture)
-        else:
-            self.config = read_config(self.values, place, None if self.is_typed else account)
+        self.config = self._read_config(place, None if typed else account)
         self.notes = account.notes(place)
-        self.family: str = self.values["model_type"]
 
-    def check_local_files(self) -> None:  # noqa: B027
-        """Whatever can be checked without a download."""
+    def _read_config(self, place: str, account: Account | None) -> DecoderConfig:
+        return read_config(self.values, place, account)
 
-    @abc.abstractmethod
-    def fingerprint(self) -> str:
-        """Of the weights."""
+    @classmethod
+    def recognises(cls, location: Location) -> bool:
+        return location.recipe == cls.recipe if location.recipe else "model_type" in location.description
 
-    @abc.abstractmethod
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        """Any of the model's weights, stacked or a layer at a time."""
+    @classmethod
+    def open(cls, location: Location, loader: ModelLoader) -> Self:
+        if location.recipe:
+            location.checkpoint()  # A run without one may not have written its model's files either.
+            file = location.run.model_folder / "config.json"
+            model = cls(read_json(file), str(file), file.parent)
+            model.weights = DecoderRunWeights(location, model.config, lambda path: model._open_base(path, loader))
+            return model
 
-    def load_moment(self, moment: str, weights: Mapping[str, Weight], mesh: Mesh) -> Arrays:
-        """Adam's `mu` or `nu` of these weights."""
-        return zeros(weights, mesh, jnp.float32)
-
-
-def zeros(weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-    blank = initialise({name: Weight(spec.axes) for name, spec in weights.items()}, mesh, 0)
-    return {name: array.astype(dtype) for name, array in blank.items()}
-
-
-class FreshModel(ModelSource):
-    is_typed = True
-
-    def __init__(self, architecture: Mapping[str, Any], tokenizer: Tokenizer, seed: int) -> None:
-        from_tokenizer = {
-            "vocab_size": tokenizer.vocab_size,
-            "bos_token_id": tokenizer.bos,
-            "eos_token_id": tokenizer.eos,
-        }
-        values = (
-            dict(architecture) if architecture.get("model_type") == MTJ_FAMILY else from_tokenizer | dict(architecture)
-        )
-        super().__init__("random weights", tokenizer.folder, values, "model.architecture")
-        self._seed = seed
-
-    def fingerprint(self) -> str:
-        return "random"
-
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        if self.architecture:
-            weights = layout.with_original_start(weights, self.config)
-        return {name: array.astype(dtype) for name, array in initialise(weights, mesh, self._seed).items()}
-
-
-class HubModel(ModelSource):
-    def __init__(self, files: ModelFiles, name: str) -> None:
+        files = find_model(location.reference)
         if not (files.folder / "config.json").exists():
-            is_adapter = (files.folder / "adapter_config.json").exists()
+            if (files.folder / "adapter_config.json").exists():
+                raise InputError(
+                    f"{location.reference} is a PEFT adapter, not a whole model.",
+                    "Name the run that made it, or merge it into its base with PEFT's merge_and_unload.",
+                )
             raise InputError(
-                f"{name} is a PEFT adapter, not a whole model." if is_adapter else f"{name} has no config.json.",
-                "Name the run that made it, or merge it into its base with PEFT's merge_and_unload."
-                if is_adapter
-                else "Name a run folder, or a folder that transformers saved.",
+                f"{location.reference} has no config.json.", "Name a run folder, or a folder that transformers saved."
             )
-        super().__init__(files.reference, files.folder, read_json(files.folder / "config.json"), f"{name}/config.json")
-        self._files = files
+        place = f"{location.reference}/config.json"
+        model = cls(read_json(files.folder / "config.json"), place, files.folder)
+        model.weights = HubWeights(files, hub_family(model.values, place), model.config)
+        return model
 
-    @functools.cached_property
-    def _weights(self) -> HubWeights:
-        return HubWeights(self._files.weight_files(), self.family, self.config)
+    def _open_base(self, path: str, loader: ModelLoader) -> WeightSource:
+        """The weights that this run's adapters were trained on."""
+        return loader.open(DecoderModel, path).weights
+
+    @classmethod
+    def fresh(cls, config: LanguageConfig) -> Self:
+        tokenizer_class = V1Tokenizer if config.data.reading == 1 else Tokenizer
+        tokenizer = tokenizer_class(tokenizer_folder(str(config.model.tokenizer)))
+        implied = {"vocab_size": tokenizer.vocab_size, "bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
+        return cls.from_architecture(implied | (config.model.architecture or {}), config.seed)
+
+    @classmethod
+    def from_architecture(cls, architecture: Mapping[str, Any], seed: int) -> Self:
+        model = cls(architecture, "model.architecture", None, typed=True)
+        model.weights = FreshWeights(seed, "random")
+        return model
+
+    @property
+    def name(self) -> str:
+        return self.values["model_type"]
+
+    @property
+    def reference(self) -> str:
+        return self.weights.reference or "random weights"
+
+    def blueprint(self) -> Decoder:
+        return Decoder.blueprint(self.config)
+
+    def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
+        """In the form that `weights` asks for: as stored, transposed, or in int8.
+
+        It changes a few at a time, so that a model which fits only in int8 is never held whole in floats.
+        """
+        stored = named(self.blueprint()) | named(Decoder.blueprint(self.config, scan=True))
+        unchanged = {}
+        groups = defaultdict(list)
+        for name, spec in weights.items():
+            if name not in stored:
+                continue  # An int8 scale comes with its matrix.
+            if (spec.axes, spec.dtype) == (stored[name].axes, None):
+                unchanged[name] = spec
+            else:
+                groups[without_layer(name) if self.weights.stacked or spec.stacked else name.split(".")[1]].append(name)
+
+        arrays = self.weights.load(unchanged, mesh, dtype) if unchanged else {}
+        for names in groups.values():
+            int8 = any(weights[name].dtype == "int8" for name in names)
+            matrices = self.weights.load({name: stored[name] for name in names}, mesh, jnp.float32 if int8 else dtype)
+            for name, matrix in matrices.items():
+                forms = {name: matrix}
+                if int8:
+                    forms[name], forms[name.removesuffix("weight") + "int8_scale"] = quantize(matrix)
+                if weights[name].axes != stored[name].axes:
+                    forms[name] = forms[name].T
+                for each, array in forms.items():
+                    arrays[each] = jax.device_put(array, sharding_for(weights[each].axes, mesh)).block_until_ready()
+        return arrays
+
+    def lacks(self, name: str) -> bool:
+        return is_adapter(name)
 
     def check_local_files(self) -> None:
-        if not self._files.repository:
-            self.fingerprint()
+        """Whatever can be checked without a download."""
+        if isinstance(self.weights, HubWeights) and not self.weights.files.repository:
+            self.weights.fingerprint()
 
-    def fingerprint(self) -> str:
-        return self._weights.fingerprint
+    def origin(self) -> dict[str, str]:
+        return {"model": self.weights.fingerprint(), "architecture": digest(self.values)}
 
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        return self._weights.load(weights, mesh, dtype)
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Its own, unless another has been assigned."""
+        return self.open_tokenizer()
+
+    def open_tokenizer(self, borrowed: str | Path | None = None, template: str | None = None) -> Tokenizer:
+        if borrowed:
+            return Tokenizer(tokenizer_folder(borrowed), template)
+        if self.folder and (self.folder / "tokenizer.json").exists():
+            return Tokenizer(self.folder, template)
+        return self._default_tokenizer(template)
+
+    def _default_tokenizer(self, template: str | None) -> Tokenizer:
+        return IdTokenizer(self.config.vocab_size, self.reference)
+
+    def write_files(self, folder: Path) -> None:
+        write_description(folder, self.values, self.tokenizer)
+
+    def as_hub(self, tokenizer: Tokenizer | None = None) -> "DecoderModel":
+        """The same function as one of transformers' architectures. `tokenizer` is the one that goes with it."""
+        return self

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 from meshwright.errors import InputError
 from meshwright.io.buckets import copy_file
 from meshwright.io.files import read_optional_json, write_json, write_text
-from meshwright.models.decoder.tensor_map import HubTensor
 from meshwright.store.model_files import TOKENIZER_FILES
+from meshwright.store.tensor_map import Tensor
 from meshwright.text.tokenizer import Tokenizer
 
 _FILE_BYTES = 10**9
@@ -55,7 +55,7 @@ def storable(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
 
 def write_weights(
     folder: Path,
-    tensors: Sequence[HubTensor],
+    tensors: Sequence[Tensor],
     fetch: Callable[[Sequence[str]], Mapping[str, np.ndarray]],
     dtype: Any,
     file_bytes: int = _FILE_BYTES,
@@ -70,7 +70,7 @@ def write_weights(
         written.append(list(pending))
         pending.clear()
 
-    def converted(tensor: HubTensor) -> np.ndarray:
+    def converted(tensor: Tensor) -> np.ndarray:
         arrays = fetch(tensor.parts)
         joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape))] for part in tensor.parts])
         return storable(tensor.name, joined.T if tensor.transposed else joined, dtype)
@@ -96,7 +96,7 @@ def write_weights(
 
 def write_adapter(
     folder: Path,
-    tensors: Sequence[HubTensor],
+    tensors: Sequence[Tensor],
     adapters: Mapping[str, np.ndarray],
     scale: float,
     base_model: str,

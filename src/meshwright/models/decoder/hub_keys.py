@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
-from meshwright.errors import InputError
+from meshwright.errors import InputError, suggest
 from meshwright.io.account import Account
+from meshwright.nn.mlp import Activation
 
 # Keys that cannot change a logit: provenance, token ids, training and decoding preferences, other heads.
 _HARMLESS = re.compile(
@@ -22,6 +23,17 @@ _HARMLESS = re.compile(
     | remove_invalid_values | .*suppress_tokens""",
     re.VERBOSE,
 )
+
+
+_ACTIVATIONS: Mapping[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+}
 
 
 class Keys:
@@ -65,8 +77,22 @@ class Keys:
     def text(self, key: str, default: str) -> str:
         return self.read(key, default, str)
 
+    def activation(self, key: str, default: str) -> Activation:
+        name = self.text(key, default)
+        if name not in _ACTIVATIONS:
+            raise InputError(f"{self.place}: the activation {name!r} is not supported.", suggest(name, _ACTIVATIONS))
+        return _ACTIVATIONS[name]
+
+    def head_dim(self, hidden_size: int, num_heads: int) -> int:
+        if hidden_size % num_heads:
+            raise self.error(f"a width of {hidden_size} does not divide into {num_heads} heads")
+        return hidden_size // num_heads
+
     def ignore(self, *keys: str) -> None:
         self._known.update(keys)
+
+    def require_if_unread(self, **supported: Any) -> None:
+        self.require(**{key: value for key, value in supported.items() if key not in self._known})
 
     def require(self, **supported: Any) -> None:
         """Keys that may be absent or null, or have the one value that is implemented."""

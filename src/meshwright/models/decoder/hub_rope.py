@@ -11,42 +11,39 @@ from typing import Any
 from meshwright.models.decoder.hub_keys import Keys
 from meshwright.nn.rotary import Rotary
 
+Rope = dict[str, Any]
 
-def _parameters(keys: Keys, layer_type: str) -> dict[str, Any]:
-    """One kind of layer's settings, as version 5 spells them."""
-    new = keys.read("rope_parameters", None, dict[str, Any] | None) or {}
-    scaling = keys.read("rope_scaling", None, dict[str, Any] | None) or {}
-    old = {"rope_theta": keys.optional_number("rope_theta"), **scaling}
-    defaults: dict[str, Any] = {"rope_type": "default", "rope_theta": 10_000.0}
-    if keys.family == "gpt_neox":
-        old["rope_theta"] = keys.optional_number("rotary_emb_base") or old["rope_theta"]
-        old["partial_rotary_factor"] = keys.optional_number("rotary_pct", keys.optional_number("partial_rotary_factor"))
-        defaults["partial_rotary_factor"] = 0.25
-    else:
-        keys.require(partial_rotary_factor=1.0)
-    if keys.family == "gemma3_text":
-        if not set(new) <= {"full_attention", "sliding_attention"}:
-            raise keys.error("rope_parameters should have an entry for each type of layer")
-        new = new.get(layer_type) or {}
-        if layer_type == "sliding_attention":
-            old = {"rope_theta": keys.optional_number("rope_local_base_freq")}
-        else:
-            defaults["rope_theta"] = 1_000_000.0
+
+def both_as_written(keys: Keys) -> tuple[Rope, Rope]:
+    """What the config says in version 4's keys, and in version 5's."""
+    new = keys.read("rope_parameters", None, Rope | None) or {}
+    scaling = keys.read("rope_scaling", None, Rope | None) or {}
+    return {"rope_theta": keys.optional_number("rope_theta"), **scaling}, new
+
+
+def merged(keys: Keys, old: Rope, new: Rope, **defaults: Any) -> Rope:
+    """Both spellings as one, in version 5's keys."""
     old, new = (
         {"rope_type" if key == "type" else key: value for key, value in each.items() if value is not None}
         for each in (old, new)
     )
-    if scaling and new.get("rope_type") == "default":
+    if keys.values.get("rope_scaling") and new.get("rope_type") == "default":
         del new["rope_type"]  # Model cards tell people to add rope_scaling by hand.
     for key in old.keys() & new.keys():
         if old[key] != new[key]:
             raise keys.error(f"rope_parameters gives {key} as {new[key]}, and the older keys as {old[key]}")
-    return {**defaults, **old, **new}
+    return {"rope_type": "default", "rope_theta": 10_000.0, **defaults, **old, **new}
 
 
-def read_rotary(keys: Keys, head_dim: int, max_positions: int, layer_type: str = "full_attention") -> Rotary:
-    rope = Keys(_parameters(keys, layer_type), f"{keys.place}, rope settings", keys.account)
-    if keys.family != "gpt_neox":
+def whole_head_rope(keys: Keys) -> Rope:
+    """For a family that turns all of each head, alike in every layer."""
+    keys.require(partial_rotary_factor=1.0)
+    return merged(keys, *both_as_written(keys))
+
+
+def read_rotary(keys: Keys, parameters: Rope, head_dim: int, max_positions: int, partial: bool = False) -> Rotary:
+    rope = Keys(parameters, f"{keys.place}, rope settings", keys.account)
+    if not partial:
         rope.require(partial_rotary_factor=1.0)
     rotary = Rotary(int(head_dim * rope.number("partial_rotary_factor", 1.0)), rope.number("rope_theta"))
     kind = rope.text("rope_type", "default")
@@ -76,18 +73,10 @@ def read_rotary(keys: Keys, head_dim: int, max_positions: int, layer_type: str =
     return rotary
 
 
-def spell_both_ways(keys: Keys) -> dict[str, Any]:
-    full = _parameters(keys, "full_attention")
-    scaling = {key: value for key, value in full.items() if key not in ("rope_theta", "partial_rotary_factor")}
-    result = {
-        "rope_parameters": full,
-        "rope_theta": full["rope_theta"],
-        "rope_scaling": None if full["rope_type"] == "default" else scaling,
+def spelled_both_ways(parameters: Rope) -> dict[str, Any]:
+    scaling = {key: value for key, value in parameters.items() if key not in ("rope_theta", "partial_rotary_factor")}
+    return {
+        "rope_parameters": parameters,
+        "rope_theta": parameters["rope_theta"],
+        "rope_scaling": None if parameters["rope_type"] == "default" else scaling,
     }
-    if keys.family == "gpt_neox":
-        result.update(rotary_emb_base=full["rope_theta"], rotary_pct=full["partial_rotary_factor"])
-    if keys.family == "gemma3_text":
-        sliding = _parameters(keys, "sliding_attention")
-        result["rope_parameters"] = {"full_attention": full, "sliding_attention": sliding}
-        result["rope_local_base_freq"] = sliding["rope_theta"]
-    return result

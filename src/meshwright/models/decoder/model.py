@@ -1,192 +1,110 @@
-"""One decoder for GPT-2, GPT-J, GPT-NeoX, Llama, Mistral, Qwen, Gemma and mesh-transformer-jax's variants.
+"""One decoder for every language model: an embedding, the layers that its config lists, and a head.
 
-The model is written on whole arrays and calls no collective. Its blocks are either separate and
-unrolled, or stacked along a leading axis and scanned.
+The model is written on whole arrays and calls no collective. Its blocks are either separate and unrolled, or stacked
+along a leading axis and scanned.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from meshwright.kernels.attention import Pattern, attend, cudnn, paged
-from meshwright.kernels.attention.paged import Cache, Paging
+from meshwright.kernels.attention import with_kernel_outputs
+from meshwright.kernels.attention.paged import Paging
 from meshwright.kernels.ordering import finish_gradients_first
-from meshwright.kernels.relative import NUM_BUCKETS, DistanceBias, by_distance
-from meshwright.models.decoder.config import DecoderConfig, LayerKind
+from meshwright.kernels.relative import NUM_BUCKETS, by_distance
+from meshwright.models.decoder.config import DecoderConfig, LayerGroup, LayerSpec
 from meshwright.nn.head import Head
-from meshwright.nn.linear import Linear
+from meshwright.nn.linear import Linear, is_adapter
 from meshwright.nn.norm import Norm
-from meshwright.nn.rotary import Angles, Rotary
-from meshwright.nn.weights import module, stack, static, weight
+from meshwright.nn.sublayers import Auxiliary, Hidden, Positions, ResidualStream
+from meshwright.nn.weights import fill, module, named, stack, static, weight
 from meshwright.parallel.sharding import Axis, Execution
 
-Hidden = Float[Array, "batch seq embed"]
-
-_ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "silu": jax.nn.silu,
-    "relu": jax.nn.relu,
-}
 # What the forward pass keeps for the backward. Norms and activations are quicker to redo than to store.
 _KEPT = {"none": ("attention", "adapter", "mlp"), "mlp": ("attention", "adapter"), "full": ()}
 
 
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """What every block of one call shares."""
-
-    config: DecoderConfig
-    execution: Execution
-    texts: Int[Array, "batch seq"] | Paging  # Each token's segment of its row, or its place in the cache.
-    angles: Mapping[Rotary, Angles]
-    bias: DistanceBias | None
-    dropout: float
-    _calls: dict[LayerKind, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def at(
-        cls,
-        positions: Int[Array, "batch seq"],
-        texts: Int[Array, "batch seq"] | Paging,
-        relative_embedding: Float[Array, "buckets heads"] | None,
-        config: DecoderConfig,
-        execution: Execution,
-        dropout: float = 0.0,
-    ) -> Self:
-        angles = {kind.rotary: kind.rotary.angles(positions) for kind in dict.fromkeys(config.layers) if kind.rotary}
-        bias = None if relative_embedding is None else by_distance(relative_embedding)
-        return cls(config, execution, texts, angles, bias, dropout)
-
-    def block_call(self, kind: LayerKind) -> Callable[..., Any]:
-        """`Block.__call__` with rematerialisation, traced once for all layers of a kind."""
-        if kind not in self._calls:
-            policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[self.execution.remat])
-            if self.execution.attention == "cudnn" and self.execution.remat != "full":
-                policy = jax.checkpoint_policies.save_from_both_policies(policy, cudnn.keep_forward_pass)
-            recomputing = jax.checkpoint(functools.partial(Block.__call__, kind=kind, context=self), policy=policy)
-
-            def call(block: Block, x: Hidden, cache: Cache | None, key: PRNGKeyArray | None) -> Any:
-                if self.execution.platform == "cpu" and self.execution.mesh.size == 1:
-                    x, block = finish_gradients_first(x, block)
-                return recomputing(block, x, cache, key)
-
-            self._calls[kind] = jax.jit(call)
-        return self._calls[kind]
-
-
-def _norm(features: Axis, config: DecoderConfig) -> Norm:
-    return Norm.blueprint(features, config.norm, config.norm_epsilon, config.norm_bias, config.scalar_norm)
-
-
-@module
-class Attention:
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    query_norm: Norm | None
-    key_norm: Norm | None
-
-    @jax.named_scope("attention")
-    def __call__(
-        self, x: Hidden, kind: LayerKind, context: Context, cache: Cache | None
-    ) -> tuple[Hidden, Cache | None]:
-        config, execution = context.config, context.execution
-        query, key, value = (
-            layer(x, execution).reshape(*x.shape[:2], -1, config.head_dim)
-            for layer in (self.query, self.key, self.value)
-        )
-        if self.query_norm and self.key_norm:
-            query, key = checkpoint_name((query, key), "attention")
-            query, key = self.query_norm(query), self.key_norm(key)
-        if kind.rotary:
-            query, key = (kind.rotary(each, context.angles[kind.rotary]) for each in (query, key))
-        query *= config.attention_scale
-        pattern, bias = Pattern(kind.window, config.attention_soft_cap), context.bias
-        if isinstance(context.texts, Paging):
-            assert cache
-            mixed, cache = paged.attend(query[0], key[0], value[0], cache, context.texts, pattern, execution, bias)
-        else:
-            mixed = attend(query, key, value, context.texts, pattern, execution, bias)
-        return checkpoint_name(self.output(mixed.reshape(*x.shape[:2], -1), execution), "attention"), cache
-
-
-@module
-class Mlp:
-    gate: Linear | None
-    up: Linear
-    down: Linear
-
-    @jax.named_scope("mlp")
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
-        activate, execution = _ACTIVATIONS[context.config.activation], context.execution
-        up = checkpoint_name(self.up(x, execution), "mlp")
-        inner = activate(checkpoint_name(self.gate(x, execution), "mlp")) * up if self.gate else activate(up)
-        return checkpoint_name(self.down(inner, execution), "mlp")
-
-
 @module
 class Block:
+    """The weights of one layer. `attention` and `mlp` are those of its mixer and its feed-forward."""
+
     attention_norm: Norm
-    attention: Attention
+    attention: dict[str, Any]
     attention_output_norm: Norm | None
     mlp_norm: Norm | None
-    mlp: Mlp
+    mlp: dict[str, Any]
     mlp_output_norm: Norm | None
 
     @classmethod
-    def blueprint(cls, config: DecoderConfig) -> Self:
-        embed, inner = Axis("embed", config.hidden_size), Axis("mlp", config.mlp_size)
-        heads = Axis("heads", config.num_heads, config.head_dim)
-        kv_heads = Axis("heads", config.num_kv_heads, config.head_dim)
-        norm, head_norm = _norm(embed, config), _norm(Axis("dim", config.head_dim), config)
-        reading = functools.partial(Linear.blueprint, embed, std=config.init_std)
-        # Layers that write to the residual stream start smaller, so that depth leaves its size alone.
-        writing = functools.partial(Linear.blueprint, std=config.init_std / (2 * config.num_layers) ** 0.5)
+    def blueprint(cls, spec: LayerSpec, stream: ResidualStream) -> Self:
+        norm = stream.norm(stream.embed)
+        output_norm = norm if spec.arrangement == "sandwich" else None
         return cls(
             attention_norm=norm,
-            attention=Attention(
-                query=reading(heads, bias=config.query_key_value_bias),
-                key=reading(kv_heads, bias=config.query_key_value_bias),
-                value=reading(kv_heads, bias=config.query_key_value_bias),
-                output=writing(heads, embed, bias=config.attention_output_bias),
-                query_norm=head_norm if config.query_key_norm else None,
-                key_norm=head_norm if config.query_key_norm else None,
-            ),
-            attention_output_norm=norm if config.block == "sandwich" else None,
-            mlp_norm=None if config.block == "parallel_shared_norm" else norm,
-            mlp=Mlp(
-                gate=reading(inner, bias=config.mlp_bias) if config.gated_mlp else None,
-                up=reading(inner, bias=config.mlp_bias),
-                down=writing(inner, embed, bias=config.mlp_bias),
-            ),
-            mlp_output_norm=norm if config.block == "sandwich" else None,
+            attention=spec.mixer.blueprint(stream),
+            attention_output_norm=output_norm,
+            mlp_norm=None if spec.arrangement == "parallel_shared_norm" else norm,
+            mlp=spec.feed_forward.blueprint(stream),
+            mlp_output_norm=output_norm,
         )
 
     def __call__(
-        self, x: Hidden, cache: Cache | None, key: PRNGKeyArray | None, *, kind: LayerKind, context: Context
-    ) -> tuple[Hidden, Cache | None]:
-        def finish(branch: Hidden, norm: Norm | None, index: int) -> Hidden:
+        self,
+        x: Hidden,
+        cache: Any,
+        key: PRNGKeyArray | None,
+        *,
+        spec: LayerSpec,
+        positions: Positions,
+        dropout: float,
+        execution: Execution,
+    ) -> tuple[Hidden, Any, Auxiliary]:
+        def finish(branch: jax.Array, norm: Norm | None, index: int) -> jax.Array:
             branch = norm(branch) if norm else branch
             if key is None:
                 return branch
-            kept = jax.random.bernoulli(jax.random.fold_in(key, index), 1 - context.dropout, branch.shape)
-            return jnp.where(kept, branch / (1 - context.dropout), 0)
+            kept = jax.random.bernoulli(jax.random.fold_in(key, index), 1 - dropout, branch.shape)
+            return jnp.where(kept, branch / (1 - dropout), 0)
 
         normed = self.attention_norm(x)
-        attended, cache = self.attention(normed, kind, context, cache)
-        after_attention = x + finish(attended, self.attention_output_norm, 0)
+        mixed, cache, mixer_terms = spec.mixer(self.attention, normed, positions, cache, execution)
+        after_mixer = x + finish(mixed, self.attention_output_norm, 0)
         if self.mlp_norm:
-            normed = self.mlp_norm(x if context.config.block == "parallel" else after_attention)
-        x = after_attention + finish(self.mlp(normed, context), self.mlp_output_norm, 1)
-        return context.execution.constrain(x, "batch", "seq", "embed"), cache
+            normed = self.mlp_norm(x if spec.arrangement == "parallel" else after_mixer)
+        fed, terms = spec.feed_forward(self.mlp, normed, execution)
+        x = after_mixer + finish(fed, self.mlp_output_norm, 1)
+        return execution.constrain(x, "batch", "seq", "embed"), cache, _summed([mixer_terms, terms])
+
+
+def block_calls(
+    specs: Iterable[LayerSpec],
+    position_ids: Int[Array, "batch seq"],
+    sequences: Int[Array, "batch seq"] | Paging,
+    relative_embedding: Float[Array, "buckets heads"] | None,
+    execution: Execution,
+    dropout: float = 0.0,
+) -> dict[LayerSpec, Callable[..., Any]]:
+    """For each spec, `call(block, x, cache, key)` with rematerialisation. All layers of a spec share one trace."""
+    specs = dict.fromkeys(specs)
+    rotaries = dict.fromkeys(spec.mixer.rotary for spec in specs if spec.mixer.rotary)
+    angles = {rotary: rotary.angles(position_ids) for rotary in rotaries}
+    positions = Positions(sequences, angles, None if relative_embedding is None else by_distance(relative_embedding))
+    policy = with_kernel_outputs(jax.checkpoint_policies.save_only_these_names(*_KEPT[execution.remat]), execution)
+
+    def call(spec: LayerSpec, block: Block, x: jax.Array, cache: Any, key: PRNGKeyArray | None) -> Any:
+        if execution.mesh.size == 1:
+            weights = named(block)
+            adapters = {name: array for name, array in weights.items() if is_adapter(name)}
+            x, trained = finish_gradients_first(x, adapters or weights, execution.platform)
+            block = fill(block, weights | trained)
+        layer = functools.partial(Block.__call__, spec=spec, positions=positions, dropout=dropout, execution=execution)
+        return jax.checkpoint(layer, policy=policy)(block, x, cache, key)
+
+    return {spec: jax.jit(functools.partial(call, spec)) for spec in specs}
 
 
 @module
@@ -195,11 +113,13 @@ class Decoder:
     embedding_bias: Float[Array, " embed"] | None
     position_embedding: Float[Array, "positions embed"] | None
     relative_embedding: Float[Array, "buckets heads"] | None
-    blocks: Block | tuple[Block, ...]
+    # A block for each layer; or one stack of them all; or, if their weights differ, a stack for each sort.
+    blocks: tuple[Block, ...] | Block | dict[str, Block]
     final_norm: Norm
     head_weight: Float[Array, "vocab embed"] | None
     head_bias: Float[Array, " vocab"] | None
     config: DecoderConfig = static()
+    stacks: tuple[tuple[int, ...], ...] = static(default=())  # The layers that each stack holds.
 
     @classmethod
     def blueprint(
@@ -216,31 +136,46 @@ class Decoder:
         """`adapted` names the linear layers (`query`, `down`, ...) that get a LoRA adapter."""
 
         def adapt(path: Any, part: Any) -> Any:
-            if isinstance(part, Linear):
-                part = part.held_as(int8=int8, transposed=transposed)
-            return part.with_adapter(rank, alpha) if path[-1].name in adapted else part
+            if not isinstance(part, Linear):
+                return part
+            part = part.held_as(int8=int8, transposed=transposed)
+            return part.with_adapter(rank, alpha) if path[-1].key in adapted else part
 
-        block = jax.tree.map_with_path(adapt, Block.blueprint(config), is_leaf=lambda x: isinstance(x, Linear))
-        embed, vocab = Axis("embed", config.hidden_size), Axis("vocab", config.padded_vocab_size)
-        table = weight(vocab, embed, std=config.init_std)
-        positions = weight(Axis("positions", config.max_positions), embed, std=config.init_std)
-        buckets = weight(Axis("positions", NUM_BUCKETS), Axis("heads", config.num_heads), std=config.init_std)
+        stream = config.stream
+        by_spec = {
+            spec: jax.tree.map_with_path(adapt, Block.blueprint(spec, stream), is_leaf=lambda x: isinstance(x, Linear))
+            for spec in dict.fromkeys(config.layers)
+        }
+        separate = tuple(by_spec[spec] for spec in config.layers)
+        blocks, stacks = _stacked(separate) if scan else (separate, ())
+
+        vocab = Axis("vocab", config.padded_vocab_size)
+        table = functools.partial(weight, std=config.init_std, table=True)
+        positions = table(Axis("positions", config.max_positions), stream.embed)
+        buckets = table(Axis("buckets", NUM_BUCKETS), Axis("heads", config.relative_position_heads))
         return cls(
-            embedding=table,
-            embedding_bias=weight(embed) if config.embedding_bias else None,
+            embedding=table(vocab, stream.embed),
+            embedding_bias=weight(stream.embed) if config.embedding_bias else None,
             position_embedding=positions if config.learned_positions else None,
-            relative_embedding=buckets if config.relative_positions else None,
-            blocks=stack(block, config.num_layers) if scan else (block,) * config.num_layers,
-            final_norm=_norm(embed, config),
-            head_weight=None if config.tied_head else table,
+            relative_embedding=buckets if config.relative_position_heads else None,
+            blocks=blocks,
+            final_norm=stream.norm(stream.embed),
+            head_weight=None if config.tied_head else table(vocab, stream.embed),
             head_bias=weight(vocab) if config.head_bias else None,
             config=config,
+            stacks=stacks,
         )
 
     @property
     def head(self) -> Head:
         table = self.embedding if self.head_weight is None else self.head_weight
         return Head(table, self.head_bias, self.config.vocab_size, self.config.logit_soft_cap)
+
+    def stack_of(self, layer: int) -> tuple[Block, int]:
+        """Of a scanned model, the stack that holds a layer, and the layer's index in it."""
+        layers = next(layers for layers in self.stacks if layer in layers)
+        assert not isinstance(self.blocks, tuple)
+        return self.blocks if isinstance(self.blocks, Block) else self.blocks[f"from_{layers[0]}"], layers.index(layer)
 
     def embed(
         self, tokens: Int[Array, "batch seq"], positions: Int[Array, "batch seq"], execution: Execution
@@ -262,41 +197,65 @@ class Decoder:
         segments: Int[Array, "batch seq"] | None = None,
         dropout: float = 0.0,
         key: PRNGKeyArray | None = None,
-    ) -> Hidden:
-        """The hidden states that `head` reads. By default each row is one text from its start."""
+    ) -> tuple[Hidden, Auxiliary]:
+        """The hidden states that `head` reads. By default each sequence is one text from its start."""
         config = self.config
         if positions is None:
-            positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+            positions = jnp.broadcast_to(jnp.arange(tokens.shape[1])[None], tokens.shape)
         if segments is None:
             segments = jnp.zeros_like(tokens)
-        context = Context.at(positions, segments, self.relative_embedding, config, execution, dropout)
-        x = self.embed(tokens, positions, execution)
+        calls = block_calls(config.layers, positions, segments, self.relative_embedding, execution, dropout)
         keys = jax.random.split(key, config.num_layers) if dropout and key is not None else None
-        if isinstance(self.blocks, Block):
-            return self.final_norm(_scan(x, (self.blocks, keys), context))
-        for index, (kind, block) in enumerate(zip(config.layers, self.blocks, strict=True)):
-            x, _ = context.block_call(kind)(block, x, None, None if keys is None else keys[index])
-        return self.final_norm(x)
+
+        x = self.embed(tokens, positions, execution)
+        terms = []
+        if isinstance(self.blocks, tuple):
+            for layer, (spec, block) in enumerate(zip(config.layers, self.blocks, strict=True)):
+                x, _, layer_terms = calls[spec](block, x, None, None if keys is None else keys[layer])
+                terms.append(layer_terms)
+        else:
+            for group in config.groups:
+                x, group_terms = self._scan(x, group, calls, keys)
+                terms.append(group_terms)
+        return self.final_norm(x), _summed(terms)
+
+    def _scan(
+        self, x: Hidden, group: LayerGroup, calls: Mapping[LayerSpec, Callable[..., Any]], keys: jax.Array | None
+    ) -> tuple[Hidden, Auxiliary]:
+        """Scans over the repeats of the group's pattern, and unrolls the pattern, so that each spec is a constant."""
+        pattern = group.layers[: group.period]
+        repeats = len(group.layers) // group.period
+
+        def repeats_of(layer: int) -> tuple[Block, jax.Array | None]:
+            stack, first = self.stack_of(layer)
+            stride = sum(self.stack_of(other)[0] is stack for other in pattern)
+            blocks = jax.tree.map(lambda leaf: leaf[first : first + (repeats - 1) * stride + 1 : stride], stack)
+            return blocks, None if keys is None else keys[layer : group.layers.stop : group.period]
+
+        def one_repeat(x: jax.Array, inputs: list[tuple[Block, jax.Array | None]]) -> tuple[jax.Array, Auxiliary]:
+            terms = []
+            for layer, (block, key) in zip(pattern, inputs, strict=True):
+                x, _, layer_terms = calls[self.config.layers[layer]](block, x, None, key)
+                terms.append(layer_terms)
+            return x, _summed(terms)
+
+        x, terms = jax.lax.scan(one_repeat, x, [repeats_of(layer) for layer in pattern])
+        return x, {name: values.sum(0) for name, values in terms.items()}
 
 
-def _unstack(stacked: Any) -> list[Any]:
-    leaves, structure = jax.tree.flatten(stacked)
-    return [jax.tree.unflatten(structure, arrays) for arrays in zip(*map(jnp.unstack, leaves), strict=True)]
+def _stacked(blocks: Sequence[Block]) -> tuple[Block | dict[str, Block], tuple[tuple[int, ...], ...]]:
+    """Stacks the layers whose weights are alike. Several stacks are named after their first layers."""
+    alike: dict[int, list[int]] = {}
+    for layer, block in enumerate(blocks):
+        alike.setdefault(blocks.index(block), []).append(layer)
+    layers = tuple(map(tuple, alike.values()))
+    stacks = {f"from_{each[0]}": stack(blocks[each[0]], each) for each in layers}
+    return stacks if len(stacks) > 1 else stacks["from_0"], layers
 
 
-def _scan(x: Hidden, stacked: Any, context: Context) -> Hidden:
-    """Scans over whole periods of layer kinds and unrolls the rest, so that each window is a constant."""
-    config = context.config
-
-    def unrolled(x: Hidden, layers: Any) -> tuple[Hidden, None]:
-        for kind, (block, key) in zip(config.layers, _unstack(layers), strict=False):
-            x, _ = context.block_call(kind)(block, x, None, key)
-        return x, None
-
-    period = config.layer_period
-    num_scanned = config.num_layers // period * period
-    periods = jax.tree.map(lambda leaf: leaf[:num_scanned].reshape(-1, period, *leaf.shape[1:]), stacked)
-    x, _ = jax.lax.scan(unrolled, x, periods)
-    if num_scanned < config.num_layers:
-        x, _ = unrolled(x, jax.tree.map(lambda leaf: leaf[num_scanned:], stacked))
-    return x
+def _summed(terms: Sequence[Auxiliary]) -> Auxiliary:
+    total: Auxiliary = {}
+    for each in terms:
+        for name, values in each.items():
+            total[name] = total[name] + values if name in total else values
+    return total

@@ -9,10 +9,9 @@ from jaxtyping import Array, Bool, Float
 
 from meshwright.kernels import winograd
 from meshwright.kernels.attention.bidirectional import attend_all
-from meshwright.kernels.convolution import Places, as_grid, as_places, convolve, halve
-from meshwright.models.coatnet.blocks import TAPS, layer_norm, linear
-from meshwright.nn.linear import Linear
-from meshwright.nn.norm import Norm
+from meshwright.kernels.convolution import TAPS, Places, as_grid, as_places, convolve, halve
+from meshwright.nn.linear import Linear, linear
+from meshwright.nn.norm import Norm, layer_norm
 from meshwright.nn.weights import module, static, weight
 from meshwright.parallel.sharding import Axis, Execution
 

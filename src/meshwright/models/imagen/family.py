@@ -1,33 +1,29 @@
-"""Where a stage of a cascade comes from: a name, or a run."""
+"""The stages of an Imagen cascade: a run of ours, or a fresh one. Each stage is a model, with a run of its own."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Self
 
-from jax.sharding import Mesh
-
-from meshwright.config import DiffusionConfig
-from meshwright.config.diffusion import MAX_STAGES, Sampling, Stage
-from meshwright.config.fields import Count, Section
-from meshwright.config.load import validated, with_changes
+from meshwright.config.diffusion import MAX_STAGES, DiffusionConfig, DiffusionSampling, Stage
+from meshwright.config.fields import Count
+from meshwright.config.load import flattened, overridden, validated
 from meshwright.errors import InputError, suggest
-from meshwright.io.buckets import locate
-from meshwright.io.files import read_json
+from meshwright.io.buckets import locate, names_in
+from meshwright.io.files import write_json
+from meshwright.models.family import DescribedModel, ModelDescription
 from meshwright.models.imagen.config import CASCADES, ENCODERS, UNetConfig
 from meshwright.models.imagen.unet import UNet
-from meshwright.models.loader import find_checkpoint, recipe_of, stage_folder
+from meshwright.models.loader import ModelLoader
 from meshwright.models.t5.hub import T5Files
-from meshwright.nn.weights import Arrays, Weight, initialise, named
-from meshwright.registry import wrong_kind
-from meshwright.store.run_weights import StoredWeights
+from meshwright.store.bucket_run import open_run
+from meshwright.store.location import Location
+from meshwright.store.run_folder import is_stage, stage_folder
+from meshwright.store.weight_source import FreshWeights
 
 
-class Description(Section):
-    """All of a stage but its weights. A run keeps it as model/config.json."""
-
-    format_version: Literal[1] = 1
-    name: str
+class ImagenDescription(ModelDescription):
     stage: Stage
     architecture: UNetConfig
     text_width: Count
@@ -36,87 +32,122 @@ class Description(Section):
     def blueprint(self) -> UNet:
         return UNet.blueprint(self.architecture, self.text_width)
 
+    def identity(self) -> tuple[str, str]:
+        return "architecture", self.architecture.model_dump_json()
 
-@dataclasses.dataclass(frozen=True)
-class Source:
-    description: Description
-    encoder: str
+    @property
+    def witness(self) -> str:
+        return "final.bias"
+
+
+@dataclass(frozen=True)
+class ImagenModel(DescribedModel[ImagenDescription]):
+    recipe = "diffusion"
+    what = "a diffusion model"
+    example = "picture"
+    commands = "generate, eval, finetune and plan"
+    first_command = 'generate {} "PROMPT" --out samples'
+
+    encoder: str = ""
     tokenizer: str | None = None
-    stored: StoredWeights | None = None
-    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    sampling: DiffusionSampling = dataclasses.field(default_factory=DiffusionSampling)
     max_tokens: int = 128
 
-    def fingerprint(self) -> str:
-        return self.stored.fingerprint("final.bias") if self.stored else "fresh"
+    @classmethod
+    def recognises(cls, location: Location) -> bool:
+        if location.recipe:
+            return location.recipe == cls.recipe
+        if location.is_folder:  # A later stage may be trained before the first.
+            return any(open_run(location.path / name).exists() for name in names_in(location.path) if is_stage(name))
+        return location.names_one_of(CASCADES)
 
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, seed: int = 0) -> Arrays:
-        return self.stored.load(weights, mesh) if self.stored else initialise(weights, mesh, seed)
+    @classmethod
+    def open(cls, location: Location, loader: ModelLoader) -> Self:
+        """The first stage that is trained."""
+        return next(iter(cls.cascade(location.reference).values()))
+
+    @classmethod
+    def cascade(cls, reference: str | Path) -> dict[int, Self]:
+        """The stages that have a checkpoint, by number."""
+        stages = {}
+        for number in range(1, MAX_STAGES + 1):
+            location = Location(stage_folder(locate(reference), number))
+            if location.recipe == cls.recipe and (location.step or location.run.checkpoints.latest()) is not None:
+                config, _ = location.run.read()
+                assert isinstance(config, DiffusionConfig)
+                stages[config.stage] = cls.from_run(
+                    location,
+                    ImagenDescription,
+                    encoder=config.model.encoder,
+                    tokenizer=config.model.tokenizer,
+                    sampling=config.samples,
+                    max_tokens=config.data.max_tokens,
+                )
+        if not stages:
+            raise InputError(
+                f"{reference} is not a run with a checkpoint, and no trained Imagen comes with Meshwright.",
+                "Train one: meshwright train imagen-tiny data.path=PICTURES --out RUN",
+            )
+        return stages
+
+    @classmethod
+    def fresh(cls, config: DiffusionConfig) -> Self:
+        name = config.model.name
+        changes = config.model.architecture or {}
+        if name not in CASCADES:
+            raise InputError(f"There is no cascade {name!r}.", suggest(str(name), CASCADES))
+        if config.stage > len(CASCADES[name]) and "small_size" not in changes:
+            raise InputError(
+                f"{name} has {len(CASCADES[name])} stages, and this is stage {config.stage}.",
+                "For another like its last, set model.architecture.small_size and model.architecture.image_size.",
+            )
+        encoder, text_width = ENCODERS[name]
+        values = {
+            "name": name,
+            "stage": config.stage,
+            "architecture": overridden(CASCADES[name][: config.stage][-1], flattened(changes)),
+            "text_width": T5Files(config.model.encoder).config.d_model if config.model.encoder else text_width,
+        }
+        description = validated(ImagenDescription, values, "The model")
+        if (config.stage == 1) == bool(description.architecture.small_size):
+            raise InputError(
+                "Every stage but the first enlarges pictures of a small_size.", "Correct model.architecture."
+            )
+        return cls(description, FreshWeights(config.seed), encoder=encoder)
+
+    @classmethod
+    def command_to_try(cls, run: Path) -> str:
+        """A later stage samples only as a part of its cascade."""
+        return super().command_to_try(run.parent if is_stage(run.name) else run)
+
+    def for_run(self, config: DiffusionConfig) -> Self:
+        path = config.model.path
+        stages = self.cascade(path) if path else {config.stage: self}
+        if config.stage not in stages:
+            raise InputError(f"{path} has no trained stage {config.stage}.", f"Set stage={next(iter(stages))}.")
+        stage = stages[config.stage]
+        return dataclasses.replace(
+            stage, encoder=config.model.encoder or stage.encoder, tokenizer=config.model.tokenizer or stage.tokenizer
+        )
+
+    @functools.cached_property
+    def encoder_files(self) -> T5Files:
+        return T5Files(self.encoder, self.tokenizer)
 
     def check_encoder(self, files: T5Files) -> None:
         """Another encoder's vectors would give pictures too, of something else."""
         if self.stored and (
-            files.config.d_model != self.description.text_width
-            or files.fingerprint != self.description.encoder_fingerprint
+            files.config.d_model != self.stored.text_width or files.fingerprint != self.stored.encoder_fingerprint
         ):
             raise InputError(
-                f"{self.stored.reference} was trained with another text encoder than {files.reference} is now.",
+                f"{self.weights.reference} was trained with another text encoder than {files.reference} is now.",
                 "Name the one that it was trained with: --set model.encoder=MODEL",
             )
 
+    def origin(self) -> dict[str, str]:
+        self.check_encoder(self.encoder_files)
+        return super().origin() | {"text encoder": self.encoder_files.fingerprint}
 
-def _trained(reference: str | Path) -> Source | None:
-    run, step = find_checkpoint(reference)
-    if not run.exists() or (step is None and run.checkpoints.latest() is None):
-        return None
-    config, _ = run.read()
-    if not isinstance(config, DiffusionConfig):
-        raise wrong_kind(reference, config.recipe, "a diffusion model")
-    place = run.model_folder / "config.json"
-    described = validated(Description, read_json(place), str(place))
-    stored = StoredWeights(run, step, named(described.blueprint()), ())
-    model = config.model
-    return Source(described, str(model.encoder), model.tokenizer, stored, config.samples, config.data.max_tokens)
-
-
-def open_cascade(reference: str | Path) -> dict[int, Source]:
-    """The stages that have a checkpoint, by number."""
-    places = [stage_folder(locate(reference), stage) for stage in range(1, MAX_STAGES + 1)]
-    stages = {each.description.stage: each for each in map(_trained, places) if each}
-    if not stages and recipe_of(reference) != "diffusion" and locate(reference).exists():
-        raise wrong_kind(reference, recipe_of(reference), "a diffusion model")
-    if not stages:
-        raise InputError(
-            f"{reference} is not a run with a checkpoint, and no trained Imagen comes with Meshwright.",
-            "Train one: meshwright train imagen-tiny data.path=PICTURES --out RUN",
-        )
-    return stages
-
-
-def source_of(config: DiffusionConfig) -> Source:
-    model = config.model
-    if model.path:
-        stages = open_cascade(model.path)
-        if config.stage not in stages:
-            raise InputError(f"{model.path} has no trained stage {config.stage}.", f"Set stage={next(iter(stages))}.")
-        found = stages[config.stage]
-        return dataclasses.replace(
-            found, encoder=model.encoder or found.encoder, tokenizer=model.tokenizer or found.tokenizer
-        )
-    if model.name not in CASCADES:
-        raise InputError(f"There is no cascade {model.name!r}.", suggest(str(model.name), CASCADES))
-    cascade, (encoder, width) = CASCADES[model.name], ENCODERS[model.name]
-    if config.stage > len(cascade) and "small_size" not in (model.architecture or {}):
-        raise InputError(
-            f"{model.name} has {len(cascade)} stages, and this is stage {config.stage}.",
-            "For another like its last, set model.architecture.small_size and model.architecture.image_size.",
-        )
-    values = {
-        "name": model.name,
-        "stage": config.stage,
-        "architecture": with_changes(cascade[: config.stage][-1], model.architecture),
-        "text_width": T5Files(model.encoder).config.d_model if model.encoder else width,
-    }
-    described = validated(Description, values, "The model")
-    if (config.stage == 1) == bool(described.architecture.small_size):
-        raise InputError("Every stage but the first enlarges pictures of a small_size.", "Correct model.architecture.")
-    return Source(described, model.encoder or encoder, model.tokenizer)
+    def write_files(self, folder: Path) -> None:
+        described = self.description.model_dump() | {"encoder_fingerprint": self.encoder_files.fingerprint}
+        write_json(folder / "config.json", described)

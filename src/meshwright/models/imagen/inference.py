@@ -2,35 +2,40 @@
 
 import functools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from meshwright.config import DiffusionConfig, finetune_config
-from meshwright.config.diffusion import Sampling
+from meshwright.config.diffusion import DiffusionConfig, DiffusionSampling
+from meshwright.data.images.captioned import read_captioned, square
 from meshwright.data.images.opening import notes_of, open_sources
 from meshwright.data.images.stored_image import Picture
 from meshwright.data.order import shuffled
 from meshwright.errors import InputError
 from meshwright.io.terminal import counted, say, warn
-from meshwright.models.batched import apply, check_settings, execution_for
-from meshwright.models.coatnet.family import open_classifier
-from meshwright.models.imagen import frechet, sampling
+from meshwright.kernels.tuning import TUNING
+from meshwright.models.batched import InferenceRequest, apply
+from meshwright.models.imagen import sampling
+from meshwright.models.imagen.denoising import denoising_errors
 from meshwright.models.imagen.drawing import Drawing, save
-from meshwright.models.imagen.family import Source, open_cascade
-from meshwright.models.imagen.text import Captions, Encoder, padded_length
+from meshwright.models.imagen.family import ImagenModel
+from meshwright.models.imagen.frechet import frechet_distance
+from meshwright.models.imagen.inputs import batch_of
+from meshwright.models.imagen.text import Captions, Encoder
+from meshwright.models.imagen.unet import UNet
 from meshwright.models.t5.hub import T5Files
-from meshwright.nn.weights import Arrays, fill, named
+from meshwright.nn.weights import Arrays
 from meshwright.parallel import hosts
-from meshwright.parallel.devices import Hardware
-from meshwright.tasks.denoise.batches import batch_of, read_captioned, square
-from meshwright.tasks.denoise.task import Denoising
+from meshwright.parallel.feed import HostBatch
+from meshwright.parallel.sharding import Execution
+from meshwright.store.run_weights import RunWeights
 
 MAX_BYTES = 2**33  # Of all the pictures of one call.
-_DEFAULT_DRAWN = 1000
-_SAMPLING = tuple(key for key in Sampling.model_fields if key != "prompts")
+Features = Callable[[Sequence[np.ndarray], Execution], np.ndarray]  # From pictures' pixels to a row for each.
+_DEFAULT_SAMPLES = 1000
+_SAMPLING = tuple(key for key in DiffusionSampling.model_fields if key != "prompts")
 _SETTINGS = (
     "stage",
     "model.encoder",
@@ -43,35 +48,23 @@ _SETTINGS = (
 )
 
 
-class Trained:
+class Cascade:
     """The stages up to `stage`, or all. Each samples as its own run did, but for what `settings` give."""
 
-    def __init__(
-        self,
-        model: str | Path,
-        paths: Sequence[str],
-        settings: Mapping[str, Any],
-        dtype: str | None,
-        mesh: str | None,
-        hardware: Hardware,
-    ) -> None:
-        check_settings(settings, _SETTINGS)
-        config = finetune_config(model, paths or ["none"], {}, {**settings, "compute.dtype": dtype}, "diffusion")
-        assert isinstance(config, DiffusionConfig)
-        self._name, self._paths, self._config = model, paths, config
-        self._execution, self._devices = execution_for(hardware, config.compute.dtype, mesh)
-        with hosts.together():
-            trained = open_cascade(model)
-        if "stage" in settings and config.stage not in trained:
-            raise InputError(
-                f"{model} has no trained stage {config.stage}.", f"It has: {', '.join(map(str, trained))}."
-            )
-        self._stages = {
-            number: each for number, each in trained.items() if "stage" not in settings or number <= config.stage
-        }
+    def __init__(self, request: InferenceRequest) -> None:
+        self._config: DiffusionConfig
+        _, self._config = request.open(ImagenModel, _SETTINGS)
+        self._request = request
+        self._name = request.model
+        self._execution = request.execution
+        trained = ImagenModel.cascade(request.model)
+        last = self._config.stage if "stage" in request.settings else max(trained)
+        if last not in trained:
+            raise InputError(f"{self._name} has no trained stage {last}.", f"It has: {', '.join(map(str, trained))}.")
+        self._stages = {number: stage for number, stage in trained.items() if number <= last}
         self._files = functools.cache(T5Files)
 
-    def _encoder(self, stage: Source) -> Encoder:
+    def _encoder(self, stage: ImagenModel) -> Encoder:
         try:
             files = self._files(self._config.model.encoder or stage.encoder, stage.tokenizer)
         except InputError as error:
@@ -80,12 +73,12 @@ class Trained:
         stage.check_encoder(files)
         return Encoder(files, stage.max_tokens)
 
-    def _sampling(self, stage: Source) -> Sampling:
+    def _sampling(self, stage: ImagenModel) -> DiffusionSampling:
         given = self._config.samples
         return stage.sampling.model_copy(update={key: getattr(given, key) for key in given.model_fields_set})
 
-    def _chain(self) -> list[Source]:
-        chain: list[Source] = []
+    def _chain(self) -> list[ImagenModel]:
+        chain: list[ImagenModel] = []
         while stage := self._stages.get(len(chain) + 1):
             wanted = stage.description.architecture.small_size
             if chain and wanted != (size := chain[-1].description.architecture.image_size):
@@ -103,7 +96,7 @@ class Trained:
             warn(f"{missing}, so the later ones are left out.")
         return chain
 
-    def _pictures(self, chain: Sequence[Source], prompts: Sequence[str], seeds: Sequence[int]) -> np.ndarray:
+    def _pictures(self, chain: Sequence[ImagenModel], prompts: Sequence[str], seeds: Sequence[int]) -> np.ndarray:
         with hosts.together():
             encoders = [self._encoder(each) for each in chain]
         pictures, embedded = None, dict[Any, dict[str, np.ndarray]]()
@@ -114,8 +107,8 @@ class Trained:
                 if max(encoder.lengths(texts)) > encoder.max_tokens:
                     warn(f"A prompt is cut at {encoder.max_tokens} tokens, as captions were in training.")
                 embedded[key] = dict(encoder.embed(texts))
-            model = fill(described.blueprint(), stage.load(named(described.blueprint()), self._execution.mesh))
-            pictures = sampling.draw(
+            model = stage.on_devices(self._execution.mesh)
+            pictures = sampling.sample_stage(
                 model, described.stage, embedded[key], prompts, seeds, pictures, settings, self._execution
             )
         assert pictures is not None
@@ -140,10 +133,10 @@ class Trained:
             except OSError as error:
                 raise InputError(f"Cannot write into {out}: {error.strerror}.", "Choose another --out.") from error
         say("Model", f"{self._name}: {counted(len(chain), 'stage')}, to {side} pixels")
-        say("Devices", self._devices)
+        self._request.announce()
         texts, seeds = [each for each in prompts for _ in range(n)], [seed + each for _ in prompts for each in range(n)]
         stages = [
-            {"step": each.stored and each.stored.step, **method._asdict()}
+            {"step": cast(RunWeights, each.weights).step, **method._asdict()}
             for each, method in zip(chain, methods, strict=True)
         ]
         drawings = [
@@ -152,54 +145,53 @@ class Trained:
         ]
         return [save(each, out) for each in drawings] if out else drawings
 
-    def evaluate(self, classifier: str | Path | None = None, limit: int | None = None) -> dict[str, Any]:
-        """The fields of an `Evaluation`."""
-        if not self._paths:
+    def evaluate(self, features: Features | None = None, limit: int | None = None) -> dict[str, Any]:
+        """The fields of an `Evaluation`. The Fréchet distance is measured in the `features`, if there are any."""
+        if not self._request.paths:
             raise InputError("There are no pictures to evaluate on.", "Name captioned pictures after the model.")
         with hosts.together():
-            judge, chain = (open_classifier(classifier), self._chain()) if classifier else (None, [])
-            sources = open_sources(self._paths, self._config.data)
+            chain = self._chain() if features else []
+            sources = open_sources(self._request.paths, self._config.data)
             data = read_captioned(sources, "test", "validation", "all")
         hosts.agree({"the data's fingerprint": data.fingerprint[:12]})
-        count = min(len(data.pictures), _DEFAULT_DRAWN if limit is None else limit)
-        if judge and count < 2:
+        count = min(len(data.pictures), _DEFAULT_SAMPLES if limit is None else limit)
+        if features and count < 2:
             raise InputError("A Fréchet distance needs two pictures or more.", "Give it more, or raise --limit.")
         side = chain[-1].description.architecture.image_size if chain else 0
         _check_size(count, side)
-        say("Data", f"{counted(len(data.pictures), 'picture')} from {data.name}")
-        for note in data.notes + notes_of(sources):
-            warn(note)
-        say("Devices", self._devices)
-        losses = {str(number): self._loss(each, data.pictures) for number, each in self._stages.items()}
+
+        found_data = f"{counted(len(data.pictures), 'picture')} from {data.name}"
+        self._request.announce(found_data, data.notes + notes_of(sources))
+        losses = {str(number): self._loss(stage, data.pictures) for number, stage in self._stages.items()}
         found = {"loss": next(iter(losses.values())), "stage_losses": losses, "examples": len(data.pictures)}
-        if judge:
-            some = [data.pictures[row] for row in shuffled(np.arange(count), len(data.pictures), "judged")]
-            drawn = self._pictures(chain, [str(each.label) for each in some], range(count))
-            real = np.stack([np.asarray(square(each, side)) for each in some])
-            found |= {"frechet_distance": frechet.distance(judge, real, drawn, self._execution), "drawn": count}
+        if features:
+            some = [data.pictures[index] for index in shuffled(np.arange(count), len(data.pictures), "judged")]
+            sampled = self._pictures(chain, [str(each.label) for each in some], range(count))
+            real = [np.asarray(square(each, side)) for each in some]
+            both = features([*real, *sampled], self._execution)
+            found |= {"frechet_distance": frechet_distance(both[:count], both[count:]), "drawn": count}
         return found | {"unreadable": data.unreadable}
 
-    def _loss(self, stage: Source, pictures: Sequence[Picture]) -> float:
+    def _loss(self, stage: ImagenModel, pictures: Sequence[Picture]) -> float:
         """With the noise that validation uses."""
-        texts, execution = list(dict.fromkeys(str(each.label) for each in pictures)), self._execution
+        execution = self._execution
+        texts = list(dict.fromkeys(str(each.label) for each in pictures))
         with hosts.together():
             encoder = self._encoder(stage)
             captions = Captions(encoder)
             captions.add(texts)
-        num_words = min(padded_length(max(encoder.lengths(texts))), encoder.max_tokens)
-        objective = Denoising(stage.description.blueprint(), self._config, num_words)
+        num_words = encoder.batch_length(texts)
+        model = stage.on_devices(execution.mesh)
 
-        def run(weights: Arrays, batch: Arrays) -> Arrays:
-            return {"errors": objective.errors(weights, batch, execution)[0]}
+        def run(model: UNet, batch: Arrays) -> Arrays:
+            return {"errors": denoising_errors(model, batch, execution)[0]}
 
-        def read(rows: np.ndarray) -> dict[str, np.ndarray]:
-            return batch_of([pictures[row] for row in rows], rows, objective, captions, None)
+        def read(indices: np.ndarray) -> HostBatch:
+            return batch_of([pictures[index] for index in indices], indices, model, captions, num_words, None)
 
-        most = sampling.PIXELS_A_DEVICE[execution.platform] // stage.description.architecture.trained_size**2
-        weights = stage.load(objective.trained, execution.mesh)
-        return float(
-            apply(run, weights, read, len(pictures), most, execution, "picture")["errors"].mean(dtype=np.float64)
-        )
+        most = TUNING[execution.platform].diffusion_pixels_per_device // model.config.trained_size**2
+        errors = apply(run, model, read, len(pictures), most, execution, "picture")["errors"]
+        return float(errors.mean(dtype=np.float64))
 
 
 def _check_size(count: int, side: int) -> None:

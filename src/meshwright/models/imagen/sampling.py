@@ -8,24 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshwright.config.diffusion import Sampling
+from meshwright.config.diffusion import DiffusionSampling
 from meshwright.errors import InputError
 from meshwright.io.terminal import counted, progress
 from meshwright.kernels.convolution import Grid
-from meshwright.models.batched import batch_size_for, placed
+from meshwright.kernels.tuning import TUNING
+from meshwright.models.batched import batch_size_for, device_batches
 from meshwright.models.imagen import diffusion
+from meshwright.models.imagen.denoising import keys_of, text_of
 from meshwright.models.imagen.text import as_batch, padded_length
 from meshwright.models.imagen.unet import UNet
 from meshwright.nn.weights import Arrays
+from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
-from meshwright.tasks.denoise.task import keys_of, text_of
-from meshwright.training.task import HostBatch
-
-PIXELS_A_DEVICE = {"cpu": 2**14, "gpu": 2**18, "tpu": 2**16}
 
 
 class Method(NamedTuple):
-    """One stage's share of `Sampling`."""
+    """One stage's share of `DiffusionSampling`."""
 
     sampler: str
     steps: int
@@ -34,7 +33,7 @@ class Method(NamedTuple):
     noise_level: float
 
     @classmethod
-    def of(cls, settings: Sampling, stage: int) -> "Method":
+    def of(cls, settings: DiffusionSampling, stage: int) -> "Method":
         steps, guidance = settings.steps[:stage][-1], settings.guidance[:stage][-1]
         return cls(settings.sampler, steps, guidance, settings.threshold, settings.noise_level)
 
@@ -101,44 +100,47 @@ def _finish(pictures: Grid, execution: Execution) -> tuple[jax.Array, jax.Array]
     return jax.lax.with_sharding_constraint(results, execution.sharding())
 
 
-def draw(
+def sample_stage(
     model: UNet,
     stage: int,
     vectors: Mapping[str, np.ndarray],
     prompts: Sequence[str],
     seeds: Sequence[int],
     small: np.ndarray | None,
-    settings: Sampling,
+    settings: DiffusionSampling,
     execution: Execution,
 ) -> np.ndarray:
     """A picture, in bytes, for each prompt. Up to rounding it depends on its own prompt, seed and `small` alone."""
-    method, side, count = Method.of(settings, stage), model.config.image_size, len(prompts)
-    length, width = padded_length(max(map(len, vectors.values()))), model.text_in.weight.shape[0]
-    size, results = batch_size_for(count, PIXELS_A_DEVICE[execution.platform] // side**2, execution), list[np.ndarray]()
+    method = Method.of(settings, stage)
+    side = model.config.image_size
+    count = len(prompts)
+    length = padded_length(max(map(len, vectors.values())))
+    width = model.text_in.weight.shape[0]
+    batch_size = batch_size_for(count, TUNING[execution.platform].diffusion_pixels_per_device // side**2, execution)
 
-    def read(rows: np.ndarray) -> HostBatch:
-        other = as_batch([vectors[settings.negative] if settings.negative else None] * len(rows), length, width)
+    def read(indices: np.ndarray) -> HostBatch:
+        other = as_batch([vectors[settings.negative] if settings.negative else None] * len(indices), length, width)
         return {
-            **as_batch([vectors[prompts[row]] for row in rows], length, width),
+            **as_batch([vectors[prompts[index]] for index in indices], length, width),
             **{f"other_{name}": each for name, each in other.items()},
-            "seeds": np.array([(stage, seeds[row]) for row in rows], np.uint32),
-            **({} if small is None else {"small": small[rows]}),
+            "seeds": np.array([(stage, seeds[index]) for index in indices], np.uint32),
+            **({} if small is None else {"small": small[indices]}),
         }
 
-    with progress("Drawing", -(-count // size) * method.steps) as update, execution.precision():
-        for start in range(0, count, size):
-            batch = placed(read, np.minimum(np.arange(start, start + size), count - 1), execution)
+    results = []
+    with progress("Sampling", -(-count // batch_size) * method.steps) as update, execution.precision():
+        for number, batch in enumerate(device_batches(read, count, batch_size, execution)):
+            finished = f"{number * batch_size:,} of {counted(count, 'picture')} done"
             noisy = _start(batch, side, execution)
             for done in range(method.steps):
                 noisy = _step(model, batch, noisy, np.int32(done), method, execution).block_until_ready()
-                text = (
-                    f"stage {stage}, step {done + 1} of {method.steps}; {start:,} of {counted(count, 'picture')} done"
+                update(
+                    number * method.steps + done + 1, f"stage {stage}, step {done + 1} of {method.steps}; {finished}"
                 )
-                update(len(results) * method.steps + done + 1, text)
             pictures, finite = jax.device_get(_finish(noisy, execution))
             if not finite:
                 raise InputError(
-                    f"Stage {stage} drew values that are not finite.", "Lower --guidance, or train it again."
+                    f"Stage {stage} gave values that are not finite.", "Lower --guidance, or train it again."
                 )
             results.append(pictures)
     return np.concatenate(results)[:count]

@@ -15,12 +15,13 @@ from jax.sharding import Mesh
 from meshwright.errors import InputError
 from meshwright.io.files import cache_folder
 from meshwright.io.terminal import counted, progress
+from meshwright.kernels.tuning import TUNING
 from meshwright.models.t5.hub import T5Files
 from meshwright.models.t5.model import T5Encoder
 from meshwright.nn.weights import named
+from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Axis, Execution
-from meshwright.training.task import HostBatch
 
 FORMAT_VERSION = 1
 MAX_CHARACTERS = 20_000  # Of a text. No more is read, as no more could fit in its tokens.
@@ -54,6 +55,10 @@ class Encoder:
         """In tokens, before any is cut off."""
         return [len(each) for each in self._ids(texts)]
 
+    def batch_length(self, texts: Sequence[str]) -> int:
+        """The tokens that a batch needs for the longest of these."""
+        return min(padded_length(max(self.lengths(texts))), self.max_tokens)
+
     def _ids(self, texts: Sequence[str]) -> Iterator[list[int]]:
         for start in range(0, len(texts), 4096):
             some = [each[:MAX_CHARACTERS].encode(errors="replace").decode() for each in texts[start : start + 4096]]
@@ -67,7 +72,7 @@ class Encoder:
         large = sum(spec.size for spec in named(self.files.blueprint).values()) > 2**30
         execution = Execution(
             Mesh(np.array(devices).reshape(1, -1, 1), MeshShape._fields),
-            jnp.bfloat16 if large and devices[0].platform != "cpu" else jnp.float32,
+            jnp.dtype(TUNING[devices[0].platform].large_encoder_dtype if large else "float32"),
             devices[0].platform,
         )
         model = self.files.load(execution.mesh, execution.dtype)

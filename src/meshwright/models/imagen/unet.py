@@ -11,11 +11,10 @@ from jaxtyping import Array, Bool, Float
 
 from meshwright.kernels.attention.plain import HIDDEN_SCORE
 from meshwright.kernels.convolution import Grid, Places, as_grid, as_places
-from meshwright.models.coatnet.blocks import layer_norm, linear
 from meshwright.models.imagen.blocks import Attention, Condition, Conditioning, Convolution, GroupNorm, Layer, Residual
 from meshwright.models.imagen.config import UNetConfig
-from meshwright.nn.linear import Linear
-from meshwright.nn.norm import Norm
+from meshwright.nn.linear import Linear, linear
+from meshwright.nn.norm import Norm, layer_norm
 from meshwright.nn.weights import module, static
 from meshwright.parallel.sharding import Axis, Execution
 

@@ -5,19 +5,17 @@ import hashlib
 import re
 from typing import Any
 
-import jax
-import numpy as np
 import tokenizers
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from meshwright.config.load import validated
 from meshwright.errors import InputError
 from meshwright.io.files import read_json, read_text
 from meshwright.models.t5.model import T5Config, T5Encoder
-from meshwright.nn.weights import Weight, fill, named
-from meshwright.parallel.sharding import sharding_for
+from meshwright.nn.weights import fill, named
 from meshwright.store.model_files import find_model
-from meshwright.store.safetensors_files import FLOATS, MISMATCH, Stored, headers
+from meshwright.store.tensor_map import SafetensorsWeights, Tensor
 
 _OUTER = {
     "embedding": "shared.weight",
@@ -78,33 +76,23 @@ class T5Files:
         return f"encoder.block.{layer}.layer.{_INNER[part]}{gated}.weight"
 
     @functools.cached_property
-    def _stored(self) -> dict[str, Stored]:
-        files = {each.name: each for path in self._files.weight_files() for each in headers(path)}
-        # Of the tied tables, a file keeps any one.
-        tied = [each for name, each in files.items() if re.fullmatch(r"shared\.weight|\w+\.embed_tokens\.weight", name)]
-        files |= {"shared.weight": tied[0]} if tied else {}
-        found = {}
-        for name, spec in named(self.blueprint).items():
-            theirs, shape = self._their_name(name), spec.shape[:: -1 if spec.is_projection else 1]
-            if theirs not in files or files[theirs].shape != shape or files[theirs].dtype not in FLOATS:
-                raise InputError(f"{self.reference} has no {theirs} of the shape {shape}.", MISMATCH)
-            found[name] = files[theirs]
-        return found
+    def _weights(self) -> SafetensorsWeights:
+        def plain_name(name: str) -> str:
+            """Of the tied tables, a file keeps any one."""
+            return re.sub(r"^\w+\.embed_tokens\.", "shared.", name)
+
+        weights = named(self.blueprint)
+        tensors = [
+            Tensor(self._their_name(name), (name,), spec.shape, transposed=spec.is_projection)
+            for name, spec in weights.items()
+        ]
+        return SafetensorsWeights(self._files, tensors, order=weights, not_weights=".*", plain_name=plain_name)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of the shapes, a few rows of every weight, and the vocabulary."""
-        digest = hashlib.sha256(ascii((self.config.model_dump(), sorted(self.tokenizer.get_vocab().items()))).encode())
-        for each in self._stored.values():
-            digest.update(each.sample())
-        return digest.hexdigest()
+        """Of the shapes, the vocabulary, and a few rows of every weight."""
+        described = ascii((self.config.model_dump(), sorted(self.tokenizer.get_vocab().items())))
+        return hashlib.sha256(described.encode() + self._weights.sample).hexdigest()
 
-    def load(self, mesh: Mesh, dtype: Any) -> T5Encoder:
-        def read(name: str, spec: Weight) -> jax.Array:
-            def part(index: Any) -> np.ndarray:
-                stored = self._stored[name]
-                return (stored.read(index[::-1]).T if spec.is_projection else stored.read(index)).astype(dtype)
-
-            return jax.make_array_from_callback(spec.shape, sharding_for(spec.axes, mesh), part)
-
-        return fill(self.blueprint, {name: read(name, spec) for name, spec in named(self.blueprint).items()})
+    def load(self, mesh: Mesh, dtype: DTypeLike) -> T5Encoder:
+        return fill(self.blueprint, self._weights.load(named(self.blueprint), mesh, dtype))

@@ -10,16 +10,14 @@ from meshwright.data.clips.catalogue import Clip
 from meshwright.data.clips.views import View, Viewer, evenly
 from meshwright.data.clips.words import Vocabulary
 from meshwright.data.images.checking import each_of
-from meshwright.errors import InputError, Unreadable
-from meshwright.models.batched import apply
-from meshwright.models.vatt.model import Vatt, token_grid
+from meshwright.errors import Unreadable
+from meshwright.kernels.tuning import TUNING
+from meshwright.models.batched import apply, require_finite
+from meshwright.models.vatt.model import Vatt, pixels_of, token_grid
 from meshwright.nn.losses import unit
 from meshwright.nn.weights import Arrays
+from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
-from meshwright.tasks.contrastive.task import pixels_of
-from meshwright.training.task import HostBatch
-
-_TOKENS_A_DEVICE = {"cpu": 2**12, "gpu": 2**14, "tpu": 2**13}
 
 
 class Encoded(NamedTuple):
@@ -76,12 +74,15 @@ def encode_clips(model: Vatt, clips: Sequence[Clip], num_views: int, execution: 
         return batch
 
     tokens = int(np.prod(token_grid("video" if "video" in model.towers else "audio", model.config, form)))
-    run, most = functools.partial(_of_windows, execution=execution), _TOKENS_A_DEVICE[execution.platform] // tokens
+    run, most = (
+        functools.partial(_of_windows, execution=execution),
+        TUNING[execution.platform].tokens_per_device // tokens,
+    )
     found = apply(run, model, read, len(windows), most, execution, "window")
     _, starts, counts = np.unique([row for row, _ in windows], return_index=True, return_counts=True)
     sums = {name: np.add.reduceat(each, starts) for name, each in found.items()}
     damaged = sums.pop("damaged") > 0
-    _require_finite(*sums.values())
+    require_finite(*sums.values())
     lengths = {
         name: counts.astype(np.float32) if name == "logits" else np.maximum(np.linalg.norm(each, axis=1), 1e-12)
         for name, each in sums.items()
@@ -101,12 +102,7 @@ def encode_sentences(model: Vatt, words: Sequence[str], sentences: Sequence[str]
     def read(rows: np.ndarray) -> HostBatch:
         return {"text": np.stack([vocabulary.encode(sentences[each]) for each in rows])}
 
-    most = _TOKENS_A_DEVICE[execution.platform] // model.clip.words
+    most = TUNING[execution.platform].tokens_per_device // model.clip.words
     found = apply(run, model, read, len(sentences), most, execution, "sentence")["text"]
-    _require_finite(found)
+    require_finite(found)
     return found
-
-
-def _require_finite(*arrays: np.ndarray) -> None:
-    if not all(np.isfinite(each).all() for each in arrays):
-        raise InputError("The model's output is not finite.", "Its weights are damaged; copy the run again.")

@@ -8,12 +8,14 @@ from jaxtyping import Array, Float, Int
 
 from meshwright.config.contrastive import ClipFormat
 from meshwright.kernels.relative import NUM_BUCKETS, both_ways
-from meshwright.models.coatnet.blocks import layer_norm, linear
-from meshwright.models.vatt.backbone import Backbone, Context, Dropout, Tokens
+from meshwright.models.vatt.backbone import Backbone
 from meshwright.models.vatt.config import BackboneShape, VattConfig
 from meshwright.nn.batch_norm import BatchNorm
-from meshwright.nn.linear import Linear
-from meshwright.nn.norm import Norm
+from meshwright.nn.colour import jitter
+from meshwright.nn.encoder import AttentionMask, Dropout
+from meshwright.nn.linear import Linear, linear
+from meshwright.nn.norm import Norm, layer_norm
+from meshwright.nn.sublayers import Hidden
 from meshwright.nn.weights import Arrays, module, named, static, weight
 from meshwright.parallel.sharding import Axis, Execution
 
@@ -59,14 +61,14 @@ class Tower:
         relative = is_text and not config.shared
         around = linear(embed, Axis("features", shape.width)) if config.shared else None
         return cls(
-            weight(Axis("vocab", config.vocab_size), Axis("embed", inputs), std=1) if is_text else None,
+            weight(Axis("vocab", config.vocab_size), Axis("embed", inputs), std=1, table=True) if is_text else None,
             linear(Axis("features", inputs), embed),
             [
-                weight(Axis("positions", size), Axis("features", shape.width), std=0.02)
+                weight(Axis("positions", size), Axis("features", shape.width), std=0.02, table=True)
                 for size in (() if relative else token_grid(modality, config, clip))
             ],
             None if relative else layer_norm(shape.width),
-            weight(Axis("positions", NUM_BUCKETS), Axis("heads", shape.heads), std=1) if relative else None,
+            weight(Axis("positions", NUM_BUCKETS), Axis("heads", shape.heads), std=1, table=True) if relative else None,
             weight(Axis("features", shape.width), std=0.02),
             around,
             None if config.shared else Backbone.blueprint(shape),
@@ -82,20 +84,20 @@ class Tower:
         execution: Execution,
     ) -> Float[Array, "batch 1 width"]:
         """DropToken: only the tokens that are `kept` are embedded at all."""
-        x, context = self._tokens(patches, kept, execution), Context()
+        x, context = self._tokens(patches, kept, execution), AttentionMask()
         x = dropout.at(0)(x)
         if self.before:
             x = jax.nn.gelu(self.before(x, execution))
         x = jnp.concatenate([jnp.broadcast_to(self.leading.astype(x.dtype), (len(x), 1, x.shape[2])), x], 1)
         if self.words is not None:
             bias = None if self.offsets is None else both_ways(self.offsets, x.shape[1], _FARTHEST_WORD)
-            context = Context(jnp.pad(patches > 0, ((0, 0), (1, 0)), constant_values=True), bias)
+            context = AttentionMask(jnp.pad(patches > 0, ((0, 0), (1, 0)), constant_values=True), bias)
         backbone = self.backbone or shared
         assert backbone is not None
         x = backbone(execution.constrain(x, "batch", "seq", "features"), context, dropout, execution)
         return (jax.nn.gelu(self.after(x, execution)) if self.after else x).astype(jnp.float32)
 
-    def _tokens(self, patches: jax.Array, kept: jax.Array | None, execution: Execution) -> Tokens:
+    def _tokens(self, patches: jax.Array, kept: jax.Array | None, execution: Execution) -> Hidden:
         if self.words is not None:
             vectors = execution.constrain(self.words[patches].astype(execution.dtype), "batch", "seq", "features")
             x = jax.nn.gelu(self.tokeniser(vectors, execution))
@@ -194,3 +196,11 @@ class Vatt:
         frames, side = self.config.video_patch
         x = x.reshape(len(x), grid[0], frames, grid[1], side, grid[2], side * 3).transpose(0, 1, 3, 5, 2, 4, 6)
         return x.reshape(len(x), -1, frames * side * side * 3)
+
+
+def pixels_of(frames: jax.Array, colours: jax.Array | None = None) -> jax.Array:
+    """From bytes to the range from -1 to 1."""
+    pixels = frames.astype(jnp.float32) / 255
+    if colours is not None:
+        pixels = jitter(pixels.reshape(*frames.shape[:2], -1, 3), colours).reshape(frames.shape)
+    return 2 * pixels - 1

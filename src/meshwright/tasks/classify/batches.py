@@ -1,33 +1,23 @@
 """A run's pictures: which are trained on, which are held out, and the batches that they make."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
-from meshwright.config import ClassifyConfig
-from meshwright.config.classify import Preprocessing
+from meshwright.config.classify import PictureData
 from meshwright.data.classes import check_single_labels, classes_of
-from meshwright.data.images.augment import augmented, mixed
+from meshwright.data.images.augment import augmented, centre_crops, mixed
 from meshwright.data.images.checking import each_of
 from meshwright.data.images.labels import Labelled, check_labelled, numbered
 from meshwright.data.images.opening import has_labelled, notes_of, open_sources, take_split
-from meshwright.data.images.stored_image import Listing, Picture, centred, decode
-from meshwright.data.order import shuffled
+from meshwright.data.images.stored_image import Listing, decode
 from meshwright.errors import InputError, explained_by
 from meshwright.io.account import Account
-from meshwright.training.setup import hold_out
-from meshwright.training.task import HostBatch
+from meshwright.parallel.feed import HostBatch
+from meshwright.tasks.classify.task import Classification
+from meshwright.training.batches import ShuffledBatches, hold_out
 
 
-def viewed(pictures: Sequence[Picture], preprocessing: Preprocessing) -> np.ndarray:
-    size = preprocessing.image_size
-    views = each_of(lambda each: centred(decode(each), preprocessing), pictures, any(each.file for each in pictures))
-    return np.array([np.asarray(each) for each in views], np.uint8).reshape(-1, size, size, 3)
-
-
-class Dataset:
-    def __init__(self, config: ClassifyConfig) -> None:
-        data, self._config = config.data, config
+class ImageDataset:
+    def __init__(self, data: PictureData) -> None:
         self.sources = open_sources(data.path, data)
         self.validation_sources = open_sources(data.validation_path, data)
         name, listing = take_split(self.sources, "train", "unsplit")
@@ -44,17 +34,18 @@ class Dataset:
         self.training = numbered(checked.pictures, self.classes, name)
         self.fingerprint = self.training.fingerprint(checked)
         self.notes += clashes
-        self.held_out, self.held_out_from = self._hold_out(name)
+        self.held_out, self.held_out_from = self._hold_out(name, data.validation_fraction)
         self.notes += notes_of([*self.sources, *self.validation_sources])
 
-    def _hold_out(self, name: str) -> tuple[Labelled, str]:
+    def _hold_out(self, name: str, fraction: float) -> tuple[Labelled, str]:
         if self.validation_sources:
             return self._read_held_out(*take_split(self.validation_sources, "validation", "test", "unsplit"))
         for split in ("validation", "test"):
             if having := [each for each in self.sources if has_labelled(each, split)]:
                 return self._read_held_out(*take_split(having, split))
-        rows = hold_out(len(self.training.pictures), self._config.data.validation_fraction, self.notes)
-        self.training, held_out = map(self.training.subset, rows)
+        kept, held = hold_out(len(self.training.pictures), fraction, self.notes)
+        held_out = self.training.subset(held)
+        self.training = self.training.subset(kept)
         return held_out, name
 
     def _read_held_out(self, name: str, listing: Listing) -> tuple[Labelled, str]:
@@ -62,27 +53,52 @@ class Dataset:
         self.notes += notes
         return numbered(checked.pictures, self.classes, name), name
 
-    def rows_at(self, positions: np.ndarray) -> np.ndarray:
-        return shuffled(positions, len(self.training.pictures), self._config.seed, "all")
 
-    def training_batch(
-        self, positions: np.ndarray, preprocessing: Preprocessing, blank: Callable[[int], HostBatch]
-    ) -> HostBatch:
+class ImageBatches(ShuffledBatches):
+    def __init__(self, data: ImageDataset, task: Classification) -> None:
+        super().__init__(len(data.training.pictures), len(data.held_out.pictures), data.fingerprint, task.config.seed)
+        self.data = data
+        self._task = task
+
+    def training(self, positions: np.ndarray) -> HostBatch:
         """Each position has its own random numbers, and is mixed with its neighbour, whichever host holds that."""
-        settings, batch = self._config.augment, blank(len(positions))
+        settings = self._task.config.augment
+        pictures, labels = self.data.training
         partners = positions ^ 1 if settings.mixup or settings.cutmix else positions
         needed = np.union1d(positions, partners)
-        rows = dict(zip(needed.tolist(), self.rows_at(needed).tolist(), strict=True))
-        randoms = {each: np.random.default_rng([self._config.seed, each]) for each in rows}
+        indices = dict(zip(needed.tolist(), self.indices(needed).tolist(), strict=True))
+        randoms = {position: np.random.default_rng([self._seed, position]) for position in indices}
 
         def view(position: int) -> np.ndarray:
-            return augmented(decode(self.training.pictures[rows[position]]), preprocessing, settings, randoms[position])
+            return augmented(decode(pictures[indices[position]]), self._task.preprocessing, settings, randoms[position])
 
-        views = dict(zip(rows, each_of(view, rows, self.training.pictures[0].file is not None), strict=True))
-        for index, (own, other) in enumerate(zip(positions.tolist(), partners.tolist(), strict=True)):
+        views = dict(zip(indices, each_of(view, indices, pictures[0].file is not None), strict=True))
+        batch = self._task.blank(len(positions))
+        for row, (own, other) in enumerate(zip(positions.tolist(), partners.tolist(), strict=True)):
             result = (views[own], 1.0) if own == other else mixed(views[own], views[other], settings, randoms[own])
-            batch["pixels"][index], batch["shares"][index] = result
-            batch["labels"][index] = self.training.labels[[rows[own], rows[other]]]
-            batch["draws"][index] = randoms[own].random(batch["draws"].shape[1:])
-        batch["weights"][:] = 1
+            batch["pixels"][row], batch["shares"][row] = result
+            batch["labels"][row] = labels[[indices[own], indices[other]]]
+            batch["draws"][row] = randoms[own].random(batch["draws"].shape[1:])
+        batch["mask"][:] = 1
         return batch
+
+    def validation(self, positions: np.ndarray) -> HostBatch:
+        pictures, labels = self.data.held_out.subset(positions)
+        batch = self._task.blank(len(positions))
+        batch["pixels"] = centre_crops(pictures, self._task.preprocessing)
+        batch["labels"][:, 0] = labels
+        batch["mask"][:] = 1
+        return batch
+
+    def listing(self, positions: np.ndarray) -> list[tuple[str, str]]:
+        names = [self.data.training.pictures[index].name for index in self.indices(positions)]
+        return list(zip(names, self.labels_text(self.training(positions)), strict=True))
+
+    def labels_text(self, batch: HostBatch) -> list[str]:
+        classes = self.data.classes
+        return [
+            classes[first]
+            if first == second or share > 0.995
+            else f"{share:.0%} {classes[first]}, {1 - share:.0%} {classes[second]}"
+            for (first, second), share in zip(batch["labels"].tolist(), batch["shares"], strict=True)
+        ]

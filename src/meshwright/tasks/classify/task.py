@@ -1,64 +1,64 @@
 """A classifier's loss, with what it costs in arithmetic and memory."""
 
-from collections.abc import Mapping
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Float
 
-from meshwright.config import ClassifyConfig
-from meshwright.config.classify import ClassifierModel, Preprocessing
-from meshwright.models.coatnet.model import CoAtNet
-from meshwright.nn.batch_norm import is_statistic
-from meshwright.nn.weights import Arrays, Weight, fill, named
+from meshwright.config.classify import ClassifyConfig
+from meshwright.config.load import revised
+from meshwright.errors import require_extra
+from meshwright.models.coatnet.family import CoAtNetModel
+from meshwright.models.coatnet.model import CoAtNet, normalised
+from meshwright.models.loader import ModelLoader
+from meshwright.nn.losses import classification_scores
+from meshwright.nn.weights import Arrays, fill, named
+from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Execution, Remat
-from meshwright.training.setup import PlainObjective
-from meshwright.training.task import HostBatch
+from meshwright.store.run_folder import RunFolder
+from meshwright.training.setup import RunSetup
+from meshwright.training.task import Task
+
+DEFAULT_BATCH_SIZE = 32
 
 
-def divide(weights: Mapping[str, Weight], model: ClassifierModel) -> tuple[dict[str, Weight], dict[str, Weight]]:
-    """Those that are trained, and those that are only saved."""
-
-    def is_trained(name: str) -> bool:
-        if model.freeze_backbone:
-            return name.startswith("head.")
-        return not is_statistic(name) and not (model.freeze_norms and f"{name.rpartition('.')[0]}.variance" in weights)
-
-    trained = {name: spec for name, spec in weights.items() if is_trained(name)}
-    return trained, {name: spec for name, spec in weights.items() if name not in trained}
-
-
-def normalised(pixels: UInt8[Array, "batch side side 3"], preprocessing: Preprocessing) -> jax.Array:
-    mean, std = (np.array(each, np.float32)[None, None, None] for each in (preprocessing.mean, preprocessing.std))
-    return (pixels.astype(jnp.float32) / 255 - mean) / std
-
-
-def judged(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> Arrays:
-    """Each example's cross-entropy, and whether it is right. Of equal logits the first wins, and NaN never does."""
-    own, classes = jnp.take_along_axis(logits, labels[:, None], 1), jnp.arange(logits.shape[1])[None]
-    rank = jnp.where(classes < labels[:, None], ~(logits < own), ~(logits <= own)).sum(1)
-    scores = {f"top{count}": (rank < count).astype(jnp.float32) for count in (1, 5)}
-    return {"loss": jax.nn.logsumexp(logits, 1) - own[:, 0], **scores}
-
-
-class Classification(PlainObjective):
+class Classification(Task):
     """An example has two labels, of which the first has `shares` of it. `draws` decide which branches it skips."""
 
+    family = CoAtNetModel
+    config: ClassifyConfig
+    model: CoAtNetModel
     scores = ("top1", "top5")
-    lighter = "Choose a smaller model, lower data.image_size"
+    memory_advice = "Choose a smaller model, lower data.image_size"
 
-    def __init__(self, blueprint: CoAtNet, preprocessing: Preprocessing, config: ClassifyConfig) -> None:
-        self.blueprint, self._preprocessing, self._config = blueprint, preprocessing, config
-        self.image_size = blueprint.image_size
-        self.trained: Mapping[str, Weight]
-        weights, model = named(blueprint), config.model
-        self.trained, self.buffers = divide(weights, model)
-        self.num_parameters = sum(spec.size for name, spec in weights.items() if not is_statistic(name))
-        self.whole_batch = not (model.freeze_backbone or model.freeze_norms)
-        self.tokens_per_example = max(1, blueprint.multiply_adds // self.num_parameters)
-        self.flops_per_example = (2.0 if model.freeze_backbone else 6.0) * blueprint.multiply_adds
+    def __init__(self, model: CoAtNetModel, config: ClassifyConfig) -> None:
+        self.model = model
+        self.config = config
+        self.blueprint: CoAtNet = model.blueprint()
+        self.preprocessing = model.description.preprocessing
+        self.buffers = model.description.untrained(config.model)
+        self.trained = {name: spec for name, spec in named(self.blueprint).items() if name not in self.buffers}
+        self.whole_batch = not (config.model.freeze_backbone or config.model.freeze_norms)
+        self.image_size = self.blueprint.image_size
+        self.tokens_per_example = max(1, self.blueprint.multiply_adds // self.num_parameters)
+        self.flops_per_example = (2.0 if config.model.freeze_backbone else 6.0) * self.blueprint.multiply_adds
+
+    @classmethod
+    def abstract(cls, config: ClassifyConfig, loader: ModelLoader) -> Self:
+        model = loader.starting_model(CoAtNetModel, config)
+        num_classes = config.model.num_classes or len(config.data.class_names or ()) or model.description.num_classes
+        config = revised(config, {"batch_size": config.batch_size or DEFAULT_BATCH_SIZE})
+        return cls(model.changed(num_classes=num_classes, class_names=None), config)
+
+    @classmethod
+    def prepare(cls, config: ClassifyConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
+        require_extra("vision", "PIL", "pillow_heif")
+        from meshwright.tasks.classify.setup import prepare
+
+        return prepare(config, loader)
 
     def blank(self, num_examples: int) -> HostBatch:
         side = self.blueprint.image_size
@@ -67,31 +67,32 @@ class Classification(PlainObjective):
             "labels": np.zeros((num_examples, 2), np.int32),
             "shares": np.zeros(num_examples, np.float32),
             "draws": np.zeros((num_examples, len(self.blueprint.blocks), 2), np.float32),
-            "weights": np.zeros(num_examples, np.float32),
+            "mask": np.zeros(num_examples, np.float32),
         }
 
     def loss(
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
-    ) -> dict[str, jax.Array]:
-        model, pixels = fill(self.blueprint, weights), normalised(batch["pixels"], self._preprocessing)
-        counted = batch["weights"] * scale
+    ) -> Arrays:
+        model = fill(self.blueprint, weights)
+        pixels = normalised(batch["pixels"], self.preprocessing)
+        shares = batch["mask"] * scale
         if key is None:
-            figures = judged(model(pixels, execution)[0], batch["labels"][:, 0])
-            return {name: (each * counted).sum() for name, each in figures.items()}
+            logits, _ = model(pixels, execution)
+            scores = classification_scores(logits, batch["labels"][:, 0])
+            return {name: (each * shares).sum() for name, each in scores.items()}
+
         kept = None
-        if self._config.model.stochastic_depth:
-            odds = np.linspace(0, self._config.model.stochastic_depth, len(model.blocks), dtype=np.float32)[
-                None, :, None
-            ]
-            kept = (batch["draws"] >= odds).astype(jnp.float32) / (1 - odds)
-        logits, measured = model(pixels, execution, batch["weights"] if self.whole_batch else None, kept)
+        if deepest_rate := self.config.model.stochastic_depth:
+            rates = np.linspace(0, deepest_rate, len(model.blocks), dtype=np.float32)[None, :, None]
+            kept = (batch["draws"] >= rates).astype(jnp.float32) / (1 - rates)
+        logits, statistics = model(pixels, execution, batch["mask"] if self.whole_batch else None, kept)
         return {
-            "loss": (self._losses(logits, batch) * counted).sum(),
-            **{name: each * counted.sum() for name, each in measured.items()},
+            "loss": (self._losses(logits, batch) * shares).sum(),
+            **{name: each * shares.sum() for name, each in statistics.items()},
         }
 
     def _losses(self, logits: Float[Array, "batch classes"], batch: Arrays) -> Float[Array, " batch"]:
-        config, num_classes, shares = self._config, logits.shape[1], batch["shares"][:, None]
+        config, num_classes, shares = self.config, logits.shape[1], batch["shares"][:, None]
         first, second = (jax.nn.one_hot(batch["labels"][:, each], num_classes) for each in range(2))
         targets = shares * first + (1 - shares) * second
         if config.loss == "bce" and config.bce_threshold is not None:
@@ -112,9 +113,11 @@ class Classification(PlainObjective):
         stem = (model.image_size // 2) ** 2 * model.config.stem[0]
         kept, largest = stem * (remat == "none"), stem
         for block in model.blocks:
-            (_, whole, inner), shape = block.costs(), block.shape
-            given, whole = (shape.side * shape.stride) ** 2 * shape.inputs, whole - inner + inner // mesh.model
-            lighter = whole - inner // mesh.model if shape.is_attention else given
-            kept, largest = kept + {"none": whole, "mlp": lighter, "full": given}[remat], max(largest, whole)
-        values = 2 * largest if self._config.model.freeze_backbone else kept + 4 * largest
+            shape = block.shape
+            _, values, inner = block.costs()
+            inputs = (shape.side * shape.stride) ** 2 * shape.inputs
+            whole = values - inner + inner // mesh.model
+            kept += {"none": whole, "mlp": values - inner if shape.is_attention else inputs, "full": inputs}[remat]
+            largest = max(largest, whole)
+        values = 2 * largest if self.config.model.freeze_backbone else kept + 4 * largest
         return num_examples * values * jnp.dtype(dtype).itemsize

@@ -1,50 +1,25 @@
-"""A run's clips: what they are for, and which are held out."""
+"""A run's clips: what they are for, which are held out, and the batches that they make."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from meshwright.config import ContrastiveConfig
-from meshwright.config.contrastive import ClipData, ClipFormat
+from meshwright.config.contrastive import ClipFormat, ContrastiveConfig
 from meshwright.data.classes import check_single_labels, class_numbers, classes_of
 from meshwright.data.clips.catalogue import Catalogue, Clip
-from meshwright.data.clips.finding import ClipSource, Source, take_split
+from meshwright.data.clips.finding import ClipSource, take_split
+from meshwright.data.clips.opening import labelled_clips, open_clip_sources, paired_clips
+from meshwright.data.clips.views import View, Viewer
+from meshwright.data.clips.words import Vocabulary
+from meshwright.data.images.checking import each_of
 from meshwright.data.order import shuffled
-from meshwright.data.v1 import clips as v1
-from meshwright.errors import InputError
+from meshwright.errors import Unreadable
 from meshwright.io.account import Account
-from meshwright.training.setup import hold_out
-
-
-def open_sources(names: Sequence[str], data: ClipData, every_file: bool = False) -> list[Source]:
-    if data.reading == 1:
-        return [v1.ClipSource(name, data.columns) for name in names]
-    return [ClipSource(name, data.columns, data.splits, data.labels, every_file, data.quoted) for name in names]
-
-
-def labelled(catalogue: Catalogue, task: str) -> list[Clip]:
-    clips = catalogue.whole("pictures" if task == "action" else "sound")
-    without = [each for each in clips if each.label is None]
-    if len(without) == len(clips):
-        raise InputError(
-            f"The clips of {catalogue.name} have no labels.",
-            "Put each class in a folder of its own, or list them in a CSV with the header path,label.",
-        )
-    account = Account()
-    account.skip("clip", "with no label", *(each.name for each in without))
-    catalogue.notes += account.notes(catalogue.name)
-    return [each for each in clips if each.label is not None]
-
-
-def paired(catalogue: Catalogue, form: ClipFormat, num_narrations: int) -> list[Clip]:
-    clips = catalogue.cut(form.seconds, num_narrations, "pictures")
-    if not any(each.texts or each.recording.has_sound for each in clips):
-        raise InputError(
-            f"The videos of {catalogue.name} have neither sound nor text to be paired with.",
-            "Put an .srt or .vtt file of the same name beside each, or list them in a CSV with the header path,text.",
-        )
-    return clips
+from meshwright.io.terminal import warn
+from meshwright.parallel.feed import HostBatch
+from meshwright.tasks.contrastive.task import ClipTask
+from meshwright.training.batches import ShuffledBatches, hold_out
 
 
 def _implied_task(catalogue: Catalogue, config: ContrastiveConfig) -> str:
@@ -54,11 +29,11 @@ def _implied_task(catalogue: Catalogue, config: ContrastiveConfig) -> str:
     return "pretrain"
 
 
-class Dataset:
+class ClipDataset:
     def __init__(self, config: ContrastiveConfig, form: ClipFormat, task: str | None) -> None:
         data, self._config, self._form = config.data, config, form
-        self.sources = open_sources(data.path, data)
-        self.validation_sources = open_sources(data.validation_path, data)
+        self.sources = open_clip_sources(data.path, data)
+        self.validation_sources = open_clip_sources(data.validation_path, data)
         self._subtitles: list[Path] = []
         catalogue = self._catalogue(self.sources, "train", "unsplit")
         self.task, self.notes = task or _implied_task(catalogue, config), catalogue.notes
@@ -74,12 +49,15 @@ class Dataset:
         self.held_out, self.held_out_from = self._hold_out(catalogue.name)
         for source in (*self.sources, *self.validation_sources):
             self.notes += source.notes(self._subtitles)
-        self.labels, self.held_out_labels = (
-            class_numbers([each.label for each in clips], self.classes, name) if self.classes else np.zeros(len(clips))
-            for clips, name in ((self.training, catalogue.name), (self.held_out, self.held_out_from))
-        )
+        self.labels = self._labels(self.training, catalogue.name)
+        self.held_out_labels = self._labels(self.held_out, self.held_out_from)
 
-    def _catalogue(self, sources: list[Source], *splits: str) -> Catalogue:
+    def _labels(self, clips: Sequence[Clip], name: str) -> np.ndarray:
+        if not self.classes:
+            return np.zeros(len(clips))
+        return class_numbers([clip.label for clip in clips], self.classes, name)
+
+    def _catalogue(self, sources: list[ClipSource], *splits: str) -> Catalogue:
         name, entries = take_split(sources, *splits)
         catalogue = Catalogue(entries, name, self._config.data.subtitles)
         self._subtitles += catalogue.subtitle_files
@@ -87,8 +65,8 @@ class Dataset:
 
     def _clips(self, catalogue: Catalogue) -> list[Clip]:
         if self.task == "pretrain":
-            return paired(catalogue, self._form, self._config.data.narrations)
-        return labelled(catalogue, self.task)
+            return paired_clips(catalogue, self._form, self._config.data.narrations)
+        return labelled_clips(catalogue, self.task)
 
     def _hold_out(self, name: str) -> tuple[list[Clip], str]:
         """Whole files are held out, as neighbouring clips are much alike."""
@@ -99,9 +77,79 @@ class Dataset:
             self.notes += catalogue.notes
             return clips, catalogue.name
         files = list(dict.fromkeys(each.file for each in self.training))
-        held = {files[row] for row in hold_out(len(files), self._config.data.validation_fraction, self.notes)[1]}
-        clips, self.training = ([one for one in self.training if (one.file in held) == out] for out in (True, False))
+        _, indices = hold_out(len(files), self._config.data.validation_fraction, self.notes)
+        held = {files[index] for index in indices}
+        clips = [clip for clip in self.training if clip.file in held]
+        self.training = [clip for clip in self.training if clip.file not in held]
         return clips, name
 
-    def rows_at(self, positions: np.ndarray) -> np.ndarray:
-        return shuffled(positions, len(self.training), self._config.seed, "all")
+
+class ClipBatches(ShuffledBatches):
+    """A clip that turns out to be damaged is named once, counted each time, and left blank."""
+
+    def __init__(self, data: ClipDataset, task: ClipTask) -> None:
+        super().__init__(len(data.training), len(data.held_out), data.fingerprint, task.config.seed)
+        self.data = data
+        self._task = task
+        form = task.blueprint.clip
+        towers = "video" in task.tokens, "audio" in task.tokens
+        self._augmenting = Viewer(form, *towers, task.config.augment.crop_min, data.training)
+        self._plain = Viewer(form, *towers)
+        self._vocabulary = Vocabulary(task.model.description.words, form.words)
+        self._damaged: set[str] = set()
+
+    def training(self, positions: np.ndarray) -> HostBatch:
+        """Each position has its own random numbers, whichever host holds it."""
+        task = self._task
+        settings = task.config.augment
+        jitter = settings.brightness, settings.saturation, settings.hue, settings.contrast
+        indices = self.indices(positions)
+        batch = task.blank(len(positions))
+        batch["labels"][:] = self.data.labels[indices]
+
+        def fill(row: int) -> None:
+            clip = self.data.training[indices[row]]
+            random = np.random.default_rng([self._seed, positions[row]])
+            batch["seeds"][row] = random.integers(2**32, size=2)
+            batch["colours"][row] = random.uniform(-1, 1, 4) * jitter
+            for modality, count in task.kept.items():
+                batch[f"kept_{modality}"][row] = np.sort(random.permutation(task.tokens[modality])[:count])
+            self._fill(batch, row, clip, lambda: self._augmenting.augmented(clip, settings, random))
+
+        each_of(fill, range(len(positions)), encoded=not self._augmenting.holds_all)
+        return batch
+
+    def validation(self, positions: np.ndarray) -> HostBatch:
+        # Neighbours in a recording share narrations, and would make the loss look worse than training's.
+        indices = shuffled(positions, len(self.data.held_out), "validation")
+        batch = self._task.blank(len(positions))
+        batch["labels"][:] = self.data.held_out_labels[indices]
+
+        def fill(row: int) -> None:
+            clip = self.data.held_out[indices[row]]
+            self._fill(batch, row, clip, lambda: self._plain.plain(clip))
+
+        each_of(fill, range(len(positions)), encoded=True)
+        return batch
+
+    def _fill(self, batch: HostBatch, row: int, clip: Clip, look: Callable[[], View]) -> None:
+        try:
+            view = look()
+        except Unreadable as error:
+            batch["unreadable"][row] = 1
+            if str(clip.file) not in self._damaged:
+                self._damaged.add(str(clip.file))
+                warn(f"{clip.name} is left out: {error.reason}. Damaged files so far: {len(self._damaged):,}.")
+            return
+        batch["mask"][row] = 1
+        if view.frames is not None:
+            batch["video"][row] = view.frames
+        if view.sound is not None:
+            batch["audio"][row] = view.sound
+            batch["has_audio"][row] = 1
+        for place, text in enumerate(clip.texts if "text" in batch else ()):
+            batch["text"][row, place] = self._vocabulary.encode(text)
+
+    def listing(self, positions: np.ndarray) -> list[tuple[str, str]]:
+        clips = [self.data.training[index] for index in self.indices(positions)]
+        return [(clip.name, str(clip.label) if self.data.classes else " | ".join(clip.texts)) for clip in clips]

@@ -1,82 +1,113 @@
 """VATT's two losses, with what they cost in arithmetic and memory."""
 
+import functools
 import math
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshwright.config import ContrastiveConfig
+from meshwright.config.contrastive import ContrastiveConfig
+from meshwright.config.load import flattened, revised
+from meshwright.errors import InputError, require_extra
 from meshwright.kernels.attention.bidirectional import KEPT_SCORES
-from meshwright.models.vatt.backbone import Dropout, multiply_adds
-from meshwright.models.vatt.family import untrained
-from meshwright.models.vatt.model import MODALITIES, Modality, Vatt, shape_of, token_grid
-from meshwright.nn.batch_norm import is_statistic
-from meshwright.nn.colour import jitter
-from meshwright.nn.losses import nce
-from meshwright.nn.weights import Arrays, Weight, fill, named
+from meshwright.models.loader import ModelLoader
+from meshwright.models.vatt.backbone import multiply_adds
+from meshwright.models.vatt.family import VattModel
+from meshwright.models.vatt.model import MODALITIES, Modality, Vatt, pixels_of, shape_of, token_grid
+from meshwright.nn.encoder import Dropout
+from meshwright.nn.losses import classification_scores, nce
+from meshwright.nn.weights import Arrays, fill, named
+from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Execution, Remat
-from meshwright.tasks.classify.task import judged
-from meshwright.training.setup import PlainObjective
-from meshwright.training.task import HostBatch
+from meshwright.store.run_folder import RunFolder
+from meshwright.training.setup import RunSetup
+from meshwright.training.task import Task
+
+DEFAULT_BATCH_SIZE = 32
 
 
-def pixels_of(frames: jax.Array, colours: jax.Array | None = None) -> jax.Array:
-    """From bytes to the range from -1 to 1."""
-    pixels = frames.astype(jnp.float32) / 255
-    if colours is not None:
-        pixels = jitter(pixels.reshape(*frames.shape[:2], -1, 3), colours).reshape(frames.shape)
-    return 2 * pixels - 1
-
-
-class OnClips(PlainObjective):
+class ClipTask(Task):
     """Every random choice comes in the batch: `kept_*` are DropToken's, and `seeds` are dropout's."""
 
-    lighter = "Choose a smaller model, lower data.frames or data.image_size, raise model.drop_tokens"
+    family = VattModel
+    config: ContrastiveConfig
+    model: VattModel
+    memory_advice = "Choose a smaller model, lower data.frames or data.image_size, raise model.drop_tokens"
 
-    def __init__(self, blueprint: Vatt, config: ContrastiveConfig) -> None:
-        self.blueprint, self._config, weights = blueprint, config, named(blueprint)
-        self.buffers, self.image_size = untrained(weights, config.model), blueprint.clip.image_size
-        self.trained: Mapping[str, Weight] = {name: spec for name, spec in weights.items() if name not in self.buffers}
-        self.num_parameters = sum(spec.size for name, spec in weights.items() if not is_statistic(name))
+    def __init__(self, model: VattModel, config: ContrastiveConfig) -> None:
+        blueprint: Vatt = model.blueprint()
+        self.model = model
+        self.config = config
+        self.blueprint = blueprint
+        self.buffers = model.description.untrained(config.model)
+        self.trained = {name: spec for name, spec in named(blueprint).items() if name not in self.buffers}
+        self.image_size = blueprint.clip.image_size
+
         self.tokens: dict[Modality, int] = {
-            each: math.prod(token_grid(each, blueprint.config, blueprint.clip))
-            for each in MODALITIES
-            if each in blueprint.towers
+            modality: math.prod(token_grid(modality, blueprint.config, blueprint.clip))
+            for modality in MODALITIES
+            if modality in blueprint.towers
         }
         share = 1 - (config.model.drop_tokens or 0)
         self.kept: dict[Modality, int] = {
             each: max(1, round(share * count)) for each, count in self.tokens.items() if each != "text" and share < 1
         }
         # Each backbone's shape, the length of its sequences, and how many of them a clip has.
-        self._passes = [
-            (
-                shape_of(each, blueprint.config),
-                self.kept.get(each, count) + 1,
-                config.data.narrations ** (each == "text"),
+        self._passes = []
+        forward = 0
+        for modality, num_tokens in self.tokens.items():
+            shape = shape_of(modality, blueprint.config)
+            length = self.kept.get(modality, num_tokens) + 1
+            count = config.data.narrations if modality == "text" else 1
+            self._passes.append((shape, length, count))
+            forward += count * (
+                multiply_adds(shape, length) + length * blueprint.towers[modality].tokeniser.weight.size
             )
-            for each, count in self.tokens.items()
-        ]
-        forward = sum(
-            count * (multiply_adds(shape, length) + length * blueprint.towers[modality].tokeniser.weight.size)
-            for modality, (shape, length, count) in zip(self.tokens, self._passes, strict=True)
-        )
         self.tokens_per_example = max(1, forward // self.num_parameters)
         self.flops_per_example = (2.0 if config.model.freeze_backbone else 6.0) * forward
+
+    @staticmethod
+    def for_model(model: VattModel, config: ContrastiveConfig) -> "ClipTask":
+        """Pretraining or classifying, as the model is described."""
+        description = model.description
+        pretraining = description.task == "pretrain"
+        if pretraining and config.model.freeze_backbone:
+            raise InputError(
+                "model.freeze_backbone is for classifying, and this run would pretrain.",
+                "Give it clips with labels, and task=action or task=sound.",
+            )
+        choices = {"task": description.task, **flattened(description.clip.model_dump(), "data.")}
+        if config.model.drop_tokens is None:
+            choices["model.drop_tokens"] = 0.5 if pretraining else 0.0
+        return (Contrast if pretraining else ClipClassification)(model, revised(config, choices))
+
+    @classmethod
+    def abstract(cls, config: ContrastiveConfig, loader: ModelLoader) -> "ClipTask":
+        model = loader.starting_model(VattModel, config)
+        num_classes = config.model.num_classes or model.description.num_classes or 1000
+        model = model.changed(task=config.task or model.description.task, num_classes=num_classes)
+        return cls.for_model(model, revised(config, {"batch_size": config.batch_size or DEFAULT_BATCH_SIZE}))
+
+    @classmethod
+    def prepare(cls, config: ContrastiveConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
+        require_extra("video", "av", "PIL", "pillow_heif")
+        from meshwright.tasks.contrastive.setup import prepare
+
+        return prepare(config, loader)
 
     def blank(self, num_examples: int) -> HostBatch:
         clip = self.blueprint.clip
         shapes = {
             "video": ((clip.frames, clip.image_size, clip.image_size, 3), "uint8"),
             "audio": ((clip.samples,), "float32"),
-            "text": ((self._config.data.narrations, clip.words), "int32"),
+            "text": ((self.config.data.narrations, clip.words), "int32"),
         }
         fields: dict[str, tuple[tuple[int, ...], str]] = {
             **{each: shapes[each] for each in self.tokens},
             **{f"kept_{each}": ((count,), "int32") for each, count in self.kept.items()},
-            **dict.fromkeys(("weights", "has_audio", "unreadable"), ((), "float32")),
+            **dict.fromkeys(("mask", "has_audio", "unreadable"), ((), "float32")),
             "labels": ((), "int32"),
             "colours": ((4,), "float32"),
             "seeds": ((2,), "uint32"),
@@ -85,22 +116,23 @@ class OnClips(PlainObjective):
 
     def _features(self, model: Vatt, batch: Arrays, training: bool, execution: Execution) -> Arrays:
         """`[batch, count, width]` from each tower."""
-        rate, augment, features = self._config.model.dropout * training, self._config.augment, Arrays()
-        keys = jax.random.wrap_key_data(batch["seeds"], impl="threefry2x32") if rate else None
+        augment = self.config.augment
         jittered = training and any((augment.brightness, augment.saturation, augment.hue, augment.contrast))
+        rate = self.config.model.dropout if training else 0.0
+        features: Arrays = {}
         for modality in self.tokens:
-            x, own = batch[modality], keys
+            x = batch[modality]
+            keys = jax.random.wrap_key_data(batch["seeds"], impl="threefry2x32") if rate else None
             if modality == "video":
                 x = pixels_of(x, batch["colours"] if jittered else None)
-            if modality == "text":
-                own = (
-                    None if keys is None else jax.vmap(lambda key, n=x.shape[1]: jax.random.split(key, n))(keys).ravel()
-                )
+            if modality == "text":  # Each narration is a sequence of its own.
+                if keys is not None:
+                    keys = jax.vmap(functools.partial(jax.random.split, num=x.shape[1]))(keys).ravel()
                 x = x.reshape(-1, x.shape[2])
             kept = batch.get(f"kept_{modality}") if training else None
-            found = model.encode(modality, x, execution, kept, Dropout(own, rate))
-            found = found.reshape(len(batch["weights"]), -1, found.shape[2])
-            features[modality] = execution.constrain(found, "batch", "seq", "features")
+            encoded = model.encode(modality, x, execution, kept, Dropout(keys, rate))
+            encoded = encoded.reshape(len(batch["mask"]), -1, encoded.shape[2])
+            features[modality] = execution.constrain(encoded, "batch", "seq", "features")
         return features
 
     def summed_values(self, remat: Remat) -> int:
@@ -116,29 +148,30 @@ class OnClips(PlainObjective):
             attention += scores * (length**2 <= KEPT_SCORES)
             mlp = size * length * 3 * shape.mlp // mesh.model
             layer = {"none": attention + mlp, "mlp": attention, "full": size * length * shape.width}[remat]
-            kept += count * shape.layers * layer * (not self._config.model.freeze_backbone)
+            kept += count * shape.layers * layer * (not self.config.model.freeze_backbone)
             largest = max(largest, count * (attention + mlp + 3 * scores))
         given = sum(math.prod(each.shape[1:]) for each in self.blank(0).values())
         return num_examples * (kept + largest + 9 * given)
 
 
-class Contrast(OnClips):
+class Contrast(ClipTask):
     whole_batch = True
+    gradient_cache = True
     scores = ("audio_loss", "text_loss")
 
     def encode(self, weights: Arrays, batch: Arrays, training: bool, execution: Execution) -> Arrays:
         features = self._features(fill(self.blueprint, weights), batch, training, execution)
-        flags = {name: batch[name] for name in ("weights", "has_audio", "unreadable")}
+        flags = {name: batch[name] for name in ("mask", "has_audio", "unreadable")}
         return features | flags | {"has_text": batch["text"][:, :, 0] > 0}
 
     def loss(
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
     ) -> dict[str, jax.Array]:
-        spaces, config = fill(self.blueprint, weights).spaces, self._config
+        spaces, config = fill(self.blueprint, weights).spaces, self.config
         assert spaces is not None
-        wide, narrow, measured = spaces.video(batch["video"], None if key is None else batch["weights"], execution)
+        wide, narrow, measured = spaces.video(batch["video"], None if key is None else batch["mask"], execution)
         audio, text = (
-            nce(videos[:, 0], others, batch["weights"] > 0, has, config.temperature, config.loss == "symmetric_nce")
+            nce(videos[:, 0], others, batch["mask"] > 0, has, config.temperature, config.loss == "symmetric_nce")
             for videos, others, has in (
                 (wide, spaces.audio(batch["audio"], execution), batch["has_audio"][:, None] > 0),
                 (narrow, spaces.text(batch["text"], execution), batch["has_text"]),
@@ -150,7 +183,7 @@ class Contrast(OnClips):
         return {name: each * share for name, each in means.items()} | {"unreadable_clips": batch["unreadable"].sum()}
 
 
-class ClipClassification(OnClips):
+class ClipClassification(ClipTask):
     scores = ("top1", "top5")
 
     def loss(
@@ -159,13 +192,9 @@ class ClipClassification(OnClips):
         model = fill(self.blueprint, weights)
         assert model.head is not None
         (features,) = self._features(model, batch, key is not None, execution).values()
-        logits, smoothing = model.head(features, execution)[:, 0], self._config.label_smoothing
-        figures = judged(logits, batch["labels"])
+        logits, smoothing = model.head(features, execution)[:, 0], self.config.label_smoothing
+        figures = classification_scores(logits, batch["labels"])
         if key is not None:
             figures = {"loss": (1 - smoothing) * figures["loss"] - smoothing * jax.nn.log_softmax(logits).mean(1)}
-        sums = {name: (each * batch["weights"] * scale).sum() for name, each in figures.items()}
+        sums = {name: (each * batch["mask"] * scale).sum() for name, each in figures.items()}
         return sums | {"unreadable_clips": batch["unreadable"].sum()}
-
-
-def objective_for(blueprint: Vatt, config: ContrastiveConfig) -> Contrast | ClipClassification:
-    return (ClipClassification if blueprint.head else Contrast)(blueprint, config)

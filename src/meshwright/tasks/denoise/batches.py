@@ -1,94 +1,85 @@
-"""Captioned pictures, and the batches that they make. Stored runs resume through the draws here: keep their order."""
+"""A run's captioned pictures: which are held out, which the report shows, and the batches that they make."""
 
-import hashlib
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from meshwright.config import DiffusionConfig
-from meshwright.data.images.checking import check, each_of
-from meshwright.data.images.finding import Source
-from meshwright.data.images.opening import take_split
-from meshwright.data.images.stored_image import Picture, decode
-from meshwright.errors import InputError
-from meshwright.io.account import Account
-from meshwright.models.imagen.config import UNetConfig
-from meshwright.models.imagen.text import Captions
+from meshwright.config.diffusion import CaptionedData
+from meshwright.data.images.captioned import read_captioned
+from meshwright.data.images.opening import has_labelled, notes_of, open_sources
+from meshwright.data.order import shuffled
+from meshwright.io.terminal import counted, say
+from meshwright.models.imagen.inputs import batch_of
+from meshwright.models.imagen.text import Captions, Encoder
+from meshwright.parallel.feed import HostBatch
 from meshwright.tasks.denoise.task import Denoising
-from meshwright.training.task import HostBatch
+from meshwright.training.batches import ShuffledBatches, hold_out
 
-_GOLDEN = (5**0.5 - 1) / 2
-
-
-class Captioned(NamedTuple):
-    """A picture's `label` is its caption."""
-
-    name: str
-    pictures: list[Picture]
-    fingerprint: str
-    unreadable: int
-    notes: list[str]
+_NUM_SHOWN = 8
+_MOST_PROMPTS = 32
 
 
-def read_captioned(sources: Sequence[Source], *splits: str) -> Captioned:
-    name, listing = take_split(sources, *splits)
-    without = [each.name for each in listing.pictures if not each.label]
-    if len(without) == len(listing.pictures):
-        raise InputError(
-            f"The pictures of {name} have no captions, such as {without[0]}.",
-            "Put a .txt file of the same name beside each, or list them in a metadata.jsonl or a CSV with the columns "
-            "file_name and text. To name another column: data.columns.caption=NAME",
-        )
-    checked = check([each for each in listing.pictures if each.label], name)
-    account = Account()
-    account.skip("picture", "with no caption", *without)
-    notes = account.notes(name)
-    digest = hashlib.sha256(checked.digest.encode())
-    for each in checked.pictures:
-        digest.update(ascii(each.label).encode())
-    return Captioned(name, checked.pictures, digest.hexdigest(), len(checked.unreadable), notes + checked.notes(name))
+class CaptionedDataset:
+    def __init__(self, data: CaptionedData) -> None:
+        self.sources = open_sources(data.path, data)
+        self.validation_sources = open_sources(data.validation_path, data)
+        found = read_captioned(self.sources, "train", "unsplit")
+        self.fingerprint = found.fingerprint
+        self.notes = found.notes
 
-
-def square(picture: Picture, side: int) -> Image.Image:
-    return ImageOps.fit(decode(picture), (side, side), Image.Resampling.BICUBIC)
-
-
-def shrunk(image: Image.Image, shape: UNetConfig) -> np.ndarray:
-    """With the filter that made the stage before's pictures, so that it looks like what that stage draws."""
-    return np.asarray(image.resize((image.width // shape.factor,) * 2, Image.Resampling.BICUBIC))
-
-
-def batch_of(
-    pictures: Sequence[Picture],
-    positions: np.ndarray,
-    objective: Denoising,
-    captions: Captions,
-    config: DiffusionConfig | None,
-) -> HostBatch:
-    """Each position has its own random numbers. Without a `config` they are fixed, for validation."""
-    shape, batch, texts = objective.blueprint.config, objective.blank(len(pictures)), [each.label for each in pictures]
-
-    def fill(index: int) -> None:
-        random = np.random.default_rng([config.seed if config else 2**31, positions[index]])
-        time, small_time, dropped, mirror, across, down = random.random(6).tolist()
-        image = square(pictures[index], shape.image_size)
-        if config is None:
-            time = (positions[index] + 1) * _GOLDEN % 1  # Evenly spread, however few there are.
+        with_splits = [each for each in self.sources if has_labelled(each, "validation") or has_labelled(each, "test")]
+        if apart := self.validation_sources or with_splits:
+            held_out = read_captioned(apart, "validation", "test", "unsplit")
+            self.notes += held_out.notes
+            self.training = found.pictures
+            self.held_out = held_out.pictures
         else:
-            texts[index] = None if dropped < config.text_dropout else texts[index]
-            image = ImageOps.mirror(image) if mirror < config.data.flip else image
-        steps = (shape.image_size - shape.trained_size) // shape.factor + 1
-        top, left, side = int(down * steps), int(across * steps), shape.trained_size // shape.factor
-        for name, factor in (("pixels", shape.factor), ("small", 1)):
-            if name in batch:
-                pixels = np.asarray(image) if name == "pixels" else shrunk(image, shape)
-                batch[name][index] = pixels[
-                    top * factor : (top + side) * factor, left * factor : (left + side) * factor
-                ]
-        batch["times"][index], batch["seeds"][index] = (time, small_time), random.integers(2**32, size=2)
+            kept, held = hold_out(len(found.pictures), data.validation_fraction, self.notes)
+            self.training = [found.pictures[index] for index in kept]
+            self.held_out = [found.pictures[index] for index in held]
+        self.notes += notes_of([*self.sources, *self.validation_sources])
+        self.captions = list(dict.fromkeys(str(picture.label) for picture in (*self.training, *self.held_out)))
 
-    each_of(fill, range(len(pictures)), encoded=shape.image_size > 32)
-    batch["weights"][:] = 1
-    return batch | captions.batch(texts, objective.num_words)
+
+class CaptionedBatches(ShuffledBatches):
+    def __init__(self, data: CaptionedDataset, task: Denoising, encoder: Encoder) -> None:
+        config = task.config
+        super().__init__(len(data.training), len(data.held_out), data.fingerprint, config.seed)
+        self.data = data
+        self._task = task
+        self._encoder = encoder
+
+        # For the report: held-out pictures, whose captions differ if they can.
+        pictures = data.held_out or data.training
+        candidates = shuffled(np.arange(min(len(pictures), 8 * _NUM_SHOWN)), len(pictures), "shown")
+        self.shown = list({pictures[index].label: pictures[index] for index in candidates}.values())[:_NUM_SHOWN]
+        own = config.samples.prompts
+        if own is None or (own and config.stage > 1):
+            self.prompts = [str(picture.label) for picture in self.shown]
+        else:
+            self.prompts = own[:_MOST_PROMPTS]
+        self.sampled_texts = [*self.prompts, *filter(None, [config.samples.negative])]
+
+    @functools.cached_property
+    def captions(self) -> Captions:
+        captions = Captions(self._encoder)
+        if num_new := captions.add([*self.data.captions, *self.sampled_texts]):
+            say("Embedded", f"{counted(num_new, 'caption')}, into {captions.path}")
+        return captions
+
+    def origin(self) -> dict[str, str]:
+        _ = self.captions  # Embedded now, so that the encoder's memory is free again before training needs it.
+        return super().origin()
+
+    def training(self, positions: np.ndarray) -> HostBatch:
+        task = self._task
+        pictures = [self.data.training[index] for index in self.indices(positions)]
+        return batch_of(pictures, positions, task.blueprint, self.captions, task.num_words, task.config)
+
+    def validation(self, positions: np.ndarray) -> HostBatch:
+        pictures = [self.data.held_out[index] for index in positions]
+        return batch_of(pictures, positions, self._task.blueprint, self.captions, self._task.num_words, None)
+
+    def listing(self, positions: np.ndarray) -> list[tuple[str, str]]:
+        pictures = [self.data.training[index] for index in self.indices(positions)]
+        return [(picture.name, str(picture.label)) for picture in pictures]

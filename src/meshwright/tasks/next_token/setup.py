@@ -1,162 +1,96 @@
-"""What every recipe that trains the decoder shares: its weights, batches and samples."""
+"""Prepares a language model's run: opens the model and the data, and makes every choice left open."""
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+import functools
 
-import numpy as np
-from jax.sharding import Mesh
+from meshwright.config.language import DataConfig, LanguageConfig
+from meshwright.config.load import revised
+from meshwright.data.text.corpus import Corpus
+from meshwright.data.text.sources import TRAINING, VALIDATION, TextSource, find_source
+from meshwright.data.v1 import files as v1_files
+from meshwright.errors import InputError
+from meshwright.io.terminal import counted
+from meshwright.models.decoder.family import DecoderModel
+from meshwright.models.loader import ModelLoader
+from meshwright.store.run_folder import TRAINING_SET
+from meshwright.tasks.next_token.batches import TokenBatches
+from meshwright.tasks.next_token.choices import open_decoder, with_model_choices
+from meshwright.tasks.next_token.samples import generate_samples
+from meshwright.tasks.next_token.task import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, NextToken
+from meshwright.training.setup import RunSetup, pinned, schedule_text, scheduled
 
-from meshwright.config import DEFAULT_TEMPERATURE, Config, LoraConfig
-from meshwright.data.text.packing import ID_BITS, STARTS, TRAINED, unpack
-from meshwright.engine.engine import Engine
-from meshwright.engine.request import Request, Sampling
-from meshwright.errors import InputError, suggest
-from meshwright.io.terminal import abbreviated
-from meshwright.models.decoder.family import ModelSource
-from meshwright.models.decoder.hub_export import write_description
-from meshwright.models.decoder.loading import load_weights
-from meshwright.nn.linear import is_adapter
-from meshwright.nn.weights import Arrays, Weight, fill, initialise
-from meshwright.parallel.sharding import Execution
-from meshwright.tasks.next_token.task import NextToken
-from meshwright.text.tokenizer import Tokenizer
-from meshwright.training.optimizer import learning_rate
-from meshwright.training.task import Exhibit, HostBatch, Record, Sample
+_SHORTEST_SEQ_LEN = 64
+_FEW_SEQUENCES = 16
 
-_LORA_TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
-_PEFT_NAMES = dict(
-    zip(
-        ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
-        _LORA_TARGETS,
-        strict=True,
+
+def prepare(task_class: type[NextToken], config: LanguageConfig, loader: ModelLoader, scan: bool) -> RunSetup:
+    name = config.model.path or "from scratch"
+    model = open_decoder(config, loader)
+    sources, validation_sources = _find_sources(config.data)
+    settled = pinned(with_model_choices(config, model.config, scan), model, sources, validation_sources)
+    model.check_local_files()  # A download waits until the data is known to be good.
+    own_validation = [source.validation for source in sources if source.validation]
+    corpus = _read_corpus(config, model, sources, validation_sources or own_validation)
+
+    count = corpus.num_rows
+    num_held_out = corpus.num_validation_rows
+    steps_per_epoch = count / (config.batch_size or DEFAULT_BATCH_SIZE)
+    config = scheduled(
+        revised(settled, {"data.seq_len": corpus.seq_len}),
+        count,
+        num_held_out,
+        batch_size=DEFAULT_BATCH_SIZE,
+        epochs=3 if steps_per_epoch <= 200 else 1,
+        lr=6e-4 if config.model.path is None else 2e-4 if config.lora.rank else 5e-5,
+        longest_validation_gap=1000,
     )
-)
+    task = task_class(model, config)
+    batches = TokenBatches(
+        corpus,
+        model.tokenizer,
+        {"data": corpus.fingerprint, TRAINING_SET: str(count)},
+        {"validation_loss": range(num_held_out)} if num_held_out else {},
+    )
+    facts = {
+        "Model": f"{name}: {model.name}, {task.describe_weights()}",
+        "Data": f"{counted(corpus.total('examples'), 'example')}, "
+        f"{counted(corpus.total('trained_tokens'), 'target token')}; "
+        f"{counted(count, 'sequence')} of {corpus.seq_len:,} to train on, {num_held_out:,} held out",
+        "Schedule": schedule_text(config, count, "sequence"),
+    }
+    notes = model.notes + [note for part in corpus.parts for note in part.notes()]
+    if config.data.validation_fraction and not num_held_out:
+        notes.append("There is too little data to hold any out for validation.")
+    return RunSetup(task, batches, facts, notes, samples=functools.partial(generate_samples, task, corpus))
 
 
-class Rows(Protocol):
-    num_validation_rows: int
-
-    @property
-    def has_chats(self) -> bool: ...
-
-    def locate(self, positions: np.ndarray) -> Sequence[tuple[Any, int]]:
-        """For each position a source, which has a `name`, and its row."""
-
-    def training_rows(self, positions: np.ndarray) -> np.ndarray: ...
-
-    def validation_rows(self, positions: np.ndarray) -> np.ndarray: ...
+def _find_sources(data: DataConfig) -> tuple[list[TextSource], list[TextSource]]:
+    """Those to train on, and those that the user names to validate on."""
+    if data.reading == 1:
+        return list(map(v1_files.find_source, data.path)), list(map(v1_files.find_source, data.validation_path))
+    with_validation = bool(data.validation_fraction) and not data.validation_path
+    training = [find_source(name, TRAINING, data.splits, with_validation) for name in data.path]
+    return training, [find_source(name, (*VALIDATION, "all"), data.splits) for name in data.validation_path]
 
 
-class DecoderRecipe:
-    config: Config
-    objective: NextToken
-    tokenizer: Tokenizer
-    corpus: Rows
-    validation_sets: Mapping[str, range]
-    adjustable: tuple[str, ...] = ()
-    facts: dict[str, str]
-    notes: list[str]
-    _source: ModelSource
+def _read_corpus(
+    config: LanguageConfig, model: DecoderModel, training: list[TextSource], validation: list[TextSource]
+) -> Corpus:
+    """Unless told the length, halves it for a small corpus, so that there are sequences to hold out."""
 
-    def _describe_weights(self) -> str:
-        trained = sum(spec.size for spec in self.objective.trained.values())
-        frozen = sum(spec.size for name, spec in self.objective.frozen.items() if not name.endswith("int8_scale"))
-        method = f"LoRA of rank {self.config.lora.rank} trains {abbreviated(trained)}" if frozen else "all trained"
-        method += " on an int8 base" if self.config.model.quantize else ""
-        return f"{abbreviated(frozen or trained)} parameters, {method}"
+    def read(seq_len: int) -> Corpus:
+        return Corpus(config.data, training, validation, model.tokenizer, seq_len, config.seed)
 
-    def load_moments(self, moments: Mapping[str, Weight], mesh: Mesh) -> Arrays | None:
-        return None
+    corpus = read(config.data.seq_len or min(DEFAULT_SEQ_LEN, model.config.max_positions))
+    while not config.data.seq_len and corpus.num_rows < _FEW_SEQUENCES and corpus.seq_len >= 2 * _SHORTEST_SEQ_LEN:
+        if any(part.longest_exchange > corpus.seq_len // 2 for part in corpus.parts):
+            break
+        corpus = read(corpus.seq_len // 2)
 
-    def learning_rate(self, done: int) -> float:
-        return learning_rate(self.config.optimizer, done, self.config.steps or 0)
-
-    def meter(self, history: Iterable[Record]) -> Callable[[Record], Record]:
-        return lambda record: record
-
-    def write_model_files(self, folder: Path) -> None:
-        write_description(folder, self._source.values, self.tokenizer)
-
-    def load(self, weights: Mapping[str, Weight], mesh: Mesh, dtype: Any) -> Arrays:
-        adapters = {name: spec for name, spec in weights.items() if is_adapter(name)}
-        stored = {name: spec for name, spec in weights.items() if name not in adapters}
-        loaded = load_weights(self._source, stored, mesh, dtype) if stored else {}
-        return initialise(adapters, mesh, self.config.seed) | loaded
-
-    def training_batch(self, positions: np.ndarray) -> HostBatch:
-        return unpack(self.corpus.training_rows(positions))
-
-    def validation_batch(self, positions: np.ndarray) -> HostBatch:
-        return unpack(self.corpus.validation_rows(positions))
-
-    def describe(self, positions: range) -> str:
-        located = sorted((part.name, row) for part, row in self.corpus.locate(np.array(positions[:16])))
-        by_source = itertools.groupby(located, key=lambda each: each[0])
-        listed = " and ".join(
-            f"packed rows {', '.join(str(row) for _, row in rows)} of {name}" for name, rows in by_source
-        )
-        return listed + (f" and {len(positions) - 16} more" if len(positions) > 16 else "")
-
-    def samples(self, weights: Arrays, execution: Execution) -> list[Sample]:
-        model, max_tokens = fill(self.objective.blueprint, weights), self.config.samples.max_tokens
-        prompts = [each for each in self._sample_prompts() if 0 < len(each) < model.config.max_positions]
-        if not (prompts and max_tokens):
-            return []
-        longest = min(max(map(len, prompts)) + max_tokens, model.config.max_positions)
-        engine, tokenizer = Engine(model, self.tokenizer, execution, 4, 2 * longest), self.tokenizer
-        requests = [Request(each, max_tokens, Sampling(DEFAULT_TEMPERATURE), self.config.seed) for each in prompts]
-        return [
-            Sample(tokenizer.decode(prompt[1:] if prompt[:1] == tokenizer.prefix else prompt), reply.text)
-            for prompt, reply in zip(prompts, engine.complete(requests), strict=True)
-        ]
-
-    def exhibits(self, weights: Arrays, execution: Execution, trained: bool) -> list[Exhibit]:
-        return []
-
-    def _encode_chat(self, text: str) -> list[int]:
-        """With the system prompt and the variables that training has."""
-        data = self.config.data
-        opening = [{"role": "system", "content": data.system}] if data.system else []
-        messages = [*opening, {"role": "user", "content": text}]
-        return self.tokenizer.encode_chat(messages, data.chat_template_kwargs, data.allow_special_tokens)
-
-    def _sample_prompts(self) -> list[list[int]]:
-        """The user's, or else the openings of two held-out rows: a few words, or all up to the reply."""
-        corpus, tokenizer = self.corpus, self.tokenizer
-        if self.config.samples.prompts is not None:
-            return list(map(self._encode_chat if corpus.has_chats else tokenizer.encode, self.config.samples.prompts))
-        held_out = corpus.validation_rows(np.arange(min(2, corpus.num_validation_rows)))
-        prompts = []
-        for row in (
-            held_out
-            if len(held_out)
-            else corpus.training_rows(np.array([self.config.start.step * (self.config.batch_size or 0)]))
-        ):
-            first_target = int(np.flatnonzero(row & TRAINED)[0])
-            length = next((index for index in range(1, len(row)) if row[index] & STARTS or not row[index]), len(row))
-            end = first_target if first_target > 2 else max(first_target, min(8, length // 2))
-            prompts.append(tuple((row[:end] & ID_BITS).tolist()))
-        return [list(prompt) for prompt in dict.fromkeys(prompts)]
-
-
-def from_anywhere(reference: str | None) -> str | None:
-    path = Path(reference or "").expanduser()
-    return str(path.absolute()) if reference and path.exists() else reference
-
-
-def lora_targets(lora: LoraConfig, gated_mlp: bool) -> list[str] | None:
-    available = [name for name in _LORA_TARGETS if gated_mlp or name != "gate"]
-    wanted = [_PEFT_NAMES.get(name.lower(), name.lower()) for name in lora.targets or available]
-    for name in wanted:
-        if "head" in name or "embed" in name:
+    for part in corpus.parts:
+        if part.highest_id >= model.config.vocab_size:
             raise InputError(
-                f"LoRA cannot adapt {name!r}: where the head and the embedding are tied, merging changes both.",
-                "Leave it out of lora.targets, or tune the whole model.",
+                f"{part.name} holds the token {model.tokenizer.decode([part.highest_id])!r} (id {part.highest_id}), "
+                f"and the model's vocabulary ends at {model.config.vocab_size - 1}.",
+                "Use the tokenizer that the model was made with.",
             )
-        if name not in available:
-            raise InputError(
-                f"lora.targets names {name!r}, and this model has no such layer.", suggest(name, available)
-            )
-    return [name for name in available if name in wanted] if lora.rank else None
+    return corpus

@@ -1,135 +1,184 @@
-"""Next-token prediction on packed rows, with what it costs in arithmetic and memory."""
+"""Next-token prediction on packed sequences, with what it costs in arithmetic and memory."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshwright.config import Config
+from meshwright.config.language import LanguageConfig
+from meshwright.config.load import revised
 from meshwright.data.text.packing import unpack
-from meshwright.errors import InputError
-from meshwright.kernels.attention import cudnn, splash
+from meshwright.io.terminal import abbreviated
+from meshwright.kernels.attention import choose_kernel
+from meshwright.kernels.tuning import TUNING
+from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.decoder.model import Decoder
-from meshwright.nn.head import Head, ZLoss, logits_per_chunk
+from meshwright.models.decoder.weight_sources import blueprint_for
+from meshwright.models.loader import ModelLoader
+from meshwright.nn.head import Head, ZLoss
 from meshwright.nn.linear import is_adapter
-from meshwright.nn.weights import Arrays, Copies, Weight, fill, named
+from meshwright.nn.sublayers import Costs, per_shard
+from meshwright.nn.weights import Arrays, fill, named
 from meshwright.parallel.devices import Hardware
+from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
-from meshwright.training.task import HostBatch
+from meshwright.store.run_folder import RunFolder
+from meshwright.tasks.next_token.choices import with_model_choices
+from meshwright.training.setup import RunSetup
+from meshwright.training.task import Task
+
+DEFAULT_SEQ_LEN = 512
+DEFAULT_BATCH_SIZE = 8
 
 
-class NextToken:
-    trained: Mapping[str, Weight]
-    frozen: Mapping[str, Weight]
-    copies: Mapping[str, Copies] = MappingProxyType({})
-    buffers: Mapping[str, Weight] = MappingProxyType({})
-    noise_batch_size: int | None = None
-    whole_batch = False
+class NextToken(Task):
+    family = DecoderModel
+    config: LanguageConfig
+    model: DecoderModel
     unit: Literal["tokens", "examples"] = "tokens"
-    scores: tuple[str, ...] = ()
-    lighter = "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len"
+    memory_advice = (
+        "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len"
+    )
 
-    def __init__(self, blueprint: Decoder, seq_len: int, config: Config) -> None:
-        self.blueprint, self.tokens_per_example = blueprint, seq_len
-        self._z_loss, self._dropout = ZLoss(config.z_loss), config.dropout
-        weights = named(blueprint)
+    def __init__(self, model: DecoderModel, config: LanguageConfig) -> None:
+        assert config.data.seq_len
+        self.model = model
+        self.config = config
+        self.seq_len = self.tokens_per_example = config.data.seq_len
+        self.z_loss = ZLoss(config.z_loss)
+        self.blueprint = blueprint_for(model.config, config)
+        weights = named(self.blueprint)
         self.trained = {name: spec for name, spec in weights.items() if not config.lora.rank or is_adapter(name)}
         self.frozen = {name: spec for name, spec in weights.items() if name not in self.trained}
+        self.flops_per_example = self._flops()
 
-        # Two operations a weight for each of: the forward pass, the input's gradient, and its own if trained.
-        # Attention counts only the keys that a query can see.
-        decoder = blueprint.config
-        multiplied = [name for name, spec in weights.items() if spec.is_projection]
-        multiplied.append("embedding" if decoder.tied_head else "head_weight")
-        linear = sum(weights[name].size * (6 if name in self.trained else 4) for name in multiplied)
-        seen = sum(int(np.minimum(np.arange(1, seq_len + 1), kind.window or seq_len).sum()) for kind in decoder.layers)
-        self.flops_per_example = float(seq_len * linear + 12 * seen * decoder.num_heads * decoder.head_dim)
+    @classmethod
+    def abstract(cls, config: LanguageConfig, loader: ModelLoader) -> Self:
+        architecture = config.model.architecture or {}
+        if "vocab_size" in architecture:  # Then no tokenizer need be fetched.
+            model = loader.builder(DecoderModel, config).from_architecture(architecture, config.seed)
+        else:
+            model = loader.starting_model(DecoderModel, config)
+        config = with_model_choices(config, model.config, scan=True)
+        sizes = {
+            "batch_size": config.batch_size or DEFAULT_BATCH_SIZE,
+            "data.seq_len": config.data.seq_len or min(DEFAULT_SEQ_LEN, model.config.max_positions),
+        }
+        return cls(model, revised(config, sizes))
+
+    @classmethod
+    def prepare(cls, config: LanguageConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
+        from meshwright.tasks.next_token.setup import prepare
+
+        return prepare(cls, config, loader, scan)
+
+    @property
+    def title(self) -> str:
+        return self.config.model.path or self.model.name
+
+    def describe_weights(self) -> str:
+        trained = sum(spec.size for spec in self.trained.values())
+        total = sum(spec.size for spec in named(self.model.blueprint()).values())
+        rank = self.config.lora.rank
+        method = f"LoRA of rank {rank} trains {abbreviated(trained)}" if rank else "all trained"
+        base = " on an int8 base" if self.config.model.quantize else ""
+        return f"{abbreviated(total)} parameters, {method}{base}"
 
     def blank(self, num_examples: int) -> HostBatch:
-        return unpack(np.zeros((num_examples, self.tokens_per_example + 1), np.uint32))
-
-    def count(self, batch: Arrays) -> jax.Array:
-        return batch["weights"].sum()
+        return unpack(np.zeros((num_examples, self.seq_len + 1), np.uint32))
 
     def loss(
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
-    ) -> dict[str, jax.Array]:
+    ) -> Arrays:
         model = fill(self.blueprint, weights)
-        hidden = model(
+        hidden, auxiliary = model(
             batch["tokens"],
             execution,
             positions=batch["positions"],
             segments=batch["segments"],
-            dropout=self._dropout,
+            dropout=self.config.dropout,
             key=key,
         )
-        return self._terms(model.head, hidden, batch["targets"], batch["weights"] * scale, key is not None, execution)
+        shares = batch["mask"] * scale
+        if key is None:
+            return self.head_terms(model.head, hidden, batch["targets"], shares, ZLoss(), execution)
 
-    def _terms(
-        self,
-        head: Head,
-        hidden: jax.Array,
-        targets: jax.Array,
-        weights: jax.Array,
-        training: bool,
-        execution: Execution,
-    ) -> dict[str, jax.Array]:
-        z_loss = self._z_loss if training else ZLoss()
-        total, z_part = head.loss(hidden, targets, weights, z_loss, execution)
+        terms = self.head_terms(model.head, hidden, batch["targets"], shares, self.z_loss, execution)
+        for name, values in auxiliary.items():
+            terms[name] = (values.astype(jnp.float32) * shares).sum()
+            if name.endswith("_loss"):
+                terms["loss"] += terms[name]
+        return terms
+
+    def head_terms(
+        self, head: Head, hidden: jax.Array, targets: jax.Array, shares: jax.Array, z_loss: ZLoss, execution: Execution
+    ) -> Arrays:
+        total, z_part = head.loss(hidden, targets, shares, z_loss, execution)
         return {"loss": total, "z_loss": z_part} if z_loss.weight else {"loss": total}
 
-    def attention_kernel(self, hardware: Hardware, dtype: str, wanted: AttentionKernel | None) -> AttentionKernel:
-        decoder, seq_len = self.blueprint.config, self.tokens_per_example
-        obstacles: dict[AttentionKernel, str | None] = {
-            "cudnn": "it needs an NVIDIA GPU",
-            "splash": "it needs a TPU",
-        }
-        if hardware.platform == "gpu":
-            capped = decoder.attention_soft_cap is not None
-            obstacles["cudnn"] = cudnn.obstacle(
-                hardware.generation, jnp.dtype(dtype), decoder.head_dim, seq_len, capped
+    def attention_kernel(self, hardware: Hardware, dtype: str) -> AttentionKernel:
+        decoder = self.model.config
+        return choose_kernel(
+            self.config.compute.attention,
+            hardware,
+            dtype,
+            seq_len=self.seq_len,
+            head_dims={attention.head_dim for attention in decoder.attentions},
+            soft_capped=any(attention.soft_cap for attention in decoder.attentions),
+            biased=bool(decoder.relative_position_heads),
+        )
+
+    def _layer_costs(self, model_shards: int) -> list[tuple[Costs, Costs]]:
+        """Of each layer's mixer and feed-forward."""
+        decoder = self.model.config
+        sizes = decoder.hidden_size, self.seq_len, model_shards
+        costs = {spec: (spec.mixer.costs(*sizes), spec.feed_forward.costs(*sizes)) for spec in set(decoder.layers)}
+        return [costs[spec] for spec in decoder.layers]
+
+    def _flops(self) -> float:
+        """Two operations a weight for each of: the forward pass, the input's gradient, and its own if trained."""
+        lora = self.config.lora
+        separate = Decoder.blueprint(self.model.config, adapted=lora.targets or (), rank=lora.rank)
+        assert isinstance(separate.blocks, tuple)
+
+        def products(weights: Any) -> int:
+            return self.seq_len * sum(
+                spec.size * (6 if not lora.rank or is_adapter(name) else 4)
+                for name, spec in named(weights).items()
+                if spec.is_matrix
             )
-        if hardware.platform == "tpu":
-            obstacles["splash"] = splash.obstacle(int(hardware.generation), seq_len)
-        if decoder.relative_positions:
-            obstacles = dict.fromkeys(("cudnn", "splash", "blockwise"), "it cannot add relative positions")
-            obstacles["plain"] = None
-        if wanted and obstacles.get(wanted):
-            raise InputError(
-                f"compute.attention={wanted} cannot be used: {obstacles[wanted]}.", "Leave it to be chosen."
-            )
-        return wanted or next((kernel for kernel, obstacle in obstacles.items() if obstacle is None), "blockwise")
+
+        flops = float(products([separate.head.weight]))
+        for block, costs in zip(separate.blocks, self._layer_costs(1), strict=True):
+            for weights, cost in zip((block.attention, block.mlp), costs, strict=True):
+                flops += cost.active_share * products(weights) + 6 * cost.multiply_adds
+        return flops
 
     def summed_values(self, remat: Remat) -> int:
-        decoder = self.blueprint.config
-        branches = 1 if decoder.block.startswith("parallel") else 2
-        passes = 2 * branches + (branches - 1) * (remat == "full")  # A block's last sum is not needed again.
-        return self.tokens_per_example * decoder.hidden_size * (decoder.num_layers * passes + 2)
+        decoder = self.model.config
+        sums = 2  # The embedding's and the head's.
+        for spec in decoder.layers:
+            branches = 1 if spec.arrangement.startswith("parallel") else 2
+            sums += 2 * branches + (branches - 1 if remat == "full" else 0)  # A layer's last sum is not needed again.
+        return self.tokens_per_example * decoder.hidden_size * sums
 
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
-        decoder, tokens = self.blueprint.config, num_examples * self.tokens_per_example
+        """What every layer keeps, one layer's backward pass, a chunk of logits, and the head's table and gradient."""
+        decoder = self.model.config
+        tokens = num_examples * self.tokens_per_example
+        itemsize = jnp.dtype(dtype).itemsize
+        costs = self._layer_costs(mesh.model)
+        saved = [cost for mixer, mlp in costs for cost in {"none": (mixer, mlp), "mlp": (mixer,), "full": ()}[remat]]
+        kept = decoder.num_layers * decoder.hidden_size + sum(cost.activations for cost in saved)
+        largest = max(mixer.activations + mlp.activations for mixer, mlp in costs)
+        vocab = per_shard(decoder.padded_vocab_size, mesh.model)
+        logits = min(tokens * vocab, TUNING[platform].logits_per_chunk(decoder.padded_vocab_size * decoder.hidden_size))
+        table = vocab * decoder.hidden_size
 
-        def local(units: int) -> int:
-            return units // mesh.model if units % mesh.model == 0 else units
-
-        attention = decoder.hidden_size + 2 * decoder.head_dim * (
-            local(decoder.num_heads) + local(decoder.num_kv_heads)
-        )
-        mlp = local(decoder.mlp_size) * (1 + decoder.gated_mlp)
-        kept = decoder.hidden_size + {"none": attention + mlp, "mlp": attention, "full": 0}[remat]
-        logits = min(
-            tokens * local(decoder.padded_vocab_size),
-            logits_per_chunk(platform, decoder.padded_vocab_size * decoder.hidden_size),
-        )
-        table, narrow = local(decoder.padded_vocab_size) * decoder.hidden_size, jnp.dtype(dtype).itemsize
-        # What every layer keeps, one layer's backward pass, a chunk of logits, and the head's table with its gradient.
-        if platform != "tpu":
-            values = tokens * (decoder.num_layers * kept + 3 * (attention + mlp)) + table * (mesh.fsdp > 1)
-            return values * narrow + 8 * logits + 4 * table
-        # The TPU compiler overlaps the last three, and pads a head to its 128 lanes. The factors are fitted to it.
-        padding = 3 * local(decoder.num_heads) * (-decoder.head_dim % 128) * (remat != "full")
-        return tokens * (decoder.num_layers * (kept + padding) + attention + mlp) * narrow + 5 * logits + 3 * table
+        if TUNING[platform].overlaps_buffers:  # The factors are fitted to the TPU's compiler.
+            padding = sum(cost.tpu_padding for cost in saved)
+            return tokens * (kept + padding + largest) * itemsize + 5 * logits + 3 * table
+        gathered_table = table if mesh.fsdp > 1 else 0
+        return (tokens * (kept + 3 * largest) + gathered_table) * itemsize + 8 * logits + 4 * table

@@ -1,0 +1,47 @@
+"""Pictures with captions, as a diffusion model trains on them."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from PIL import Image, ImageOps
+
+from meshwright.data.images.checking import check
+from meshwright.data.images.finding import ImageSource
+from meshwright.data.images.opening import take_split
+from meshwright.data.images.stored_image import Picture, decode
+from meshwright.errors import InputError
+from meshwright.io.account import Account
+
+
+class Captioned(NamedTuple):
+    """A picture's `label` is its caption."""
+
+    name: str
+    pictures: list[Picture]
+    fingerprint: str
+    unreadable: int
+    notes: list[str]
+
+
+def read_captioned(sources: Sequence[ImageSource], *splits: str) -> Captioned:
+    name, listing = take_split(sources, *splits)
+    without = [each.name for each in listing.pictures if not each.label]
+    if len(without) == len(listing.pictures):
+        raise InputError(
+            f"The pictures of {name} have no captions, such as {without[0]}.",
+            "Put a .txt file of the same name beside each, or list them in a metadata.jsonl or a CSV with the columns "
+            "file_name and text. To name another column: data.columns.caption=NAME",
+        )
+    checked = check([each for each in listing.pictures if each.label], name)
+    account = Account()
+    account.skip("picture", "with no caption", *without)
+    fingerprint = hashlib.sha256(checked.digest.encode())
+    for each in checked.pictures:
+        fingerprint.update(ascii(each.label).encode())
+    notes = account.notes(name) + checked.notes(name)
+    return Captioned(name, checked.pictures, fingerprint.hexdigest(), len(checked.unreadable), notes)
+
+
+def square(picture: Picture, side: int) -> Image.Image:
+    return ImageOps.fit(decode(picture), (side, side), Image.Resampling.BICUBIC)

@@ -1,0 +1,141 @@
+"""A decoder's weights in a Hugging Face folder, and in a run, where they may be LoRA adapters on another model."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from meshwright.config.language import LanguageConfig
+from meshwright.errors import InputError
+from meshwright.models.decoder.config import DecoderConfig
+from meshwright.models.decoder.hub_family import HubFamily
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.linear import quantize
+from meshwright.nn.weights import Arrays, Weights, named
+from meshwright.parallel.sharding import Axis
+from meshwright.store.location import Location
+from meshwright.store.model_files import ModelFiles
+from meshwright.store.run_weights import RunWeights
+from meshwright.store.safetensors_files import StoredTensor
+from meshwright.store.tensor_map import SafetensorsWeights
+from meshwright.store.weight_source import WeightSource, digest
+
+# Buffers that old checkpoints saved, and the image half of Gemma 3.
+_NOT_WEIGHTS = (
+    r".*\.(attn|attention)\.(masked_)?bias|.*\.inv_freq|.*\.embed_positions|(vision_tower|multi_modal_projector)\..*"
+)
+
+
+class HubWeights(SafetensorsWeights):
+    def __init__(self, files: ModelFiles, family: HubFamily, config: DecoderConfig) -> None:
+        def plain_name(name: str) -> str:
+            name = name.replace("language_model.", "").removeprefix(f"{family.root}.")
+            return name.replace("embed_out.", "lm_head.")
+
+        tensors = family.tensors(config)
+        order = sorted(part for tensor in tensors for part in tensor.parts)
+        super().__init__(files, tensors, order=order, not_weights=_NOT_WEIGHTS, plain_name=plain_name)
+        self._embedding = f"{family.embedding}.weight"
+
+    def _check_unused(self, unused: dict[str, StoredTensor]) -> None:
+        head = unused.pop("lm_head.weight", None)
+        if head and head.sample() != self.stored[self._embedding].sample():
+            raise InputError(
+                f"{head.file}: the config ties the head to the embedding, but the two differ.",
+                "Set tie_word_embeddings to false in config.json.",
+            )
+        super()._check_unused(unused)
+
+
+def blueprint_for(decoder: DecoderConfig, config: LanguageConfig) -> Decoder:
+    """The model as a run with this resolved config holds it."""
+    return Decoder.blueprint(
+        decoder,
+        scan=bool(config.compute.scan),
+        adapted=config.lora.targets or (),
+        rank=config.lora.rank,
+        alpha=config.lora.alpha or 0,
+        int8=bool(config.model.quantize),
+    )
+
+
+class DecoderRunWeights(RunWeights):
+    """`load` gives weights with any adapters merged in, and `read` what the checkpoint holds."""
+
+    config: LanguageConfig
+
+    def __init__(self, location: Location, decoder: DecoderConfig, open_base: Callable[[str], WeightSource]) -> None:
+        config, _ = location.run.read()
+        assert isinstance(config, LanguageConfig)
+        held = named(blueprint_for(decoder, config))
+        witness = min(name for name in held if name.endswith("lora_b" if config.lora.rank else "final_norm.weight"))
+        super().__init__(location, held, witness)
+        self.decoder = decoder
+        self._open_base = open_base
+
+    def fingerprint(self) -> str:
+        return digest([self.origin["model"], self._read_witness().tolist()])
+
+    @property
+    def lora_scale(self) -> float:
+        assert self.config.lora.alpha
+        return self.config.lora.alpha / self.config.lora.rank
+
+    @functools.cached_property
+    def base(self) -> WeightSource:
+        """A LoRA run holds its adapters alone, and names the model that they belong to."""
+        path = str(self.config.model.path)
+        problem = f"The adapters of {self.run.location} belong to {path}"
+        fix = f"Put the original back, or point model.path in {self.run.config_file} at a copy of it."
+        if Path(path).is_absolute() and not Path(path).exists():
+            raise InputError(f"{problem}, which is gone.", fix)
+        base = self._open_base(path)
+        if base.fingerprint() != self.origin["model"]:
+            raise InputError(f"{problem}, whose weights have changed.", fix)
+        return base
+
+    def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
+        lora = self.config.lora
+        if not lora.rank:
+            return self.read(weights, mesh, dtype)
+
+        adapted = tuple(f".{target}.weight" for target in lora.targets or ())
+        layers = [name.removesuffix(".weight") for name in weights if name.endswith(adapted)]
+        rank = Axis("rank", lora.rank)
+        factors = {}
+        for layer in layers:
+            spec = weights[f"{layer}.weight"]
+            *leading, inputs, outputs = spec.axes
+            factors[f"{layer}.lora_a"] = dataclasses.replace(spec, axes=(*leading, inputs, rank))
+            factors[f"{layer}.lora_b"] = dataclasses.replace(spec, axes=(*leading, rank, outputs))
+
+        arrays = self._load_base(weights, mesh, dtype)
+        adapters = self.read(factors, mesh)
+        for layer in layers:
+            plain = arrays[f"{layer}.weight"]
+            merged = _merge(plain, adapters[f"{layer}.lora_a"], adapters[f"{layer}.lora_b"], self.lora_scale)
+            arrays[f"{layer}.weight"] = jax.device_put(merged, plain.sharding)
+        return arrays
+
+    def _load_base(self, weights: Weights, mesh: Mesh, dtype: DTypeLike) -> Arrays:
+        """As the adapters saw it: rounded, if they were trained on int8."""
+        if not self.config.model.quantize:
+            return self.base.load(weights, mesh, dtype)
+        arrays = {}
+        for name, spec in weights.items():
+            array = rounded = self.base.load({name: spec}, mesh)[name]
+            if spec.is_projection:
+                steps, scale = quantize(array)
+                rounded = steps.astype(jnp.float32) * scale[..., None, :]
+            arrays[name] = jax.device_put(rounded.astype(dtype), array.sharding)
+        return arrays
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _merge(weight: jax.Array, down: jax.Array, up: jax.Array, scale: float) -> jax.Array:
+    return (weight.astype(jnp.float32) + scale * jnp.matmul(down, up, precision="highest")).astype(weight.dtype)

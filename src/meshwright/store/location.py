@@ -1,0 +1,79 @@
+"""What a model's name points to: a run, one of its checkpoints, a folder, a bucket or the hub."""
+
+import functools
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from meshwright.errors import InputError
+from meshwright.io.buckets import is_url, locate
+from meshwright.io.files import read_optional_json
+from meshwright.io.hub import hub_id
+from meshwright.store.bucket_run import open_run
+from meshwright.store.model_files import find_model
+
+
+class Location:
+    """`config` describes a checkpoint whose own files do not say what model they hold."""
+
+    def __init__(self, reference: str | Path, config: Any = None) -> None:
+        self.reference = str(reference)
+        self.config = config
+        self.path = locate(reference)
+        self.run = open_run(reference)  # It may not exist.
+        self.step: int | None = None  # Given if the reference is RUN/checkpoints/STEP.
+        if self.path.name.isdigit() and self.path.parent.name == "checkpoints":
+            run = open_run(self.path.parent.parent)
+            if run.exists():
+                self.run = run
+                self.step = int(self.path.name)
+
+    @functools.cached_property
+    def recipe(self) -> str | None:
+        """None unless this is a run."""
+        return self.run.read()[0].recipe if self.run.exists() else None
+
+    @property
+    def is_folder(self) -> bool:
+        return is_url(self.reference) or self.run.path.is_dir()
+
+    def names_one_of(self, architectures: Collection[str]) -> bool:
+        return self.reference.lower() in architectures and not self.is_folder
+
+    @functools.cached_property
+    def description(self) -> dict[str, Any]:
+        """The model's config.json, or nothing. This downloads no weights."""
+        if self.recipe:
+            folder = self.run.model_folder
+        elif self.is_folder:
+            folder = self.run.path
+        elif self.run.path.exists() or hub_id(self.reference) is None:
+            return {}  # It is an archive, or a mistake that the family will name.
+        else:
+            folder = find_model(self.reference).folder
+        return read_optional_json(folder / "config.json")
+
+    def checkpoint(self) -> tuple[int, str]:
+        """A run's step, by default its latest, and a name for that which is good from any working directory."""
+        run = self.run.location
+        if str(run).startswith("s3://"):
+            raise InputError(f"The run {run} cannot be read from S3.", "Copy it here, or export it there.")
+        steps = self.run.checkpoints.steps()
+        if not steps:
+            raise InputError(f"The run {run} has no checkpoint yet.", "Let it train until it has saved one.")
+        if self.step is None:
+            return steps[-1], str(run.resolve())
+        if self.step not in steps:
+            raise InputError(f"The run {run} has no checkpoint {self.step}.", f"It has: {', '.join(map(str, steps))}.")
+        return self.step, str(run.resolve() / "checkpoints" / str(self.step))
+
+
+def tokenizer_folder(reference: str | Path) -> Path:
+    run = open_run(reference)
+    return run.model_folder if run.exists() else find_model(str(reference)).folder
+
+
+def from_anywhere(reference: str | None) -> str | None:
+    """A path made absolute. A hub id stays as it is."""
+    path = Path(reference or "").expanduser()
+    return str(path.absolute()) if reference and path.exists() else reference

@@ -1,0 +1,88 @@
+"""The settings that follow from the model, for any task that trains a decoder."""
+
+from pathlib import Path
+
+from meshwright.config.language import LanguageConfig, LoraConfig
+from meshwright.config.load import revised
+from meshwright.data.v1.text import V1Tokenizer
+from meshwright.errors import InputError, suggest
+from meshwright.io.files import read_text
+from meshwright.models.decoder.config import DecoderConfig
+from meshwright.models.decoder.family import DecoderModel
+from meshwright.models.loader import ModelLoader
+from meshwright.nn.linear import Linear
+from meshwright.store.location import from_anywhere, tokenizer_folder
+from meshwright.text.tokenizer import CHATML, stored_template
+
+_PEFT_NAMES = {
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
+    "o_proj": "output",
+    "gate_proj": "gate",
+    "up_proj": "up",
+    "down_proj": "down",
+}
+
+
+def with_model_choices(config: LanguageConfig, decoder: DecoderConfig, scan: bool) -> LanguageConfig:
+    """`scan` is the default for `compute.scan`."""
+    if (config.data.seq_len or 0) > decoder.max_positions:
+        raise InputError(
+            f"The sequence length is {config.data.seq_len:,}, and the model has {decoder.max_positions:,} positions.",
+            f"Use --seq-len {decoder.max_positions} or less.",
+        )
+    choices = {
+        "lora.targets": _lora_targets(config.lora, decoder) if config.lora.rank else None,
+        "lora.alpha": config.lora.alpha or 2 * config.lora.rank or None,
+        "compute.scan": scan if config.compute.scan is None else config.compute.scan,
+        "model.config": from_anywhere(config.model.config),
+        "model.tokenizer": from_anywhere(config.model.tokenizer),
+        "data.chat_template": from_anywhere(config.data.chat_template),
+    }
+    return revised(config, choices)
+
+
+def _lora_targets(lora: LoraConfig, decoder: DecoderConfig) -> list[str]:
+    sublayers = [part for spec in dict.fromkeys(decoder.layers) for part in (spec.mixer, spec.feed_forward)]
+    blueprints = [part.blueprint(decoder.stream) for part in sublayers]
+    linear = [name for blueprint in blueprints for name, part in blueprint.items() if isinstance(part, Linear)]
+    # Stored runs list the usual ones in this order.
+    available = [name for name in dict.fromkeys([*_PEFT_NAMES.values(), *linear]) if name in linear]
+    wanted = [_PEFT_NAMES.get(name.lower(), name.lower()) for name in lora.targets or available]
+    for name in wanted:
+        if "head" in name or "embed" in name:
+            raise InputError(
+                f"LoRA cannot adapt {name!r}: where the head and the embedding are tied, merging changes both.",
+                "Leave it out of lora.targets, or tune the whole model.",
+            )
+        if name not in available:
+            raise InputError(
+                f"lora.targets names {name!r}, and this model has no such layer.", suggest(name, available)
+            )
+    return [name for name in available if name in wanted]
+
+
+def open_decoder(config: LanguageConfig, loader: ModelLoader) -> DecoderModel:
+    """The model that the run starts from, with the run's tokenizer and chat template."""
+    if config.lora.rank and config.model.path is None:
+        raise InputError("The config asks for LoRA, which adapts trained weights.", "Give it a model.path.")
+    template = config.data.chat_template and _read_template(config.data.chat_template)
+    model = loader.starting_model(DecoderModel, config)
+    model.tokenizer = model.open_tokenizer(config.model.tokenizer, template)
+    if config.data.reading == 1 and model.tokenizer.folder:
+        model.tokenizer = V1Tokenizer(model.tokenizer.folder, template)
+    return model
+
+
+def _read_template(reference: str) -> str:
+    path = Path(reference).expanduser()
+    if reference.lower() == "chatml" and not path.exists():
+        path = CHATML
+    if path.is_file() or path.suffix.lower() == ".jinja":
+        template: str | None = read_text(path)
+    else:
+        template = stored_template(tokenizer_folder(reference))
+    if not template:
+        raise InputError(f"{reference} has no chat template.", "Name a Jinja file, or an instruction-tuned model.")
+    return template

@@ -1,0 +1,55 @@
+"""What a report shows beside its curves. The fields are keys of a run's summary.json."""
+
+import base64
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_MOST_CLASSES = 20
+_THUMBNAIL_SIDE = 128
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    pictures: list[tuple[str, str]]  # Each a PNG in base64, and its caption.
+
+
+@dataclass(frozen=True)
+class Confusion:
+    title: str
+    names: list[str]
+    counts: list[list[int]]  # A row for each true class, and a column for each guess.
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: list[list[str]]  # The first is the header.
+
+
+Figure = Gallery | Confusion | Table
+
+
+def gallery(title: str, pixels: Iterable[np.ndarray], captions: Iterable[str]) -> Gallery:
+    from PIL import Image  # It comes with an extra, which a language model does without.
+
+    thumbnails = []
+    for each in pixels:
+        image = Image.fromarray(each)
+        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        file = io.BytesIO()
+        image.save(file, "PNG")
+        thumbnails.append(base64.b64encode(file.getvalue()).decode())
+    return Gallery(title, list(zip(thumbnails, captions, strict=True)))
+
+
+def confusion(labels: np.ndarray, guesses: np.ndarray, classes: Sequence[str]) -> Confusion:
+    wrong = labels != guesses
+    mistakes = np.bincount(np.concatenate([labels[wrong], guesses[wrong]]), minlength=len(classes))
+    shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES])
+    counts = [[int((guesses[labels == truth] == guess).sum()) for guess in shown] for truth in shown]
+    among = f", among the {len(shown)} most confused classes" if len(shown) < len(classes) else ""
+    return Confusion(f"Held-out guesses{among}", [classes[each] for each in shown], counts)
