@@ -13,10 +13,9 @@ import jax
 
 from meshwright.config.load import load_config
 from meshwright.config.overrides import parse_overrides
-from meshwright.models.decoder.hub_config import read_config
-from meshwright.models.decoder.weight_sources import blueprint_for
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.topology import absent_tpu
+from meshwright.registry import LOADER
 from meshwright.tasks.next_token.task import NextToken
 from meshwright.training.planner import Planner
 
@@ -32,8 +31,7 @@ def main(target: str, settings: list[str]) -> None:
     else:
         hardware = absent_tpu(target)
     config = load_config("gptj-6b", chosen | parse_overrides(settings))
-    blueprint = blueprint_for(read_config(config.model.architecture, "gptj-6b"), config)
-    planner = Planner(NextToken(blueprint, config.data.seq_len, config), config, hardware)
+    planner = Planner(NextToken.abstract(config, LOADER), hardware)
     start = time.perf_counter()
     if target == "cuda":
         layout = planner.candidates[0]

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from meshwright.tasks.denoise.outline import outline
 
 from benchmarks.measure import measure
 from meshwright.config.load import load_config
 from tests.support import captions, pictures
+from tests.support.setups import abstract_task
 
 WORDS, SIDE = 8, 32
 THEIRS = {
@@ -94,8 +94,8 @@ def trial(name: str, options: argparse.Namespace, scratch: Path) -> tuple[list[d
     (scratch / "config.json").write_text(json.dumps(config))
     flags = ["--out", scratch / "run", "--overwrite", "--platform", options.platform]
     measured = measure([sys.executable, "-m", "meshwright", "train", scratch / "config.json", *flags], environment)
-    objective = outline(load_config(config, {}))[1]
-    sizes = {"parameters": objective.num_parameters, "flops": objective.flops_per_example / 3}
+    task = abstract_task(load_config(config, {}))
+    sizes = {"parameters": task.num_parameters, "flops": task.flops_per_example / 3}
     return [
         json.loads(each) | sizes for each in (scratch / "run/metrics.jsonl").read_text().splitlines()
     ], measured.peak_gib

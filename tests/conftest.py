@@ -20,12 +20,18 @@ os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0")  # Or `datasets` reports each l
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
+import jaxtyping  # noqa: E402
+
+_ANNOTATED = [f"meshwright.{name}" for name in ("kernels", "nn", "models", "tasks", "engine.sampling")]
+jaxtyping.install_import_hook(_ANNOTATED, "tests.support.shapes.checked")
 
 from meshwright import InputError  # noqa: E402
 from meshwright.cli.main import run  # noqa: E402
 from meshwright.parallel.devices import simulate_devices  # noqa: E402
 from tests.support import references, tiny  # noqa: E402
 from tests.support.buckets import bucket, s3  # noqa: E402, F401
+
+pytest_plugins = ["tests.support.fixtures", "tests.support.selection"]
 
 simulate_devices(8)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -114,7 +114,7 @@ def test_training_imports_no_other_framework(llama, story, tmp_path):
     script = "import sys; from tests.support import tiny; tiny.finetune(*sys.argv[1:]); print(*sys.modules)"
     command = [sys.executable, "-c", script, llama, story, tmp_path]
     modules = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2]).stdout.split()
-    assert {"tensorboardX", "torch", "transformers", "tensorflow"} & set(modules) == {"tensorboardX"}
+    assert {"jax", "torch", "transformers", "tensorflow"} & set(modules) == {"jax"}
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text(llama, story, tmp_path):

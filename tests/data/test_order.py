@@ -27,7 +27,7 @@ def test_packing_keeps_every_piece_whole_and_once(lengths):
         for number, size in enumerate(lengths, 1)
     ]
     batch = unpack(np.array(list(pack(made, 17))))
-    trained = batch["weights"] > 0
+    trained = batch["mask"] > 0
     assert (batch["tokens"] == batch["targets"])[trained].all()
     found = sorted(zip(batch["targets"][trained].tolist(), batch["positions"][trained].tolist(), strict=True))
     assert found == [(number, at) for number, size in enumerate(lengths, 1) for at in range(size - 1)]
@@ -72,7 +72,7 @@ def test_a_mix_has_its_weights_over_any_stretch(sources, start):
         assert len(set(first_epoch)) == len(first_epoch)
 
 
-def test_trap_20_devices_read_disjoint_shares_that_make_up_each_epoch():
+def test_devices_read_disjoint_shares_that_make_up_each_epoch():
     """Any process can read any position, so a restart on other hosts (here: meshes) needs no saved state."""
     order, seen = Order([10, 14], None, 0), []
 

@@ -9,10 +9,10 @@ from meshwright.config.language import DataConfig
 from meshwright.config.load import build_config
 from meshwright.data.text.cache import tokenise
 from meshwright.data.text.sources import EVALUATION, TRAINING, find_source
-from meshwright.tasks.next_token.batches import LanguageRecipe
 from tests.support import tables, tiny
 from tests.support.folders import write_files
 from tests.support.reading import trained_spans
+from tests.support.setups import prepared
 
 
 def found(root, names, *arguments, **options):
@@ -73,10 +73,10 @@ def test_linked_folders_are_read_once_and_a_broken_link_is_named(tmp_path):
 def test_a_folders_validation_split_is_what_a_run_validates_on(llama, tmp_path):
     write_files(tmp_path, {"train.txt": tiny.prose(300), "valid.txt": "held out", "test.txt": "unseen"})
     config = build_config({"model": {"path": str(llama)}, "data": {"path": str(tmp_path), "seq_len": 16}}, {}, "test")
-    recipe = LanguageRecipe(config, scan=False)
-    assert (recipe.corpus.total("examples"), recipe.corpus.num_validation_rows) == (1, 1)
-    assert recipe.corpus.num_rows == len(recipe.corpus.parts[0].rows)
-    assert any("of the test split: test.txt" in note for note in recipe.notes)
+    setup = prepared(config)
+    assert (setup.batches.corpus.total("examples"), setup.batches.corpus.num_validation_rows) == (1, 1)
+    assert setup.batches.corpus.num_rows == len(setup.batches.corpus.parts[0].rows)
+    assert any("of the test split: test.txt" in note for note in setup.notes)
 
 
 def test_a_file_that_may_be_held_out_data_is_named_when_it_is_trained_on(tmp_path):

@@ -15,7 +15,7 @@ from meshwright.config.load import build_config
 from meshwright.data import tfrecords
 from meshwright.data.images.captioned import read_captioned
 from meshwright.data.images.opening import notes_of, open_sources
-from meshwright.tasks.contrastive.batches import Dataset as Clips
+from meshwright.tasks.contrastive.batches import ClipDataset as Clips
 from tests.support import clips, pictures, tables, tiny
 from tests.support.folders import write_files
 from tests.support.reading import notes, read

@@ -19,6 +19,7 @@ from meshwright.diagnose.explain import explain_text
 from meshwright.diagnose.templates import WORDS_ONLY, Template
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from tests.support.logs import HARMLESS, inside, traceback
+from tests.support.shared import shared
 
 ROOT = Path(__file__).parents[2]
 REPORTS = [
@@ -163,7 +164,6 @@ def test_the_page_of_causes_is_current():
     assert page == (ROOT / "docs/errors.md").read_bytes(), "run: scripts/errors-page > docs/errors.md"
 
 
-PUBLIC = ROOT.parent / "shared/error-logs.jsonl"
 # Where that file's name for a kind is not our id.
 OUR_IDS = {
     "boolean-mask-under-jit": "boolean-mask",
@@ -196,8 +196,7 @@ OUR_IDS = {
 }
 
 
-@pytest.mark.skipif(not PUBLIC.exists(), reason="needs ../shared/error-logs.jsonl")
 def test_logs_from_public_reports():
-    cases = [json.loads(line) for line in PUBLIC.read_text().splitlines()]
+    cases = [json.loads(line) for line in shared("error-logs.jsonl").read_text().splitlines()]
     found = [next((each.id for each in explain_text(case["log"]).findings), None) for case in cases]
     assert found == [OUR_IDS.get(case["kind"], case["kind"]) for case in cases]

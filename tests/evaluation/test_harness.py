@@ -81,9 +81,9 @@ def test_scores_of_a_real_model(tasks, record_property):
     assert_same_scores("HuggingFaceTB/SmolLM2-135M", tasks, record_property, limit=8)
 
 
-def test_trap_27_each_request_on_a_bos_model(llama):
+def test_each_request_on_a_bos_model(llama):
     instance = require("lm_eval.api.instance").Instance
-    ours = require("meshwright.evaluation.harness_model").HarnessModel(str(llama), max_length=32)
+    ours = require("meshwright.harness").HarnessModel(str(llama), max_length=32)
     # With its cache of logits, the peer mixes up requests that spell the same text but split it differently.
     theirs, three_windows = peer(llama, max_length=32, logits_cache=False), tiny.prose(60)
     assert 64 < len(ours.tok_encode(three_windows)) <= 96

@@ -4,13 +4,15 @@ import threading
 import openai
 import pytest
 
+from meshwright.registry import server_routes
 from meshwright.serve.server import Server, ServerSettings
 from tests.support.engines import deployed, scripted
 
 
 @contextlib.contextmanager
 def serving(folder, api_key=None, origins=()):
-    server = Server(deployed(folder), ServerSettings("tiny", "127.0.0.1", 0, api_key, 4, 4, 160, 10, origins))
+    settings = ServerSettings("tiny", "127.0.0.1", 0, api_key, 4, 4, 160, 10, origins)
+    server = Server(deployed(folder), settings, server_routes())
     ready = threading.Event()
     thread = threading.Thread(target=server.run, args=(ready.set,))
     thread.start()

@@ -5,6 +5,7 @@ import urllib.request
 
 import pytest
 
+from meshwright.serve import routes
 from meshwright.serve.guard import Guard
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs
@@ -58,7 +59,7 @@ def test_the_end_of_text_does_not_stop_it(locked, script):
 
 
 def test_uncollected_results_expire(server, monkeypatch):
-    monkeypatch.setattr(mtj_routes, "RESULT_LIFETIME_S", 0.01)
+    monkeypatch.setattr(routes, "RESULT_LIFETIME_S", 0.01)
     qid = send(server, "/model/predict", {"context": "a", "length": 0})[1]["qid"]
     predicted(server, context="a", length=2)
     time.sleep(0.3)

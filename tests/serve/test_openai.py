@@ -78,7 +78,7 @@ def test_a_chat_streams_whole_characters_and_gives_each_token_s_bytes(locked, sc
     ]
 
 
-def test_trap_10_both_routes_give_the_model_one_bos(server, monkeypatch):
+def test_both_routes_give_the_model_one_bos(server, monkeypatch):
     engine, seen = server.worker.engine, []
     submit = engine.submit
     monkeypatch.setattr(
@@ -119,7 +119,7 @@ def test_no_request_compiles_and_a_seed_holds_in_a_crowd(server):
     ("options", "param", "words"),
     [
         ({"prompt": [5] * 129}, "prompt", "Give 1 to 128"),
-        ({"prompt": [tiny.VOCAB_SIZE]}, "prompt", "token id 331"),  # Trap 18.
+        ({"prompt": [tiny.VOCAB_SIZE]}, "prompt", "token id 331"),
         ({"prompt": []}, "prompt", "0 tokens"),
         ({"prompt": [1.5]}, "prompt", "list of token ids"),
         ({"logit_bias": {"5": 1}}, "logit_bias", "does not support"),

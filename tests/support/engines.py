@@ -7,17 +7,17 @@ import jax
 import numpy as np
 import tokenizers
 
-from meshwright.engine.deployment import Deployment
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import fill, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
+from meshwright.registry import deploy
 from tests.support import tiny
 
 
 @functools.cache
 def deployed(folder, **options):
-    return Deployment(folder, **options)
+    return deploy(folder, **options)
 
 
 @functools.cache
@@ -25,8 +25,10 @@ def _forward(folder):
     deployment = deployed(folder)
     execution = Execution(build_mesh(MeshShape(), jax.devices("cpu")[:1]), attention="plain")
     blueprint = Decoder.blueprint(deployment.config)
-    model = fill(blueprint, deployment.source.load(named(blueprint), execution.mesh, np.float32))
-    forward = jax.jit(lambda model, tokens: jax.nn.log_softmax(model.head.logits(model(tokens, execution), execution)))
+    model = fill(blueprint, deployment.model.load(named(blueprint), execution.mesh, np.float32))
+    forward = jax.jit(
+        lambda model, tokens: jax.nn.log_softmax(model.head.logits(model(tokens, execution)[0], execution))
+    )
     return functools.partial(forward, model), deployment.config.max_positions
 
 

@@ -1,11 +1,9 @@
-"""mesh-transformer-jax's files: those that it wrote, where `../shared` has them, and small ones of our own."""
+"""mesh-transformer-jax's files: those that it wrote, where they are at hand, and small ones of our own."""
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
-import pytest
 
 from meshwright.compat.mtj.config import MtjConfig
 from meshwright.compat.mtj.export import write_checkpoint
@@ -13,8 +11,8 @@ from meshwright.compat.mtj.layout import decoder_config
 from meshwright.data import tfrecords
 from meshwright.models.decoder.model import Decoder
 from tests.support import tiny
+from tests.support.shared import shared
 
-REFERENCES = Path(__file__).parents[3] / "shared" / "mtj-reference"
 CONFIG = {
     **{"layers": 2, "d_model": 32, "n_heads": 4, "n_vocab": 96, "seq": 48, "norm": "layernorm", "pe": "rotary"},
     **{"pe_rotary_dims": 4, "cores_per_replica": 2, "tpu_size": 2},
@@ -26,9 +24,7 @@ CONFIG = {
 
 def reference(name, copy_to=None):
     """The folder, and what the original computed from it."""
-    folder = REFERENCES / name
-    if not folder.exists():
-        pytest.skip("needs ../shared/mtj-reference")
+    folder = shared("mtj-reference") / name
     if copy_to:
         folder = shutil.copytree(folder, copy_to, copy_function=shutil.copyfile)
     return folder, np.load(folder / "reference.npz")
@@ -42,7 +38,9 @@ def save_checkpoint(folder, shards=2, step=6, full=True, dtype=np.float32, **cha
     parts["mu"] = {name: each / 100 for name, each in parts["mu"].items()}
     parts["nu"] = {name: np.square(each / 10) + 1e-4 for name, each in parts["nu"].items()}
     count = 50 if full else None
-    write_checkpoint(folder / f"step_{step}", MtjConfig(**config), shards, lambda n, p: parts[p][n], dtype, step, count)
+    write_checkpoint(
+        folder / f"step_{step}", MtjConfig(**config), shards, lambda part: parts[part].get, dtype, step, count
+    )
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "meta.json").write_text(json.dumps({"step": step, "checkpoints": [step], "aux": {str(step): {}}}))
     return parts

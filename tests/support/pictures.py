@@ -14,7 +14,7 @@ from PIL import Image
 import meshwright
 from meshwright.config.load import build_config
 from meshwright.data.images.stored_image import decode
-from meshwright.tasks.classify.batches import Dataset
+from meshwright.tasks.classify.batches import ImageDataset
 from tests.support.references import require
 
 COLOURS = {"blue": (30, 60, 220), "green": (40, 200, 60), "red": (220, 40, 30)}
@@ -39,7 +39,9 @@ def class_folders(root, each, seed=0):
 
 
 def dataset(path, **data):
-    return Dataset(build_config({"model": {"name": "coatnet-tiny"}, "data": {"path": str(path), **data}}, {}, "config"))
+    return ImageDataset(
+        build_config({"model": {"name": "coatnet-tiny"}, "data": {"path": str(path), **data}}, {}, "config").data
+    )
 
 
 def contents(path, **data):

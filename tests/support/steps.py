@@ -5,9 +5,8 @@ import numpy as np
 
 from meshwright.config.load import finetune_config
 from meshwright.data.text.packing import STARTS, TRAINED, unpack
-from meshwright.models.decoder.weight_sources import blueprint_for
+from meshwright.models.decoder.family import DecoderModel
 from meshwright.parallel.devices import Hardware
-from meshwright.parallel.feed import place
 from meshwright.tasks.next_token.task import NextToken
 from meshwright.training.planner import Planner
 from tests.support import tiny
@@ -18,11 +17,9 @@ def cpus(count, bytes_per_device=2**31):
 
 
 def planner(architecture, batch_size, seq_len, settings, hardware):
-    fixed = {"batch_size": batch_size}
-    config = finetune_config("unread", ["unread"], {}, fixed | settings)
-    return Planner(
-        NextToken(blueprint_for(tiny.decoder_config(architecture), config), seq_len, config), config, hardware
-    )
+    config = finetune_config("unread", ["unread"], {}, {"batch_size": batch_size, "data.seq_len": seq_len} | settings)
+    model = DecoderModel.from_architecture({"vocab_size": tiny.VOCAB_SIZE, **architecture}, 0)
+    return Planner(NextToken(model, config), hardware)
 
 
 def rows_with_targets(counts, seq_len):
@@ -37,9 +34,9 @@ def one_step(architecture, rows, settings):
     """The new state and the metrics, from random weights. Adam's first moment is a tenth of the gradient."""
     compiled = planner(architecture, len(rows), rows.shape[1] - 1, settings, cpus(1)).compile()
     program = compiled.program
-    weights = jax.device_put(tiny.random_weights(program.objective.blueprint), program.execution.sharding())
+    weights = jax.device_put(tiny.random_weights(program.task.blueprint), program.execution.sharding())
     state = program.first_state(weights, 0)
-    batch = place(lambda positions: unpack(rows[positions]), range(len(rows)), program, program.num_micro_batches)
+    batch = program.place(lambda positions: unpack(rows[positions]), range(len(rows)), program.num_micro_batches)
     rate = jax.device_put(np.float32(1e-3), program.execution.sharding())
     with jax.transfer_guard("disallow"):
         result = compiled.executable(state, {}, batch, rate)

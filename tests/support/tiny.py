@@ -6,11 +6,10 @@ import random
 
 import numpy as np
 import tokenizers
-from meshwright.models.decoder.tensor_map import hub_tensors
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import meshwright
-from meshwright.models.decoder.hub_config import read_config
+from meshwright.models.decoder.hub_config import hub_family, read_config
 from meshwright.models.decoder.hub_export import write_weights
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import named
@@ -100,7 +99,7 @@ def save_model(folder, values, *, dtype=np.float32, edit=None, **tokenizer_optio
     weights = random_weights(Decoder.blueprint(config))
     if edit:
         edit(weights)
-    write_weights(folder, hub_tensors(values["model_type"], config), lambda names: weights, dtype)
+    write_weights(folder, hub_family(values).tensors(config), lambda names: weights, dtype)
     return folder
 
 

@@ -61,7 +61,7 @@ def describe_command(name, command):
 def test_flags(check_kept):
     commands = typer.main.get_command(main._app(main._COMMANDS)).commands
     lines = [line for name, command in commands.items() for line in describe_command(name, command)]
-    lines += [f"before JAX starts: {flag}" for flag in main._Switches(on_hosts=True)._option_string_actions]
+    lines += [f"before JAX starts: {flag}" for option in commands["train"].params for flag in option.opts]
     check_kept("flags", lines)
 
 

@@ -15,8 +15,8 @@ import meshwright
 from meshwright import InputError
 from meshwright.config.load import load_config
 from meshwright.store.run_folder import TRAINING_SET
-from meshwright.training.start import open_recipe
 from tests.support import tiny
+from tests.support.setups import prepared
 
 TOLERANCES = {"language": 1e-4, "classify": 1e-4, "contrastive": 2e-2, "diffusion": 1e-3}  # Video decoders differ.
 # What reading 2 makes of the same files. If one of these changes, runs that exist would no longer resume.
@@ -71,7 +71,7 @@ def test_from_its_first_step_it_gives_the_same_losses_again(enter, recipe):
 def test_a_new_run_reads_the_same_files_in_the_second_way(enter, recipe):
     enter(recipe)
     settings, expected = SECOND_READING[recipe]
-    origin = open_recipe(load_config("run/config.json", settings | {"data.reading": 2}), False, None).origin()
+    origin = prepared(load_config("run/config.json", settings | {"data.reading": 2})).origin()
     assert origin["data"] != json.loads(Path("run/config.json").read_text())["origin"]["data"]
     assert (origin[TRAINING_SET], origin["data"][:16]) == expected
 

@@ -17,7 +17,7 @@ import meshwright
 from meshwright import InputError, MeshwrightError
 from meshwright.data.text.packing import unpack
 from meshwright.store.run_folder import RunFolder
-from meshwright.tasks.next_token.batches import LanguageRecipe
+from meshwright.tasks.next_token.batches import TokenBatches
 from tests.support import tiny
 from tests.support.interrupting import Crash, after_step, crash
 
@@ -84,7 +84,7 @@ def test_kill_9_at_any_moment_loses_nothing(llama, story, tmp_path):
     assert exports[0].read_bytes() == exports[1].read_bytes()
 
 
-def test_trap_19_crashes_in_and_between_epochs_keep_the_order(llama, tmp_path, monkeypatch):
+def test_crashes_in_and_between_epochs_keep_the_order(llama, tmp_path, monkeypatch):
     """Twelve rows make an epoch of three steps. Each has its own number of targets, which the log shows."""
     records = [{"prompt": "~" * 17, "completion": "#" * size} for size in range(1, 13)]
     data = tiny.write_jsonl(tmp_path / "data.jsonl", records)
@@ -127,9 +127,9 @@ def test_tensorboard_shows_each_step_once_after_a_resume(llama, story, tmp_path,
 def test_a_non_finite_loss_names_its_step_and_batch_and_keeps_the_checkpoint(llama, story, tmp_path, monkeypatch):
     def poisoned(self, positions):
         batch = unpack(self.corpus.training_rows(positions))
-        return batch | {"weights": batch["weights"] * np.float32("nan" if positions[0] == 20 else 1)}
+        return batch | {"mask": batch["mask"] * np.float32("nan" if positions[0] == 20 else 1)}
 
-    monkeypatch.setattr(LanguageRecipe, "training_batch", poisoned)
+    monkeypatch.setattr(TokenBatches, "training", poisoned)
     with pytest.raises(
         MeshwrightError, match=r"loss is nan at step 6, whose batch is packed rows \d+, .*story.txt.* step 4 is kept"
     ):

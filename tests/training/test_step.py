@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 from meshwright import InputError
-from meshwright.compat.mtj import layout
 from meshwright.config.run import OptimizerConfig
 from meshwright.data.text.packing import STARTS, TRAINED, pack, unpack
 from meshwright.models.decoder.model import Decoder
@@ -11,7 +10,7 @@ from meshwright.nn.weights import Weight, fill
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Axis, Execution
-from meshwright.training import planner
+from meshwright.training import planner as planning
 from meshwright.training.optimizer import Optimizer, learning_rate
 from tests.support import tiny
 from tests.support.references import require
@@ -46,18 +45,18 @@ def test_how_a_step_is_run_does_not_change_it(setting):
     assert_same_step(one_step(tiny.LLAMA, rows, dropout), one_step(tiny.LLAMA, rows, dropout | setting))
 
 
-def test_trap_3_packed_examples_have_the_losses_that_they_have_alone():
+def test_packed_examples_have_the_losses_that_they_have_alone():
     blueprint = Decoder.blueprint(tiny.decoder_config(tiny.GPT2))
     execution = Execution(build_mesh(MeshShape(), jax.devices("cpu")[:1]))
     model = fill(blueprint, jax.device_put(tiny.random_weights(blueprint)))
     forward = jax.jit(
-        lambda tokens, **more: jax.nn.log_softmax(model.head.logits(model(tokens, execution, **more), execution))
+        lambda tokens, **more: jax.nn.log_softmax(model.head.logits(model(tokens, execution, **more)[0], execution))
     )
 
     def losses(pieces):
         batch = unpack(np.array(list(pack(pieces, 33))))
         logprobs = np.asarray(forward(batch["tokens"], positions=batch["positions"], segments=batch["segments"]))
-        return np.take_along_axis(logprobs, batch["targets"][..., None], -1)[..., 0][batch["weights"] > 0]
+        return np.take_along_axis(logprobs, batch["targets"][..., None], -1)[..., 0][batch["mask"] > 0]
 
     pieces = [
         np.r_[STARTS | np.uint32(size), TRAINED | np.arange(9, 9 + size, dtype=np.uint32)] for size in (11, 5, 12)
@@ -80,7 +79,7 @@ def test_adafactor_follows_transformers():
     specs = {
         "matrix": Weight((Axis("embed", 5), Axis("mlp", 7))),
         "vector": Weight((Axis("mlp", 7),)),
-        "stack": Weight((Axis("layers", 2), Axis("embed", 9), Axis("mlp", 3))),
+        "stack": Weight((Axis("layers", 2), Axis("embed", 9), Axis("mlp", 3)), layers=(0, 1)),
     }
     config = OptimizerConfig(name="adafactor", clip_norm=0)
     optimizer, generator = Optimizer(config, specs), np.random.default_rng(0)
@@ -107,7 +106,7 @@ def test_adafactor_follows_transformers():
 def test_less_memory_brings_sharding_and_accumulation_before_rematerialisation():
     big = tiny.LLAMA | {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 24}
     chosen = [planner(big, 16, 1024, {}, cpus(8, int(size * 2**30))).candidates[0] for size in (30, 6, 2.2)]
-    assert chosen[0] == planner.Layout(MeshShape(data=8), 16, 1, "none")
+    assert chosen[0] == planning.Layout(MeshShape(data=8), 16, 1, "none")
     assert (chosen[1].mesh.fsdp > 1, chosen[1].remat) == (True, "none")
     assert chosen[2].remat != "none"
     with pytest.raises(InputError, match=r"needs about .*\n.*--lora"):
@@ -117,7 +116,7 @@ def test_less_memory_brings_sharding_and_accumulation_before_rematerialisation()
 def test_the_compiler_overrules_an_estimate_that_was_too_low(monkeypatch):
     plan = planner(tiny.LLAMA, 4, 32, {}, cpus(1))
     needs = iter([2**40, 2**20])
-    monkeypatch.setattr(layout, "_bytes_needed", lambda executable: next(needs))
+    monkeypatch.setattr(planning, "_bytes_needed", lambda executable: next(needs))
     assert plan.compile().layout in plan.candidates[1:]
 
 

@@ -53,14 +53,14 @@ class ClassifierSettings(ModelOrigin):
         return self
 
 
-class PictureColumns(Section):
+class ImageColumns(Section):
     image: str | None = None
     label: str | None = None
 
 
-class PictureData(DataSection):
+class ImageData(DataSection):
     validation_fraction: Share = 0.05
-    columns: PictureColumns = PictureColumns()
+    columns: ImageColumns = ImageColumns()
     labels: LabelsFrom = None
     class_names: Annotated[list[str] | None, BeforeValidator(split_commas)] = None
     image_size: Side | None = None
@@ -83,7 +83,7 @@ class Augment(Section):
 class ClassifyConfig(RunConfig):
     recipe: Annotated[Literal["classify"], ANY_CASE] = "classify"
     model: ClassifierSettings
-    data: PictureData
+    data: ImageData
     augment: Augment = Augment()
     loss: Annotated[Literal["softmax", "bce"], ANY_CASE] = "softmax"
     label_smoothing: Share = 0.0

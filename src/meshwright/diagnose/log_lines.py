@@ -48,7 +48,7 @@ class Line:
         return self.text.strip()
 
 
-class Block:
+class LogBlock:
     """Whole lines, from `start` on. What comes before is the end of the last block."""
 
     def __init__(self, data: bytes, start: int, first_number: int) -> None:
@@ -70,7 +70,7 @@ class Block:
         return Line(number, self.text(start, stop), self.text(max(0, start - _CONTEXT_BYTES), start))
 
 
-def read_blocks(file: IO[bytes]) -> Iterator[Block]:
+def read_blocks(file: IO[bytes]) -> Iterator[LogBlock]:
     context, held, number = b"", b"", 1
     while (fresh := file.read(_BLOCK_BYTES)) or held:
         data = held + fresh
@@ -83,5 +83,5 @@ def read_blocks(file: IO[bytes]) -> Iterator[Block]:
             data = data.replace(escape, plain)
         if b"\x1b" in data or b"1b[" in data:
             data = _COLOUR.sub(b"", data)
-        yield Block(context + data, len(context), number)
+        yield LogBlock(context + data, len(context), number)
         context, number = (context + data)[-_CONTEXT_BYTES:], number + data.count(b"\n")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
 from meshwright.diagnose.catalogue import Cause, causes
-from meshwright.diagnose.log_lines import Block, Line, read_blocks
+from meshwright.diagnose.log_lines import Line, LogBlock, read_blocks
 from meshwright.diagnose.templates import WORDS_ONLY, Template
 from meshwright.diagnose.tracebacks import Raised, exceptions_in
 
@@ -34,7 +34,7 @@ class _Search:
         self.cause, self.role, self.template = cause, role, Template(text)
         self.done = self._has_quiet_hit = False
 
-    def hits_in(self, block: Block, words: bytes) -> Iterator[Hit]:
+    def hits_in(self, block: LogBlock, words: bytes) -> Iterator[Hit]:
         """Goes on after a warning, as the same message may later be raised."""
         place, tried = block.start, set()
         while not self.done and (found := words.find(self.template.anchor, place)) >= 0:

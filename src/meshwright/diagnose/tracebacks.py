@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from meshwright.diagnose.log_lines import Block, Line
+from meshwright.diagnose.log_lines import Line, LogBlock
 
 _ENDING = re.compile(rb"E(?:rror|xception)(?::|$)|Check failed", re.MULTILINE)
 _FATAL = re.compile(r"(?:\bF\d{4} .{0,60}?|: F )(\S+:\d+\] Check failed.*)")  # Compiled code's last words.
@@ -52,7 +52,7 @@ class Raised(NamedTuple):
         return bool(_FROM_THE_RUNTIME.search(self.message))
 
 
-def exceptions_in(block: Block, seen: set[str]) -> Iterator[Raised]:
+def exceptions_in(block: LogBlock, seen: set[str]) -> Iterator[Raised]:
     """Those whose message, apart from its numbers, is not yet in `seen`."""
     place, tried = block.start, set()
     while ending := _ENDING.search(block.data, place):

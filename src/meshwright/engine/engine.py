@@ -7,9 +7,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from meshwright.engine.pages import PagePool
-from meshwright.engine.request import Piece, Request
+from meshwright.engine.request import Delta, Request
 from meshwright.engine.runner import Runner
-from meshwright.engine.sequence import Deliver, Job
+from meshwright.engine.sequence import Deliver, SequenceState
 from meshwright.engine.shapes import Chunk, Shapes
 from meshwright.errors import MeshwrightError, PromptTooLongError
 from meshwright.kernels.attention.paged import PAGE_TOKENS
@@ -31,9 +31,9 @@ class Engine:
         self.runner = Runner(model, execution, self.shapes, tokenizer.vocab_size)
         self.tokenizer = tokenizer
         self.pool = PagePool(num_pages)
-        self.running: list[Job] = []  # The oldest first.
-        self.waiting: deque[Job] = deque()
-        self._arrived: deque[Job] = deque()
+        self.running: list[SequenceState] = []  # The oldest first.
+        self.waiting: deque[SequenceState] = deque()
+        self._arrived: deque[SequenceState] = deque()
         self._stepping = threading.Lock()
 
     @property
@@ -55,10 +55,10 @@ class Engine:
                 "Shorten it, or make room for the cache with --quantize int8 or more devices.",
             )
 
-    def submit(self, request: Request, deliver: Deliver) -> Job:
+    def submit(self, request: Request, deliver: Deliver) -> SequenceState:
         """`deliver` gets each piece of the reply, or the error that ended it, on the thread that steps."""
         self.check_fits(request)
-        job = Job(request, deliver, self.tokenizer, self.context)
+        job = SequenceState(request, deliver, self.tokenizer, self.context)
         self._arrived.append(job)
         return job
 
@@ -116,7 +116,7 @@ class Engine:
             job.pages += [self.pool.take() for _ in range(job.num_pages_lacking)]
             self.running.append(self.waiting.popleft())
 
-    def _share_out(self) -> tuple[int, dict[Job, int]]:
+    def _share_out(self) -> tuple[int, dict[SequenceState, int]]:
         """The step's size, and how many tokens each job feeds in it."""
         ready, coming = [], set()
         for job in self.running:
@@ -146,13 +146,13 @@ class Engine:
                 job.over = True
                 job.deliver(error if isinstance(error, Exception) else interrupted)
 
-    def stream(self, requests: Iterable[Request]) -> Iterator[tuple[int, Piece]]:
+    def stream(self, requests: Iterable[Request]) -> Iterator[tuple[int, Delta]]:
         """Pieces as they come, each with the index of its request. Requests are taken as there is room."""
-        events: deque[tuple[int, Piece | BaseException]] = deque()
-        jobs: dict[int, Job] = {}
+        events: deque[tuple[int, Delta | BaseException]] = deque()
+        jobs: dict[int, SequenceState] = {}
         pending = enumerate(requests)
 
-        def deliver(index: int, event: Piece | BaseException) -> None:
+        def deliver(index: int, event: Delta | BaseException) -> None:
             events.append((index, event))
 
         try:
@@ -174,12 +174,12 @@ class Engine:
             for job in jobs.values():
                 job.over = True
 
-    def complete(self, requests: Iterable[Request]) -> Iterator[Piece]:
+    def complete(self, requests: Iterable[Request]) -> Iterator[Delta]:
         """Each request's whole reply, in the order of the requests."""
-        pieces: dict[int, list[Piece]] = defaultdict(list)
+        pieces: dict[int, list[Delta]] = defaultdict(list)
         due = 0
         for index, piece in self.stream(requests):
             pieces[index].append(piece)
             while pieces[due] and pieces[due][-1].finish_reason:
-                yield Piece.joined(pieces.pop(due))
+                yield Delta.joined(pieces.pop(due))
                 due += 1

@@ -10,7 +10,7 @@ import numpy as np
 from meshwright.config.language import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
 from meshwright.engine.deployment import Deployment
 from meshwright.engine.prompts import Prompt
-from meshwright.engine.request import FinishReason, Piece, Request, Sampling
+from meshwright.engine.request import Delta, FinishReason, Request, Sampling
 from meshwright.errors import InputError
 
 MAX_TEXTS_A_PROMPT = 1024
@@ -131,7 +131,7 @@ class LanguageModel:
         (piece,) = self._deployment.engine_for(requests).complete(requests)
         return np.array([each.distribution for each in piece.scores])
 
-    def _generation(self, piece: Piece, request: Request) -> Generation:
+    def _generation(self, piece: Delta, request: Request) -> Generation:
         tokens, rows = piece.tokens, None
         if request.distributions:
             rows = np.array([each.distribution for each in tokens], np.float32)

@@ -93,7 +93,7 @@ class Token:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Delta:
     """The next part of a reply. The first piece carries the prompt's scores, and the last a reason."""
 
     tokens: list[Token]
@@ -106,6 +106,6 @@ class Piece:
         return "".join(token.text for token in self.tokens)
 
     @classmethod
-    def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
+    def joined(cls, pieces: Sequence["Piece"]) -> "Delta":
         tokens = [token for piece in pieces for token in piece.tokens]
         return cls(tokens, pieces[-1].finish_reason, pieces[0].scores, pieces[0].num_reused)

@@ -18,7 +18,7 @@ from meshwright.parallel import debugging
 from meshwright.parallel.sharding import Execution
 
 
-class Reading(NamedTuple):
+class LogitPosition(NamedTuple):
     """A place in a step at which the next token is drawn, or a given one is scored."""
 
     place: int
@@ -67,7 +67,7 @@ class Runner:
             )
         return x
 
-    def step(self, chunks: Sequence[Chunk], size: int, readings: Sequence[Reading]) -> list[Token]:
+    def step(self, chunks: Sequence[Chunk], size: int, readings: Sequence[LogitPosition]) -> list[Token]:
         debugging.before_step()
         x = self._feed(chunks, size)
         if not readings:
@@ -76,7 +76,7 @@ class Runner:
         queued = [self._read(x, readings[at : at + num_rows], num_rows) for at in range(0, len(readings), num_rows)]
         return [token for fetch in queued for token in fetch()]
 
-    def _read(self, x: jax.Array, readings: Sequence[Reading], num_rows: int) -> Callable[[], list[Token]]:
+    def _read(self, x: jax.Array, readings: Sequence[LogitPosition], num_rows: int) -> Callable[[], list[Token]]:
         """Queues the work, and gives the function that waits for it."""
         places, settings = np.zeros(num_rows, np.int32), np.zeros((len(Settings._fields), num_rows), np.float32)
         Settings(*settings).top_p[:] = 1  # So that the unused rows ask for no filter.
@@ -106,7 +106,7 @@ class Runner:
 
         return fetch
 
-    def _penalised(self, logits: jax.Array, readings: Sequence[Reading]) -> jax.Array:
+    def _penalised(self, logits: jax.Array, readings: Sequence[LogitPosition]) -> jax.Array:
         wanted = [(row, each) for row, each in enumerate(readings) if each.sampling.penalties != GREEDY.penalties]
         if not wanted:
             return logits
@@ -124,5 +124,5 @@ class Runner:
         for count, size in enumerate(self.shapes.sizes, 1):
             hidden, num_rows = self._feed([], size), self.shapes.rows(size)
             for sampling in kinds:
-                self._read(hidden, [Reading(0, Request([0], 1, sampling))], num_rows)()
+                self._read(hidden, [LogitPosition(0, Request([0], 1, sampling))], num_rows)()
             done(count)

@@ -6,15 +6,15 @@ import numpy as np
 
 from meshwright.engine.detokenizer import TextStream
 from meshwright.engine.pages import PagePool, page_key
-from meshwright.engine.request import FinishReason, Piece, Request, Token
-from meshwright.engine.runner import Reading
+from meshwright.engine.request import Delta, FinishReason, Request, Token
+from meshwright.engine.runner import LogitPosition
 from meshwright.kernels.attention.paged import PAGE_TOKENS
 from meshwright.text.tokenizer import Tokenizer
 
-Deliver = Callable[[Piece | BaseException], None]
+Deliver = Callable[[Delta | BaseException], None]
 
 
-class Job:
+class SequenceState:
     def __init__(self, request: Request, deliver: Deliver, tokenizer: Tokenizer, context: int) -> None:
         self.request, self.deliver = request, deliver
         self.tokens = list(request.prompt)
@@ -72,13 +72,13 @@ class Job:
         pool.release(self.pages)
         self.pages, self.num_fed = [], 0
 
-    def readings(self, count: int, place: int) -> list[Reading]:
+    def readings(self, count: int, place: int) -> list[LogitPosition]:
         """For a step that feeds its next `count` tokens, from `place` on."""
         end, shift = self.num_fed + count, place - self.num_fed - 1
         scored = range(self._next_scored, min(end + 1, len(self.request.prompt)))
-        readings = [Reading(each + shift, self.request, forced=self.tokens[each]) for each in scored]
+        readings = [LogitPosition(each + shift, self.request, forced=self.tokens[each]) for each in scored]
         if end == len(self.tokens):
-            readings.append(Reading(end + shift, self.request, self.tokens, self._random.random()))
+            readings.append(LogitPosition(end + shift, self.request, self.tokens, self._random.random()))
         return readings
 
     def advance(self, count: int, read: list[Token], pool: PagePool) -> None:
@@ -110,7 +110,7 @@ class Job:
             self._send([], "length")
 
     def _send(self, tokens: list[Token], reason: FinishReason | None) -> None:
-        piece, self._scores = Piece(tokens, reason, self._scores, self._num_reused or 0), []
+        piece, self._scores = Delta(tokens, reason, self._scores, self._num_reused or 0), []
         if not self.over:
             if reason:
                 self.over = True

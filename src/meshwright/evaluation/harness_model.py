@@ -12,7 +12,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from meshwright.engine.deployment import Deployment
-from meshwright.engine.request import SAMPLING_OPTIONS, Piece, Request, Sampling
+from meshwright.engine.request import SAMPLING_OPTIONS, Delta, Request, Sampling
 from meshwright.errors import InputError
 from meshwright.io.terminal import progress, warn
 from meshwright.text.messages import Chat
@@ -60,7 +60,7 @@ class DeployedLM(TemplateLM):
             return self._tokenizer.encode_many([string], opening=True)[0]
         return self._tokenizer.encode(string)
 
-    def _complete(self, requests: list[Request], topic: str) -> Iterator[Piece]:
+    def _complete(self, requests: list[Request], topic: str) -> Iterator[Delta]:
         if not requests:
             return
         with progress(topic, len(requests)) as update:

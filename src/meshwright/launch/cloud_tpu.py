@@ -104,14 +104,14 @@ class CloudTpu:
                 _call(step)
         for index in range(len(addresses)):
             flags = host_flags(f"{addresses[0]}:{POD_PORT}", len(addresses), index)
-            yield index, _Worker(self, index, f"{_RUN} {shlex.join([*command, *flags])}")
+            yield index, _TpuVm(self, index, f"{_RUN} {shlex.join([*command, *flags])}")
 
 
 def _shape_of(node: dict[str, Any], tpu: CloudTpu) -> dict[str, Any]:
     return {"accelerator": tpu.accelerator or node["acceleratorType"], "runtime": tpu.runtime or node["runtimeVersion"]}
 
 
-class _Worker(Process):
+class _TpuVm(Process):
     """Ending the connection would leave the program running, so signals go by another."""
 
     def __init__(self, tpu: CloudTpu, index: int, line: str) -> None:

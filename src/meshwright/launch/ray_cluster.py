@@ -30,7 +30,7 @@ class _Agent:
         return getattr(self._process, method)()
 
 
-class _Host:
+class _RayHost:
     def __init__(self, agent: Any) -> None:
         self._agent = agent
 
@@ -68,7 +68,7 @@ class RayCluster:
         self._num_hosts, self._wait_s = num_hosts or max(1, len(nodes)), wait_s
         self._group: Any = None
 
-    def start(self, command: Sequence[str]) -> Iterator[tuple[int, _Host]]:
+    def start(self, command: Sequence[str]) -> Iterator[tuple[int, _RayHost]]:
         if self._group:
             ray.util.remove_placement_group(self._group)
         say("Placing", f"{counted(self._num_hosts, 'host')}, each on a node of its own")
@@ -97,4 +97,4 @@ class RayCluster:
             ) from error
         for index, agent in enumerate(agents):
             agent.start.remote([*command, *host_flags(coordinator, len(agents), index)], str(Path.cwd()))
-            yield index, _Host(agent)
+            yield index, _RayHost(agent)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import Any
 
 from meshwright.engine.detokenizer import spell_out
-from meshwright.engine.request import Piece, Request, Token
+from meshwright.engine.request import Delta, Request, Token
 from meshwright.serve.bodies import Body
 from meshwright.text.tokenizer import Tokenizer
 
@@ -24,20 +24,20 @@ class Reply(abc.ABC):
     def __init__(self, body: Body, requests: list[Request], model: str, tokenizer: Tokenizer) -> None:
         self._body, self._requests, self._tokenizer = body, requests, tokenizer
         self._heading = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._pieces: dict[int, list[Piece]] = defaultdict(list)
+        self._pieces: dict[int, list[Delta]] = defaultdict(list)
         self._num_reused: dict[int, int] = {}
         self._num_generated = 0
 
-    def _count(self, index: int, piece: Piece) -> None:
+    def _count(self, index: int, piece: Delta) -> None:
         self._num_reused.setdefault(index, piece.num_reused)
         self._num_generated += len(piece.tokens)
 
-    def add(self, index: int, piece: Piece) -> None:
+    def add(self, index: int, piece: Delta) -> None:
         """For the `whole` reply."""
         self._count(index, piece)
         self._pieces[index].append(piece)
 
-    def chunk(self, index: int, piece: Piece) -> Json:
+    def chunk(self, index: int, piece: Delta) -> Json:
         """For a stream, which keeps no piece."""
         opens = index not in self._num_reused
         self._count(index, piece)
@@ -47,7 +47,7 @@ class Reply(abc.ABC):
         return self._heading | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
 
     def whole(self) -> Json:
-        choices = [self._choice(index, Piece.joined(self._pieces[index]), True) for index in range(len(self._requests))]
+        choices = [self._choice(index, Delta.joined(self._pieces[index]), True) for index in range(len(self._requests))]
         return self._heading | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def _usage(self) -> Json:
@@ -61,12 +61,12 @@ class Reply(abc.ABC):
             "prompt_tokens_details": {"cached_tokens": sum(self._num_reused[index] for index in firsts)},
         }
 
-    def _choice(self, index: int, piece: Piece, opens: bool) -> Json:
+    def _choice(self, index: int, piece: Delta, opens: bool) -> Json:
         content = self._content(index, piece, opens)
         return {"index": index, "logprobs": None, "finish_reason": piece.finish_reason} | content
 
     @abc.abstractmethod
-    def _content(self, index: int, piece: Piece, opens: bool) -> Json: ...
+    def _content(self, index: int, piece: Delta, opens: bool) -> Json: ...
 
     def _name(self, token: int) -> str:
         """OpenAI's name for a token: its text, or its bytes if they are not whole characters."""
@@ -95,7 +95,7 @@ class CompletionReply(Reply):
         unscored = [Token(each, math.nan, {}) for each in ids[: len(ids) - len(scores)]]
         return [dataclasses.replace(token, text=text) for token, text in zip(unscored + scores, texts, strict=True)]
 
-    def _content(self, index: int, piece: Piece, opens: bool) -> Json:
+    def _content(self, index: int, piece: Delta, opens: bool) -> Json:
         tokens, wanted = piece.tokens, self._body.num_alternatives is not None
         if opens and (wanted or self._body.echoes):
             prompt = self._prompt(index, piece.scores)
@@ -127,7 +127,7 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, index: int, piece: Piece, opens: bool) -> Json:
+    def _content(self, index: int, piece: Delta, opens: bool) -> Json:
         message = {"role": "assistant", "content": piece.text} if opens else {"content": piece.text}
         content: Json = {"delta" if self._body.stream else "message": message}
         if self._body.num_alternatives is not None:

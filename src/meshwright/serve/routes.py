@@ -20,7 +20,7 @@ from meshwright.serve.guard import Access, Guard
 from meshwright.serve.reading import CLIENT_LEFT, read_object, until_gone
 from meshwright.serve.refusal import Refusal
 from meshwright.serve.replies import ChatReply, CompletionReply, Reply
-from meshwright.serve.worker import Ticket, Worker
+from meshwright.serve.worker import RequestHandle, Worker
 
 _PLAYGROUND = Path(__file__).with_name("playground")
 _POLICY = (
@@ -138,14 +138,14 @@ class _Completions:
         return [self._deployment.encode(each, self._context, body.variables) for each in body.prompts]
 
 
-async def _cancel_on_leaving(request: Request, ticket: Ticket) -> None:
+async def _cancel_on_leaving(request: Request, ticket: RequestHandle) -> None:
     try:
         await until_gone(request)
     finally:
         ticket.cancel()
 
 
-async def _events(ticket: Ticket, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
+async def _events(ticket: RequestHandle, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
     try:
         async for index, piece in ticket.pieces():
             yield f"data: {json.dumps(reply.chunk(index, piece))}\n\n"

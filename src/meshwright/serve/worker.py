@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from meshwright.engine.engine import Engine
-from meshwright.engine.request import Piece, Request
+from meshwright.engine.request import Delta, Request
 from meshwright.errors import first_line
 from meshwright.io.terminal import warn
 from meshwright.serve.metrics import Metrics
@@ -19,7 +19,7 @@ from meshwright.serve.refusal import Refusal
 class Worker:
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.engine, self.max_queue, self.metrics = engine, max_queue, Metrics(engine)
-        self.tickets: set[Ticket] = set()  # Those with texts running or waiting. Only the event loop touches it.
+        self.tickets: set[RequestHandle] = set()  # Those with texts running or waiting. Only the event loop touches it.
         self._wake, self._closing = threading.Event(), False
 
     @property
@@ -55,23 +55,23 @@ class Worker:
         if self.num_open + count > self.capacity:
             raise Refusal(429, f"The queue of {self.max_queue} is full. Try again shortly.", "queue_full")
 
-    def submit(self, requests: list[Request]) -> "Ticket":
+    def submit(self, requests: list[Request]) -> "RequestHandle":
         self.check_room(len(requests))
         return self.admit(requests)
 
-    def admit(self, requests: list[Request]) -> "Ticket":
+    def admit(self, requests: list[Request]) -> "RequestHandle":
         """For a caller that has made sure of its place."""
-        ticket = Ticket(self, requests)
+        ticket = RequestHandle(self, requests)
         self._wake.set()
         return ticket
 
 
-class Ticket:
+class RequestHandle:
     """The texts of one HTTP request."""
 
     def __init__(self, worker: Worker, requests: list[Request]) -> None:
         self._worker, self._requests, self._started = worker, requests, time.monotonic()
-        self._events: asyncio.Queue[tuple[int, Piece | BaseException] | None] = asyncio.Queue()
+        self._events: asyncio.Queue[tuple[int, Delta | BaseException] | None] = asyncio.Queue()
         self._begun: set[int] = set()
         soon: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
         self._open = {
@@ -85,7 +85,7 @@ class Ticket:
     def num_open(self) -> int:
         return len(self._open)
 
-    def _receive(self, index: int, event: Piece | BaseException) -> None:
+    def _receive(self, index: int, event: Delta | BaseException) -> None:
         if index not in self._open:
             return
         self._events.put_nowait((index, event))
@@ -120,7 +120,7 @@ class Ticket:
         self._events.put_nowait((0, refusal))
         self.cancel()
 
-    async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+    async def pieces(self) -> AsyncIterator[tuple[int, Delta]]:
         while (event := await self._events.get()) is not None:
             index, piece = event
             if isinstance(piece, BaseException):

@@ -77,12 +77,12 @@ class Checkpoints:
 
     def _delete_unwanted(self) -> None:
         """Orbax's policy chooses. Its manager would delete a step's whole folder, with the user's files in it."""
-        from orbax.checkpoint import checkpoint_managers
+        import orbax.checkpoint as ocp
 
         steps = self.steps()
         now = datetime.datetime.now(datetime.UTC)
-        checkpoints = [checkpoint_managers.PolicyCheckpointInfo(step, now, None) for step in steps]
-        wanted = self._retention.should_preserve(checkpoints, context=checkpoint_managers.PreservationContext())
+        checkpoints = [ocp.checkpoint_manager.CheckpointInfo(step, now, None) for step in steps]
+        wanted = self._retention.should_preserve(checkpoints, context=ocp.checkpoint_managers.PreservationContext())
         for step, is_wanted in zip(steps, wanted, strict=True):
             if not is_wanted:
                 self.folders.delete(step)

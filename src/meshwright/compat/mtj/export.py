@@ -51,7 +51,7 @@ def export_mtj(model: DecoderModel, request: ExportRequest) -> None:
             warn(f"{model.reference} has no Adam moments, so a fresh optimiser is written. --slim would leave it out.")
         write_description(folder, config, tokenizer)
         count = None if request.slim else adam_count(stored) or 0
-        _write_checkpoint(
+        write_checkpoint(
             folder / f"step_{step}", architecture, num_shards, reader, jnp.dtype(request.dtype), step, count
         )
         aux = stored.files.aux if isinstance(stored, CheckpointWeights) else {}
@@ -93,7 +93,7 @@ def _add(path: Path, member: str, array: np.ndarray) -> None:
         archive.filelist.sort(key=lambda info: (len(info.filename), info.filename))
 
 
-def _write_checkpoint(
+def write_checkpoint(
     folder: Path,
     model: MtjArchitecture,
     num_shards: int,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from xopen import xopen
 
-from meshwright.data.images.stored_image import Listing, Picture
+from meshwright.data.images.stored_image import Listing, StoredImage
 from meshwright.errors import InputError, first_line
 from meshwright.io.files import read_text
 
@@ -64,5 +64,7 @@ def read_cifar(path: Path) -> Listing:
     return Listing(_numbered(path, pixels, [names[each] if names else str(each) for each in numbers]), names)
 
 
-def _numbered(path: Path, pixels: np.ndarray, labels: list[str]) -> list[Picture]:
-    return [Picture(f"{path}, picture {index + 1}", label, pixels=pixels[index]) for index, label in enumerate(labels)]
+def _numbered(path: Path, pixels: np.ndarray, labels: list[str]) -> list[StoredImage]:
+    return [
+        StoredImage(f"{path}, picture {index + 1}", label, pixels=pixels[index]) for index, label in enumerate(labels)
+    ]

@@ -8,7 +8,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from meshwright.config.classify import Augment, Preprocessing
 from meshwright.data.images.checking import each_of
-from meshwright.data.images.stored_image import Picture, centred, decode, resampling
+from meshwright.data.images.stored_image import StoredImage, centred, decode, resampling
 
 _GREY = (128, 128, 128)
 
@@ -89,7 +89,7 @@ def mixed(
     return result, 1 - own[patch].size / own.size
 
 
-def centre_crops(pictures: Sequence[Picture], preprocessing: Preprocessing) -> np.ndarray:
+def centre_crops(pictures: Sequence[StoredImage], preprocessing: Preprocessing) -> np.ndarray:
     """As a model sees them outside training."""
     size = preprocessing.image_size
     crops = each_of(lambda each: centred(decode(each), preprocessing), pictures, any(each.file for each in pictures))

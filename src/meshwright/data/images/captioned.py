@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from meshwright.data.images.checking import check
 from meshwright.data.images.finding import ImageSource
 from meshwright.data.images.opening import take_split
-from meshwright.data.images.stored_image import Picture, decode
+from meshwright.data.images.stored_image import StoredImage, decode
 from meshwright.errors import InputError
 from meshwright.io.account import Account
 
@@ -18,7 +18,7 @@ class Captioned(NamedTuple):
     """A picture's `label` is its caption."""
 
     name: str
-    pictures: list[Picture]
+    pictures: list[StoredImage]
     fingerprint: str
     unreadable: int
     notes: list[str]
@@ -43,5 +43,5 @@ def read_captioned(sources: Sequence[ImageSource], *splits: str) -> Captioned:
     return Captioned(name, checked.pictures, fingerprint.hexdigest(), len(checked.unreadable), notes)
 
 
-def square(picture: Picture, side: int) -> Image.Image:
+def square(picture: StoredImage, side: int) -> Image.Image:
     return ImageOps.fit(decode(picture), (side, side), Image.Resampling.BICUBIC)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from meshwright.data.images.decoding import DAMAGED_EXIF
-from meshwright.data.images.stored_image import Picture, decode
+from meshwright.data.images.stored_image import StoredImage, decode
 from meshwright.errors import InputError, Unreadable
 from meshwright.io.account import Account
 from meshwright.io.files import cache_folder, read_cached_json, write_json
@@ -22,7 +22,7 @@ _POOL = ThreadPoolExecutor(thread_name_prefix="meshwright-decode")
 
 
 class Checked(NamedTuple):
-    pictures: list[Picture]
+    pictures: list[StoredImage]
     unreadable: dict[str, str]  # Why, by name.
     digest: str  # Of the readable pictures' bytes.
     account: Account
@@ -43,7 +43,7 @@ def each_of(work: Callable[[T], R], items: Iterable[T], encoded: bool) -> list[R
     return list(_POOL.map(work, items) if encoded else map(work, items))
 
 
-def check(pictures: Sequence[Picture], name: str) -> Checked:
+def check(pictures: Sequence[StoredImage], name: str) -> Checked:
     """What it finds is kept until a file's size or time changes."""
     if all(each.pixels is not None for each in pictures):
         digest = hashlib.sha256()
@@ -66,7 +66,7 @@ def check(pictures: Sequence[Picture], name: str) -> Checked:
     return checked
 
 
-def _key(pictures: Sequence[Picture]) -> str:
+def _key(pictures: Sequence[StoredImage]) -> str:
     digest = hashlib.sha256(json.dumps([FORMAT_VERSION, type(pictures[0]).__name__, len(pictures)]).encode())
     for file, group in itertools.groupby(pictures, lambda each: each.file):
         digest.update(repr((file, [(each.start, each.size) if file else each.read() for each in group])).encode())
@@ -76,8 +76,8 @@ def _key(pictures: Sequence[Picture]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _examine(pictures: Sequence[Picture], name: str) -> dict[str, Any]:
-    def examine(picture: Picture) -> tuple[bytes, list[str]] | Unreadable:
+def _examine(pictures: Sequence[StoredImage], name: str) -> dict[str, Any]:
+    def examine(picture: StoredImage) -> tuple[bytes, list[str]] | Unreadable:
         remarks: list[str] = []
         try:
             decode(picture, roughly=True, remarks=remarks)

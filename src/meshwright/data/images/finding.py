@@ -13,7 +13,7 @@ from meshwright.data.hub_datasets import HubDataset
 from meshwright.data.images.arrays import IDX_PICTURES, companions, read_cifar, read_idx
 from meshwright.data.images.captions import Beside
 from meshwright.data.images.shards import read_parquet, read_tar
-from meshwright.data.images.stored_image import Listing, Picture, is_picture
+from meshwright.data.images.stored_image import Listing, StoredImage, is_picture
 from meshwright.data.images.tables import Columns, read_table
 from meshwright.data.media_folders import MediaFolder, SplitSource, by_split, close_splits, is_about_labels, is_table
 from meshwright.data.splits import first_split, grouped, mentioned_split, splits_of
@@ -92,7 +92,7 @@ class ImageFinder:
         self._choice = splits if needs_labels else False
         self._account, self._rules = Account(), TableRules(splits, quoted)
         self._caption_of = Beside() if isinstance(columns, CaptionColumns) else None
-        self._folder: MediaFolder[Picture] | None = None
+        self._folder: MediaFolder[StoredImage] | None = None
         self._hub: HubDataset | None = None
         self._listings: dict[str | None, Listing] = {}
         self._unread: dict[str | None, list[Path]] = {}  # Containers, which are read only if their split is wanted.
@@ -149,18 +149,18 @@ class ImageFinder:
         else:
             raise InputError(" ".join([f"{self.name} holds no pictures.", *self.notes()]), _KNOWN)
 
-    def _in_folder(self, folder: MediaFolder[Picture], file: Path) -> Picture:
+    def _in_folder(self, folder: MediaFolder[StoredImage], file: Path) -> StoredImage:
         label = self._caption_of(file) if self._caption_of else folder.tree.class_of(file)
-        return Picture(str(file), label, file, split=folder.tree.split_of(file))
+        return StoredImage(str(file), label, file, split=folder.tree.split_of(file))
 
     def _from_tables(
         self,
-        folder: MediaFolder[Picture],
-        pictures: Sequence[Picture],
+        folder: MediaFolder[StoredImage],
+        pictures: Sequence[StoredImage],
         insist: bool,
         needs_labels: bool,
         has_containers: bool,
-    ) -> list[Picture]:
+    ) -> list[StoredImage]:
         """The pictures as the folder's tables give them, or none if the folder says it better itself."""
         rows, account, tables = folder.read_tables(
             lambda table, account: read_table(table, self._columns, self._rules, account, needs_labels),
@@ -179,10 +179,10 @@ class ImageFinder:
         folder.use(tables)
         self._account.merge(account)
         return rows + [
-            Picture(str(file), None, file, split=folder.tree.split_of(file)) for file in folder.unlisted(rows)
+            StoredImage(str(file), None, file, split=folder.tree.split_of(file)) for file in folder.unlisted(rows)
         ]
 
-    def _check_unlabelled(self, folder: MediaFolder[Picture]) -> None:
+    def _check_unlabelled(self, folder: MediaFolder[StoredImage]) -> None:
         """A table of labels that lists these pictures is meant to be used, though its label column was not found."""
         for table, error in folder.without_columns.items():
             with contextlib.suppress(NoColumn):
@@ -192,7 +192,7 @@ class ImageFinder:
 
     def _read(self, file: Path) -> Listing:
         if is_picture(file.name):
-            return Listing([Picture(str(file), self._caption_of(file) if self._caption_of else None, file)])
+            return Listing([StoredImage(str(file), self._caption_of(file) if self._caption_of else None, file)])
         file = mirror([file]) / file.name if is_url(file) else file
         return read_file(file, self._columns, self._rules, self._account)
 

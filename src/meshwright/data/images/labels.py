@@ -8,13 +8,13 @@ import numpy as np
 
 from meshwright.data.classes import class_numbers
 from meshwright.data.images.checking import Checked, check
-from meshwright.data.images.stored_image import Listing, Picture
+from meshwright.data.images.stored_image import Listing, StoredImage
 from meshwright.errors import InputError
 from meshwright.io.account import Account
 
 
 class Labelled(NamedTuple):
-    pictures: list[Picture]
+    pictures: list[StoredImage]
     labels: np.ndarray
 
     def subset(self, rows: np.ndarray) -> "Labelled":
@@ -41,5 +41,5 @@ def check_labelled(listing: Listing, name: str) -> tuple[Checked, list[str]]:
     return checked, account.notes(name) + checked.notes(name)
 
 
-def numbered(pictures: Sequence[Picture], classes: Sequence[str], name: str, nameless: bool = False) -> Labelled:
+def numbered(pictures: Sequence[StoredImage], classes: Sequence[str], name: str, nameless: bool = False) -> Labelled:
     return Labelled(list(pictures), class_numbers([each.label for each in pictures], classes, name, nameless))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from meshwright.config.classify import PictureData
+from meshwright.config.classify import ImageData
 from meshwright.config.diffusion import CaptionedData
 from meshwright.data.images.finding import ImageFinder, ImageSource, merged
 from meshwright.data.images.stored_image import Listing
@@ -10,12 +10,10 @@ from meshwright.data.media_folders import take_from_each
 from meshwright.data.v1 import images as v1
 
 
-def open_sources(
-    names: Sequence[str], data: PictureData | CaptionedData, needs_labels: bool = True
-) -> list[ImageSource]:
+def open_sources(names: Sequence[str], data: ImageData | CaptionedData, needs_labels: bool = True) -> list[ImageSource]:
     if data.reading == 1:
         return [v1.V1ImageFinder(name, data.columns) for name in names]
-    labels = data.labels if isinstance(data, PictureData) else None
+    labels = data.labels if isinstance(data, ImageData) else None
     return [ImageFinder(name, data.columns, data.splits, labels, needs_labels, data.quoted) for name in names]
 
 

@@ -14,7 +14,7 @@ from xopen import xopen
 
 from meshwright.config.diffusion import CaptionColumns
 from meshwright.data.columns import Locator, TableRules
-from meshwright.data.images.stored_image import MAX_BYTES, Listing, Picture, is_picture
+from meshwright.data.images.stored_image import MAX_BYTES, Listing, StoredImage, is_picture
 from meshwright.data.images.tables import Columns, choose_columns, text_in
 from meshwright.data.splits import marked_split
 from meshwright.data.tables.records import UNREAD
@@ -25,7 +25,7 @@ from meshwright.io.files import cache_key, cached_folder, read_cached_json, read
 _MAX_NOTE_BYTES = 2**20  # Of a label, or of a sample's JSON.
 
 
-class _Entry(NamedTuple):
+class _ShardMember(NamedTuple):
     name: str
     label: str | None
     file: str | None  # None is the copy in the cache.
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
     split: str | None = None
 
 
-_Index = tuple[list[_Entry], list[str] | None]
+_Index = tuple[list[_ShardMember], list[str] | None]
 _Unpacker = Callable[[Path, Columns, TableRules, Account, IO[bytes]], _Index]
 
 
@@ -55,8 +55,8 @@ def _cached(path: Path, columns: Columns, rules: TableRules, account: Account, u
     index, files = read_json(folder / "index.json"), {None: folder / "pictures", str(path): path}
     account.merge(Account.from_json(index.get("account", {})))
     pictures = [
-        Picture(name, label, files.get(file) or Path(str(file)), start, size, split=split)
-        for name, label, file, start, size, split in (_Entry(*each) for each in index["entries"])
+        StoredImage(name, label, files.get(file) or Path(str(file)), start, size, split=split)
+        for name, label, file, start, size, split in (_ShardMember(*each) for each in index["entries"])
     ]
     return Listing(pictures, index["names"])
 
@@ -78,7 +78,7 @@ def _unpack_parquet(path: Path, columns: Columns, rules: TableRules, account: Ac
     import pyarrow
     import pyarrow.parquet
 
-    entries: list[_Entry] = []
+    entries: list[_ShardMember] = []
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             image, label, split = choose_columns(file.schema_arrow.names, columns, path)
@@ -96,11 +96,11 @@ def _unpack_parquet(path: Path, columns: Columns, rules: TableRules, account: Ac
                 if isinstance(stored, dict):
                     stored = stored.get("bytes") or stored.get("path")
                 if isinstance(stored, str):
-                    entries.append(_Entry(place, text, str(locate(stored, place)), 0, None, marked))
+                    entries.append(_ShardMember(place, text, str(locate(stored, place)), 0, None, marked))
                 else:
                     start = copy.tell()
                     size = copy.write(stored if isinstance(stored, bytes) else b"")
-                    entries.append(_Entry(place, text, None, start, size, marked))
+                    entries.append(_ShardMember(place, text, None, start, size, marked))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}).", "Fetch or write it again.") from error
     return entries, names
@@ -142,10 +142,10 @@ def _unpack_tar(path: Path, columns: Columns, rules: TableRules, account: Accoun
     account.skip("member", "with no picture", *(each for each in labels if each not in samples))
     by_folder = not captioned and samples.isdisjoint(labels)
     folders = rules.in_archive([name for name, _, _ in found], by_folder, account)
-    entries: list[_Entry] = []
+    entries: list[_ShardMember] = []
     for (name, start, size), (folder, split) in zip(found, folders, strict=True):
         text = text_in(folder if by_folder else labels.get(_sample(name)), columns, f"{path}, {name}", rules, account)
-        entries.append(_Entry(f"{path}, {name}", text, str(path) if plain else None, start, size, split))
+        entries.append(_ShardMember(f"{path}, {name}", text, str(path) if plain else None, start, size, split))
     return entries, None
 
 

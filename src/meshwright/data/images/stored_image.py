@@ -30,7 +30,7 @@ MAX_BYTES = 2**29
 _LONGEST = 8  # Times the short side. The centre of a thinner strip is cut out before it is enlarged.
 
 
-class Picture(NamedTuple):
+class StoredImage(NamedTuple):
     """A whole file, `size` bytes of one, or `pixels`."""
 
     name: str
@@ -56,7 +56,7 @@ class Picture(NamedTuple):
 
 
 class Listing(NamedTuple):
-    pictures: list[Picture]
+    pictures: list[StoredImage]
     class_names: list[str] | None = None  # In order, where the data set gives them.
 
 
@@ -64,7 +64,7 @@ def is_picture(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def decode(picture: Picture, roughly: bool = False, remarks: list[str] | None = None) -> Image.Image:
+def decode(picture: StoredImage, roughly: bool = False, remarks: list[str] | None = None) -> Image.Image:
     """Upright, in RGB, on white where it is transparent. `roughly` lets a JPEG come out smaller, which is quicker."""
     if picture.pixels is not None:
         return Image.fromarray(picture.pixels).convert("RGB")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from meshwright.config.classify import PictureColumns
+from meshwright.config.classify import ImageColumns
 from meshwright.config.diffusion import CaptionColumns
 from meshwright.data.columns import Locator, NoColumn, TableRules, find_column, spellings
 from meshwright.data.images import captions
-from meshwright.data.images.stored_image import Picture, is_picture
+from meshwright.data.images.stored_image import StoredImage, is_picture
 from meshwright.data.splits import marked_split
 from meshwright.errors import InputError, at_place
 from meshwright.io.account import Account
@@ -31,7 +31,7 @@ _IMAGE = (
 _LABEL = ("label", "labels", "class", "class_name", "category", "target", "fine_label")
 
 
-Columns = PictureColumns | CaptionColumns
+Columns = ImageColumns | CaptionColumns
 
 
 def _label_kind(columns: Columns) -> tuple[str, Sequence[str]]:
@@ -56,9 +56,9 @@ def choose_columns(
 
 def read_table(
     path: Path, columns: Columns, rules: TableRules, account: Account, needs_label: bool = False
-) -> list[Picture]:
+) -> list[StoredImage]:
     known = {*spellings(columns.image, _IMAGE), *spellings(columns.label, _label_kind(columns)[1])}
-    pictures, locate, choose = list[Picture](), Locator(path, is_picture, rules), functools.cache(choose_columns)
+    pictures, locate, choose = list[StoredImage](), Locator(path, is_picture, rules), functools.cache(choose_columns)
     for line, record in rules.records(path, known, account):
         place = f"{path}, {line}"
         if not isinstance(record, dict):
@@ -69,6 +69,6 @@ def read_table(
         written = str(record[image] or "").strip() if record[image] != 0 else "0"
         file = locate(written, place) if written else None
         text, marked = text_in(record.get(label), columns, place, rules, account), marked_split(record.get(split))
-        pictures.append(Picture(str(file or place), text, file, split=marked))
+        pictures.append(StoredImage(str(file or place), text, file, split=marked))
         account.close_fields(record, (image, label, split if marked else None), "row")
     return pictures

@@ -8,8 +8,8 @@ from meshwright.data.clips.manifests import Entry, read_manifest
 from meshwright.data.clips.media import is_media
 from meshwright.data.splits import grouped
 from meshwright.data.text.sources import matching
-from meshwright.data.v1.files import Tree, drop_unsplit, format_of, split_of, walk
-from meshwright.data.v1.tables import TableRules
+from meshwright.data.v1.files import V1Tree, drop_unsplit, format_of, split_of, walk
+from meshwright.data.v1.tables import V1TableRules
 from meshwright.io.account import Account
 from meshwright.io.buckets import locate
 
@@ -22,13 +22,13 @@ class V1ClipFinder:
     def __init__(self, name: str, columns: ClipColumns) -> None:
         path = locate(name)
         self.name, self.reference, self._columns = name, str(path), columns
-        self._tree: Tree | None = None
+        self._tree: V1Tree | None = None
         if path.is_dir():
             files = list(walk(path, follow_links=True))
             if manifests := list(filter(_is_manifest, files)):
                 self._files = grouped(manifests, [split_of(each.relative_to(path).as_posix()) for each in manifests])
             else:
-                self._tree = Tree(path, [each for each in files if is_media(each.name)])
+                self._tree = V1Tree(path, [each for each in files if is_media(each.name)])
                 self._files = self._tree.splits
             drop_unsplit(self._files)
         else:
@@ -43,7 +43,7 @@ class V1ClipFinder:
 
     def _read(self, file: Path) -> list[Entry]:
         if _is_manifest(file) or format_of(file) in ("json", "parquet"):
-            return read_manifest(file, self._columns, TableRules(), Account())
+            return read_manifest(file, self._columns, V1TableRules(), Account())
         return [Entry(file, label=self._tree.class_of(file) if self._tree else None)]
 
     def use(self, split: str) -> None:

@@ -59,7 +59,7 @@ def split_of(text: str) -> str | None:
     return next((split for split, pattern in _SPLITS.items() if pattern.search(text.lower())), None)
 
 
-class Tree:
+class V1Tree:
     """Files in folders that name their split, their class, or first the one and then the other."""
 
     def __init__(self, root: Path, files: Sequence[Path]) -> None:

@@ -9,17 +9,17 @@ from meshwright.config.diffusion import CaptionColumns
 from meshwright.data.images import finding
 from meshwright.data.images.captions import Beside
 from meshwright.data.images.decoding import FORMATS, in_rgb, open_image
-from meshwright.data.images.stored_image import Listing, Picture, is_picture
+from meshwright.data.images.stored_image import Listing, StoredImage, is_picture
 from meshwright.data.images.tables import Columns
 from meshwright.data.splits import grouped
-from meshwright.data.v1.files import Tree, download_split, drop_unsplit, format_of, split_of, walk
-from meshwright.data.v1.tables import TableRules
+from meshwright.data.v1.files import V1Tree, download_split, drop_unsplit, format_of, split_of, walk
+from meshwright.data.v1.tables import V1TableRules
 from meshwright.io.account import Account
 from meshwright.io.buckets import is_url, locate, mirror, objects_at
 from meshwright.io.hub import HubId
 
 
-class WholePicture(Picture):
+class WholePicture(StoredImage):
     """Decoded at its full size, whatever that takes."""
 
     __slots__ = ()
@@ -43,10 +43,10 @@ def _is_table(path: Path) -> bool:
 class V1ImageFinder:
     def __init__(self, name: str, columns: Columns) -> None:
         self.name, self._columns, path = name, columns, locate(name)
-        self.reference, self._rules = str(path), TableRules()
+        self.reference, self._rules = str(path), V1TableRules()
         self._hub: HubId | None = None
         self._files: dict[str | None, list[Path]] = {}
-        self._tree: Tree | None = None
+        self._tree: V1Tree | None = None
         self._caption_of = Beside() if isinstance(columns, CaptionColumns) else None
         if is_url(name):
             shards = list(filter(finding.is_shard, objects_at(path)))
@@ -62,7 +62,7 @@ class V1ImageFinder:
     def _open_folder(self, root: Path) -> None:
         files = list(walk(root, follow_links=True))
         pictures = [each for each in files if is_picture(each.name) and self._rules.sees(each.name)]
-        tree = Tree(root, pictures)
+        tree = V1Tree(root, pictures)
         by_folder = any(map(self._caption_of, pictures)) if self._caption_of else tree.has_classes
         for is_wanted in () if by_folder else (_is_container, _is_table):
             if found := list(filter(is_wanted, files)):
@@ -90,8 +90,8 @@ class V1ImageFinder:
         if not is_picture(file.name):
             return finding.read_file(file, self._columns, self._rules, Account())
         if self._caption_of:
-            return Listing([Picture(str(file), self._caption_of(file), file)])
-        return Listing([Picture(str(file), self._tree.class_of(file) if self._tree else None, file)])
+            return Listing([StoredImage(str(file), self._caption_of(file), file)])
+        return Listing([StoredImage(str(file), self._tree.class_of(file) if self._tree else None, file)])
 
     def use(self, split: str) -> None:
         """This reading keeps no account."""

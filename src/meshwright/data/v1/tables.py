@@ -13,7 +13,7 @@ from meshwright.data.v1.records import read_records
 from meshwright.io.account import Account
 
 
-class TableRules(columns.TableRules):
+class V1TableRules(columns.TableRules):
     version = 1
 
     def records(self, path: Path, columns: Collection[str], account: Account) -> Records:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.config.classify import PictureData, Preprocessing
+from meshwright.config.classify import ImageData, Preprocessing
 from meshwright.data.images.checking import check
 from meshwright.data.images.labels import Labelled, check_labelled, numbered
 from meshwright.data.images.opening import has_labelled, notes_of, open_sources, take_split
@@ -28,7 +28,7 @@ class ImageClassifier:
         model, config = request.open(CoAtNetModel, _SETTINGS)
         self._request = request
         self._model = model.for_run(config)
-        self._data: PictureData = config.data
+        self._data: ImageData = config.data
 
     def _score(self, examples: Labelled, name: str, notes: list[str], num_guesses: int) -> Scores:
         self._request.announce(f"{counted(len(examples.pictures), 'picture')} from {name}", notes)

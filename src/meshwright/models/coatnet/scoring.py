@@ -10,7 +10,7 @@ import numpy as np
 from meshwright.config.classify import Preprocessing
 from meshwright.data.images.augment import centre_crops
 from meshwright.data.images.labels import Labelled
-from meshwright.data.images.stored_image import Picture
+from meshwright.data.images.stored_image import StoredImage
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.batched import apply
 from meshwright.models.coatnet.family import CoAtNetModel
@@ -50,7 +50,7 @@ def features_of(model: CoAtNetModel, pixels: Sequence[np.ndarray], execution: Ex
         features, _ = model.features(normalised(batch["pixels"], preprocessing), execution)
         return {"features": features[:, 0].astype(jnp.float32)}
 
-    examples = Labelled([Picture("", None, pixels=each) for each in pixels], np.zeros(len(pixels), np.int32))
+    examples = Labelled([StoredImage("", None, pixels=each) for each in pixels], np.zeros(len(pixels), np.int32))
     return _apply(run, model.on_devices(execution.mesh), preprocessing, examples, execution)["features"]
 
 

@@ -16,7 +16,7 @@ from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.hub_family import HubFamily
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.linear import quantize
-from meshwright.nn.weights import Arrays, Weights, named
+from meshwright.nn.weights import Arrays, Weights, named, without_layer
 from meshwright.parallel.sharding import Axis
 from meshwright.store.location import Location
 from meshwright.store.model_files import ModelFiles
@@ -126,10 +126,11 @@ class DecoderRunWeights(RunWeights):
         """As the adapters saw it: rounded, if they were trained on int8."""
         if not self.config.model.quantize:
             return self.base.load(weights, mesh, dtype)
+        quantised = {without_layer(name) for name, spec in self._held.items() if spec.dtype == "int8"}
         arrays = {}
         for name, spec in weights.items():
             array = rounded = self.base.load({name: spec}, mesh)[name]
-            if spec.is_projection:
+            if without_layer(name) in quantised:
                 steps, scale = quantize(array)
                 rounded = steps.astype(jnp.float32) * scale[..., None, :]
             arrays[name] = jax.device_put(rounded.astype(dtype), array.sharding)

@@ -134,7 +134,7 @@ class Condition:
 
 
 @module
-class Attention:
+class SpatialAttention:
     """The text's keys and values join the picture's own, if it has any."""
 
     norm: Norm
@@ -164,4 +164,4 @@ class Attention:
         return x + self.out(attend_all(self.query(y, execution), key, value, self.num_heads, present), execution)
 
 
-Layer = Convolution | Residual | Condition | Attention
+Layer = Convolution | Residual | Condition | SpatialAttention

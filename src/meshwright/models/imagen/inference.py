@@ -11,7 +11,7 @@ import numpy as np
 from meshwright.config.diffusion import DiffusionConfig, DiffusionSampling
 from meshwright.data.images.captioned import read_captioned, square
 from meshwright.data.images.opening import notes_of, open_sources
-from meshwright.data.images.stored_image import Picture
+from meshwright.data.images.stored_image import StoredImage
 from meshwright.data.order import shuffled
 from meshwright.errors import InputError
 from meshwright.io.terminal import counted, say, warn
@@ -172,7 +172,7 @@ class Cascade:
             found |= {"frechet_distance": frechet_distance(both[:count], both[count:]), "drawn": count}
         return found | {"unreadable": data.unreadable}
 
-    def _loss(self, stage: ImagenModel, pictures: Sequence[Picture]) -> float:
+    def _loss(self, stage: ImagenModel, pictures: Sequence[StoredImage]) -> float:
         """With the noise that validation uses."""
         execution = self._execution
         texts = list(dict.fromkeys(str(each.label) for each in pictures))

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from meshwright.config.diffusion import DiffusionConfig
 from meshwright.data.images.captioned import square
 from meshwright.data.images.checking import each_of
-from meshwright.data.images.stored_image import Picture
+from meshwright.data.images.stored_image import StoredImage
 from meshwright.models.imagen.config import UNetConfig
 from meshwright.models.imagen.denoising import blank_batch
 from meshwright.models.imagen.text import Captions
@@ -25,7 +25,7 @@ def shrunk(image: Image.Image, config: UNetConfig) -> np.ndarray:
 
 
 def batch_of(
-    pictures: Sequence[Picture],
+    pictures: Sequence[StoredImage],
     positions: np.ndarray,
     model: UNet,
     captions: Captions,

@@ -11,7 +11,15 @@ from jaxtyping import Array, Bool, Float
 
 from meshwright.kernels.attention.plain import HIDDEN_SCORE
 from meshwright.kernels.convolution import Grid, Places, as_grid, as_places
-from meshwright.models.imagen.blocks import Attention, Condition, Conditioning, Convolution, GroupNorm, Layer, Residual
+from meshwright.models.imagen.blocks import (
+    Condition,
+    Conditioning,
+    Convolution,
+    GroupNorm,
+    Layer,
+    Residual,
+    SpatialAttention,
+)
 from meshwright.models.imagen.config import UNetConfig
 from meshwright.nn.linear import Linear, linear
 from meshwright.nn.norm import Norm, layer_norm
@@ -42,7 +50,7 @@ def _attention(config: UNetConfig, level: int, kind: str | None = None) -> list[
     if kind == "none":
         return []
     inner = width * (2 if config.efficient else 1)
-    return [Attention.blueprint(width, inner, config.head_width, config.condition_width, kind == "both")]
+    return [SpatialAttention.blueprint(width, inner, config.head_width, config.condition_width, kind == "both")]
 
 
 def _base(config: UNetConfig, inputs: int) -> tuple[Groups, list[Layer], Groups]:
@@ -158,7 +166,7 @@ class UNet:
                 parts = [layer.first, layer.second, layer.shortcut]
                 size = sum(each.weight.size for each in parts if isinstance(each, Convolution | Linear))
                 yield side**2 * size, max(before, side**2) * layer.first.weight.shape[2], 0
-            elif isinstance(layer, Attention):
+            elif isinstance(layer, SpatialAttention):
                 (width, inner), keys = layer.query.weight.shape, words + before * bool(layer.key)
                 products = before * inner * (width * (4 if layer.key else 2) + 2 * keys)
                 yield products + 2 * words * layer.text_key.weight.size, before * width, layer.num_heads * before * keys

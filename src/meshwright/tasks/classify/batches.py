@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from meshwright.config.classify import PictureData
+from meshwright.config.classify import ImageData
 from meshwright.data.classes import check_single_labels, classes_of
 from meshwright.data.images.augment import augmented, centre_crops, mixed
 from meshwright.data.images.checking import each_of
@@ -17,7 +17,7 @@ from meshwright.training.batches import ShuffledBatches, hold_out
 
 
 class ImageDataset:
-    def __init__(self, data: PictureData) -> None:
+    def __init__(self, data: ImageData) -> None:
         self.sources = open_sources(data.path, data)
         self.validation_sources = open_sources(data.validation_path, data)
         name, listing = take_split(self.sources, "train", "unsplit")
