@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import measure
-from tests.support import pictures
+from tests.support import images
 
 PEERS = ("timm", "timm, channels last", "timm, channels last, compiled")
 AS_IN_THE_PAPER = {"conv_stride_mode": "1x1", "conv_pool_type": "max2", "transformer_pool_type": "max2"}
@@ -28,7 +28,7 @@ def run_timm(options: argparse.Namespace) -> None:
 
     device = "cuda" if options.platform == "gpu" else "cpu"
     layout = torch.channels_last if "channels" in options.peer else torch.contiguous_format
-    model = pictures.timm().create_model("coatnet_0_224", num_classes=3, drop_path_rate=0.2, **AS_IN_THE_PAPER)
+    model = images.timm().create_model("coatnet_0_224", num_classes=3, drop_path_rate=0.2, **AS_IN_THE_PAPER)
     model.to(device, memory_format=layout).train()
     forward = torch.compile(model) if "compiled" in options.peer else model
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -77,12 +77,12 @@ def main() -> None:
         return
     trials: dict[str, list[Any]] = {name: [] for name in ("Meshwright", *PEERS)}
     with tempfile.TemporaryDirectory() as folder:
-        for (name, colour), index in itertools.product(pictures.COLOURS.items(), range(50)):
+        for (name, colour), index in itertools.product(images.COLOURS.items(), range(50)):
             Path(folder, "photos", name).mkdir(parents=True, exist_ok=True)
-            pictures.noisy(colour, index, (500, 375)).save(Path(folder, "photos", name, f"{index}.jpg"), quality=90)
+            images.noisy(colour, index, (500, 375)).save(Path(folder, "photos", name, f"{index}.jpg"), quality=90)
         for name in [*trials] * 2:
             trials[name].append(trial(name, options, Path(folder)))
-    print("| | Pictures/s | Slowest and fastest step | Peak GiB | First step, cold and warm, s | Waiting for input |")
+    print("| | Images/s | Slowest and fastest step | Peak GiB | First step, cold and warm, s | Waiting for input |")
     print("|---" * 6 + "|")
     for name, runs in trials.items():
         pairs = [pair for records, _, _ in runs for pair in itertools.pairwise(records)]

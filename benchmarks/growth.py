@@ -45,11 +45,11 @@ def measure_files(folder: Path) -> list[float]:
     writer = multiprocessing.Process(target=write_files, args=[folder])
     writer.start()
     writer.join()
-    pictures, text = ["train", "coatnet-tiny"], ["finetune", "openai-community/gpt2"]
+    images, text = ["train", "coatnet-tiny"], ["finetune", "openai-community/gpt2"]
     cases = {
-        "Six one-bit PNGs of 132 million pixels": [*pictures, f"data.path={folder / 'plain'}"],
-        "Six transparent PNGs of 100 million pixels": [*pictures, f"data.path={folder / 'clear'}"],
-        "Six of 25 million, the most that is not shrunk": [*pictures, f"data.path={folder / 'whole'}"],
+        "Six one-bit PNGs of 132 million pixels": [*images, f"data.path={folder / 'plain'}"],
+        "Six transparent PNGs of 100 million pixels": [*images, f"data.path={folder / 'clear'}"],
+        "Six of 25 million, the most that is not shrunk": [*images, f"data.path={folder / 'whole'}"],
         "One completion of 20 MB": [*text, folder / "long.jsonl"],
         "A `.json.gz` of 80 million empty records": [*text, folder / "empty.json.gz"],
         "The same, inside one record": [*text, folder / "nested.json.gz"],

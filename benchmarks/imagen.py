@@ -20,7 +20,8 @@ import numpy as np
 
 from benchmarks.measure import measure
 from meshwright.config.load import load_config
-from tests.support import captions, pictures
+from meshwright.data import images
+from tests.support import captions
 from tests.support.setups import abstract_task
 
 WORDS, SIDE = 8, 32
@@ -50,26 +51,26 @@ def run_theirs(options: argparse.Namespace) -> None:
     import transformers
     from torch.utils.flop_counter import FlopCounterMode
 
-    pictures.import_torchvision()
+    images.import_torchvision()
     # Importing it asks the hub for its default encoder's width, which nothing here uses.
     transformers.T5Config.from_pretrained = lambda *_: transformers.T5Config()
     from imagen_pytorch import Imagen, Unet
 
     device = "cuda" if options.platform == "gpu" else "cpu"
     model = Imagen([Unet(**THEIRS)], image_sizes=[SIDE], text_embed_dim=512, pred_objectives="v").to(device)
-    images = torch.rand(options.batch_size, 3, SIDE, SIDE, device=device)
+    pixels = torch.rand(options.batch_size, 3, SIDE, SIDE, device=device)
     text = torch.randn(options.batch_size, WORDS, 512, device=device)
     if "channels" in options.peer:
-        model, images = (each.to(memory_format=torch.channels_last) for each in (model, images))
+        model, pixels = (each.to(memory_format=torch.channels_last) for each in (model, pixels))
     with FlopCounterMode(display=False) as counter:
-        model(images[:1], text_embeds=text[:1])
+        model(pixels[:1], text_embeds=text[:1])
     sizes = {
         "parameters": sum(each.numel() for each in model.unets[0].parameters()),
         "flops": counter.get_total_flops(),
     }
     optimizer = torch.optim.Adam(model.unets[0].parameters(), 1e-4, fused=True)
     for _ in range(options.steps):
-        loss = model(images, text_embeds=text)
+        loss = model(pixels, text_embeds=text)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -111,7 +112,7 @@ def main() -> None:
     if options.peer:
         run_theirs(options)
         return
-    print("| | Parameters | Forward GFLOP a picture | Seconds a step | Fastest and slowest | Peak GiB |")
+    print("| | Parameters | Forward GFLOP an image | Seconds a step | Fastest and slowest | Peak GiB |")
     print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         captions.walls(Path(scratch, "pictures"), 20)

@@ -42,9 +42,9 @@ def make(source: Path, out: Path) -> None:
     random = np.random.default_rng(0)
     for split, prefix, count in (("train", "train", 60_000), ("test", "t10k", 2000)):
         rows = []
-        for picture in read_idx(next(source.glob(f"{prefix}-images*"))).pictures[:count]:
-            pair, file = (str(random.choice(list(COLOURS))), GARMENTS[int(picture.label)]), io.BytesIO()
-            grey = ImageOps.expand(Image.fromarray(picture.pixels).convert("L"), 2)
+        for image in read_idx(next(source.glob(f"{prefix}-images*"))).images[:count]:
+            pair, file = (str(random.choice(list(COLOURS))), GARMENTS[int(image.label)]), io.BytesIO()
+            grey = ImageOps.expand(Image.fromarray(image.pixels).convert("L"), 2)
             Image.fromarray((np.asarray(grey)[:, :, None] / 255 * COLOURS[pair[0]]).astype(np.uint8)).save(file, "PNG")
             rows.append((pair, {"image": file.getvalue(), "text": caption(pair), "label": caption(pair)}))
         for name in ("all", "seen"):
@@ -87,9 +87,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("job", choices=("make", "score"))
     parser.add_argument("paths", nargs=2, type=Path)
-    parser.add_argument("--each", type=int, default=8, help="pictures of each pair")
+    parser.add_argument("--each", type=int, default=8, help="images of each pair")
     parser.add_argument("--guidance", type=float, nargs="+", default=[1, 3], help="of the first stage")
-    parser.add_argument("--grid", type=Path, help="where to save a picture of each pair, at the last guidance")
+    parser.add_argument("--grid", type=Path, help="where to save an image of each pair, at the last guidance")
     options = parser.parse_args()
     if options.job == "make":
         make(*options.paths)

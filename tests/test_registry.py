@@ -17,7 +17,7 @@ from meshwright.nn.weights import named
 from meshwright.store.location import Location
 from meshwright.store.weight_source import one_device_mesh
 from meshwright.training.planner import Planner
-from tests.support import captions, clips, mtj, pictures, tiny
+from tests.support import captions, clips, images, mtj, tiny
 from tests.support.setups import abstract_task, prepared
 from tests.support.steps import cpus
 
@@ -37,7 +37,7 @@ def mtj_example(fixture, folder):
 EXAMPLES = {
     "DecoderModel": decoder_example,
     "MtjModel": mtj_example,
-    "CoAtNetModel": lambda fixture, folder: pictures.config(fixture("colours")),
+    "CoAtNetModel": lambda fixture, folder: images.config(fixture("colours")),
     "VattModel": lambda fixture, folder: clips.config(fixture("walls")),
     "ImagenModel": lambda fixture, folder: captions.config(fixture("painted"), fixture("t5"), 1),
 }

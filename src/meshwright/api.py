@@ -164,7 +164,7 @@ def evaluate(
 
     `settings` names the data's fields, as in `{"data.columns.text": "body"}`. Of a classifier, this measures
     accuracy, and of a pretrained VATT, retrieval. Of a diffusion run it measures the loss, and with a `classifier`
-    the Fréchet distance of `limit` pictures.
+    the Fréchet distance of `limit` images.
     """
     options = {
         "window": window,
@@ -195,7 +195,7 @@ def predict(
     platform: str | None = None,
     cpu_devices: int | None = None,
 ) -> list[Prediction]:
-    """Labels every picture or clip in `data` with a classifier: a run, or one of timm's CoAtNets."""
+    """Labels every image or clip in `data` with a classifier: a run, or one of timm's CoAtNets."""
     if top < 1:
         raise InputError(f"--top is {top}.", "Ask for one or more.")
     request = InferenceRequest(LOADER, model, _listed(data), settings or {}, dtype, mesh, platform, cpu_devices)
@@ -235,7 +235,7 @@ def draw(
     platform: str | None = None,
     cpu_devices: int | None = None,
 ) -> list[Drawing]:
-    """Draws `n` pictures of each prompt with the trained stages of a diffusion run, and saves them in `out` if given.
+    """Draws `n` images of each prompt with the trained stages of a diffusion run, and saves them in `out` if given.
 
     `guidance` and `steps` are one value, or one for each stage. By default each stage samples as its run did.
     """

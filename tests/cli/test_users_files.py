@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import captions, clips, pictures, tiny
+from tests.support import captions, clips, images, tiny
 from tests.support.folders import contents, write_files
 
 # Each looks like something that Meshwright writes or tidies away.
@@ -89,8 +89,8 @@ def test_the_other_recipes_runs_and_results(command, tmp_path_factory, recipe):
             clips.coloured(data / f"{name}.mp4", name)
         config, use = clips.config(data), f"predict run {data} --out out/a.npz --overwrite"
     elif recipe == "classify":
-        pictures.class_folders(data, 4)
-        config, use = pictures.config(data), f"predict run {data}"
+        images.class_folders(data, 4)
+        config, use = images.config(data), f"predict run {data}"
     else:
         config = captions.config(captions.walls(data / "walls", 4), captions.save_t5(data / "t5"))
         config, use = config | {"samples": {"prompts": [], "steps": 1}}, "generate run wall --out out --seed 0"

@@ -132,10 +132,10 @@ def test_the_cache_follows_content_and_heals(tokenizer, tmp_path, monkeypatch):
     os.utime(first, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     assert trained_spans(read(first, tokenizer), tokenizer) == ["cached anew</s>"]
 
-    os.truncate(original.rows.filename, 8)
+    os.truncate(original.sequences.filename, 8)
     assert trained_spans(read(second, tokenizer), tokenizer) == ["cached once</s>"]
 
-    with Path(original.rows.filename).open("r+b") as file:
+    with Path(original.sequences.filename).open("r+b") as file:
         file.seek(4)
         file.write(b"\x07")  # Another token, in a file of the same size.
     assert trained_spans(read(second, tokenizer), tokenizer) == ["cached once</s>"]

@@ -97,10 +97,10 @@ def test_held_out_rows_are_never_trained_on(tokenizer, story, tmp_path, seed):
     sources = [find_source(str(each)) for each in (story, tmp_path / "b.txt")]
     corpus = Corpus(DataConfig(path="unread", validation_fraction=0.2), sources, [], tokenizer, 16, seed)
     rows = [
-        *corpus.training_rows(np.arange(corpus.num_rows)),
-        *corpus.validation_rows(np.arange(corpus.num_validation_rows)),
+        *corpus.training_sequences(np.arange(corpus.num_sequences)),
+        *corpus.validation_sequences(np.arange(corpus.num_validation_sequences)),
     ]
     assert Counter(row.tobytes() for row in rows) == Counter(
-        row.tobytes() for part in corpus.parts for row in part.rows
+        row.tobytes() for part in corpus.parts for row in part.sequences
     )
-    assert corpus.num_validation_rows == pytest.approx(0.2 * len(rows), abs=1)
+    assert corpus.num_validation_sequences == pytest.approx(0.2 * len(rows), abs=1)

@@ -74,8 +74,8 @@ def test_a_folders_validation_split_is_what_a_run_validates_on(llama, tmp_path):
     write_files(tmp_path, {"train.txt": tiny.prose(300), "valid.txt": "held out", "test.txt": "unseen"})
     config = build_config({"model": {"path": str(llama)}, "data": {"path": str(tmp_path), "seq_len": 16}}, {}, "test")
     setup = prepared(config)
-    assert (setup.batches.corpus.total("examples"), setup.batches.corpus.num_validation_rows) == (1, 1)
-    assert setup.batches.corpus.num_rows == len(setup.batches.corpus.parts[0].rows)
+    assert (setup.batches.corpus.total("examples"), setup.batches.corpus.num_validation_sequences) == (1, 1)
+    assert setup.batches.corpus.num_sequences == len(setup.batches.corpus.parts[0].sequences)
     assert any("of the test split: test.txt" in note for note in setup.notes)
 
 

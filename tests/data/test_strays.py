@@ -16,7 +16,7 @@ from meshwright.data import tfrecords
 from meshwright.data.images.captioned import read_captioned
 from meshwright.data.images.opening import notes_of, open_sources
 from meshwright.tasks.contrastive.batches import ClipDataset as Clips
-from tests.support import clips, pictures, tables, tiny
+from tests.support import clips, images, tables, tiny
 from tests.support.folders import write_files
 from tests.support.reading import notes, read
 
@@ -99,7 +99,7 @@ def test_a_role_in_a_chat(tokenizer, tmp_path_factory, suffix, role, turn):
 
 
 def png(seed):
-    pictures.noisy((99, 99, 99), seed, (4, 4)).save(content := io.BytesIO(), "PNG")
+    images.noisy((99, 99, 99), seed, (4, 4)).save(content := io.BytesIO(), "PNG")
     return content.getvalue()
 
 
@@ -107,7 +107,7 @@ LABELS = {"0.png": "cat", "1.png": "dog"}
 MEDIA_KINDS = ("csv", "tsv", "jsonl", "xlsx")
 
 
-def save_pictures(root, kind, label="label", more=None):
+def save_images(root, kind, label="label", more=None):
     """`more` are fields for each row."""
     more, contents = more or {}, {name: png(seed) for seed, name in enumerate(LABELS)}
     if kind == "folders":
@@ -121,10 +121,10 @@ def save_pictures(root, kind, label="label", more=None):
         members = {}
         for name, text in LABELS.items():
             members |= {name: contents[name], name.replace("png", "json"): json.dumps({label: text} | more).encode()}
-        pictures.write_tar(root / "train.tar", members)
+        images.write_tar(root / "train.tar", members)
     elif kind == "idx":
-        images, labels = struct.pack(">4i", 2051, 2, 4, 4) + bytes(32), struct.pack(">2i", 2049, 2) + b"\0\1"
-        write_files(root, {"train-images-idx3-ubyte": images, "train-labels-idx1-ubyte": labels})
+        pixels, labels = struct.pack(">4i", 2051, 2, 4, 4) + bytes(32), struct.pack(">2i", 2049, 2) + b"\0\1"
+        write_files(root, {"train-images-idx3-ubyte": pixels, "train-labels-idx1-ubyte": labels})
     elif kind == "cifar":
         write_files(root, {"data_batch_1.bin": bytes(3073) + b"\1" * 3073})
     else:
@@ -132,9 +132,9 @@ def save_pictures(root, kind, label="label", more=None):
         tables.save(write_files(root, contents) / f"labels.{kind}", rows)
 
 
-def picture_reader(root, label):
+def image_reader(root, label):
     def read_labelled():
-        found = pictures.dataset(root, validation_fraction=0)
+        found = images.dataset(root, validation_fraction=0)
         return (found.fingerprint, found.classes), "\n".join(found.notes).replace(str(root), "")
 
     def read_with_captions():
@@ -155,19 +155,19 @@ def picture_reader(root, label):
 )
 @settings(max_examples=20)
 @given(FILES | st.sampled_from(["prices.csv", "cat/notes.txt", "notes.jsonl"]))
-def test_a_file_beside_pictures(tmp_path_factory, kind, label, name):
-    save_pictures(root := tmp_path_factory.mktemp("strays"), kind, label)
+def test_a_file_beside_images(tmp_path_factory, kind, label, name):
+    save_images(root := tmp_path_factory.mktemp("strays"), kind, label)
     content = '{"price": 1}' if name.endswith("jsonl") else "price,size\n1,2\n"
-    check(picture_reader(root, label), lambda: write_files(root, {name: content}), name)
+    check(image_reader(root, label), lambda: write_files(root, {name: content}), name)
 
 
 @pytest.mark.parametrize("label", ["label", "caption"])
 @pytest.mark.parametrize("kind", [*MEDIA_KINDS, "parquet", "tar"])
 @settings(max_examples=15)
 @given(NAMES, VALUES)
-def test_a_field_beside_a_pictures_label(tmp_path_factory, kind, label, name, value):
-    save_pictures(root := tmp_path_factory.mktemp("strays"), kind, label)
-    check(picture_reader(root, label), lambda: save_pictures(root, kind, label, {name: value}), repr(name))
+def test_a_field_beside_a_images_label(tmp_path_factory, kind, label, name, value):
+    save_images(root := tmp_path_factory.mktemp("strays"), kind, label)
+    check(image_reader(root, label), lambda: save_images(root, kind, label, {name: value}), repr(name))
 
 
 @pytest.fixture(scope="module")

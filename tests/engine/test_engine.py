@@ -1,4 +1,4 @@
-"""The engine against the uncached forward pass, whatever else is in the batch or the cache."""
+"""The engine against the uncached forward pass, whatever else is in the batch or the KV cache."""
 
 import dataclasses
 
@@ -33,14 +33,14 @@ def engine_for(folder):
     return deployed(folder).new_engine(4, SMALL_CACHE)
 
 
-def ids(piece):
-    return [each.id for each in piece.tokens]
+def ids(delta):
+    return [each.id for each in delta.tokens]
 
 
-def assert_right(folder, request, piece, tolerance=2e-5):
-    tokens, read = [*request.prompt, *ids(piece)], piece.scores + piece.tokens
+def assert_right(folder, request, delta, tolerance=2e-5):
+    tokens, read = [*request.prompt, *ids(delta)], delta.scores + delta.tokens
     first = request.score_from or len(request.prompt)
-    assert len(piece.tokens) == min(request.max_tokens, 128 - len(request.prompt))
+    assert len(delta.tokens) == min(request.max_tokens, 128 - len(request.prompt))
     assert [each.id for each in read] == tokens[first:]
     expected = uncached_logprobs(folder, tokens)[np.arange(first, len(tokens)) - 1, tokens[first:]]
     np.testing.assert_allclose([each.logprob for each in read], expected, atol=tolerance)
@@ -50,9 +50,9 @@ def assert_right(folder, request, piece, tolerance=2e-5):
 @given(st.lists(REQUESTS, min_size=1, max_size=7))
 def test_a_crowd_in_a_small_cache_changes_no_reply(llama, requests):
     engine = engine_for(llama)
-    for request, piece in zip(requests, engine.complete(requests), strict=True):
-        assert_right(llama, request, piece)
-        assert ids(piece) == ids(*engine_for(llama).complete([request]))
+    for request, delta in zip(requests, engine.complete(requests), strict=True):
+        assert_right(llama, request, delta)
+        assert ids(delta) == ids(*engine_for(llama).complete([request]))
     assert (engine.busy, engine.cache_use) == (False, 0)
 
 
@@ -60,10 +60,10 @@ def test_a_job_that_is_put_back_for_want_of_pages_goes_on_where_it_was(llama):
     requests = [Request([each] * 9, 100, Sampling(1), seed=each, ignore_stop_tokens=True) for each in (5, 6, 7)]
     engine, put_back = engine_for(llama), False
     for _ in engine.stream(requests):
-        put_back |= any(len(job.tokens) > 9 for job in engine.waiting)
+        put_back |= any(len(sequence.tokens) > 9 for sequence in engine.waiting)
     assert put_back
-    for request, piece in zip(requests, engine.complete(requests), strict=True):
-        assert_right(llama, request, piece)
+    for request, delta in zip(requests, engine.complete(requests), strict=True):
+        assert_right(llama, request, delta)
 
 
 def test_a_shared_prefix_and_a_reused_page_change_nothing(llama):
@@ -72,22 +72,22 @@ def test_a_shared_prefix_and_a_reused_page_change_nothing(llama):
     list(engine.complete([Request([9] * 120, 8), Request([8] * 120, 8)]))
     (evicted,) = engine.complete([request])
     assert [each.num_reused for each in (cold, warm, evicted)] == [0, 64, 0]
-    for piece in (cold, warm, evicted):
-        assert_right(llama, request, piece)
+    for delta in (cold, warm, evicted):
+        assert_right(llama, request, delta)
 
 
 def test_texts_from_one_prompt_compute_it_once_and_differ(llama):
     request = Request(TOKENS[:70], 6, Sampling(1), seed=0, ignore_stop_tokens=True)
-    pieces = list(engine_for(llama).complete([dataclasses.replace(request, variant=each) for each in range(3)]))
-    assert [each.num_reused for each in pieces] == [0, 64, 64]
-    assert len({tuple(ids(each)) for each in pieces}) == 3
+    deltas = list(engine_for(llama).complete([dataclasses.replace(request, variant=each) for each in range(3)]))
+    assert [each.num_reused for each in deltas] == [0, 64, 64]
+    assert len({tuple(ids(each)) for each in deltas}) == 3
 
 
 def test_a_short_request_does_not_wait_for_a_long_one_and_leaving_frees_the_cache(llama):
     engine = engine_for(llama)
     stream = engine.stream([Request([5], count, ignore_stop_tokens=True) for count in (100, 2)])
-    assert next(index for index, piece in stream if piece.finish_reason) == 1
-    assert [len(job.tokens) for job in engine.running] == [3]
+    assert next(index for index, delta in stream if delta.finish_reason) == 1
+    assert [len(sequence.tokens) for sequence in engine.running] == [3]
     stream.close()
     engine.step()
     assert (engine.busy, engine.cache_use) == (False, 0)
@@ -143,5 +143,5 @@ def test_a_gpu_follows_the_uncached_model(tmp_path, dtype, quantize, tolerance):
     requests = [
         Request(TOKENS[:each], 9 + each % 7, sampling, 0, ignore_stop_tokens=True) for each in (1, 90, 40, 17, 99)
     ]
-    for request, piece in zip(requests, engine.complete(requests), strict=True):
-        assert_right(llama, request, piece, tolerance)
+    for request, delta in zip(requests, engine.complete(requests), strict=True):
+        assert_right(llama, request, delta, tolerance)

@@ -14,8 +14,8 @@ def test_each_step_s_alternatives_and_whole_distribution(llama):
     expected = uncached_logprobs(llama, prompt + result.tokens)[len(prompt) - 1 : -1]
     np.testing.assert_allclose(result.distributions, expected, atol=1e-5)
     assert [list(each) for each in result.top_logprobs] == np.argsort(-expected)[:, :3].tolist()
-    pieces = list(model.stream("a lamp", top_k=5, presence_penalty=2, **options))
-    assert "".join(each.text for each in pieces) == result.text == model.decode(result.tokens)
+    deltas = list(model.stream("a lamp", top_k=5, presence_penalty=2, **options))
+    assert "".join(each.text for each in deltas) == result.text == model.decode(result.tokens)
     assert model.generate("a", max_tokens=0, distributions=True).distributions.shape == (0, tiny.VOCAB_SIZE)
 
 
@@ -24,8 +24,8 @@ def test_a_seed_gives_the_tokens_that_it_always_has(llama):
     model = meshwright.load(llama)
     result = model.generate("a lamp", max_tokens=8, temperature=1, seed=3, distributions=True)
     totals = np.exp(result.distributions[:, :-6].astype(float)).cumsum(1)
-    drawn = np.random.default_rng(3).random(8)
-    assert result.tokens == (totals <= drawn[:, None] * totals[:, -1:]).sum(1).tolist()
+    sampled = np.random.default_rng(3).random(8)
+    assert result.tokens == (totals <= sampled[:, None] * totals[:, -1:]).sum(1).tolist()
 
 
 @pytest.mark.parametrize("last", [tiny.TURN, 77])

@@ -12,7 +12,7 @@ ROWS, WIDTH, SPELLED = 400, 384, 300
 EVENLY = (np.arange(ROWS) + np.e - 2) / ROWS  # Irrational, so that none falls on an edge between equal chances.
 
 
-def draws(logits, temperature, top_k=0, top_p=1.0, min_p=0.0, uniform=EVENLY, filter_first=False):
+def samples(logits, temperature, top_k=0, top_p=1.0, min_p=0.0, uniform=EVENLY, filter_first=False):
     """A row for each random number. The ids without text have the highest logits."""
     rows = np.tile(np.concatenate([logits, np.full(WIDTH - SPELLED, 50)]).astype(np.float32), (ROWS, 1))
     settings = np.array(np.broadcast_arrays(temperature, top_k, top_p, min_p, uniform, -1, 0, filter_first), np.float32)
@@ -21,12 +21,12 @@ def draws(logits, temperature, top_k=0, top_p=1.0, min_p=0.0, uniform=EVENLY, fi
 
 def by_sorting(logits, temperature, top_k, top_p, min_p):
     order = np.argsort(-logits, kind="stable")[: top_k or None]
-    odds = np.exp((logits[order] - logits.max()) / temperature)
-    kept = (odds.cumsum() - odds < top_p * odds.sum()) & (odds >= min_p)
-    order, odds = order[kept], odds[kept]
+    probabilities = np.exp((logits[order] - logits.max()) / temperature)
+    kept = (probabilities.cumsum() - probabilities < top_p * probabilities.sum()) & (probabilities >= min_p)
+    order, probabilities = order[kept], probabilities[kept]
     if not top_k and top_p == 1:
-        order, odds = np.sort(order), odds[np.argsort(order)]
-    return order[np.searchsorted(odds.cumsum(), EVENLY * odds.sum(), side="right")]
+        order, probabilities = np.sort(order), probabilities[np.argsort(order)]
+    return order[np.searchsorted(probabilities.cumsum(), EVENLY * probabilities.sum(), side="right")]
 
 
 @given(
@@ -39,7 +39,7 @@ def by_sorting(logits, temperature, top_k, top_p, min_p):
 def test_each_random_number_gives_the_token_that_sorting_would(seed, temperature, top_k, top_p, min_p):
     logits = 3 * np.random.default_rng(seed).standard_normal(SPELLED)
     settings = temperature, top_k, top_p, min_p
-    ours, expected = draws(logits, *settings), by_sorting(logits, *settings)
+    ours, expected = samples(logits, *settings), by_sorting(logits, *settings)
     assert set(ours) <= set(np.argsort(-logits)[: top_k or None])
     assert (ours != expected).mean() <= 0.01
 
@@ -52,17 +52,17 @@ def test_filtering_first_judges_both_filters_on_the_plain_distribution(seed, tem
     plain = np.sort(np.exp(logits) / np.exp(logits).sum())[::-1]
     count = min(top_k or SPELLED, 1 + int((plain.cumsum() <= top_p).sum()))
     expected = by_sorting(logits, temperature, count if top_k or top_p < 1 else 0, 1.0, 0.0)
-    assert (draws(logits, temperature, top_k, top_p, filter_first=True) != expected).mean() <= 0.01
+    assert (samples(logits, temperature, top_k, top_p, filter_first=True) != expected).mean() <= 0.01
 
 
 def test_ties_extremes_and_the_ends_of_the_range():
     logits = np.full(SPELLED, -200.0)
     logits[[7, 130, 299]] = 0
-    assert np.unique(draws(logits, 1, top_p=0.9), return_counts=True)[1].tolist() == [133, 133, 134]
-    assert set(draws(logits, 1, uniform=np.arange(ROWS) % 2)) == {7, 299}
-    assert set(draws(logits, 1, top_k=5, uniform=np.arange(ROWS) % 2)) == {7, 299}
+    assert np.unique(samples(logits, 1, top_p=0.9), return_counts=True)[1].tolist() == [133, 133, 134]
+    assert set(samples(logits, 1, uniform=np.arange(ROWS) % 2)) == {7, 299}
+    assert set(samples(logits, 1, top_k=5, uniform=np.arange(ROWS) % 2)) == {7, 299}
     logits[130] = 1e-3
-    assert set(draws(logits, 1e-30)) == set(draws(logits, 0)) == set(draws(logits, 1, min_p=1)) == {130}
+    assert set(samples(logits, 1e-30)) == set(samples(logits, 0)) == set(samples(logits, 1, min_p=1)) == {130}
 
 
 def test_filters_and_the_repetition_penalty_match_transformers():
@@ -78,7 +78,7 @@ def test_filters_and_the_repetition_penalty_match_transformers():
         ]
     )(torch.tensor(history), torch.tensor(logits))
     penalised = penalise(logits, history, np.array([100]), np.array([[1.4, 0, 0]], np.float32))
-    shares = np.bincount(draws(np.asarray(penalised)[0], 0.6, 40, 0.8, 0.2), minlength=SPELLED) / ROWS
+    shares = np.bincount(samples(np.asarray(penalised)[0], 0.6, 40, 0.8, 0.2), minlength=SPELLED) / ROWS
     np.testing.assert_allclose(shares, expected.softmax(-1)[0], atol=1.01 / ROWS)
 
 

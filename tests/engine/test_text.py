@@ -35,7 +35,7 @@ def ids_of(tokenizer, text):
     return tokenizer.encode_many([text], opening=False)[0]
 
 
-def pieces(tokenizer, ids, prompt=(tiny.BOS,), stop=()):
+def deltas(tokenizer, ids, prompt=(tiny.BOS,), stop=()):
     stream, released = TextStream(tokenizer, prompt, stop), []
     for each in ids:
         released.append(stream.add(Token(each, 0, {})))
@@ -43,29 +43,29 @@ def pieces(tokenizer, ids, prompt=(tiny.BOS,), stop=()):
             break
     else:
         released.append(stream.finish())
-        assert [token.id for piece in released for token in piece] == list(ids)
-    return ["".join(token.text for token in piece) for piece in released]
+        assert [token.id for delta in released for token in delta] == list(ids)
+    return ["".join(token.text for token in delta) for delta in released]
 
 
 @given(TEXTS, st.lists(TEXTS.filter(bool).map(lambda text: text[:3]), max_size=1))
 def test_pieces_join_to_the_text_up_to_a_stop(tokenizer, text, stop):
     expected = text.split(stop[0])[0] if stop else text
-    assert "".join(pieces(tokenizer, ids_of(tokenizer, text), stop=stop)) == expected
+    assert "".join(deltas(tokenizer, ids_of(tokenizer, text), stop=stop)) == expected
 
 
 @given(st.lists(st.integers(0, tiny.VOCAB_SIZE - 7), max_size=30))
 def test_any_tokens_read_as_the_tokenizer_reads_them(llama, ids):
     backend = tokenizers.Tokenizer.from_file(str(llama / "tokenizer.json"))
-    assert "".join(pieces(Tokenizer(llama), ids)) == backend.decode(ids, skip_special_tokens=False)
+    assert "".join(deltas(Tokenizer(llama), ids)) == backend.decode(ids, skip_special_tokens=False)
 
 
 def test_no_part_of_a_stop_string_is_streamed_and_a_near_miss_is(tokenizer):
     assert len(ids_of(tokenizer, "#$%")) == 3
-    assert pieces(tokenizer, ids_of(tokenizer, "!#$%?"), stop=["#$%"]) == ["!", "", "", ""]
-    assert pieces(tokenizer, ids_of(tokenizer, "!#$?#"), stop=["#$%"]) == ["!", "", "", "#$?", "", "#"]
+    assert deltas(tokenizer, ids_of(tokenizer, "!#$%?"), stop=["#$%"]) == ["!", "", "", ""]
+    assert deltas(tokenizer, ids_of(tokenizer, "!#$?#"), stop=["#$%"]) == ["!", "", "", "#$?", "", "#"]
 
 
 def test_a_prompt_may_end_inside_a_character(tokenizer):
     ids = ids_of(tokenizer, "the keeper🌊")
-    assert pieces(tokenizer, [*ids[-2:], *ids_of(tokenizer, "!")], prompt=ids[:-2]) == ["", "🌊", "!", ""]
-    assert "".join(pieces(tokenizer, ids_of(tokenizer, "!"), prompt=ids[:-2])) == "!"
+    assert deltas(tokenizer, [*ids[-2:], *ids_of(tokenizer, "!")], prompt=ids[:-2]) == ["", "🌊", "!", ""]
+    assert "".join(deltas(tokenizer, ids_of(tokenizer, "!"), prompt=ids[:-2])) == "!"

@@ -29,10 +29,12 @@ def by_definition(pattern, biased):
     scores = np.einsum("tqhd,tkhd->thqk", QUERY, KEY.repeat(2, 2), optimize=True)
     scores = pattern.soft_cap * np.tanh(scores / pattern.soft_cap) if pattern.soft_cap else scores
     behind = np.arange(LENGTH)[:, None] - np.arange(LENGTH)
-    odds = np.exp(scores + biased * BIAS[:, behind.clip(0, 127)]) * (
+    probabilities = np.exp(scores + biased * BIAS[:, behind.clip(0, 127)]) * (
         (behind >= 0) & (behind < (pattern.window or LENGTH))
     )
-    return np.einsum("thqk,tkhd->tqhd", odds / odds.sum(-1, keepdims=True), VALUE.repeat(2, 2), optimize=True)
+    return np.einsum(
+        "thqk,tkhd->tqhd", probabilities / probabilities.sum(-1, keepdims=True), VALUE.repeat(2, 2), optimize=True
+    )
 
 
 def stored(values, chunks):
@@ -53,10 +55,10 @@ def test_any_mix_of_texts(platform, pattern, model, spans):
     chunks = [Chunk([0] * count, start, PAGES[text]) for text, (start, count) in enumerate(spans)]
     _, paging = Shapes(platform, NUM_TEXTS, LENGTH, PAGES.size).lay_out(chunks, SIZE)
     execution = Execution(build_mesh(MeshShape(model=model), jax.devices()[:model]), platform=platform)
-    inputs = (each[paging.lanes, paging.positions] for each in (QUERY, KEY, VALUE))
+    inputs = (each[paging.slots, paging.positions] for each in (QUERY, KEY, VALUE))
     cache, biased = paged.KvCache(stored(KEY, chunks), stored(VALUE, chunks)), model > 1
     mixed, _ = ATTEND(*inputs, cache, paging, pattern, execution, BIAS if biased else None)
-    real = paging.lanes >= 0
+    real = paging.slots >= 0
     np.testing.assert_allclose(
-        np.asarray(mixed)[real], by_definition(pattern, biased)[paging.lanes, paging.positions][real], atol=2e-5
+        np.asarray(mixed)[real], by_definition(pattern, biased)[paging.slots, paging.positions][real], atol=2e-5
     )

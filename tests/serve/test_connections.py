@@ -54,7 +54,7 @@ def test_a_stream_that_nobody_reads_is_dropped(own_server, monkeypatch, limit, v
             f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         assert client.recv(12) == b"HTTP/1.1 200"
-        eventually(lambda: not table and not own_server.worker.tickets)
+        eventually(lambda: not table and not own_server.worker.handles)
 
 
 @pytest.mark.parametrize("text", [tiny.prose(150_000), "a" * 900_000], ids=["words", "one word"])

@@ -49,7 +49,7 @@ def test_complete_gives_256_tokens_past_the_context_from_the_end_of_a_long_promp
     ]
     assert replies[0] == replies[1] and list(replies[0]) == ["completion"] and counter.get() - before == 512
     assert replies[0] != send(server, "/complete", {"context": text + "gulls", "top_p": 1, "temp": 0})[1]
-    assert not server.worker.tickets
+    assert not server.worker.handles
 
 
 def test_the_end_of_text_does_not_stop_it(locked, script):

@@ -1,4 +1,4 @@
-"""A tiny T5 with random weights, and small captioned pictures."""
+"""A tiny T5 with random weights, and small captioned images."""
 
 import json
 
@@ -9,9 +9,9 @@ from safetensors.numpy import save_file
 import meshwright
 from meshwright.models.t5.hub import T5Files
 from meshwright.nn.weights import named
-from tests.support import pictures
+from tests.support import images
 
-WORDS = ["<pad>", "</s>", "<unk>", "a", "wall", *pictures.COLOURS]
+WORDS = ["<pad>", "</s>", "<unk>", "a", "wall", *images.COLOURS]
 T5 = {"model_type": "t5", "vocab_size": 8, "d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
 SMALL = {"widths": [8, 16], "blocks": [1, 1], "attention": ["none", "both"], "head_width": 8, "condition_width": 16}
 STAGES = {1: SMALL | {"image_size": 4}, 2: SMALL | {"image_size": 16, "small_size": 4, "crop_size": 8}}
@@ -36,7 +36,7 @@ def save_t5(folder, seed=0):
 
 
 def walls(root, each, seed=0):
-    for file, colour in pictures.class_folders(root, each, seed).items():
+    for file, colour in images.class_folders(root, each, seed).items():
         file.with_suffix(".txt").write_text(f"a {colour} wall\n")
     return root
 

@@ -3,20 +3,20 @@
 import pytest
 
 from meshwright.text.tokenizer import Tokenizer
-from tests.support import captions, clips, pictures, tiny
+from tests.support import captions, clips, images, tiny
 
 
 @pytest.fixture(scope="session")
 def colours(tmp_path_factory):
     root = tmp_path_factory.mktemp("colours")
-    pictures.class_folders(root / "train", 11)
-    pictures.class_folders(root / "val", 5, seed=1)
+    images.class_folders(root / "train", 11)
+    images.class_folders(root / "val", 5, seed=1)
     return root
 
 
 @pytest.fixture(scope="session")
 def trained(colours, tmp_path_factory):
-    return pictures.train(
+    return images.train(
         colours, tmp_path_factory.mktemp("runs") / "colours", {"checkpoint_every": 10, "keep_every": 10}
     )
 

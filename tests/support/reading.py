@@ -23,7 +23,7 @@ def notes(part):
 
 
 def pieces(part):
-    rows = [np.trim_zeros(np.array(row), "b") for row in part.rows]
+    rows = [np.trim_zeros(np.array(row), "b") for row in part.sequences]
     return [piece for row in rows for piece in np.split(row, np.flatnonzero(row & STARTS)[1:])]
 
 

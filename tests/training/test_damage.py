@@ -12,7 +12,7 @@ import meshwright
 from meshwright import InputError, MeshwrightError
 from meshwright.store.run_folder import RunFolder
 from meshwright.training.metrics import MetricsLog
-from tests.support import pictures, tiny
+from tests.support import images, tiny
 from tests.support.folders import contents
 
 OPTIONS = "--steps 4 --batch-size 4 --seq-len 32 --lr 1e-3 --checkpoint-every 2 --cpu-devices 1"
@@ -56,8 +56,8 @@ def test_no_command_uses_a_checkpoint_with_a_changed_byte(command, run, line):
 
 
 def test_nor_is_a_damaged_classifier_used(tmp_path):
-    pictures.class_folders(tmp_path / "set", 5)
-    run = pictures.train(tmp_path / "set", tmp_path / "run", {"steps": 1, "model.architecture.widths": [8, 64]}).run
+    images.class_folders(tmp_path / "set", 5)
+    run = images.train(tmp_path / "set", tmp_path / "run", {"steps": 1, "model.architecture.widths": [8, 64]}).run
     change_a_byte(run / "checkpoints/1")
     with pytest.raises(InputError, match="checkpoints/1 "):
         meshwright.predict(run, tmp_path / "set")

@@ -126,7 +126,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume(llama, story, tmp_path,
 
 def test_a_non_finite_loss_names_its_step_and_batch_and_keeps_the_checkpoint(llama, story, tmp_path, monkeypatch):
     def poisoned(self, positions):
-        batch = unpack(self.corpus.training_rows(positions))
+        batch = unpack(self.corpus.training_sequences(positions))
         return batch | {"mask": batch["mask"] * np.float32("nan" if positions[0] == 20 else 1)}
 
     monkeypatch.setattr(TokenBatches, "training", poisoned)

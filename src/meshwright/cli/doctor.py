@@ -72,5 +72,5 @@ def _lines(checkup: "Checkup", with_variables: bool) -> list[tuple[str, str]]:
         ]
         lines += [(f"  | {line}", "dim") for line in each.evidence]
         lines += [(f"  Cause: {each.cause}", ""), (f"  Fix: {each.fix}", "")]
-        lines += [(f"    {each.command}", "bold")] * bool(each.command)
+        lines += [(f"    {each.command}", "bold")] if each.command else []
     return [*lines, (f"\n{counted(len(checkup.findings), 'finding')}." if checkup.findings else "\nAll is well.", "")]

@@ -15,20 +15,20 @@ def finetune(
         list[str],
         Argument(
             metavar="DATA...",
-            help="Text, JSONL, JSON, CSV, Excel, Parquet or TFRecord files, pictures, clips, folders or hub data sets.",
+            help="Text, JSONL, JSON, CSV, Excel, Parquet or TFRecord files, images, clips, folders or hub data sets.",
         ),
     ],
     out: options.Out = None,
     steps: Annotated[int | None, Option(help="Optimiser steps to take.")] = None,
     epochs: Annotated[
-        float | None, Option(help="Passes over the data. By default 3, or 1 over much text; 5 over pictures.")
+        float | None, Option(help="Passes over the data. By default 3, or 1 over much text; 5 over images.")
     ] = None,
     batch_size: Annotated[
-        int | None, Option(help="A step, over all devices. By default 8 sequences, or 32 pictures.")
+        int | None, Option(help="A step, over all devices. By default 8 sequences, or 32 images.")
     ] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in a sequence. By default 512.")] = None,
     lr: Annotated[
-        float | None, Option(help="Peak learning rate. By default 5e-5; 2e-4 with LoRA, 1e-4 on pictures.")
+        float | None, Option(help="Peak learning rate. By default 5e-5; 2e-4 with LoRA, 1e-4 on images.")
     ] = None,
     lora: Annotated[
         int | None, Option(metavar="RANK", help="Train adapters of this rank, not the whole model.")
@@ -50,7 +50,7 @@ def finetune(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Fine-tune a language model on your text, prompts or chats, or a classifier on your pictures or clips."""
+    """Fine-tune a language model on your text, prompts or chats, or a classifier on your images or clips."""
     from meshwright import api
 
     flags = {

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 _SAMPLING = "Sampling"
 _CHAT_TOKENS = 1024
-_PICTURES = "Pictures, from a diffusion run"
-_FOR_PICTURES = ("out", "guidance", "steps", "sampler", "negative", "changes")
+_IMAGES = "Images, from a diffusion run"
+_FOR_IMAGES = ("out", "guidance", "steps", "sampler", "negative", "changes")
 _FOR_BOTH = ("model", "prompt", "prompts", "n", "seed", "dtype", "mesh", "platform", "cpu_devices", "json")
 
 
@@ -37,8 +37,8 @@ def _sampling(text: str) -> Any:
     return Option(help=text, rich_help_panel=_SAMPLING)
 
 
-def _pictures(text: str, metavar: str | None = None) -> Any:
-    return Option(help=text, metavar=metavar, rich_help_panel=_PICTURES)
+def _images(text: str, metavar: str | None = None) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel=_IMAGES)
 
 
 def generate(
@@ -56,7 +56,7 @@ def generate(
     allow_special_tokens: options.AllowSpecialTokens = False,
     max_tokens: Annotated[int | None, Option(help="By default 64, or 1,024 in a conversation.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
-    n: Annotated[int, Option("-n", "--n", help="Texts or pictures for each prompt.")] = 1,
+    n: Annotated[int, Option("-n", "--n", help="Texts or images for each prompt.")] = 1,
     logprobs: Annotated[bool, Option("--logprobs", help="Also give each token's log-probability.")] = False,
     top_logprobs: Annotated[int, Option(metavar="K", help="Also give the K likeliest tokens at each step.")] = 0,
     temperature: Annotated[float, _sampling("0 always takes the likeliest token.")] = DEFAULT_TEMPERATURE,
@@ -71,14 +71,14 @@ def generate(
         Option("--filter-first", help="Judge top-p before temperature and top-k.", rich_help_panel=_SAMPLING),
     ] = False,
     seed: Annotated[int | None, _sampling("Makes the result repeatable.")] = None,
-    out: Annotated[Path | None, _pictures("The folder for the PNG files.", "DIR")] = None,
-    guidance: Annotated[str | None, _pictures("1 is none. One value, or one a stage.", "W[,W...]")] = None,
-    steps: Annotated[str | None, _pictures("One value, or one a stage.", "N[,N...]")] = None,
-    sampler: Annotated[str | None, _pictures("ddim is deterministic, and needs fewer steps.", "ddim|ddpm")] = None,
-    negative: Annotated[str | None, _pictures("What to steer away from.", "TEXT")] = None,
+    out: Annotated[Path | None, _images("The folder for the PNG files.", "DIR")] = None,
+    guidance: Annotated[str | None, _images("1 is none. One value, or one a stage.", "W[,W...]")] = None,
+    steps: Annotated[str | None, _images("One value, or one a stage.", "N[,N...]")] = None,
+    sampler: Annotated[str | None, _images("ddim is deterministic, and needs fewer steps.", "ddim|ddpm")] = None,
+    negative: Annotated[str | None, _images("What to steer away from.", "TEXT")] = None,
     changes: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Such as stage=1 or samples.threshold=0.", rich_help_panel=_PICTURES),
+        Option("--set", metavar="KEY=VALUE", help="Such as stage=1 or samples.threshold=0.", rich_help_panel=_IMAGES),
     ] = None,
     config: options.MtjConfig = None,
     tokenizer: options.Tokenizer = None,
@@ -90,11 +90,13 @@ def generate(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Continue a prompt or a file of them, chat, or draw pictures."""
+    """Continue a prompt or a file of them, chat, or draw images."""
     if config and model and prompt is None and prompts is None and not (is_url(model) or os.path.exists(model)):  # noqa: PTH110
         model, prompt = None, model
-    model, unprompted = model_name(model, config), prompt is None and prompts is None
-    conversing, drawing = unprompted and chat, _draws(model, context)
+    model = model_name(model, config)
+    unprompted = prompt is None and prompts is None
+    conversing = unprompted and chat
+    drawing = _draws(model, context)
     if (unprompted and not (chat or config)) or (prompt is not None and prompts is not None):
         raise InputError("generate needs one source of prompts.", "Give a PROMPT, or --prompts FILE, or --chat alone.")
     if (system is not None and not chat) or (conversing and n != 1):
@@ -156,14 +158,15 @@ def generate(
 
 
 def _draws(model: str, context: Context) -> bool:
-    """Whether the model makes pictures. An option for the other kind of model is refused."""
+    """Whether the model makes images. An option for the other kind of model is refused."""
     from meshwright.registry import makes_images
 
     drawing = makes_images(model)
     for option in context.command.params:
-        source, name = context.get_parameter_source(option.name or ""), option.name
+        source = context.get_parameter_source(option.name or "")
+        name = option.name
         for_both = name in _FOR_BOTH or option.opts[0].startswith("--debug")
-        if source and source.name == "COMMANDLINE" and not for_both and (name in _FOR_PICTURES) != drawing:
+        if source and source.name == "COMMANDLINE" and not for_both and (name in _FOR_IMAGES) != drawing:
             kind = "language models" if drawing else "diffusion runs"
             raise InputError(f"{option.opts[0]} is for {kind}, and {model} is not one.", "Leave it out.")
     return drawing
@@ -206,7 +209,8 @@ def _generate_many(
         with at_place(place):
             encoded.append(model.encode(prompt, chat_template_kwargs=settings["chat_template_kwargs"]))
     results = model.generate_many(encoded, n=n, **settings)
-    count, records = n * len(given), []
+    count = n * len(given)
+    records = []
     shown = [prompt if isinstance(prompt, str) else prompt.messages for _, prompt in given]
     if not printer.as_json:
         for index, result in enumerate(results):

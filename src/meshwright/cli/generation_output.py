@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 class Printer:
     def __init__(self, model: "LanguageModel", logprobs: bool, as_json: bool) -> None:
-        self._model, self._logprobs, self.as_json = model, logprobs, as_json
+        self._model = model
+        self._logprobs = logprobs
+        self.as_json = as_json
 
     def record(self, result: "Generation") -> dict[str, Any]:
         record: dict[str, Any] = {"text": result.text, "tokens": result.tokens, "finish_reason": result.finish_reason}

@@ -60,7 +60,7 @@ def launch(
         raise InputError("launch runs train, finetune or eval.", f"For example: {_EXAMPLE}")
     passed = {"--mesh": mesh, "--platform": platform, "--cpu-devices": cpu_devices}
     command += [f"{flag}={value}" for flag, value in passed.items() if value is not None]
-    command += ["--json"] * (json and "--json" not in command) + ["--debug"] * debug
+    command += (["--json"] if json and "--json" not in command else []) + (["--debug"] if debug else [])
 
     start: Starter = on_slurm.start_step
     if slurm:

@@ -65,7 +65,8 @@ def _explained(error: Exception) -> MeshwrightError:
 
     reason = f"{type(error).__name__}: {first_line(error)}"
     if findings := explain_text("".join(traceback.format_exception(error))).findings:
-        finding, cause = findings[0], causes()[findings[0].id]
+        finding = findings[0]
+        cause = causes()[findings[0].id]
         # A mistake in using JAX would be ours, and its usual fix is no help to the user.
         if cause.fix_in_meshwright or cause.area not in ("program", "sharding", "others"):
             problem = f"{finding.title}. {finding.cause} [{finding.id}]\n{reason}"

@@ -66,8 +66,8 @@ def print_batch(batch: dict[str, Any], as_json: bool) -> None:
         return
     marks = " The model is trained on what stands between ⟦ and ⟧." if "rows" in batch else ""
     print_text(f"The batch of step {batch['step']}.{marks}")
-    for picture in batch.get("pictures", ()):
-        print_text(f"{picture['file']}  ", (picture["label"], "green"))
+    for image in batch.get("pictures", ()):
+        print_text(f"{image['file']}  ", (image["label"], "green"))
     for row in batch.get("rows", ()):
         for number, spans in enumerate(row["examples"], 1):
             padding = f", then {row['padding']} of padding" if number == len(row["examples"]) and row["padding"] else ""

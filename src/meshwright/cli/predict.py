@@ -17,7 +17,7 @@ _VATT = "A pretrained VATT"
 def predict(
     model: Annotated[str, Argument(metavar="MODEL", help="A classifier's or VATT's run, or one of timm's CoAtNets.")],
     data: Annotated[
-        list[str] | None, Argument(metavar="FILE...", help="Pictures, clips, folders, or any data that train takes.")
+        list[str] | None, Argument(metavar="FILE...", help="Images, clips, folders, or any data that train takes.")
     ] = None,
     top: Annotated[int, Option(help="Classes to give for each file, or clips for each sentence.")] = 3,
     text: Annotated[
@@ -36,7 +36,7 @@ def predict(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Label pictures or clips with a classifier, or embed and search clips with a pretrained VATT."""
+    """Label images or clips with a classifier, or embed and search clips with a pretrained VATT."""
     from meshwright.cli.embedding_output import check_destination, show
     from meshwright.registry import gives_embeddings
 
@@ -52,7 +52,9 @@ def predict(
         print_json({"predictions": [dataclasses.asdict(each) for each in predictions]})
         return
     for each in predictions:
-        best, *others = [f"{name} {odds:.1%}" for name, odds in each.top.items()] or [f"unreadable: {each.error}"]
+        best, *others = [f"{name} {probability:.1%}" for name, probability in each.top.items()] or [
+            f"unreadable: {each.error}"
+        ]
         print_text(
             f"{each.file}  ", (best, "red" if each.error else "bold"), ("".join(f", {one}" for one in others), "dim")
         )

@@ -63,7 +63,7 @@ def tokenize(
         print_json(dataclasses.asdict(result))
         return
     print_text(f"Wrote {result.path}: {counted(result.sequences, 'sequence')} of {seq_len + 1:,} tokens.")
-    excluded = f", and {counted(result.excluded_sequences, 'repetitive sequence')}" * bool(result.excluded_sequences)
+    excluded = f", and {counted(result.excluded_sequences, 'repetitive sequence')}" if result.excluded_sequences else ""
     print_text(
         f"Read {counted(result.documents, 'document')} of {counted(result.tokens, 'token')} in all. "
         f"Dropped {counted(result.dropped_tokens, 'token')} at the end{excluded}."

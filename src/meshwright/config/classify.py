@@ -31,7 +31,7 @@ LabelsFrom = Annotated[Literal["folders", "table"] | None, ANY_CASE]
 
 
 class Preprocessing(Section):
-    """How a picture becomes a model's input. It belongs to the weights as much as their shapes do."""
+    """How an image becomes a model's input. It belongs to the weights as much as their shapes do."""
 
     image_size: Side = 224
     crop: Part = 0.95

@@ -25,7 +25,7 @@ class CaptionColumns(Section):
 
     @property
     def label(self) -> str | None:
-        """To the picture loader, a caption is a label."""
+        """To the image loader, a caption is a label."""
         return self.caption
 
 

@@ -20,7 +20,8 @@ from meshwright.config.fields import (
 from meshwright.config.run import RunConfig
 
 # Of generating, on the command line, from Python, and for a run's samples.
-DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE = 64, 0.7
+DEFAULT_MAX_TOKENS = 64
+DEFAULT_TEMPERATURE = 0.7
 
 
 class ModelConfig(Section):

@@ -62,7 +62,9 @@ def _preset(name: str) -> dict[str, Any]:
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> AnyConfig:
     if isinstance(source, Mapping):
-        values, place, folder = dict(source), "The config", Path()
+        values = dict(source)
+        place = "The config"
+        folder = Path()
     else:
         path = locate(source)
         if path.is_file():
@@ -71,11 +73,13 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
             values = _preset(str(source).lower())
         else:
             raise InputError(f"{source} is neither a config file nor a preset.", suggest(str(source), preset_names()))
-        place, folder = f"The config {source}", path.parent
+        place = f"The config {source}"
+        folder = path.parent
     theirs, ours = split_overrides(overrides)
     if is_mtj(values):
         mtj = validated(MtjConfig, known_keys(values, place) | theirs, place)
-        values, overrides = to_settings(mtj, place, folder), ours
+        values = to_settings(mtj, place, folder)
+        overrides = ours
     elif isinstance(values.get("mtj"), dict) and theirs:  # A run's own config, with the original's keys changed.
         before, after = (
             flattened(to_settings(validated(MtjConfig, values["mtj"] | changes, place), place, folder))
@@ -103,9 +107,11 @@ def train_config(
 def read_mtj_config(source: str | Path | Mapping[str, Any]) -> MtjConfig:
     """From the original's JSON, or from the config.json of a run that was made with one."""
     if isinstance(source, Mapping):
-        values, place = dict(source), "The config"
+        values = dict(source)
+        place = "The config"
     elif locate(source).is_file():
-        values, place = _read(locate(source)), f"The config {source}"
+        values = _read(locate(source))
+        place = f"The config {source}"
     else:
         raise InputError(
             f"There is no config file {source}.", "Give --config the JSON that the model was trained with."
@@ -145,7 +151,8 @@ class _YamlLoader(yaml.SafeLoader):
     """Of a key that is repeated, PyYAML would keep the last value alone."""
 
     def compose_mapping_node(self, anchor: Any) -> Any:
-        mapping, seen = super().compose_mapping_node(anchor), set()
+        mapping = super().compose_mapping_node(anchor)
+        seen = set()
         for key, _ in mapping.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:

@@ -22,7 +22,8 @@ def _distinct(given: Sequence[str | None]) -> list[str]:
 
 def classes_of(given: Sequence[str | None], name: str) -> tuple[list[str], list[str]]:
     """The class names, and a note if two differ only by case."""
-    names, first = _distinct(given), dict[str, str]()
+    names = _distinct(given)
+    first = dict[str, str]()
     if len(names) < 2:
         raise InputError(f"{name} has only the class {names[0]!r}.", "A classifier needs two or more.")
     clashes = [(other, each) for each in names if (other := first.setdefault(each.casefold().strip(), each)) != each]
@@ -65,7 +66,7 @@ def check_single_labels(examples: Sequence[tuple[str, str]], name: str, account:
         if is_list or re.search(r"\S\s*[;|]\s*\S|[^\d\s],[^\d\s]|^\[.*,.*\]$", label):
             raise InputError(
                 f"{name} has the label {label!r}, which looks like several, and a classifier takes one an example.",
-                f"{fix} If it is one class, rename it, or for pictures list the classes in data.class_names.",
+                f"{fix} If it is one class, rename it, or for images list the classes in data.class_names.",
             )
     first: dict[str, str] = {}
     torn = list(dict.fromkeys(each for each, label in examples if first.setdefault(each, label) != label))

@@ -86,7 +86,9 @@ class Locator:
     """Finds what a table calls a file: a path from the table's folder, or else the one file of that name below."""
 
     def __init__(self, table: Path, is_wanted: Callable[[str], bool], rules: TableRules) -> None:
-        self._folder, self._is_wanted, self._rules = table.parent, is_wanted, rules
+        self._folder = table.parent
+        self._is_wanted = is_wanted
+        self._rules = rules
 
     @functools.cached_property
     def _by_name(self) -> Mapping[str, list[Path]]:

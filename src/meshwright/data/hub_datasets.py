@@ -25,7 +25,8 @@ class HubDataset:
     """`splits` has the paths of each split's files, by the data set's own name for it."""
 
     def __init__(self, name: HubId, is_data: Callable[[Path], bool]) -> None:
-        self._repository, self._is_data = name.repository, is_data
+        self._repository = name.repository
+        self._is_data = is_data
         self._snapshot = download(name.repository, name.revision, ["README.md"], "dataset")
         self._paths = sorted(each for each in list_dataset(name.repository, self._snapshot) if "/." not in f"/{each}")
         card = self._snapshot / "README.md"
@@ -59,7 +60,8 @@ class HubDataset:
         return subsets[wanted]
 
     def _splits(self, subset: Mapping[str, Any]) -> dict[str, list[str]]:
-        folder, listed = str(subset.get("data_dir") or ""), subset.get("data_files")
+        folder = str(subset.get("data_dir") or "")
+        listed = subset.get("data_files")
         if not listed:
             return self._splits_by_name(folder)
         splits: dict[str, list[str]] = {}

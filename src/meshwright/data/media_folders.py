@@ -45,7 +45,8 @@ class SplitSource(Protocol[T_co]):
 
 def take_from_each(sources: Sequence[SplitSource[T]], splits: Sequence[str]) -> tuple[list[str], list[T]]:
     """Of each source, the first of these splits that it has, and a name for that."""
-    names, parts = [], []
+    names = []
+    parts = []
     for source in sources:
         found = source.first_of(*splits)
         if found is None:
@@ -77,7 +78,9 @@ class MediaFolder(Generic[R]):
     def __init__(
         self, root: Path, is_media: Callable[[str], bool], splits: bool | None, with_classes: bool, account: Account
     ) -> None:
-        self.root, self._splits, self._account = root, splits, account
+        self.root = root
+        self._splits = splits
+        self._account = account
         self.files = list_files(root, account)
         self.media = [each for each in self.files if is_media(each.name)]
         self._is_media = is_media
@@ -108,7 +111,8 @@ class MediaFolder(Generic[R]):
 
     def close(self) -> Account:
         """Names the files that nothing has used."""
-        account, left = Account(), self.unused()
+        account = Account()
+        left = self.unused()
         account.skip("table", "", *(shown(each, self.root) for each in left if is_table(each)))
         rest = [each for each in left if not is_table(each)]
         media = [each for each in rest if self._is_media(each.name)]
@@ -147,7 +151,8 @@ class MediaFolder(Generic[R]):
         splits = dict(zip(tables, splits_of([shown(each, self.root) for each in tables], self._splits), strict=True))
         if "train" in splits.values():
             splits = {table: split for table, split in splits.items() if split}
-        found, merged = [], Account()
+        found = []
+        merged = Account()
         for table, split in splits.items():
             rows, account = tables[table]
             merged.merge(account)
@@ -166,7 +171,8 @@ class MediaFolder(Generic[R]):
         """Where both the subfolders and a table could give the classes. If neither clearly does, it refuses."""
         pairs = [(file, row.label) for row in rows if row.label and (file := self.own_file(row))]
         pairs_of_names = {(self.tree.class_of(file), label) for file, label in pairs}
-        folders, labels = {folder for folder, _ in pairs_of_names}, {label for _, label in pairs_of_names}
+        folders = {folder for folder, _ in pairs_of_names}
+        labels = {label for _, label in pairs_of_names}
         agrees = all((folder or "").casefold() == label.casefold() for folder, label in pairs_of_names)
         numbers_them = all(map(str.isdigit, labels)) and len(pairs_of_names) == len(folders) == len(labels)
         if agrees or numbers_them:  # Then it adds nothing, unless it also gives splits.

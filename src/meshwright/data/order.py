@@ -31,7 +31,8 @@ def shuffled(positions: np.ndarray, size: int, *salt: int | str) -> np.ndarray:
     outside = np.ones(len(values), bool)
     # The network permutes a power of four; going round again until inside keeps it a permutation.
     while outside.any():
-        left, right = values[outside] >> half, values[outside] & mask
+        left = values[outside] >> half
+        right = values[outside] & mask
         for key in round_keys[:, outside]:
             left, right = right, left ^ _scrambled(right + key) & mask
         values[outside] = left << half | right
@@ -44,7 +45,8 @@ class Order:
     share of any stretch of positions, and goes through epochs of its own."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int) -> None:
-        self._sizes, self._seed = list(sizes), seed
+        self._sizes = list(sizes)
+        self._seed = seed
         self._quotas = None
         if weights is not None:
             shares = np.array(weights) / max(weights)
@@ -52,7 +54,8 @@ class Order:
             sources = np.repeat(np.arange(len(sizes)), self._quotas)
             turns = np.concatenate([np.arange(quota) for quota in self._quotas])
             spread = np.argsort((turns + 0.5) / self._quotas[sources], kind="stable")
-            self._sources, self._turns = sources[spread], turns[spread]
+            self._sources = sources[spread]
+            self._turns = turns[spread]
 
     def __call__(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source and the row at each position."""

@@ -130,7 +130,8 @@ class Tree:
     """Images or recordings in folders that name their split, their class, or both."""
 
     def __init__(self, root: Path, files: Sequence[Path], choice: bool | None, with_classes: bool = True) -> None:
-        self._root, self._choice = root, choice
+        self._root = root
+        self._choice = choice
         self.account = Account()
         folders = {file.parent: file.parent.relative_to(root).parts for file in files}
         self._children = _children(folders.values())

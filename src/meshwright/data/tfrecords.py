@@ -25,7 +25,8 @@ from meshwright.io.protobuf import ProtoField, message_class
 
 MAX_RECORD_BYTES = 2**24
 _MAX_INDEX_BYTES = 2**24
-_HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
+_HEADER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<I")
 FRAME_BYTES = _HEADER.size + _FOOTER.size
 _FETCH_AGAIN = "Fetch the file again, or write it again with: meshwright tokenize"
 
@@ -85,7 +86,8 @@ def to_tokens(record: bytes, vocab_size: int, place: str, account: Account | Non
 
 class _Inflating(io.RawIOBase):
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._stream = file, zlib.decompressobj(47)  # 47 takes ZLIB's header or GZIP's.
+        self._file = file
+        self._stream = zlib.decompressobj(47)  # 47 takes ZLIB's header or GZIP's.
 
     def readable(self) -> bool:
         return True

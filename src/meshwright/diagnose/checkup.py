@@ -38,7 +38,8 @@ class Environment:
     def __init__(self, facts: Mapping[str, Any]) -> None:
         self.executable: str = facts["executable"]
         self.python: str = facts["python"]
-        self.system, self.machine = facts["system"], facts["machine"]
+        self.system = facts["system"]
+        self.machine = facts["machine"]
         self.origins: dict[str, str] = {name: path for name, path in facts["origins"].items() if path}
         self.copies: dict[str, list[dict[str, Any]]] = {}
         for each in facts["distributions"]:
@@ -60,5 +61,5 @@ class Environment:
     def pip(self, verb: str, words: Iterable[str]) -> str:
         """A command for this very interpreter. uv's environments have no pip of their own."""
         if "pip" in self.origins:
-            return shlex.join([self.executable, "-m", "pip", verb, *["--yes"] * (verb == "uninstall"), *words])
+            return shlex.join([self.executable, "-m", "pip", verb, *(["--yes"] if verb == "uninstall" else []), *words])
         return shlex.join(["uv", "pip", verb, "--python", self.executable, *words])

@@ -57,17 +57,16 @@ def examine(python: str, limit_s: float, machine: Machine, variables: Mapping[st
     if not listed.results:
         evidence = listed.log.strip().splitlines()[-4:] or [f"exit status {listed.status}"]
         cause = "It is older than Python 3.6, is broken, or finds a file here in place of a standard module."
-        title, fix = f"This Python {'hangs' if listed.hung else 'does not start'}", "Make a new environment."
+        title = f"This Python {'hangs' if listed.hung else 'does not start'}"
+        fix = "Make a new environment."
         return Checkup(
             python, findings=[Fault("python-broken", "error", title, cause, fix, evidence, "python3 -m venv .venv")]
         )
     environment = Environment(listed.results[0])
     faults = [*check_packages(environment), *check_machine(machine, environment, variables)]
     if not {"jax", "tensorflow", "torch"} & environment.origins.keys():
-        cause, evidence = (
-            "This may not be the interpreter that you meant.",
-            [f"{python} finds no jax, tensorflow or torch"],
-        )
+        cause = "This may not be the interpreter that you meant."
+        evidence = [f"{python} finds no jax, tensorflow or torch"]
         faults.append(
             Fault(
                 "nothing-installed",
@@ -90,7 +89,7 @@ def examine(python: str, limit_s: float, machine: Machine, variables: Mapping[st
         packages={name: environment.versions[name] for name in WATCHED if name in environment.versions},
         variables={name: value for name, value in sorted(variables.items()) if _RELEVANT.fullmatch(name)},
         computed=devices
-        and f"{devices['count']} x {devices['kind']}" + " (simulated)" * (devices["platform"] == "cpu"),  # type: ignore[arg-type]
+        and f"{devices['count']} x {devices['kind']}" + (" (simulated)" if devices["platform"] == "cpu" else ""),  # type: ignore[arg-type]
         notes=[*notes, *_python_notes(environment)],
         findings=_merged([*faults, *of_sudo], live),
     )
@@ -131,7 +130,8 @@ def _other_interpreter(
     environment: Environment, variables: Mapping[str, str], limit_s: float
 ) -> tuple[list[str], list[Fault]]:
     """What sudo and services get: the system's Python without the user's packages. Under sudo, the reverse."""
-    system, caller = shutil.which("python3", path=_SUDO_PATH), variables.get("SUDO_USER")
+    system = shutil.which("python3", path=_SUDO_PATH)
+    caller = variables.get("SUDO_USER")
     home = Path(os.path.expanduser(f"~{caller}")) if caller else None  # noqa: PTH111
     if home and environment.executable.startswith(tuple(_SUDO_PATH.split(":"))):
         probed = run_probe(
@@ -144,19 +144,15 @@ def _other_interpreter(
         probed = run_probe([system, "-I"], ["facts"], variables, limit_s)
     else:
         return [], []
-    ours, theirs = (
-        environment.versions.get("jax"),
-        Environment(probed.results[0]).versions.get("jax") if probed.results else None,
-    )
+    ours = environment.versions.get("jax")
+    theirs = Environment(probed.results[0]).versions.get("jax") if probed.results else None
     if not theirs or theirs == ours:
         return [], []
     if not home:
         return [f"`sudo python3` and system services get {system} with jax {theirs}, not this environment."], []
     evidence = [f"under sudo, {environment.executable} finds jax {ours}", f"for {caller} it finds jax {theirs}"]
-    cause, fix = (
-        "sudo does not see the packages in your home folder.",
-        "Run as yourself, or use a virtual environment by its full path.",
-    )
+    cause = "sudo does not see the packages in your home folder."
+    fix = "Run as yourself, or use a virtual environment by its full path."
     command = shlex.join(["sudo", "-u", str(caller), environment.executable])
     return [], [Fault("sudo-interpreter", "warning", "sudo gets another JAX", cause, fix, evidence, command)]
 

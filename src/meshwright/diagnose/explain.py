@@ -13,7 +13,10 @@ from meshwright.diagnose.tracebacks import Raised, calling_package, own_frame, p
 _RANKS = {level: 2 * index for index, level in enumerate(get_args(Level))}
 _ONLY_LOGGED = _RANKS["broad"] + 1  # A cause that was a warning, not an exception.
 _INDIRECT = ("sign", "echo")
-_MAX_FINDINGS, _MAX_EVIDENCE, _SHOWN_CHARS, _MESSAGE_LINES = 5, 4, 600, 4
+_MAX_FINDINGS = 5
+_MAX_EVIDENCE = 4
+_SHOWN_CHARS = 600
+_MESSAGE_LINES = 4
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def _shortened(text: str, cause: Cause | None = None) -> str:
         text.lower().find(each.partition("{")[0].partition("*")[0].lower()) for each in (cause.match if cause else ())
     )
     start = max(0, min((place for place in openings if place > 0), default=0) - 100)
-    return "..." * bool(start) + text[start : start + _SHOWN_CHARS] + "..."
+    return ("..." if start else "") + text[start : start + _SHOWN_CHARS] + "..."
 
 
 def _candidates(found: Scan) -> list[_Candidate]:
@@ -102,21 +105,24 @@ def _outweighs(unknown: Raised, ranked: list[_Candidate]) -> bool:
     """A warning accounts for no exception, and an echo only for the runtime's own that come after it."""
     if unknown.is_wrapper or min(each.rank for each in ranked) < _ONLY_LOGGED:
         return False
-    level, came_first = ranked[0].cause.level, unknown.line.number < ranked[0].line.number
+    level = ranked[0].cause.level
+    came_first = unknown.line.number < ranked[0].line.number
     return level == "warning" or not unknown.is_from_the_runtime or (came_first and level in _INDIRECT)
 
 
 def explain(file: IO[bytes]) -> Explanation:
     found = scan(file)
     candidates = _candidates(found)
-    ranked, unknown = _ranked(candidates)[:_MAX_FINDINGS], _unexplained(found.exceptions, candidates)
+    ranked = _ranked(candidates)[:_MAX_FINDINGS]
+    unknown = _unexplained(found.exceptions, candidates)
     findings = [each.finding() for each in ranked]
     if ranked and not (unknown and _outweighs(unknown[0], ranked)):
         frame = own_frame(ranked[0].line)
         return Explanation(findings, ranked[0].line.number, frame=frame and str(frame))
     if not unknown:
         return Explanation([])
-    frame, line = own_frame(unknown[0].line), unknown[0].line.number
+    frame = own_frame(unknown[0].line)
+    line = unknown[0].line.number
     return Explanation([], line, _shortened(unknown[0].message), frame and str(frame), tuple(findings))
 
 

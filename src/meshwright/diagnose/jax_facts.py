@@ -36,20 +36,23 @@ def _numbers(version: str) -> list[int]:
 
 def about_name(finding: Finding, values: Mapping[str, str], package: str | None, python: str | None) -> Finding:
     """Says which releases have the name. If this JAX cannot be past them, the cause is the opposite."""
-    names, full = table("jax_names"), ".".join(filter(None, (values["module"], values.get("name"))))
+    names = table("jax_names")
+    full = ".".join(filter(None, (values["module"], values.get("name"))))
     parents = [full.rsplit(".", depth)[0] for depth in range(full.count("."))]
     row = next((names[each] for each in parents if each in names and (each == full or names[each]["last"])), None)
-    use, ceiling = f"{package or 'The code'} uses {full}", python and newest_jax(python)
+    use = f"{package or 'The code'} uses {full}"
+    ceiling = python and newest_jax(python)
     upgrade = [f"pip install --upgrade {_DISTRIBUTIONS.get(package, package)}."] if package else []
     if row is None:
         return dataclasses.replace(finding, cause=f"{use}. {finding.cause}", fix=" ".join([*upgrade, finding.fix]))
-    last, said_to_be_gone = row["last"], re.search("removed|deprecated", " ".join(finding.evidence))
+    last = row["last"]
+    said_to_be_gone = re.search("removed|deprecated", " ".join(finding.evidence))
     if not said_to_be_gone and (not last or (ceiling and _numbers(ceiling) <= _numbers(last))):
         newer = causes()["jax-too-old"].finding(evidence=finding.evidence)
         since = f", which came with JAX {row['first']}" if row["first"] else ""
         return dataclasses.replace(newer, cause=f"{use}{since}. {newer.cause}")
     if not last:
         return dataclasses.replace(finding, cause=f"{use}. {finding.cause}")
-    fixes = [*upgrade, *[f"Its replacement is {row['replacement']}."] * bool(row["replacement"])] or [finding.fix]
+    fixes = [*upgrade, *([f"Its replacement is {row['replacement']}."] if row["replacement"] else [])] or [finding.fix]
     fix = " ".join([*fixes, f'To go back instead: pip install "jax<={last}" "jaxlib<={last}"'])
     return dataclasses.replace(finding, cause=f"{use}, which JAX had up to {last}. {finding.cause}", fix=fix)

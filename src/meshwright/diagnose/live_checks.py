@@ -35,7 +35,11 @@ def check_live(
     # torch matters here only under torch_xla, and Keras only over TensorFlow.
     present = [name for name in present if {"torch": "torch_xla", "keras": "tensorflow"}.get(name, name) in present]
     groups = [
-        ["jax", *["arithmetic"] * compute, *(name for name in present if name in JAX_LIBRARIES)] * ("jax" in present),
+        (
+            ["jax", *(["arithmetic"] if compute else []), *(name for name in present if name in JAX_LIBRARIES)]
+            if "jax" in present
+            else []
+        ),
         *([name for name in present if name in pair] for pair in (("tensorflow", "keras"), ("torch", "torch_xla"))),
     ]
 
@@ -83,7 +87,8 @@ def _raised(step: str, traceback: str, log: str, environment: Environment) -> Fa
     explanation = explain_text(traceback)
     findings = explanation.findings or explain_text(f"{log}\n{traceback}").findings
     if not findings:
-        evidence, cause = traceback.strip().splitlines()[-_SHOWN_LINES:], "The cause is not one that is known."
+        evidence = traceback.strip().splitlines()[-_SHOWN_LINES:]
+        cause = "The cause is not one that is known."
         fix = "If the files are damaged, installing them again mends it."
         return Fault(
             "import-failed", "error", f"{_doing(step)} fails", cause, fix, evidence, _reinstall(step, environment)
@@ -111,9 +116,11 @@ def _from_different_years(fault: Fault, step: str, environment: Environment) -> 
     ]
     date = table("jax_releases").get(versions.get("jax", ""), {}).get("date")
     if fault.id == "jax-too-old":
-        words, fix = ["--upgrade", "jax", "jaxlib"], f"Upgrade JAX, or install the {step} of {date or 'its time'}."
+        words = ["--upgrade", "jax", "jaxlib"]
+        fix = f"Upgrade JAX, or install the {step} of {date or 'its time'}."
     else:
-        words, fix = ["--upgrade", *libraries, *jax_pins(environment)], "Upgrade the libraries, and keep this JAX."
+        words = ["--upgrade", *libraries, *jax_pins(environment)]
+        fix = "Upgrade the libraries, and keep this JAX."
     title = f"{step} and JAX are from different times"
     return dataclasses.replace(
         fault, title=title, fix=fix, evidence=evidence, command=environment.pip("install", words)
@@ -159,7 +166,8 @@ def _judge(
 ) -> Iterator[Fault]:
     if devices["error"]:
         cause = "A sharded product of small integers, which is exact, came out wrong: a link or a device is faulty."
-        evidence, fix = [f"it is off by {devices['error']}"], "On GPUs, try without direct transfers between them:"
+        evidence = [f"it is off by {devices['error']}"]
+        fix = "On GPUs, try without direct transfers between them:"
         yield Fault(
             "wrong-arithmetic",
             "error",

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-_BLOCK_BYTES, _LINE_BYTES, _CONTEXT_BYTES = 2**20, 2**11, 2**14
+_BLOCK_BYTES = 2**20
+_LINE_BYTES = 2**11
+_CONTEXT_BYTES = 2**14
 _COLOUR = re.compile(rb"(?:\x1b|\\u001b|\\x1b)\[[0-9;?]{0,40}[A-Za-z]")
 # A notebook or a JSON log holds its line breaks and quotes as escapes.
 _ESCAPES = ((b"\r\n", b"\n"), (b"\r", b"\n"), (b"\0", b""), (b'\\"', b'"'), ("\xa0".encode(), b" "))
@@ -52,7 +54,9 @@ class LogBlock:
     """Whole lines, from `start` on. What comes before is the end of the last block."""
 
     def __init__(self, data: bytes, start: int, first_number: int) -> None:
-        self.data, self.start, self._first_number = data, start, first_number
+        self.data = data
+        self.start = start
+        self._first_number = first_number
 
     def span_at(self, place: int) -> tuple[int, int]:
         """The line around a place, or of an enormous line the part."""
@@ -71,7 +75,9 @@ class LogBlock:
 
 
 def read_blocks(file: IO[bytes]) -> Iterator[LogBlock]:
-    context, held, number = b"", b"", 1
+    context = b""
+    held = b""
+    number = 1
     while (fresh := file.read(_BLOCK_BYTES)) or held:
         data = held + fresh
         cut = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if fresh else len(data)
@@ -84,4 +90,5 @@ def read_blocks(file: IO[bytes]) -> Iterator[LogBlock]:
         if b"\x1b" in data or b"1b[" in data:
             data = _COLOUR.sub(b"", data)
         yield LogBlock(context + data, len(context), number)
-        context, number = (context + data)[-_CONTEXT_BYTES:], number + data.count(b"\n")
+        context = (context + data)[-_CONTEXT_BYTES:]
+        number = number + data.count(b"\n")

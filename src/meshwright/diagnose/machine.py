@@ -7,7 +7,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-_GOOGLE, _NVIDIA = 0x1AE0, 0x10DE
+_GOOGLE = 0x1AE0
+_NVIDIA = 0x10DE
 _TPU_PRODUCTS = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83)
 _DISPLAY_CLASS = 3
 
@@ -79,7 +80,8 @@ class Machine:
 
     def holders(self, files: list[Path]) -> dict[int, str]:
         """The processes that have any of these open, with their commands. Other users' are hidden but from root."""
-        wanted, found = {str(each) for each in files} | {f"/{each.relative_to(self.root)}" for each in files}, {}
+        wanted = {str(each) for each in files} | {f"/{each.relative_to(self.root)}" for each in files}
+        found = {}
         for process in self.root.glob("proc/[0-9]*") if files else ():
             with contextlib.suppress(OSError):
                 if any(str(link.readlink()) in wanted for link in (process / "fd").iterdir() if link.is_symlink()):

@@ -13,7 +13,8 @@ from meshwright.diagnose.package_checks import PLUGINS, jax_pins, known
 from meshwright.io.terminal import memory_size
 
 _OLDEST_DRIVERS = {"cuda11": 450, "cuda12": 525, "cuda13": 580}
-_LEAST_DISK_BYTES, _LEAST_SHARED_BYTES = 2**30, 2**28
+_LEAST_DISK_BYTES = 2**30
+_LEAST_SHARED_BYTES = 2**28
 
 
 def cuda_extra(machine: Machine) -> str:
@@ -21,7 +22,8 @@ def cuda_extra(machine: Machine) -> str:
 
 
 def _tpu(machine: Machine) -> Iterator[Fault]:
-    files, lock = machine.tpu_files, machine.root / "tmp/libtpu_lockfile"
+    files = machine.tpu_files
+    lock = machine.root / "tmp/libtpu_lockfile"
     if machine.num_tpu_chips and not files:
         cause = "The chips are on the bus, and their driver is not loaded or this container was not given them."
         fix = "Start the container with --privileged, or the VM with a TPU runtime image."
@@ -46,7 +48,7 @@ def _tpu(machine: Machine) -> Iterator[Fault]:
     holders = machine.holders([*files, lock] if files else [])
     if holders:
         evidence = [f"process {pid} has the TPU open: {command}" for pid, command in holders.items()]
-        evidence += [f"{lock} exists"] * lock.exists()
+        evidence += [f"{lock} exists"] if lock.exists() else []
         fault = known("tpu-in-use", evidence, f"kill {' '.join(map(str, holders))}")
         yield replace(fault, fix="Let it finish, or if it is no longer wanted, stop it.")
     elif files and lock.exists():
@@ -61,7 +63,8 @@ def _gpu(machine: Machine, environment: Environment) -> Iterator[Fault]:
     builds = sorted({name.split("-")[1] for name in PLUGINS if name in environment.versions})
     builds = builds or [name for name in _OLDEST_DRIVERS if f"+{name}" in environment.versions.get("jaxlib", "")]
     if builds and machine.num_gpu_cards and not machine.driver:
-        cause, evidence = "The card is on the bus, and no driver has claimed it.", ["no /proc/driver/nvidia/version"]
+        cause = "The card is on the bus, and no driver has claimed it."
+        evidence = ["no /proc/driver/nvidia/version"]
         fix = "Install NVIDIA's driver and reboot. On Ubuntu:"
         yield Fault(
             "driver-missing",
@@ -105,7 +108,8 @@ def _variables(machine: Machine, environment: Environment, variables: Mapping[st
     def value(name: str) -> str:
         return variables.get(name, "").strip().lower()
 
-    found, switched_on = machine.accelerator, ("1", "true", "yes", "on")
+    found = machine.accelerator
+    switched_on = ("1", "true", "yes", "on")
     libraries = [
         Path(each) for each in variables.get("LD_LIBRARY_PATH", "").split(":") if each and "-packages" not in each
     ]
@@ -156,10 +160,8 @@ def _variables(machine: Machine, environment: Environment, variables: Mapping[st
     ]
     for name, applies, effect in misleading:
         if applies:
-            evidence, fix = (
-                [f"{name}={variables[name]}"],
-                "Unless that is meant, unset it, here and in your shell's start-up files.",
-            )
+            evidence = [f"{name}={variables[name]}"]
+            fix = "Unless that is meant, unset it, here and in your shell's start-up files."
             yield Fault(
                 "misleading-variable",
                 "warning",

@@ -13,7 +13,8 @@ from meshwright.diagnose.jax_facts import FACTS, table
 JAX_LIBRARIES = {"chex": "chex", "optax": "optax", "flax": "flax", "haiku": "dm-haiku"}
 OTHER_FRAMEWORKS = {"tensorflow": "tensorflow", "keras": "keras", "torch": "torch", "torch_xla": "torch-xla"}
 PLUGINS = tuple(f"jax-cuda{major}-{part}" for major in (11, 12, 13) for part in ("plugin", "pjrt"))
-_TENSORFLOWS, _LIBTPUS = ("tensorflow", "tensorflow-cpu", "tensorflow-gpu", "tf-nightly"), ("libtpu", "libtpu-nightly")
+_TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-gpu", "tf-nightly")
+_LIBTPUS = ("libtpu", "libtpu-nightly")
 WATCHED = (
     *("jax", "jaxlib", *_LIBTPUS, *PLUGINS, *JAX_LIBRARIES.values(), "orbax-checkpoint"),
     *("numpy", "scipy", "ml-dtypes", "protobuf", *_TENSORFLOWS, "keras", "tf-keras", "torch", "torch-xla"),
@@ -49,7 +50,8 @@ def jax_pins(environment: Environment, extra: str | None = None) -> list[str]:
     versions = environment.versions
     if "jax" not in versions:
         return [f"jax[{extra}]" if extra else "jax"]
-    jax, wanted = versions["jax"], jaxlib_range(environment)
+    jax = versions["jax"]
+    wanted = jaxlib_range(environment)
     extra = extra or next((name.split("-")[1] for name in reversed(PLUGINS) if name in versions), None)
     fits = "jaxlib" in versions and within(versions["jaxlib"].partition("+")[0], wanted)
     made_with = table("jax_releases").get(jax, {}).get("jaxlib") or jax
@@ -63,7 +65,8 @@ def _jax_set(environment: Environment) -> Iterator[Fault]:
     versions = environment.versions
     if "jax" not in versions:
         return
-    install, wanted = environment.pip("install", jax_pins(environment)), jaxlib_range(environment)
+    install = environment.pip("install", jax_pins(environment))
+    wanted = jaxlib_range(environment)
     if "jaxlib" not in versions:
         if "jaxlib" not in environment.origins:
             yield known("jaxlib-missing", _spelt(environment, "jax"), install)
@@ -165,7 +168,8 @@ def _shadows(environment: Environment) -> Iterator[Fault]:
         if copies and own.parent.resolve() == Path.cwd() and str(Path.cwd()) != copies[0]["folder"]:
             evidence = [f"import {module} finds {path}", f"{copies[0]['version']} is in {copies[0]['folder']}"]
             command = shlex.join(["mv", str(own), str(own.with_name(f"my_{own.name}"))])
-            title, cause = f"A file here hides {module}", "Python looks in the script's folder before its packages."
+            title = f"A file here hides {module}"
+            cause = "Python looks in the script's folder before its packages."
             yield Fault("shadowed", "error", title, cause, "Rename it.", evidence, command)
     for name in ("jax", "jaxlib", *_LIBTPUS, *PLUGINS):
         copies = environment.copies.get(name, [])

@@ -34,7 +34,8 @@ def distributions() -> "list[dict[str, Any]]":
             with open(file, encoding="utf-8", errors="replace") as stream:
                 headers = email.parser.Parser().parsestr(stream.read(2**17).partition("\n\n")[0], headersonly=True)
             name = re.sub(r"[-_.]+", "-", headers.get("Name", "")).lower()
-            requires, python = headers.get_all("Requires-Dist", []), headers.get("Requires-Python", "")
+            requires = headers.get_all("Requires-Dist", [])
+            python = headers.get("Requires-Python", "")
             found.append(
                 {
                     "name": name,
@@ -68,13 +69,16 @@ def arithmetic() -> "dict[str, Any]":
     import jax
     import numpy as np
 
-    devices, size = jax.local_devices(), 128
-    count, random = len(devices), np.random.RandomState(0)
+    devices = jax.local_devices()
+    size = 128
+    count = len(devices)
+    random = np.random.RandomState(0)
     left, right = (
         random.randint(-2, 3, shape).astype("float32") for shape in ((size, count, size), (count, size, size))
     )
     if hasattr(getattr(jax, "sharding", None), "NamedSharding"):
-        mesh, spec = jax.sharding.Mesh(np.array(devices), ("x",)), jax.sharding.PartitionSpec
+        mesh = jax.sharding.Mesh(np.array(devices), ("x",))
+        spec = jax.sharding.PartitionSpec
         split = [
             jax.device_put(each, jax.sharding.NamedSharding(mesh, spec(*axes)))
             for each, axes in ((left, (None, "x")), (right, ("x",)))

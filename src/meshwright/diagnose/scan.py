@@ -31,12 +31,15 @@ class Scan:
 
 class _Search:
     def __init__(self, cause: Cause, role: str, text: str) -> None:
-        self.cause, self.role, self.template = cause, role, Template(text)
+        self.cause = cause
+        self.role = role
+        self.template = Template(text)
         self.done = self._has_quiet_hit = False
 
     def hits_in(self, block: LogBlock, words: bytes) -> Iterator[Hit]:
         """Goes on after a warning, as the same message may later be raised."""
-        place, tried = block.start, set()
+        place = block.start
+        tried = set()
         while not self.done and (found := words.find(self.template.anchor, place)) >= 0:
             start, place = block.span_at(found)
             if (shape := words[start:place]) in tried:
@@ -47,7 +50,8 @@ class _Search:
                 yield Hit(block.line(start, place), values)
 
     def _counts(self, line: Line, values: dict[str, str]) -> bool:
-        cause, quiet = self.cause, self.role == "match" and line.is_quiet
+        cause = self.cause
+        quiet = self.role == "match" and line.is_quiet
         if self.role in ("match", "details") and line.is_source:
             return False
         if self.role == "match":
@@ -56,7 +60,8 @@ class _Search:
                 return False
         if quiet and (self._has_quiet_hit or not cause.also_logged):
             return False
-        self.done, self._has_quiet_hit = not quiet, True
+        self.done = not quiet
+        self._has_quiet_hit = True
         return True
 
 
@@ -64,7 +69,8 @@ def scan(file: IO[bytes]) -> Scan:
     searches = [
         _Search(cause, role, text) for cause in causes().values() for role in _ROLES for text in getattr(cause, role)
     ]
-    result, seen = Scan(), set[str]()
+    result = Scan()
+    seen = set[str]()
     for block in read_blocks(file):
         words = block.data.translate(WORDS_ONLY)
         present = set(words.split())

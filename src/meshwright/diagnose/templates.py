@@ -16,7 +16,8 @@ WORDS_ONLY = bytes(ord(chr(byte).lower()) if byte in _LETTERS or byte == 10 else
 
 class Template:
     def __init__(self, text: str) -> None:
-        self.text, self._parts = text, _GAP.split(text)
+        self.text = text
+        self._parts = _GAP.split(text)
         # A word beside a gap may be the start of a longer one.
         marked = "".join("\0" if index % 2 else part for index, part in enumerate(self._parts))
         self.words = {word.lower().encode() for word in re.findall(r"(?<![A-Za-z\0])[A-Za-z]+(?![A-Za-z\0])", marked)}

@@ -54,7 +54,8 @@ class Raised(NamedTuple):
 
 def exceptions_in(block: LogBlock, seen: set[str]) -> Iterator[Raised]:
     """Those whose message, apart from its numbers, is not yet in `seen`."""
-    place, tried = block.start, set()
+    place = block.start
+    tried = set()
     while ending := _ENDING.search(block.data, place):
         start, place = block.span_at(ending.start())
         place = max(place, ending.end())

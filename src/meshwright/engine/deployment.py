@@ -67,13 +67,15 @@ class Deployment:
 
     def engine(self, longest: int, count: int) -> Engine:
         """One for `count` texts of up to `longest` tokens. Its cache grows with need, and outlasts the call."""
-        placement, longest = self.placement, min(longest, self.config.max_positions)
+        placement = self.placement
+        longest = min(longest, self.config.max_positions)
         max_batch = placement.default_max_batch
         wanted = max(_LEAST_CACHE_TOKENS, 1 << (longest * min(count, max_batch) - 1).bit_length())
         wanted = min(wanted, placement.default_cache_tokens(max_batch))
         with self._making:  # Or threads that come together would each load the weights.
             if self._shared is None or wanted > self._shared_tokens:
-                self._shared, self._shared_tokens = self.new_engine(max_batch, wanted), wanted
+                self._shared = self.new_engine(max_batch, wanted)
+                self._shared_tokens = wanted
             return self._shared
 
     def engine_for(self, requests: Sequence[Request]) -> Engine:

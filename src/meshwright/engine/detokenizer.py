@@ -16,7 +16,8 @@ def spell_out(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
 
 class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
+        self._tokenizer = tokenizer
+        self._stop = stop
         self._held: list[Token] = []
         self.stopped = False
         # A prompt of ids may end inside a character, which the reply then completes or abandons.
@@ -31,7 +32,8 @@ class TextStream:
     def _decode(self, spelling: bytes, final: bool = False) -> str:
         text = self._decoder.decode(spelling, final)
         if text and self._inherited:
-            text, self._inherited = text.removeprefix("\ufffd"), False
+            text = text.removeprefix("\ufffd")
+            self._inherited = False
         return text
 
     def add(self, token: Token) -> list[Token]:
@@ -50,7 +52,8 @@ class TextStream:
             length += len(each.text)
             if length <= certain and each.text:
                 count = index + 1
-        released, self._held = self._held[:count], self._held[count:]
+        released = self._held[:count]
+        self._held = self._held[count:]
         return released
 
     def _cut(self, length: int) -> list[Token]:

@@ -25,7 +25,7 @@ class Engine:
         self, model: Decoder, tokenizer: Tokenizer, execution: Execution, max_batch: int, cache_tokens: int
     ) -> None:
         num_pages = -(-cache_tokens // PAGE_TOKENS)
-        # One text always fits, so the oldest job can always go on.
+        # One text always fits, so the oldest sequence can always go on.
         self.context = min(model.config.max_positions, num_pages * PAGE_TOKENS)
         self.shapes = Shapes(execution.platform, max_batch, self.context, num_pages)
         self.runner = Runner(model, execution, self.shapes, tokenizer.vocab_size)
@@ -51,16 +51,16 @@ class Engine:
     def check_fits(self, request: Request) -> None:
         if len(request.prompt) - (not request.max_tokens) > self.context:  # A last token is scored without being fed.
             raise PromptTooLongError(
-                f"The prompt has {len(request.prompt):,} tokens, and the cache has room for {self.context:,}.",
-                "Shorten it, or make room for the cache with --quantize int8 or more devices.",
+                f"The prompt has {len(request.prompt):,} tokens, and the KV cache has room for {self.context:,}.",
+                "Shorten it, or make room for the KV cache with --quantize int8 or more devices.",
             )
 
     def submit(self, request: Request, deliver: Deliver) -> SequenceState:
-        """`deliver` gets each piece of the reply, or the error that ended it, on the thread that steps."""
+        """`deliver` gets each delta of the reply, or the error that ended it, on the thread that steps."""
         self.check_fits(request)
-        job = SequenceState(request, deliver, self.tokenizer, self.context)
-        self._arrived.append(job)
-        return job
+        sequence = SequenceState(request, deliver, self.tokenizer, self.context)
+        self._arrived.append(sequence)
+        return sequence
 
     def step(self) -> None:
         with self._stepping:
@@ -79,77 +79,88 @@ class Engine:
         self._admit()
         if not self.running:
             return
-        size, counts = self._share_out()
-        chunks, readings, place = [], [], 0
-        for job, count in counts.items():
-            chunks.append(Chunk(job.tokens[job.num_fed : job.num_fed + count], job.num_fed, job.pages))
-            readings.append(job.readings(count, place))
+        size, counts = self._schedule()
+        chunks = []
+        logit_positions = []
+        place = 0
+        for sequence, count in counts.items():
+            chunks.append(
+                Chunk(
+                    sequence.tokens[sequence.num_computed : sequence.num_computed + count],
+                    sequence.num_computed,
+                    sequence.pages,
+                )
+            )
+            logit_positions.append(sequence.logit_positions(count, place))
             place += count
-        read = iter(self.runner.step(chunks, size, list(itertools.chain(*readings))))
-        for (job, count), own in zip(counts.items(), readings, strict=True):
-            job.advance(count, list(itertools.islice(read, len(own))), self.pool)
+        read = iter(self.runner.step(chunks, size, list(itertools.chain(*logit_positions))))
+        for (sequence, count), own in zip(counts.items(), logit_positions, strict=True):
+            sequence.advance(count, list(itertools.islice(read, len(own))), self.pool)
         self._retire()
 
     def _retire(self) -> None:
-        for job in [each for each in self.running if each.over]:
-            self.running.remove(job)
-            job.release(self.pool)
-        self.waiting = deque(job for job in self.waiting if not job.over)
+        for sequence in [each for each in self.running if each.over]:
+            self.running.remove(sequence)
+            sequence.release(self.pool)
+        self.waiting = deque(sequence for sequence in self.waiting if not sequence.over)
 
     def _make_room(self) -> None:
-        """When the cache is full the youngest job waits again, and later recomputes what it has lost."""
-        for job in self.running:
-            job.reuse(self.pool)
-            while job in self.running and job.num_pages_lacking > self.pool.num_available:
+        """When the KV cache is full the youngest sequence waits again, and later recomputes what it has lost."""
+        for sequence in self.running:
+            sequence.reuse(self.pool)
+            while sequence in self.running and sequence.num_pages_lacking > self.pool.num_available:
                 self.waiting.appendleft(self.running.pop())
                 self.waiting[0].release(self.pool)
-            if job in self.running:
-                job.pages += [self.pool.take() for _ in range(job.num_pages_lacking)]
+            if sequence in self.running:
+                sequence.pages += [self.pool.take() for _ in range(sequence.num_pages_lacking)]
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.shapes.max_batch:
-            job = self.waiting[0]
-            job.reuse(self.pool)
-            if job.num_pages_lacking + len(self.running) > self.pool.num_available:  # A spare page for each.
-                job.release(self.pool)
+            sequence = self.waiting[0]
+            sequence.reuse(self.pool)
+            if sequence.num_pages_lacking + len(self.running) > self.pool.num_available:  # A spare page for each.
+                sequence.release(self.pool)
                 return
-            job.pages += [self.pool.take() for _ in range(job.num_pages_lacking)]
+            sequence.pages += [self.pool.take() for _ in range(sequence.num_pages_lacking)]
             self.running.append(self.waiting.popleft())
 
-    def _share_out(self) -> tuple[int, dict[SequenceState, int]]:
-        """The step's size, and how many tokens each job feeds in it."""
-        ready, coming = [], set()
-        for job in self.running:
-            # Of jobs that start alike, one computes each page and the others wait to share it.
-            key = job.next_shareable_key()
+    def _schedule(self) -> tuple[int, dict[SequenceState, int]]:
+        """The step's size, and how many tokens each sequence feeds in it."""
+        ready = []
+        coming = set()
+        for sequence in self.running:
+            # Of sequences that start alike, one computes each page and the others wait to share it.
+            key = sequence.next_shareable_key()
             if key is None or key not in coming:
-                ready.append(job)
+                ready.append(sequence)
             coming.add(key)
-        ready.sort(key=lambda job: job.num_unfed > 1)
-        wanted = [job.num_unfed for job in ready]
+        ready.sort(key=lambda sequence: sequence.num_uncomputed > 1)
+        wanted = [sequence.num_uncomputed for sequence in ready]
         size = left = self.shapes.size_for(sum(wanted), wanted.count(1))
         counts = {}
-        for job, count in zip(ready, wanted, strict=True):
+        for sequence, count in zip(ready, wanted, strict=True):
             if left:
-                counts[job] = min(count, left)
-                left -= counts[job]
+                counts[sequence] = min(count, left)
+                left -= counts[sequence]
         return size, counts
 
     def _abandon_all(self, error: BaseException) -> None:
-        """A step that broke off may have lost or spoilt the cache, so the engine starts afresh."""
-        jobs, self.running, self.waiting = [*self.running, *self.waiting], [], deque()
+        """A step that broke off may have lost or spoilt the KV cache, so the engine starts afresh."""
+        sequences = [*self.running, *self.waiting]
+        self.running = []
+        self.waiting = deque()
         self.pool = PagePool(self.shapes.num_pages)
         self.runner.clear()
         interrupted = MeshwrightError("Generating was interrupted.", "Ask again.")
-        for job in jobs:
-            if not job.over:
-                job.over = True
-                job.deliver(error if isinstance(error, Exception) else interrupted)
+        for sequence in sequences:
+            if not sequence.over:
+                sequence.over = True
+                sequence.deliver(error if isinstance(error, Exception) else interrupted)
 
     def stream(self, requests: Iterable[Request]) -> Iterator[tuple[int, Delta]]:
-        """Pieces as they come, each with the index of its request. Requests are taken as there is room."""
+        """Deltas as they come, each with the index of its request. Requests are taken as there is room."""
         events: deque[tuple[int, Delta | BaseException]] = deque()
-        jobs: dict[int, SequenceState] = {}
+        sequences: dict[int, SequenceState] = {}
         pending = enumerate(requests)
 
         def deliver(index: int, event: Delta | BaseException) -> None:
@@ -157,9 +168,9 @@ class Engine:
 
         try:
             while True:
-                for index, request in itertools.islice(pending, 2 * self.shapes.max_batch - len(jobs)):
-                    jobs[index] = self.submit(request, functools.partial(deliver, index))
-                if not jobs:
+                for index, request in itertools.islice(pending, 2 * self.shapes.max_batch - len(sequences)):
+                    sequences[index] = self.submit(request, functools.partial(deliver, index))
+                if not sequences:
                     return
                 if not events:
                     self.step()
@@ -168,18 +179,18 @@ class Engine:
                     if isinstance(event, BaseException):
                         raise event
                     if event.finish_reason:
-                        del jobs[index]
+                        del sequences[index]
                     yield index, event
         finally:
-            for job in jobs.values():
-                job.over = True
+            for sequence in sequences.values():
+                sequence.over = True
 
     def complete(self, requests: Iterable[Request]) -> Iterator[Delta]:
         """Each request's whole reply, in the order of the requests."""
-        pieces: dict[int, list[Delta]] = defaultdict(list)
+        deltas: dict[int, list[Delta]] = defaultdict(list)
         due = 0
-        for index, piece in self.stream(requests):
-            pieces[index].append(piece)
-            while pieces[due] and pieces[due][-1].finish_reason:
-                yield Delta.joined(pieces.pop(due))
+        for index, delta in self.stream(requests):
+            deltas[index].append(delta)
+            while deltas[due] and deltas[due][-1].finish_reason:
+                yield Delta.joined(deltas.pop(due))
                 due += 1

@@ -22,7 +22,7 @@ class Generation:
 
     Log-probabilities are the model's own, before penalties, temperature and filters. If asked for, `top_logprobs`
     maps the likeliest ids at each step to theirs, and `distributions` has a row of all of them for each token.
-    `finish_reason` is None only in the pieces of a stream before its last.
+    `finish_reason` is None only in the deltas of a stream before its last.
     """
 
     text: str
@@ -118,24 +118,26 @@ class LanguageModel:
         return (self._generation(each, model) for each in self._deployment.engine_for(requests).complete(requests))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Generation]:
-        """What `generate` gives, in pieces as they come. None ends inside a character."""
+        """What `generate` gives, in deltas as they come. None ends inside a character."""
         ids = self.encode(prompt, chat_template_kwargs=options.get("chat_template_kwargs"))
         requests = [dataclasses.replace(_request(**options), prompt=ids)]
-        pieces = self._deployment.engine_for(requests).stream(requests)
-        return (self._generation(piece, requests[0]) for _, piece in pieces)
+        deltas = self._deployment.engine_for(requests).stream(requests)
+        return (self._generation(delta, requests[0]) for _, delta in deltas)
 
     def logprobs(self, prompt: Prompt) -> np.ndarray:
         """Row `i` holds the log-probability of each token of the vocabulary after `encode(prompt)[: i + 1]`."""
         # The last row comes from scoring one more token, which is never fed.
         requests = [Request([*self.encode(prompt), 0], 0, distributions=True, score_from=1)]
-        (piece,) = self._deployment.engine_for(requests).complete(requests)
-        return np.array([each.distribution for each in piece.scores])
+        (delta,) = self._deployment.engine_for(requests).complete(requests)
+        return np.array([each.distribution for each in delta.scores])
 
-    def _generation(self, piece: Delta, request: Request) -> Generation:
-        tokens, rows = piece.tokens, None
+    def _generation(self, delta: Delta, request: Request) -> Generation:
+        tokens = delta.tokens
+        rows = None
         if request.distributions:
             rows = np.array([each.distribution for each in tokens], np.float32)
             rows = rows.reshape(len(tokens), self._deployment.config.vocab_size)
         top = [each.alternatives for each in tokens] if request.num_alternatives else None
-        ids, logprobs = [each.id for each in tokens], [each.logprob for each in tokens]
-        return Generation(piece.text, ids, logprobs, piece.finish_reason, top, rows)
+        ids = [each.id for each in tokens]
+        logprobs = [each.logprob for each in tokens]
+        return Generation(delta.text, ids, logprobs, delta.finish_reason, top, rows)

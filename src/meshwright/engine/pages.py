@@ -1,4 +1,4 @@
-"""Hands out the cache's pages, and remembers what full ones hold, so that texts can share their start."""
+"""Hands out the KV cache's pages, and remembers what full ones hold, so that texts can share their start."""
 
 import hashlib
 from collections import Counter, OrderedDict
@@ -40,7 +40,8 @@ class PagePool:
     def publish(self, page: int, key: bytes) -> None:
         """The page is full, and will not be written again."""
         if key not in self._page_of:
-            self._page_of[key], self._key_of[page] = page, key
+            self._page_of[key] = page
+            self._key_of[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # A text's end is of no use without its start, so it goes first.

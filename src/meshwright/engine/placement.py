@@ -37,7 +37,8 @@ class Placement:
         blueprint = Decoder.blueprint(
             config, int8=bool(quantize), transposed=TUNING[hardware.platform].transposed_weights
         )
-        num_devices, limit = len(hardware.devices), hardware.bytes_per_device
+        num_devices = len(hardware.devices)
+        limit = hardware.bytes_per_device
         shapes = [parse_mesh(mesh, num_devices)] if mesh else [MeshShape(), *reversed(all_shapes(num_devices))]
         sizes = {shape: bytes_per_device(named(blueprint), shape._asdict(), dtype) for shape in shapes}
         fitting = [shape for share in (0.6, 0.9) for shape in shapes if mesh or sizes[shape] <= share * limit]

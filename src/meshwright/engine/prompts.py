@@ -16,7 +16,9 @@ _MAX_WARNINGS = 20
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, allow_special_tokens: bool) -> None:
-        self._tokenizer, self._vocab_size, self._allow_special_tokens = tokenizer, vocab_size, allow_special_tokens
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._allow_special_tokens = allow_special_tokens
         self._told: set[str] = set()
 
     def __call__(self, prompt: Prompt | Chat, context: int, variables: Variables = None) -> list[int]:

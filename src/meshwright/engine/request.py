@@ -11,7 +11,8 @@ import numpy as np
 from meshwright.errors import InputError
 
 MAX_ALTERNATIVES = 20
-MAX_STOPS, MAX_STOP_CHARS = 32, 256
+MAX_STOPS = 32
+MAX_STOP_CHARS = 256
 
 FinishReason = Literal["stop", "length"]
 
@@ -38,7 +39,8 @@ class Sampling:
     filter_first: bool = False
 
     def __post_init__(self) -> None:
-        heat, repetition = self.temperature, self.repetition_penalty
+        heat = self.temperature
+        repetition = self.repetition_penalty
         _require(math.isfinite(heat) and heat >= 0, "The temperature", heat, "Give 0 for the likeliest text, or more.")
         _require(self.top_k >= 0, "top-k", self.top_k, "Give a number of tokens, or 0 for all.")
         _require(0 < self.top_p <= 1, "top-p", self.top_p, "Give a share above 0 and at most 1.")
@@ -94,18 +96,18 @@ class Token:
 
 @dataclass(frozen=True)
 class Delta:
-    """The next part of a reply. The first piece carries the prompt's scores, and the last a reason."""
+    """The next part of a reply. The first delta carries the prompt's scores, and the last a reason."""
 
     tokens: list[Token]
     finish_reason: FinishReason | None = None
     scores: list[Token] = field(default_factory=list)
-    num_reused: int = 0  # Tokens of the prompt that were in the cache.
+    num_reused: int = 0  # Tokens of the prompt that were in the KV cache.
 
     @property
     def text(self) -> str:
         return "".join(token.text for token in self.tokens)
 
     @classmethod
-    def joined(cls, pieces: Sequence["Piece"]) -> "Delta":
-        tokens = [token for piece in pieces for token in piece.tokens]
-        return cls(tokens, pieces[-1].finish_reason, pieces[0].scores, pieces[0].num_reused)
+    def joined(cls, deltas: Sequence["Delta"]) -> "Delta":
+        tokens = [token for delta in deltas for token in delta.tokens]
+        return cls(tokens, deltas[-1].finish_reason, deltas[0].scores, deltas[0].num_reused)

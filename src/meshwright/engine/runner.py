@@ -1,4 +1,4 @@
-"""The device's side of the engine: holds the cache, feeds a step through the model, and reads tokens off it."""
+"""The device's side of the engine: holds the KV cache, feeds a step through the model, and reads tokens off it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -67,37 +67,42 @@ class Runner:
             )
         return x
 
-    def step(self, chunks: Sequence[Chunk], size: int, readings: Sequence[LogitPosition]) -> list[Token]:
+    def step(self, chunks: Sequence[Chunk], size: int, logit_positions: Sequence[LogitPosition]) -> list[Token]:
         debugging.before_step()
         x = self._feed(chunks, size)
-        if not readings:
+        if not logit_positions:
             x.block_until_ready()  # Or a long prompt would queue all its steps ahead of a cancellation.
         num_rows = self.shapes.rows(size)
-        queued = [self._read(x, readings[at : at + num_rows], num_rows) for at in range(0, len(readings), num_rows)]
+        queued = [
+            self._read(x, logit_positions[at : at + num_rows], num_rows)
+            for at in range(0, len(logit_positions), num_rows)
+        ]
         return [token for fetch in queued for token in fetch()]
 
-    def _read(self, x: jax.Array, readings: Sequence[LogitPosition], num_rows: int) -> Callable[[], list[Token]]:
+    def _read(self, x: jax.Array, logit_positions: Sequence[LogitPosition], num_rows: int) -> Callable[[], list[Token]]:
         """Queues the work, and gives the function that waits for it."""
-        places, settings = np.zeros(num_rows, np.int32), np.zeros((len(Settings._fields), num_rows), np.float32)
+        places = np.zeros(num_rows, np.int32)
+        settings = np.zeros((len(Settings._fields), num_rows), np.float32)
         Settings(*settings).top_p[:] = 1  # So that the unused rows ask for no filter.
-        for row, each in enumerate(readings):
-            places[row], how = each.place, each.sampling
+        for row, each in enumerate(logit_positions):
+            places[row] = each.place
+            how = each.sampling
             top_k = min(how.top_k, self._config.vocab_size)
             filters = min(how.temperature, 1e20), top_k, how.top_p, how.min_p
             settings[:, row] = *filters, each.uniform, each.forced, each.request.num_alternatives, how.filter_first
         logits = programs.read_logits(self._ends, x, places, self._execution)
-        draws = bool(Settings(*settings).temperature.any())
-        chosen = choose(logits, self._penalised(logits, readings), settings, self._num_spelled, draws)
-        whole = logits if any(each.request.distributions for each in readings) else None
+        samples = bool(Settings(*settings).temperature.any())
+        chosen = choose(logits, self._penalised(logits, logit_positions), settings, self._num_spelled, samples)
+        whole = logits if any(each.request.distributions for each in logit_positions) else None
 
         def fetch() -> list[Token]:
             (ids, logprobs, log_totals, top_ids, top_logprobs), rows = jax.device_get((chosen, whole))
-            if not np.isfinite(logprobs[: len(readings)]).all():
+            if not np.isfinite(logprobs[: len(logit_positions)]).all():
                 raise MeshwrightError(
                     "The model's output is not finite.", "Its weights are damaged; fetch or train them again."
                 )
             tokens = []
-            for row, (_, request, *_) in enumerate(readings):
+            for row, (_, request, *_) in enumerate(logit_positions):
                 count = min(request.num_alternatives, self._config.vocab_size)
                 top = dict(zip(top_ids[row, :count].tolist(), top_logprobs[row, :count].tolist(), strict=True))
                 everything = rows[row, : self._config.vocab_size] - log_totals[row] if request.distributions else None
@@ -106,8 +111,10 @@ class Runner:
 
         return fetch
 
-    def _penalised(self, logits: jax.Array, readings: Sequence[LogitPosition]) -> jax.Array:
-        wanted = [(row, each) for row, each in enumerate(readings) if each.sampling.penalties != GREEDY.penalties]
+    def _penalised(self, logits: jax.Array, logit_positions: Sequence[LogitPosition]) -> jax.Array:
+        wanted = [
+            (row, each) for row, each in enumerate(logit_positions) if each.sampling.penalties != GREEDY.penalties
+        ]
         if not wanted:
             return logits
         history = np.full((len(logits), self.shapes.context), logits.shape[1], np.int32)
@@ -115,14 +122,16 @@ class Runner:
         penalties = np.tile(np.array(GREEDY.penalties, np.float32), (len(logits), 1))
         for row, each in wanted:
             history[row, : len(each.history)] = each.history
-            prompt_lengths[row], penalties[row] = len(each.request.prompt), each.sampling.penalties
+            prompt_lengths[row] = len(each.request.prompt)
+            penalties[row] = each.sampling.penalties
         return penalise(logits, history, prompt_lengths, penalties)
 
     def warm_up(self, done: Callable[[int], None]) -> None:
         """Runs every program at every size, on padding, so that no request will wait for the compiler."""
         kinds = [GREEDY, Sampling(1), Sampling(0, presence_penalty=1), Sampling(1, presence_penalty=1)]
         for count, size in enumerate(self.shapes.sizes, 1):
-            hidden, num_rows = self._feed([], size), self.shapes.rows(size)
+            hidden = self._feed([], size)
+            num_rows = self.shapes.rows(size)
             for sampling in kinds:
                 self._read(hidden, [LogitPosition(0, Request([0], 1, sampling))], num_rows)()
             done(count)

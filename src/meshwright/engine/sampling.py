@@ -58,16 +58,16 @@ def penalise(
 
 @functools.partial(jax.jit, static_argnames=("num_spelled", "draws"))
 def choose(
-    logits: Logits, penalised: Logits, settings: Float[Array, "8 rows"], num_spelled: int, draws: bool
+    logits: Logits, penalised: Logits, settings: Float[Array, "8 rows"], num_spelled: int, samples: bool
 ) -> Chosen:
     """`settings` are the rows of a `Settings`. Ids from `num_spelled` on have no text, and are never drawn.
 
-    `draws` says whether any row has a temperature.
+    `samples` says whether any row has a temperature.
     """
     wanted = Settings(*settings)
     scores = jnp.where(jnp.arange(logits.shape[1])[None] < num_spelled, penalised, -jnp.inf)
     ids = scores.argmax(-1)
-    if draws:
+    if samples:
         ids = jnp.where(wanted.temperature > 0, _draw(scores, wanted), ids)
     ids = jnp.where(wanted.forced >= 0, wanted.forced.astype(jnp.int32), ids)
 
@@ -84,21 +84,29 @@ def _draw(scores: Logits, wanted: Settings) -> Int[Array, " rows"]:
     """Inverts the distribution: in order of likelihood under top-k or top-p, and otherwise in order of id."""
     gaps = jnp.abs(scores.max(-1, keepdims=True) - scores)
     ranks = jax.lax.bitcast_convert_type(gaps, jnp.int32)  # Positive floats sort as their bits do.
-    odds = jnp.exp(-gaps / wanted.temperature.clip(1e-20, 1e20)[:, None])
-    by_count, by_share = wanted.top_k > 0, wanted.top_p < 1
-    odds = jnp.where(ranks <= _edge(ranks, jnp.ones_like(odds), wanted.top_k, by_count), odds, 0.0)
+    probabilities = jnp.exp(-gaps / wanted.temperature.clip(1e-20, 1e20)[:, None])
+    by_count = wanted.top_k > 0
+    by_share = wanted.top_p < 1
+    probabilities = jnp.where(
+        ranks <= _edge(ranks, jnp.ones_like(probabilities), wanted.top_k, by_count), probabilities, 0.0
+    )
     first = wanted.filter_first[:, None] > 0
-    judged = jax.lax.cond(first.any(), lambda: jnp.where(first, jnp.exp(-gaps), odds), lambda: odds)
-    odds = jnp.where(ranks <= _edge(ranks, judged, wanted.top_p * judged.sum(-1), by_share), odds, 0.0)
-    odds = jnp.where(odds >= wanted.min_p[:, None], odds, 0.0)
+    judged = jax.lax.cond(first.any(), lambda: jnp.where(first, jnp.exp(-gaps), probabilities), lambda: probabilities)
+    probabilities = jnp.where(
+        ranks <= _edge(ranks, judged, wanted.top_p * judged.sum(-1), by_share), probabilities, 0.0
+    )
+    probabilities = jnp.where(probabilities >= wanted.min_p[:, None], probabilities, 0.0)
 
-    target, in_order = wanted.uniform * odds.sum(-1), by_count | by_share
-    edge = jnp.minimum(_edge(ranks, odds, target, in_order), jnp.where(odds > 0, ranks, 0).max(-1, keepdims=True))
+    target = wanted.uniform * probabilities.sum(-1)
+    in_order = by_count | by_share
+    edge = jnp.minimum(
+        _edge(ranks, probabilities, target, in_order), jnp.where(probabilities > 0, ranks, 0).max(-1, keepdims=True)
+    )
     passed = in_order[:, None] & (ranks != edge)
-    target -= jnp.where(passed & (ranks < edge), odds, 0.0).sum(-1)
-    blocks = jnp.where(passed, 0.0, odds).reshape(len(odds), -1, _BLOCK)
+    target -= jnp.where(passed & (ranks < edge), probabilities, 0.0).sum(-1)
+    blocks = jnp.where(passed, 0.0, probabilities).reshape(len(probabilities), -1, _BLOCK)
     block, target = _first_past(blocks.sum(-1), target)
-    return block * _BLOCK + _first_past(blocks[jnp.arange(len(odds)), block], target)[0]
+    return block * _BLOCK + _first_past(blocks[jnp.arange(len(probabilities)), block], target)[0]
 
 
 def _edge(
@@ -114,10 +122,10 @@ def _edge(
     return jnp.where(applies, edge, 2**31 - 1)[:, None]
 
 
-def _first_past(odds: Float[Array, "rows choices"], target: PerRow) -> tuple[Int[Array, " rows"], PerRow]:
-    """The choice on which `target` falls, and how far into it. Rounding never selects one without odds."""
-    before = jnp.cumsum(odds, -1) - odds
-    possible = odds > 0
-    reached = jnp.where(possible & (before <= target[:, None]), jnp.arange(odds.shape[1])[None], 0).max(-1)
+def _first_past(probabilities: Float[Array, "rows choices"], target: PerRow) -> tuple[Int[Array, " rows"], PerRow]:
+    """The choice on which `target` falls, and how far into it. Rounding never selects one without probability."""
+    before = jnp.cumsum(probabilities, -1) - probabilities
+    possible = probabilities > 0
+    reached = jnp.where(possible & (before <= target[:, None]), jnp.arange(probabilities.shape[1])[None], 0).max(-1)
     index = jnp.maximum(reached, possible.argmax(-1))
-    return index, target - before[jnp.arange(len(odds)), index]
+    return index, target - before[jnp.arange(len(probabilities)), index]

@@ -16,10 +16,11 @@ Deliver = Callable[[Delta | BaseException], None]
 
 class SequenceState:
     def __init__(self, request: Request, deliver: Deliver, tokenizer: Tokenizer, context: int) -> None:
-        self.request, self.deliver = request, deliver
+        self.request = request
+        self.deliver = deliver
         self.tokens = list(request.prompt)
         self.pages: list[int] = []
-        self.num_fed = 0
+        self.num_computed = 0
         self.over = False  # Any thread may set this, to cancel.
         self._max_length = min(context, len(self.tokens) + request.max_tokens)
         self._next_scored = request.score_from or len(self.tokens)
@@ -33,7 +34,7 @@ class SequenceState:
         self._random = np.random.default_rng(entropy)
 
     @property
-    def _draws(self) -> bool:
+    def _samples(self) -> bool:
         return len(self.tokens) < self._max_length
 
     @property
@@ -41,8 +42,8 @@ class SequenceState:
         return self._next_scored < len(self.request.prompt)
 
     @property
-    def num_unfed(self) -> int:
-        return len(self.tokens) - self.num_fed - (not self._draws)
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed - (not self._samples)
 
     def _key(self, page: int) -> bytes:
         while len(self._keys) <= page:
@@ -52,66 +53,69 @@ class SequenceState:
 
     def next_shareable_key(self) -> bytes | None:
         """Of the page that is to be fed next, unless it is begun, unfinished, or its logits are needed."""
-        page, offset = divmod(self.num_fed, PAGE_TOKENS)
+        page, offset = divmod(self.num_computed, PAGE_TOKENS)
         first_read = (self._next_scored if self._scoring else len(self.tokens)) - 1
-        return self._key(page) if not offset and self.num_fed + PAGE_TOKENS <= first_read else None
+        return self._key(page) if not offset and self.num_computed + PAGE_TOKENS <= first_read else None
 
     def reuse(self, pool: PagePool) -> None:
         while (key := self.next_shareable_key()) and (page := pool.share(key)) is not None:
-            index = self.num_fed // PAGE_TOKENS
+            index = self.num_computed // PAGE_TOKENS
             pool.release(self.pages[index : index + 1])
             self.pages[index : index + 1] = [page]
-            self.num_fed += PAGE_TOKENS
+            self.num_computed += PAGE_TOKENS
 
     @property
     def num_pages_lacking(self) -> int:
-        return -(-(self.num_fed + self.num_unfed) // PAGE_TOKENS) - len(self.pages)
+        return -(-(self.num_computed + self.num_uncomputed) // PAGE_TOKENS) - len(self.pages)
 
     def release(self, pool: PagePool) -> None:
-        """Its tokens stay, so the job can be taken up again."""
+        """Its tokens stay, so the sequence can be taken up again."""
         pool.release(self.pages)
-        self.pages, self.num_fed = [], 0
+        self.pages = []
+        self.num_computed = 0
 
-    def readings(self, count: int, place: int) -> list[LogitPosition]:
+    def logit_positions(self, count: int, place: int) -> list[LogitPosition]:
         """For a step that feeds its next `count` tokens, from `place` on."""
-        end, shift = self.num_fed + count, place - self.num_fed - 1
+        end = self.num_computed + count
+        shift = place - self.num_computed - 1
         scored = range(self._next_scored, min(end + 1, len(self.request.prompt)))
-        readings = [LogitPosition(each + shift, self.request, forced=self.tokens[each]) for each in scored]
+        logit_positions = [LogitPosition(each + shift, self.request, forced=self.tokens[each]) for each in scored]
         if end == len(self.tokens):
-            readings.append(LogitPosition(end + shift, self.request, self.tokens, self._random.random()))
-        return readings
+            logit_positions.append(LogitPosition(end + shift, self.request, self.tokens, self._random.random()))
+        return logit_positions
 
     def advance(self, count: int, read: list[Token], pool: PagePool) -> None:
         """Takes what that step read."""
         if self._num_reused is None:
-            self._num_reused = self.num_fed
-        for index in range(self.num_fed // PAGE_TOKENS, (self.num_fed + count) // PAGE_TOKENS):
+            self._num_reused = self.num_computed
+        for index in range(self.num_computed // PAGE_TOKENS, (self.num_computed + count) // PAGE_TOKENS):
             pool.publish(self.pages[index], self._key(index))
-        self.num_fed += count
-        drawn = read.pop() if self.num_fed == len(self.tokens) else None
+        self.num_computed += count
+        sampled = read.pop() if self.num_computed == len(self.tokens) else None
         self._scores += read
         self._next_scored += len(read)
-        if drawn is None:
+        if sampled is None:
             self.finish_if_done()
-        elif drawn.id in self._stop_ids:
+        elif sampled.id in self._stop_ids:
             self._send(self._text.finish(), "stop")
         else:
-            self.tokens.append(drawn.id)
-            released = self._text.add(drawn)
+            self.tokens.append(sampled.id)
+            released = self._text.add(sampled)
             if self._text.stopped:
                 self._send(released, "stop")
-            elif not self._draws:
+            elif not self._samples:
                 self._send(released + self._text.finish(), "length")
             elif released:
                 self._send(released, None)
 
     def finish_if_done(self) -> None:
-        if not (self._draws or self._scoring):
+        if not (self._samples or self._scoring):
             self._send([], "length")
 
     def _send(self, tokens: list[Token], reason: FinishReason | None) -> None:
-        piece, self._scores = Delta(tokens, reason, self._scores, self._num_reused or 0), []
+        delta = Delta(tokens, reason, self._scores, self._num_reused or 0)
+        self._scores = []
         if not self.over:
             if reason:
                 self.over = True
-            self.deliver(piece)
+            self.deliver(delta)

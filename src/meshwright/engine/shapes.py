@@ -1,4 +1,4 @@
-"""The few sizes that a step can have, and how the texts of a step are laid out in arrays of those sizes."""
+"""The few sizes that a step can have, and how the sequences of a step are laid out in arrays of those sizes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ MAX_BATCH = 256
 
 
 class Chunk(NamedTuple):
-    """The tokens of one text that a step feeds, from position `start`."""
+    """The tokens of one sequence that a step feeds, from position `start`."""
 
     tokens: Sequence[int]
     start: int
@@ -45,25 +45,30 @@ class Shapes:
 
     def lay_out(self, chunks: Sequence[Chunk], size: int) -> tuple[np.ndarray, Paging]:
         """The chunks' tokens end to end. Chunks of one token are cheapest at the front."""
-        tile, span, _ = blocking_for(self.platform)
-        tile, num_rows = min(tile, size), self.rows(size)
+        tile, kv_block, _ = blocking_for(self.platform)
+        tile = min(tile, size)
+        num_rows = self.rows(size)
         tokens, positions = np.zeros((2, size), np.int32)
-        lanes = np.full(size, -1, np.int32)
-        table = np.zeros((min(size, self.max_batch), -(-self.context // span) * span // PAGE_TOKENS), np.int32)
+        slots = np.full(size, -1, np.int32)
+        table = np.zeros((min(size, self.max_batch), -(-self.context // kv_block) * kv_block // PAGE_TOKENS), np.int32)
         singles: Any = np.full((num_rows, 4), -1, np.int32)
         tiled: Any = np.full((size // tile + len(table), 4), -1, np.int32) if size > num_rows else None
         begin = num_tiled = 0
-        for lane, (fed, start, pages) in enumerate(chunks):
-            end, shift = begin + len(fed), start - begin
-            tokens[begin:end], positions[begin:end], lanes[begin:end] = fed, range(start, end + shift), lane
-            table[lane, : len(pages)] = pages
-            if tiled is None or (len(fed) == 1 and begin < num_rows):
-                singles[begin:end] = [(each, lane, each + shift, each + shift) for each in range(begin, end)]
+        for slot, (chunk_tokens, start, pages) in enumerate(chunks):
+            end = begin + len(chunk_tokens)
+            shift = start - begin
+            tokens[begin:end] = chunk_tokens
+            positions[begin:end] = range(start, end + shift)
+            slots[begin:end] = slot
+            table[slot, : len(pages)] = pages
+            if tiled is None or (len(chunk_tokens) == 1 and begin < num_rows):
+                singles[begin:end] = [(each, slot, each + shift, each + shift) for each in range(begin, end)]
             else:
                 for index in range(begin // tile, (end - 1) // tile + 1):
-                    first, last = max(begin, index * tile), min(end, (index + 1) * tile) - 1
-                    tiled[num_tiled] = index, lane, first + shift, last + shift
+                    first = max(begin, index * tile)
+                    last = min(end, (index + 1) * tile) - 1
+                    tiled[num_tiled] = index, slot, first + shift, last + shift
                     num_tiled += 1
             begin = end
-        arrays: Any = (positions, lanes, table, singles, tiled)
+        arrays: Any = (positions, slots, table, singles, tiled)
         return tokens, Paging(*arrays)

@@ -111,7 +111,8 @@ class DeployedLM(TemplateLM):
 
     def _generation(self, context: str, given: dict[str, Any], variant: int) -> Request:
         options = dict(normalize_gen_kwargs(given, _MAX_GENERATED))
-        stop, max_tokens = list(filter(None, options.pop("until"))), options.pop("max_gen_toks")
+        stop = list(filter(None, options.pop("until")))
+        max_tokens = options.pop("max_gen_toks")
         if max_tokens >= self.max_length:
             raise InputError(
                 f"The task generates {max_tokens:,} tokens, and the window is {self.max_length:,}.",

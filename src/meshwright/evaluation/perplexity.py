@@ -29,7 +29,8 @@ class Windows:
     """Cuts documents into windows in which the model reads `window` tokens, and scores each token once."""
 
     def __init__(self, prefix: Sequence[int], window: int, stride: int) -> None:
-        self._prefix, self._window = list(prefix), window
+        self._prefix = list(prefix)
+        self._window = window
         self._kept = max(1, window + 1 - len(prefix) - stride)
 
     def cut(self, marked: Marked) -> Iterator[tuple[list[int], list[bool]]]:
@@ -86,7 +87,8 @@ def measure_perplexity(
     deployment: Deployment, sources: Sequence[TextSource], data: DataConfig, window: int | None, stride: int | None
 ) -> dict[str, Any]:
     """The fields of an `Evaluation`."""
-    tokenizer, context = deployment.tokenizer, deployment.config.max_positions
+    tokenizer = deployment.tokenizer
+    context = deployment.config.max_positions
     window = min(context, DEFAULT_WINDOW) if window is None else window
     stride = window // 2 if stride is None else stride
     if not 2 <= window <= context:
@@ -123,11 +125,15 @@ def measure_perplexity(
             masks.append(scored[first:])
             yield Request(deployment.encode(tokens, window + 1), 0, score_from=first)
 
-    total, count, done = 0.0, 0, 0
+    total = 0.0
+    count = 0
+    done = 0
     with progress("Scoring", num_bytes) as update:
         for piece in deployment.engine(window, 2).complete(requests()):
             for token in itertools.compress(piece.scores, masks.popleft()):
-                total, count, done = total - token.logprob, count + 1, done + copies * len(tokenizer.spell(token.id))
+                total = total - token.logprob
+                count = count + 1
+                done = done + copies * len(tokenizer.spell(token.id))
             update(done, f"{min(1, done / num_bytes):.0%}; loss {total / count:.4f} over {counted(count, 'token')}")
     if copies > 1:
         total, count = map(sum, zip(*hosts.gather([total, count]), strict=True))

@@ -21,7 +21,7 @@ class Evaluation:
     `tasks` holds each task's metrics by name.
     A classifier's `loss`, and its fractions `top1` and `top5`, are over the `examples` that were not `unreadable`.
     `retrieval` has, for `text_to_video` and `audio_to_video`, the recalls and the median rank among `examples` clips.
-    A cascade's `loss` is the first of its `stage_losses`. Its `frechet_distance` is over `drawn` pictures.
+    A cascade's `loss` is the first of its `stage_losses`. Its `frechet_distance` is over `drawn` images.
     """
 
     perplexity: float | None = None

@@ -52,7 +52,8 @@ class Tasks:
     def __init__(
         self, deployment: Deployment, names: Sequence[str], include_path: Path | None, window: int | None, chat: bool
     ) -> None:
-        self._model, self._chat = DeployedLM(deployment, max_length=window), chat
+        self._model = DeployedLM(deployment, max_length=window)
+        self._chat = chat
         if chat:
             self._model.apply_chat_template([{"role": "user", "content": "Is there a template?"}])
         with contextlib.redirect_stdout(sys.stderr):

@@ -86,25 +86,33 @@ class JsonStream:
     """Walks a JSON text, and holds no more of it than the value that it is parsing."""
 
     def __init__(self, file: IO[str], path: Path) -> None:
-        self._file, self._path = file, path
-        self._buffer, self._position, self._ended = "", 0, False
-        self._line, self._column = 1, 0  # Of the buffer's start.
+        self._file = file
+        self._path = path
+        self._buffer = ""
+        self._position = 0
+        self._ended = False
+        # Of the buffer's start:
+        self._line = 1
+        self._column = 0
         self._last_text = ""
-        self._held_chars, self._held_values = 0, 0
+        self._held_chars = 0
+        self._held_values = 0
 
     @property
     def place(self) -> str:
         return f"{self._path}, line {self._line + self._buffer.count(chr(10), 0, self._position)}"
 
     def _read_more(self) -> None:
-        done, pending = self._buffer[: self._position], self._buffer[self._position :]
+        done = self._buffer[: self._position]
+        pending = self._buffer[self._position :]
         if len(pending) > MAX_RECORD_CHARS:
             raise _too_large(self.place)
         self._line += done.count("\n")
         self._column = len(done.rpartition("\n")[2]) + (0 if "\n" in done else self._column)
         block = self._file.read(min(max(_BLOCK_CHARS, len(pending)), MAX_RECORD_CHARS + 1 - len(pending)))
         self._buffer = pending + check_text(block, self._path, self._line + pending.count("\n"))
-        self._position, self._ended = 0, not block
+        self._position = 0
+        self._ended = not block
         _check_values(self._buffer, self.place)
 
     def peek(self) -> str:
@@ -139,7 +147,8 @@ class JsonStream:
                 line = self._line + self._buffer.count("\n", 0, self._position)
                 raise _invalid(error, self._path, line) from error
             self._read_more()
-        self._last_text, self._position = self._buffer[self._position : end], end
+        self._last_text = self._buffer[self._position : end]
+        self._position = end
         return self.hold(value) if held else value
 
     def hold(self, value: Any) -> Any:

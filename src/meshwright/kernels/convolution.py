@@ -1,4 +1,4 @@
-"""Convolutions and pools over square pictures, whose places are listed row by row."""
+"""Convolutions and pools over square images, whose places are listed row by row."""
 
 import functools
 import math
@@ -41,7 +41,8 @@ def _larger(pairs: jax.Array, axis: int) -> jax.Array:
 
 
 def convolve(x: Places, kernel: Float[Array, "3 3 inputs outputs"], stride: int, platform: str) -> Places:
-    grid, kernel = as_grid(x), kernel.astype(x.dtype)
+    grid = as_grid(x)
+    kernel = kernel.astype(x.dtype)
     if platform != "cpu":
         return as_places(_xla(grid, kernel, stride))
     return as_places(_dense(grid, kernel) if stride == 1 else _strided(grid, kernel, stride))
@@ -49,7 +50,8 @@ def convolve(x: Places, kernel: Float[Array, "3 3 inputs outputs"], stride: int,
 
 @jax.named_scope("depthwise")
 def depthwise(x: Places, kernel: Float[Array, "3 3 features"], stride: int, platform: str) -> Places:
-    grid, kernel = as_grid(x), kernel.astype(x.dtype)
+    grid = as_grid(x)
+    kernel = kernel.astype(x.dtype)
     if platform == "cpu":
         return as_places(_depthwise(grid, kernel, stride))
     return as_places(_xla(grid, kernel[:, :, None], stride, x.shape[-1]))
@@ -74,7 +76,8 @@ def _padded(x: Grid, stride: int = 1) -> Grid:
 
 def _strided(x: Grid, kernel: Float[Array, "3 3 inputs outputs"], stride: int) -> Grid:
     """One product with all nine taps side by side, which at a stride of 2 take only 9/4 of the input's memory."""
-    side, padded = x.shape[1], jax.lax.optimization_barrier(_padded(x))
+    side = x.shape[1]
+    padded = jax.lax.optimization_barrier(_padded(x))
     taps = [padded[:, i : i + side : stride, j : j + side : stride] for i in range(3) for j in range(3)]
     return jnp.concatenate(taps, 3) @ kernel.reshape(-1, kernel.shape[3])
 
@@ -112,7 +115,8 @@ def _depthwise_backward(stride: int, inputs: tuple[Grid, jax.Array], after: Grid
     def term(row: jax.Array, taps: list[jax.Array]) -> jax.Array:
         return jnp.stack([(row * each).sum(1, dtype=jnp.float32) for each in taps])
 
-    (x, kernel), padded = inputs, _padded(after, stride)
+    (x, kernel) = inputs
+    padded = _padded(after, stride)
     sums = _over_rows(term, x, padded).sum(1)
     return _slide(padded, kernel[::-1, ::-1], 1), sums.reshape(kernel.shape).astype(x.dtype)
 

@@ -20,7 +20,8 @@ def times_transposed(
         return jnp.einsum("ri,oi->ro", rows, matrix, preferred_element_type=jnp.float32)
     columns = rows.T
     if len(rows) == 1 and len(matrix) % 2 == 0:
-        matrix, columns = matrix.reshape(2, -1, matrix.shape[1]), jnp.stack([columns, columns])
+        matrix = matrix.reshape(2, -1, matrix.shape[1])
+        columns = jnp.stack([columns, columns])
     product = jnp.matmul(matrix, jax.lax.optimization_barrier(columns), preferred_element_type=jnp.float32)
     return jax.lax.optimization_barrier(product).reshape(-1, len(rows)).T
 

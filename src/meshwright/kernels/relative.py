@@ -5,7 +5,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 NUM_BUCKETS = 32
-_EXACT, _FARTHEST = 16, 128
+_EXACT = 16
+_FARTHEST = 128
 
 DistanceBias = Float[Array, "heads distances"]
 
@@ -23,8 +24,10 @@ def at_distances(bias: DistanceBias, distances: Int[Array, "*pairs"]) -> Float[A
 
 def both_ways(table: Float[Array, "buckets heads"], length: int, farthest: int) -> Float[Array, "heads seq seq"]:
     """For an encoder. The second half of the buckets is for keys that come after their query."""
-    offsets, half = np.arange(length)[None] - np.arange(length)[:, None], len(table) // 2
-    distances, exact = np.abs(offsets), half // 2
+    offsets = np.arange(length)[None] - np.arange(length)[:, None]
+    half = len(table) // 2
+    distances = np.abs(offsets)
+    exact = half // 2
     share = np.log(np.maximum(distances, exact) / exact) / np.log(farthest / exact)
     far = np.minimum(exact + (share * (half - exact) + 1e-9).astype(int), half - 1)
     return table[np.where(distances < exact, distances, far) + half * (offsets > 0)].transpose(2, 0, 1)

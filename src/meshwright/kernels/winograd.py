@@ -31,7 +31,8 @@ def _mixed(matrix: np.ndarray, x: jax.Array) -> jax.Array:
 
 
 def _input_tiles(x: Grid) -> Tiles:
-    side, padded = x.shape[1], jax.lax.optimization_barrier(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))))
+    side = x.shape[1]
+    padded = jax.lax.optimization_barrier(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))))
     places = [padded[:, i : i + side - 1 : 2, j : j + side - 1 : 2] for i in range(4) for j in range(4)]
     return _mixed(_OF_INPUT, jnp.stack([each.reshape(-1, x.shape[3]) for each in places]))
 
@@ -50,7 +51,8 @@ def convolve(x: Grid, kernel: Kernel) -> Grid:
 
 def _backward(inputs: tuple[Grid, Kernel], after: Grid) -> tuple[Grid, Kernel]:
     """Both gradients come from the tiles of `after`, so the forward pass keeps none of its own."""
-    (x, kernel), tiles = inputs, _input_tiles(after)
+    (x, kernel) = inputs
+    tiles = _input_tiles(after)
     batch, side, _, width = x.shape
     own = x.reshape(batch, side // 2, 2, side // 2, 2, width).transpose(2, 4, 0, 1, 3, 5).reshape(4, -1, width)
     sums = _mixed(_OF_KERNEL.T, jnp.einsum("pti,pto->pio", _mixed(_TO_OUTPUT.T, own), tiles))

@@ -22,8 +22,11 @@ from meshwright.launch.process import Process, host_flags
 from meshwright.parallel.cluster import POD_PORT
 
 _RUNTIMES = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
-_OLDER_RUNTIME, _POLL_S, _MOST_SENT_BYTES = "tpu-ubuntu2204-base", 10, 2**30
-_BUNDLE, _HOME = "meshwright-job.tar.gz", "meshwright-job"
+_OLDER_RUNTIME = "tpu-ubuntu2204-base"
+_POLL_S = 10
+_MOST_SENT_BYTES = 2**30
+_BUNDLE = "meshwright-job.tar.gz"
+_HOME = "meshwright-job"
 # The images have Python 3.10, so uv brings a newer one.
 _INSTALL = (
     f"mkdir -p {_HOME} && cd {_HOME} && rm -rf code && tar xzf ../{_BUNDLE} && python3 -m pip install --quiet --user uv"
@@ -59,7 +62,7 @@ class CloudTpu:
             raise InputError(f"There is no TPU {self.name} in {self.zone}.", "To create it, add --type, such as v3-8.")
         kind = self.accelerator.lower().replace("v5e-", "v5litepod-")
         runtime = self.runtime or _RUNTIMES.get(kind.partition("-")[0], _OLDER_RUNTIME)
-        flags = [f"--accelerator-type={kind}", f"--version={runtime}", *["--preemptible"] * self.preemptible]
+        flags = [f"--accelerator-type={kind}", f"--version={runtime}", *(["--preemptible"] if self.preemptible else [])]
         return self.gcloud("create", self.name, *flags)
 
     def _install(self, bundle: str) -> list[list[str]]:
@@ -116,7 +119,9 @@ class _TpuVm(Process):
 
     def __init__(self, tpu: CloudTpu, index: int, line: str) -> None:
         super().__init__(tpu.ssh(index, line), {})
-        self._tpu, self._index, self._killed = tpu, index, False
+        self._tpu = tpu
+        self._index = index
+        self._killed = False
 
     def _signal(self, name: str) -> None:
         command = self._tpu.ssh(self._index, _SIGNAL.format(name))

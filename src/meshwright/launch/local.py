@@ -10,7 +10,8 @@ from meshwright.launch.process import Process, free_port, host_flags, start_host
 
 def start_local(num_hosts: int, command: Sequence[str]) -> Iterator[tuple[int, Process]]:
     """The machine's GPUs are divided among them."""
-    machine, coordinator = Machine(), f"127.0.0.1:{free_port()}"
+    machine = Machine()
+    coordinator = f"127.0.0.1:{free_port()}"
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(machine.gpu_files)))))
     on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or any(
         word.startswith("--cpu-devices") or word.lower().removeprefix("--platform=") == "cpu" for word in command

@@ -65,7 +65,8 @@ class RayCluster:
         kind = next((kind for kind in ("TPU", "GPU") if any(node.get(kind) for node in nodes)), "CPU")
         nodes = [node for node in nodes if node.get(kind)]
         self._bundle = {kind: min((node[kind] for node in nodes), default=1), "CPU": 1}
-        self._num_hosts, self._wait_s = num_hosts or max(1, len(nodes)), wait_s
+        self._num_hosts = num_hosts or max(1, len(nodes))
+        self._wait_s = wait_s
         self._group: Any = None
 
     def start(self, command: Sequence[str]) -> Iterator[tuple[int, _RayHost]]:

@@ -16,7 +16,9 @@ from meshwright.io.signals import on_stop_signals
 from meshwright.io.terminal import console, counted, printable, say
 from meshwright.launch.process import News
 
-_POLL_S, _GRACE_S, _KEPT_LINES = 0.1, 8, 4000
+_POLL_S = 0.1
+_GRACE_S = 8
+_KEPT_LINES = 4000
 _PREFIX = r"^\[host (\d+)\] "
 _SRUN_KILLED = r"srun: error: \S+: task (\d+): (Killed|Out Of Memory)"
 
@@ -74,7 +76,10 @@ class _Attempt:
 
 
 def _watch(hosts: dict[int | None, Host], signals: list[float]) -> _Attempt:
-    attempt, running, asked, deadline = _Attempt(), dict(hosts), False, float("inf")
+    attempt = _Attempt()
+    running = dict(hosts)
+    asked = False
+    deadline = float("inf")
     while running and time.monotonic() < deadline and len(signals) < 2:
         if signals and not asked:
             asked = True

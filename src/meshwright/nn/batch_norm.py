@@ -38,7 +38,10 @@ class BatchNorm:
         Examples that may be much `alike` are centred first. That takes a second pass, but their variance is otherwise
         lost in the rounding of their squares.
         """
-        y, mean, variance, measured = x.astype(jnp.float32), self.mean, self.variance, {}
+        y = x.astype(jnp.float32)
+        mean = self.mean
+        variance = self.variance
+        measured = {}
         if present is not None:
             count = jnp.maximum(present.sum() * x.shape[1], 1)
 
@@ -47,7 +50,8 @@ class BatchNorm:
 
             centre = jax.lax.stop_gradient(average(y)) if alike else None
             y = y if centre is None else y - centre[None, None]
-            mean, square = average(y), average(jnp.square(y))
+            mean = average(y)
+            square = average(jnp.square(y))
             variance = jnp.maximum(square - jnp.square(mean), 0)
             measured = {
                 "mean": mean if centre is None else centre + mean,

@@ -1,4 +1,4 @@
-"""Random changes of colour, for pictures from 0 to 1 with red, green and blue last."""
+"""Random changes of colour, for images from 0 to 1 with red, green and blue last."""
 
 import jax
 import jax.numpy as jnp

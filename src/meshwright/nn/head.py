@@ -131,7 +131,8 @@ def _forward(
         d_logits -= jnp.where(is_target, weight, 0.0)
         if head.soft_cap is not None:
             d_logits *= jnp.maximum(1 - jnp.square(logits / head.soft_cap), 0.0)
-        narrow, rows = d_logits.astype(x.dtype), x.reshape(target.size, -1)
+        narrow = d_logits.astype(x.dtype)
+        rows = x.reshape(target.size, -1)
         d_table = jnp.einsum("tv,te->ve", narrow, rows, preferred_element_type=jnp.float32)
         d_x = execution.constrain((narrow @ table).reshape(x.shape), "batch", "seq", "embed")
         parts = (total, z_part, execution.constrain(d_table, "vocab", "embed"), d_logits.sum(0))

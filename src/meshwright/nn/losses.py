@@ -27,11 +27,13 @@ def nce(
     It is the mean over the clips that have a candidate; the others' videos are still negatives. It is written on the
     whole batch, and the compiler gathers the negatives from whichever devices hold them.
     """
-    videos, candidates = unit(videos), unit(candidates) / temperature
+    videos = unit(videos)
+    candidates = unit(candidates) / temperature
     scores = jnp.einsum("vd,cnd->vcn", videos, candidates, precision="highest")
     scores = jnp.where(has_video[:, None, None] & has_candidate[None], scores, _ABSENT)
     own = jax.nn.logsumexp(jnp.where(has_candidate, (videos[:, None] * candidates).sum(2), _ABSENT), 1)
-    row, column = jax.nn.logsumexp(scores, (1, 2)), jax.nn.logsumexp(scores, (0, 2))
+    row = jax.nn.logsumexp(scores, (1, 2))
+    column = jax.nn.logsumexp(scores, (0, 2))
     terms = row + column - 2 * own if symmetric else jnp.logaddexp(row, column) - own
     valid = has_video & has_candidate.any(1)
     return jnp.where(valid, terms, 0).sum() / jnp.maximum(valid.sum(dtype=jnp.float32), 1)

@@ -13,7 +13,8 @@ VARIABLES = {
     flag: f"MESHWRIGHT_{flag[2:].upper().replace('-', '_')}"
     for flag in ("--coordinator", "--num-hosts", "--host-id", "--join-timeout", "--hang-timeout", "--job-id")
 }
-POD_PORT, MOST_HOSTS = 8482, 8192
+POD_PORT = 8482
+MOST_HOSTS = 8192
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def _slurm(variables: Mapping[str, str]) -> dict[str, str]:
     if not variables.keys() >= {"SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"}:
         return {}
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables["SLURM_STEP_NODELIST"]).partition(",")[0]  # Of a[07-12],b.
-    count, port = variables["SLURM_STEP_NUM_TASKS"], 20000 + int(variables.get("SLURM_JOB_ID", 0)) % 10000
+    count = variables["SLURM_STEP_NUM_TASKS"]
+    port = 20000 + int(variables.get("SLURM_JOB_ID", 0)) % 10000
     shares = variables.get("SLURM_STEP_NUM_NODES") != count and "," in variables.get("CUDA_VISIBLE_DEVICES", ",")
     gpu = variables.get("SLURM_LOCALID", "") if shares else ""
     return {"coordinator": f"{first}:{port}", "count": count, "index": variables["SLURM_PROCID"], "gpu": gpu}
@@ -76,7 +78,8 @@ def _slurm(variables: Mapping[str, str]) -> dict[str, str]:
 def _open_mpi(variables: Mapping[str, str]) -> dict[str, str]:
     if "OMPI_COMM_WORLD_SIZE" not in variables:
         return {}
-    count, here = variables["OMPI_COMM_WORLD_SIZE"], variables.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1")
+    count = variables["OMPI_COMM_WORLD_SIZE"]
+    here = variables.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1")
     gpu = variables.get("OMPI_COMM_WORLD_LOCAL_RANK", "") if here != "1" else ""
     found = {"count": count, "index": variables["OMPI_COMM_WORLD_RANK"], "gpu": gpu}
     # Open MPI 4 tells where mpirun runs, which is usually with rank 0. Version 5 does not.
@@ -89,7 +92,8 @@ def _pod(variables: Mapping[str, str], machine: Machine) -> dict[str, str]:
     """Kubernetes puts a slice's hosts in variables; on a TPU VM they are in the instance's metadata."""
     if not machine.has_tpu or variables.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # That uses one host of a pod alone.
         return {}
-    names, index = variables.get("TPU_WORKER_HOSTNAMES", "").split(","), variables.get("TPU_WORKER_ID", "0")
+    names = variables.get("TPU_WORKER_HOSTNAMES", "").split(",")
+    index = variables.get("TPU_WORKER_ID", "0")
     if not names[0] and "TPU_SKIP_MDS_QUERY" not in variables:
         names = [each.rpartition(":")[2] for each in _metadata("worker-network-endpoints", variables).split(",")]
         index = _metadata("agent-worker-number", variables)

@@ -22,7 +22,8 @@ class _Profile:
         if self.folder and self.steps:
             sys.modules["jax"].profiler.stop_trace()
             say("Profile", f"is in {self.folder}. Open it with: xprof --logdir {self.folder}")
-        self.folder, self.steps = None, 0
+        self.folder = None
+        self.steps = 0
 
 
 _profile = _Profile()

@@ -18,7 +18,9 @@ from meshwright.errors import InputError, MeshwrightError
 from meshwright.parallel.cluster import Membership
 
 _PACKAGES = ("jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin", "optax", "orbax-checkpoint")
-_CARD_BYTES, _CARD_S, _NAMED = 2**14, 3, 8
+_CARD_BYTES = 2**14
+_CARD_S = 3
+_NAMED = 8
 
 
 def differences(facts: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[str]:
@@ -50,7 +52,8 @@ def call_roll(member: Membership, limit_s: float) -> None:
 
 
 def _call(member: Membership, deadline: float) -> dict[str, Any]:
-    cards, (_, port) = [_card(member)], member.address
+    cards = [_card(member)]
+    (_, port) = member.address
     with contextlib.ExitStack() as stack:
         callers = []
         try:
@@ -85,11 +88,14 @@ def listening_address(member: Membership) -> str:
 
 
 def _judge(cards: Sequence[Mapping[str, Any]], member: Membership) -> dict[str, Any]:
-    names, counts = [f"host {card['id']} ({card['name']})" for card in cards], Counter(card["id"] for card in cards)
+    names = [f"host {card['id']} ({card['name']})" for card in cards]
+    counts = Counter(card["id"] for card in cards)
     if found := differences([card["versions"] for card in cards], names):
-        problem, fix = f"The hosts differ: {'; '.join(found[:4])}.", "Install and pass the same on every host."
+        problem = f"The hosts differ: {'; '.join(found[:4])}."
+        fix = "Install and pass the same on every host."
     elif twice := [host_id for host_id, count in counts.items() if count > 1]:
-        problem, fix = f"Two processes say that they are host {twice[0]}.", "Give each its own --host-id."
+        problem = f"Two processes say that they are host {twice[0]}."
+        fix = "Give each its own --host-id."
     elif missing := [f"host {each}" for each in range(member.num_hosts) if each not in counts]:
         more = f" and {len(missing) - _NAMED} more" if len(missing) > _NAMED else ""
         problem = f"The job is missing {', '.join(missing[:_NAMED])}{more} of its {member.num_hosts} hosts."

@@ -20,7 +20,9 @@ from meshwright.errors import InputError, MeshwrightError, first_line
 from meshwright.parallel.cluster import find_membership, number
 from meshwright.parallel.handshake import call_roll, differences, listening_address
 
-_JOIN_S, _HANG_S, _HEARTBEAT_S = 45, 900, 60
+_JOIN_S = 45
+_HANG_S = 900
+_HEARTBEAT_S = 60
 
 
 def join() -> None:
@@ -28,7 +30,8 @@ def join() -> None:
     member = None if jax.distributed.is_initialized() else find_membership(os.environ, Machine())
     if member is None:
         return
-    limit_s, heartbeat_s = number("--join-timeout", _JOIN_S), min(_HEARTBEAT_S, hang_limit_s())
+    limit_s = number("--join-timeout", _JOIN_S)
+    heartbeat_s = min(_HEARTBEAT_S, hang_limit_s())
     call_roll(member, limit_s)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the training loop.
     address = listening_address(member)

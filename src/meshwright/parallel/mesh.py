@@ -75,7 +75,8 @@ def build_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
     """Slices, and GPUs' hosts, are joined by slower links. `data` crosses those, then `fsdp`, and `model` last."""
     from jax.experimental import mesh_utils
 
-    left, across = len({getattr(each, "slice_index", 0) for each in devices}), []
+    left = len({getattr(each, "slice_index", 0) for each in devices})
+    across = []
     for size in shape:
         across.append(math.gcd(size, left))
         left //= across[-1]

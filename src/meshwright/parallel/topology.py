@@ -90,7 +90,8 @@ class Target:
 
         os.environ.update(_NO_METADATA_SERVER, ALLOW_MULTIPLE_LIBTPU_LOAD="1")  # Compiling holds no chip.
         jax.config.update("jax_platforms", "cpu")
-        tpu, num_chips = self.tpu, self.num_devices // self.tpu.devices_per_chip
+        tpu = self.tpu
+        num_chips = self.num_devices // self.tpu.devices_per_chip
         # The two cores of a v4 or v5p chip act as one device, as they do on Cloud TPU.
         options: dict[str, Any] = (
             {"chip_config_name": "megacore"} if tpu.counted_per_chip > tpu.devices_per_chip else {}
@@ -114,9 +115,10 @@ def find_target(name: str) -> Target:
     """Reads `v3-8` or `v5litepod-16`, and `h100` or `h100x8`."""
     text = re.sub(r"^(tpu|nvidia)[ -]?", "", name.strip().lower().replace("_", "-"))
     if match := re.fullmatch(r"(v\d+[a-z]*|7x)-(\d{1,6})", text):
-        family, number = _OTHER_NAMES.get(match[1], match[1]), int(match[2])
+        family = _OTHER_NAMES.get(match[1], match[1])
+        number = int(match[2])
         if tpu := _TPUS.get(family):
-            chips = [1] * (family in ("v5e", "v6e", "v7")) + [
+            chips = ([1] if family in ("v5e", "v6e", "v7") else []) + [
                 2**each for each in range(2, int(math.log2(tpu.most_chips)) + 1)
             ]
             sizes = [each * tpu.counted_per_chip for each in chips]
@@ -128,7 +130,8 @@ def find_target(name: str) -> Target:
     # The x of "rtx4090" is no multiplication.
     counted = re.fullmatch(r"(.*[^t ]) ?x ?(\d{1,5})", text) or re.fullmatch(r"(\d{1,5}) ?x ?(.*)", text)
     family, number_text = sorted(counted.groups(), key=str.isdigit) if counted else (text, "1")
-    family, count = _OTHER_NAMES.get(family, family), int(number_text)
+    family = _OTHER_NAMES.get(family, family)
+    count = int(number_text)
     if family in _GPUS and 1 <= count <= _MOST_GPUS:
         return Target(f"{family}x{count}", _GPUS[family], count)
     examples = [*(f"{each}-8" for each in _TPUS), *(f"{each}x8" for each in _GPUS)]

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 @contextlib.contextmanager
 def watchdog(limit_s: float | None) -> Iterator[Callable[[], None]]:
     """Yields the function to call on every sign of progress."""
-    progress, finished = threading.Event(), threading.Event()
+    progress = threading.Event()
+    finished = threading.Event()
 
     def watch() -> None:
         while progress.wait(limit_s) and not finished.is_set():

@@ -62,7 +62,8 @@ class Connections:
 
     def _enter(self, peer: Any, state: Any) -> None:
         if connection := self._open.pop(peer, None):
-            connection.state, connection.since = state, time.monotonic()
+            connection.state = state
+            connection.since = time.monotonic()
             self._open[peer] = connection
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -90,7 +91,9 @@ class Connections:
         for peer, each in list(self._open.items()):
             unsent = each.transport.get_write_buffer_size()
             if unsent != each.unsent:
-                each.unsent, each.unsent_since, each.since = unsent, now, now
+                each.unsent = unsent
+                each.unsent_since = now
+                each.since = now
             elif unsent:
                 stalled.append((each.unsent_since, peer))
             elif each.state == "idle" and now - each.since > HEAD_TIMEOUT_S:

@@ -51,7 +51,10 @@ class Guard:
     """With a key, it asks for the key. Without, it keeps other sites' pages from using a visitor's browser."""
 
     def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
-        self._app, self._access, self._api_key, self._metrics = app, access, access.api_key, metrics
+        self._app = app
+        self._access = access
+        self._api_key = access.api_key
+        self._metrics = metrics
 
     def _refusal(self, path: str, headers: Headers) -> Refusal | None:
         if path in _OPEN_PATHS:

@@ -19,7 +19,8 @@ def max_body_bytes(context: int) -> int:
 
 
 async def read_object(request: Request, context: int) -> dict[str, Any]:
-    limit, raw = max_body_bytes(context), bytearray()
+    limit = max_body_bytes(context)
+    raw = bytearray()
     too_large = Refusal(413, f"The body is over the limit of {limit:,} bytes.", "request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

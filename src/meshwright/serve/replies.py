@@ -22,26 +22,28 @@ class Reply(abc.ABC):
     chunk_object: str
 
     def __init__(self, body: Body, requests: list[Request], model: str, tokenizer: Tokenizer) -> None:
-        self._body, self._requests, self._tokenizer = body, requests, tokenizer
+        self._body = body
+        self._requests = requests
+        self._tokenizer = tokenizer
         self._heading = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._pieces: dict[int, list[Delta]] = defaultdict(list)
         self._num_reused: dict[int, int] = {}
         self._num_generated = 0
 
-    def _count(self, index: int, piece: Delta) -> None:
-        self._num_reused.setdefault(index, piece.num_reused)
-        self._num_generated += len(piece.tokens)
+    def _count(self, index: int, delta: Delta) -> None:
+        self._num_reused.setdefault(index, delta.num_reused)
+        self._num_generated += len(delta.tokens)
 
-    def add(self, index: int, piece: Delta) -> None:
+    def add(self, index: int, delta: Delta) -> None:
         """For the `whole` reply."""
-        self._count(index, piece)
-        self._pieces[index].append(piece)
+        self._count(index, delta)
+        self._pieces[index].append(delta)
 
-    def chunk(self, index: int, piece: Delta) -> Json:
-        """For a stream, which keeps no piece."""
+    def chunk(self, index: int, delta: Delta) -> Json:
+        """For a stream, which keeps no delta."""
         opens = index not in self._num_reused
-        self._count(index, piece)
-        return self._heading | {"object": self.chunk_object, "choices": [self._choice(index, piece, opens)]}
+        self._count(index, delta)
+        return self._heading | {"object": self.chunk_object, "choices": [self._choice(index, delta, opens)]}
 
     def usage_chunk(self) -> Json:
         return self._heading | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
@@ -61,12 +63,12 @@ class Reply(abc.ABC):
             "prompt_tokens_details": {"cached_tokens": sum(self._num_reused[index] for index in firsts)},
         }
 
-    def _choice(self, index: int, piece: Delta, opens: bool) -> Json:
-        content = self._content(index, piece, opens)
-        return {"index": index, "logprobs": None, "finish_reason": piece.finish_reason} | content
+    def _choice(self, index: int, delta: Delta, opens: bool) -> Json:
+        content = self._content(index, delta, opens)
+        return {"index": index, "logprobs": None, "finish_reason": delta.finish_reason} | content
 
     @abc.abstractmethod
-    def _content(self, index: int, piece: Delta, opens: bool) -> Json: ...
+    def _content(self, index: int, delta: Delta, opens: bool) -> Json: ...
 
     def _name(self, token: int) -> str:
         """OpenAI's name for a token: its text, or its bytes if they are not whole characters."""
@@ -78,27 +80,32 @@ class Reply(abc.ABC):
 
 
 class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, body: Body, requests: list[Request], model: str, tokenizer: Tokenizer) -> None:
         super().__init__(body, requests, model, tokenizer)
         self._offsets: dict[int, int] = {}
 
     def _prompt(self, index: int, scores: list[Token]) -> list[Token]:
-        ids, given = self._requests[index].prompt, self._body.prompts[index // self._body.n]
+        ids = self._requests[index].prompt
+        given = self._body.prompts[index // self._body.n]
         texts = spell_out(self._tokenizer, ids)
         if isinstance(given, str):
             # The tokenizer may have put BOS, or a space, before what the client wrote.
             extra = len(spelled) - len(given) if (spelled := "".join(texts)).endswith(given) else 0
             for place, text in enumerate(texts[:2]):
-                texts[place], extra = text[extra:], max(0, extra - len(text))
+                texts[place] = text[extra:]
+                extra = max(0, extra - len(text))
         unscored = [Token(each, math.nan, {}) for each in ids[: len(ids) - len(scores)]]
         return [dataclasses.replace(token, text=text) for token, text in zip(unscored + scores, texts, strict=True)]
 
-    def _content(self, index: int, piece: Delta, opens: bool) -> Json:
-        tokens, wanted = piece.tokens, self._body.num_alternatives is not None
+    def _content(self, index: int, delta: Delta, opens: bool) -> Json:
+        tokens = delta.tokens
+        wanted = self._body.num_alternatives is not None
         if opens and (wanted or self._body.echoes):
-            prompt = self._prompt(index, piece.scores)
+            prompt = self._prompt(index, delta.scores)
             self._offsets[index] = 0 if self._body.echoes else sum(len(each.text) for each in prompt)
             tokens = prompt + tokens if self._body.echoes else tokens
         content: Json = {"text": "".join(each.text for each in tokens)}
@@ -125,16 +132,18 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def _content(self, index: int, piece: Delta, opens: bool) -> Json:
-        message = {"role": "assistant", "content": piece.text} if opens else {"content": piece.text}
+    def _content(self, index: int, delta: Delta, opens: bool) -> Json:
+        message = {"role": "assistant", "content": delta.text} if opens else {"content": delta.text}
         content: Json = {"delta" if self._body.stream else "message": message}
         if self._body.num_alternatives is not None:
             entries = [
                 self._entry(each.id, each.logprob)
                 | {"top_logprobs": [self._entry(*other) for other in each.alternatives.items()]}
-                for each in piece.tokens
+                for each in delta.tokens
             ]
             content["logprobs"] = {"content": entries, "refusal": None}
         return content

@@ -99,13 +99,17 @@ def build_app(
 
 class _Completions:
     def __init__(self, deployment: Deployment, worker: Worker, name: str, tokenising: asyncio.Semaphore) -> None:
-        self._deployment, self._worker, self._name, self._tokenising = deployment, worker, name, tokenising
+        self._deployment = deployment
+        self._worker = worker
+        self._name = name
+        self._tokenising = tokenising
         self._context = worker.engine.context
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def answer(self, request: Request, body_type: type[Body], reply_type: type[Reply]) -> Response:
         body = body_type.parse(await read_object(request, self._context))
-        count, most = len(body.prompts) * body.n, min(MAX_CHOICES, self._worker.capacity)
+        count = len(body.prompts) * body.n
+        most = min(MAX_CHOICES, self._worker.capacity)
         if count > most:
             raise Refusal(400, f"This asks for {count:,} texts, and the limit is {most}. Split it.", param="n")
         self._worker.check_room(count)
@@ -118,19 +122,17 @@ class _Completions:
             requests = body.requests(prompts, self._context)
         except InputError as error:
             raise Refusal.of(error) from error
-        ticket, reply = (
-            self._worker.submit(requests),
-            reply_type(body, requests, self._name, self._deployment.tokenizer),
-        )
-        watcher = asyncio.create_task(_cancel_on_leaving(request, ticket))
+        handle = self._worker.submit(requests)
+        reply = reply_type(body, requests, self._name, self._deployment.tokenizer)
+        watcher = asyncio.create_task(_cancel_on_leaving(request, handle))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         if body.stream:
-            events = _events(ticket, reply, bool(body.stream_options.include_usage))
+            events = _events(handle, reply, bool(body.stream_options.include_usage))
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        async for index, piece in ticket.pieces():
-            reply.add(index, piece)
-        if ticket.cancelled:
+        async for index, delta in handle.deltas():
+            reply.add(index, delta)
+        if handle.cancelled:
             return Response(status_code=CLIENT_LEFT)
         return Response(await asyncio.to_thread(lambda: json.dumps(reply.whole())), media_type="application/json")
 
@@ -138,20 +140,20 @@ class _Completions:
         return [self._deployment.encode(each, self._context, body.variables) for each in body.prompts]
 
 
-async def _cancel_on_leaving(request: Request, ticket: RequestHandle) -> None:
+async def _cancel_on_leaving(request: Request, handle: RequestHandle) -> None:
     try:
         await until_gone(request)
     finally:
-        ticket.cancel()
+        handle.cancel()
 
 
-async def _events(ticket: RequestHandle, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
+async def _events(handle: RequestHandle, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
     try:
-        async for index, piece in ticket.pieces():
-            yield f"data: {json.dumps(reply.chunk(index, piece))}\n\n"
+        async for index, delta in handle.deltas():
+            yield f"data: {json.dumps(reply.chunk(index, delta))}\n\n"
     except Refusal as refusal:
         yield f"data: {json.dumps(refusal.body)}\n\n"
         return
-    if with_usage and not ticket.cancelled:
+    if with_usage and not handle.cancelled:
         yield f"data: {json.dumps(reply.usage_chunk())}\n\n"
     yield "data: [DONE]\n\n"

@@ -49,7 +49,7 @@ class Server:
             raise InputError(f"--max-batch is {max_batch:,}.", f"Give at most {MAX_BATCH}.")
         if cache_tokens > placement.most_cache_tokens:
             raise InputError(
-                f"A cache of {cache_tokens:,} tokens takes {memory_size(cache_tokens * placement.bytes_per_token)}.",
+                f"A KV cache of {cache_tokens:,} tokens takes {memory_size(cache_tokens * placement.bytes_per_token)}.",
                 f"Give --cache-tokens {placement.most_cache_tokens} or less.",
             )
         if settings.api_key is not None and not (
@@ -65,7 +65,8 @@ class Server:
 
         say("Model", f"{settings.name}: {memory_size(placement.weight_bytes)} of weights a device")
         say("Devices", placement.description)
-        start, engine = time.perf_counter(), deployment.new_engine(max_batch, cache_tokens)
+        start = time.perf_counter()
+        engine = deployment.new_engine(max_batch, cache_tokens)
         sizes = engine.shapes.sizes
         with progress("Compiling", len(sizes), announce=True) as update:
             update(0, f"steps of {', '.join(map(str, sizes))} tokens")
@@ -80,8 +81,8 @@ class Server:
         }
         say(
             "Limits",
-            f"{engine.context:,} tokens a text; {max_batch} texts at once and {settings.max_queue} waiting; "
-            f"{cache_tokens:,} tokens of cache ({memory_size(cache_tokens * placement.bytes_per_token)}); "
+            f"{engine.context:,} tokens a sequence; {max_batch} sequences at once and {settings.max_queue} waiting; "
+            f"{cache_tokens:,} tokens of KV cache ({memory_size(cache_tokens * placement.bytes_per_token)}); "
             f"bodies of {memory_size(self.limits['max_body_bytes'])}",
         )
         self._startup_s = time.perf_counter() - start
@@ -118,7 +119,8 @@ class _Uvicorn(uvicorn.Server):
             ws="none",
         )
         super().__init__(config)
-        self._worker, self.drain_s = worker, drain_s
+        self._worker = worker
+        self.drain_s = drain_s
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -132,11 +134,12 @@ class _Uvicorn(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         say("Stopping", f"once the replies under way are done, or in {self.drain_s} seconds")
-        closing, started = asyncio.create_task(super().shutdown(sockets)), time.monotonic()
+        closing = asyncio.create_task(super().shutdown(sockets))
+        started = time.monotonic()
         while not (await asyncio.wait([closing], timeout=0.1))[0]:
             overdue_s = time.monotonic() - started - self.drain_s
-            for ticket in list(self._worker.tickets) if overdue_s > 0 else ():
-                ticket.refuse(Refusal(503, "The server is stopping.", "shutting_down"))
+            for handle in list(self._worker.handles) if overdue_s > 0 else ():
+                handle.refuse(Refusal(503, "The server is stopping.", "shutting_down"))
             self.force_exit = overdue_s > 1  # Whoever is still connected is not reading.
 
 

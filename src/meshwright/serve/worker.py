@@ -1,4 +1,4 @@
-"""Steps the engine on a thread of its own, and carries its pieces to the event loop."""
+"""Steps the engine on a thread of its own, and carries its deltas to the event loop."""
 
 import asyncio
 import contextlib
@@ -18,9 +18,12 @@ from meshwright.serve.refusal import Refusal
 
 class Worker:
     def __init__(self, engine: Engine, max_queue: int) -> None:
-        self.engine, self.max_queue, self.metrics = engine, max_queue, Metrics(engine)
-        self.tickets: set[RequestHandle] = set()  # Those with texts running or waiting. Only the event loop touches it.
-        self._wake, self._closing = threading.Event(), False
+        self.engine = engine
+        self.max_queue = max_queue
+        self.metrics = Metrics(engine)
+        self.handles: set[RequestHandle] = set()  # Those with texts running or waiting. Only the event loop touches it.
+        self._wake = threading.Event()
+        self._closing = False
 
     @property
     def capacity(self) -> int:
@@ -49,7 +52,7 @@ class Worker:
 
     @property
     def num_open(self) -> int:
-        return sum(each.num_open for each in self.tickets)
+        return sum(each.num_open for each in self.handles)
 
     def check_room(self, count: int) -> None:
         if self.num_open + count > self.capacity:
@@ -61,16 +64,18 @@ class Worker:
 
     def admit(self, requests: list[Request]) -> "RequestHandle":
         """For a caller that has made sure of its place."""
-        ticket = RequestHandle(self, requests)
+        handle = RequestHandle(self, requests)
         self._wake.set()
-        return ticket
+        return handle
 
 
 class RequestHandle:
     """The texts of one HTTP request."""
 
     def __init__(self, worker: Worker, requests: list[Request]) -> None:
-        self._worker, self._requests, self._started = worker, requests, time.monotonic()
+        self._worker = worker
+        self._requests = requests
+        self._started = time.monotonic()
         self._events: asyncio.Queue[tuple[int, Delta | BaseException] | None] = asyncio.Queue()
         self._begun: set[int] = set()
         soon: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
@@ -78,7 +83,7 @@ class RequestHandle:
             index: worker.engine.submit(request, functools.partial(soon, self._receive, index))
             for index, request in enumerate(requests)
         }
-        worker.tickets.add(self)
+        worker.handles.add(self)
         self.cancelled = False
 
     @property
@@ -92,7 +97,8 @@ class RequestHandle:
         if isinstance(event, BaseException):
             self._end(index, "error")
             return
-        metrics, seconds = self._worker.metrics, time.monotonic() - self._started
+        metrics = self._worker.metrics
+        seconds = time.monotonic() - self._started
         metrics.generated_tokens.inc(len(event.tokens))
         if index not in self._begun:
             self._begun.add(index)
@@ -107,7 +113,7 @@ class RequestHandle:
         self._open.pop(index).over = True
         self._worker.metrics.texts.labels(reason).inc()
         if not self._open:
-            self._worker.tickets.discard(self)
+            self._worker.handles.discard(self)
             self._events.put_nowait(None)
 
     def cancel(self) -> None:
@@ -120,9 +126,9 @@ class RequestHandle:
         self._events.put_nowait((0, refusal))
         self.cancel()
 
-    async def pieces(self) -> AsyncIterator[tuple[int, Delta]]:
+    async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
         while (event := await self._events.get()) is not None:
-            index, piece = event
-            if isinstance(piece, BaseException):
-                raise piece if isinstance(piece, Refusal) else Refusal.of(piece)
-            yield index, piece
+            index, delta = event
+            if isinstance(delta, BaseException):
+                raise delta if isinstance(delta, Refusal) else Refusal.of(delta)
+            yield index, delta

@@ -32,7 +32,8 @@ class Checkpoints:
     """Each host writes its shards, and the leader tidies."""
 
     def __init__(self, folders: StepFolders) -> None:
-        self.folders, self._folder = folders, folders.folder
+        self.folders = folders
+        self._folder = folders.folder
         self._writer: Any = None
         self._retention: Any = None
         self._verified: set[int] = set()
@@ -54,7 +55,8 @@ class Checkpoints:
         _hush_orbax()
         # Weights hardly compress, and trying costs a CPU seconds.
         writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
-        path, checked = str(self._folder.absolute() / str(step)), {"checksum": _checksum(state), "step": step}
+        path = str(self._folder.absolute() / str(step))
+        checked = {"checksum": _checksum(state), "step": step}
         with self._writing():
             writer.save(path, args=ocp.args.PyTreeSave(state), custom_metadata=checked)
         self._writer = writer
@@ -64,7 +66,8 @@ class Checkpoints:
         self._retention = ocp.checkpoint_managers.AnyPreservationPolicy(policies)
 
     def wait(self) -> None:
-        writer, self._writer = self._writer, None
+        writer = self._writer
+        self._writer = None
         if writer is None:
             return
         with self._writing():
@@ -113,7 +116,8 @@ class Checkpoints:
                 with hosts.together():
                     self._compare(step, found)
             except MeshwrightError as error:
-                damaged[step], state = error, None
+                damaged[step] = error
+                state = None
                 continue
             for each, cause in damaged.items():
                 name = f"{each}.damaged-{uuid.uuid4().hex[:4]}"
@@ -197,7 +201,8 @@ def _in_parts(described: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for path, array in jax.tree.leaves_with_path(described):
         if part and size + math.prod(array.shape) > _VERIFIED_AT_ONCE:
             yield part
-            part, size = {}, 0
+            part = {}
+            size = 0
         branch = part
         for key in path[:-1]:
             branch = branch.setdefault(key.key, {})

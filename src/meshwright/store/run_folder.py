@@ -44,9 +44,12 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.location = self.path  # Where the run is kept, which for a bucket is not where its files are worked on.
-        self.config_file, self.summary_file = self.path / "config.json", self.path / "summary.json"
-        self.metrics_file, self.report_file = self.path / "metrics.jsonl", self.path / "report.html"
-        self.model_folder, self.events_folder = self.path / "model", self.path / "tensorboard"
+        self.config_file = self.path / "config.json"
+        self.summary_file = self.path / "summary.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.report_file = self.path / "report.html"
+        self.model_folder = self.path / "model"
+        self.events_folder = self.path / "tensorboard"
         self.checkpoints = Checkpoints(StepFolders(self.path / "checkpoints"))
 
     @property
@@ -134,7 +137,8 @@ class RunFolder:
                 f"{self.location} holds a run of the {stored.recipe} recipe.",
                 "Choose another --out, or pass --overwrite to delete that run.",
             )
-        before, now = flattened(stored.model_dump()), flattened(config.model_dump())
+        before = flattened(stored.model_dump())
+        now = flattened(config.model_dump())
         changed = {
             key: f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
             for key in now | before
@@ -165,7 +169,8 @@ class RunFolder:
 
         What is in wandb/ was written by that service's client, and may not have been uploaded.
         """
-        events, model = self.location / "tensorboard", self.location / "model"
+        events = self.location / "tensorboard"
+        model = self.location / "model"
         self.checkpoints.folders.clear()
         delete_files(self.location, _LOGS)
         delete_files(events, filter(_EVENTS.fullmatch, names_in(events)))

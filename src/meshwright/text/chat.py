@@ -183,7 +183,8 @@ class ChatTemplate:
 
     def with_replies(self, chat: Chat, trained: Sequence[int]) -> RenderedChat:
         """The chat's text, and the span of each of the `trained` messages, with its end-of-turn token."""
-        text, num_shortened = self.render(chat), 0
+        text = self.render(chat)
+        num_shortened = 0
         replies: list[Span] = []
         for index in trained:
             start, end_of_content = self._locate(text, chat, index)

@@ -75,7 +75,8 @@ class LiteralEncoder:
         """The ids, and where in the text each is."""
         turned = self._control.turned(text)
         encoding = self._backend.encode(turned)
-        ids, offsets = [], []
+        ids = []
+        offsets = []
         for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
             spelling = [self._ids.get(token, token)]
             if token in self._forbidden and self._forbidden[token] in turned[start:stop]:

@@ -24,7 +24,8 @@ class IdTokenizer(Tokenizer):
             tokenizers.Tokenizer(tokenizers.models.WordLevel(words, _END)).save(str(Path(name, "tokenizer.json")))
             write_json(Path(name, "tokenizer_config.json"), {"eos_token": _END})
             super().__init__(Path(name))
-        self.folder, self._model = None, model
+        self.folder = None
+        self._model = model
 
     @property
     def opening(self) -> int:

@@ -69,7 +69,8 @@ def _read_message(given: Mapping[str, Any], roles: Mapping[str, str]) -> Message
     if role in _CALLING_ROLES:
         role = "assistant"
         if not calls:
-            calls, content = content, None
+            calls = content
+            content = None
     if not is_empty(calls):
         message["tool_calls"] = _read_calls(calls)
     if content is None and (role == "assistant" or "tool_calls" in message):

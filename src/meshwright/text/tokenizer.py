@@ -302,10 +302,8 @@ class Tokenizer:
                     self._with_offsets([text[start:stop]], opening and not start)[0][0]
                     for start, stop in itertools.pairwise([0, *edges, len(text)])
                 ]
-                ids, cuts = (
-                    [each for part in parts for each in part],
-                    np.cumsum([len(part) for part in parts[:-1]]).tolist(),
-                )
+                ids = [each for part in parts for each in part]
+                cuts = np.cumsum([len(part) for part in parts[:-1]]).tolist()
             marked = np.zeros(len(ids), bool)
             for start, stop in zip(cuts[::2], cuts[1::2], strict=True):
                 marked[start:stop] = True
@@ -323,7 +321,8 @@ class Tokenizer:
     def spell(self, token: int) -> bytes:
         """The bytes that a token adds in the middle of a text. They may be part of a character."""
         if token not in self._spellings:
-            text, name = self.decode([token], after=[self.eos]), self._backend.id_to_token(token) or ""
+            text = self.decode([token], after=[self.eos])
+            name = self._backend.id_to_token(token) or ""
             if "\ufffd" in text and re.fullmatch(r"<0x[0-9A-F]{2}>", name):
                 self._spellings[token] = bytes.fromhex(name[3:5])
             elif "\ufffd" in text and _BYTE_OF.keys() >= set(name):

@@ -38,14 +38,16 @@ def _size(weights: Mapping[str, Weight], mesh: MeshShape) -> int:
 
 def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, platform: str) -> dict[str, int]:
     """All but activations. Of the micro-batches, it matters only whether there are several."""
-    trained, narrow = _size(task.trained, layout.mesh), jnp.dtype(dtype).itemsize
+    trained = _size(task.trained, layout.mesh)
+    narrow = jnp.dtype(dtype).itemsize
     gradients = 4 * trained
     if layout.num_micro_batches > 1:
         # A micro-batch's gradient and the sum; in bfloat16 also the cast weights. The last byte is
         # what the TPU compiler takes beyond those for GPT-J.
         extra = narrow + jnp.dtype(layout.accumulator).itemsize - 4
         gradients += (extra if dtype == "float32" else extra + narrow + 1) * trained
-    frozen, copies = bytes_per_device(task.frozen, layout.mesh._asdict(), dtype), 0.0
+    frozen = bytes_per_device(task.frozen, layout.mesh._asdict(), dtype)
+    copies = 0.0
     if TUNING[platform].copies_weights:
         copies = 0.6 * frozen + 1.5 * trained * (layout.num_micro_batches == 1 and dtype != "float32")
     saved = 4 * (trained + _size(task.buffers, layout.mesh))
@@ -60,7 +62,8 @@ def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, pla
 
 def traffic_bytes(task: Task, layout: Layout, dtype: str) -> dict[str, int]:
     """By mesh axis, on rings: a gather or a scatter sends all but a device's own share, and a sum twice that."""
-    mesh, narrow = layout.mesh, jnp.dtype(dtype).itemsize
+    mesh = layout.mesh
+    narrow = jnp.dtype(dtype).itemsize
     trained = narrow * _size(task.trained, mesh)
     held = trained + bytes_per_device(task.frozen, mesh._asdict(), dtype)
     activations = narrow * layout.examples_per_device * task.summed_values(layout.remat)

@@ -68,7 +68,8 @@ class Optimizer:
 
     def _moments(self, spec: Weight) -> dict[str, Weight]:
         """A moment is sharded as its weight is. Adafactor's row and column means are small, and replicated."""
-        layers, shape = spec.axes[: spec.stacked], spec.shape[spec.stacked :]
+        layers = spec.axes[: spec.stacked]
+        shape = spec.shape[spec.stacked :]
         blank = jax.eval_shape(self._scaling().init, jax.ShapeDtypeStruct(shape, jnp.float32))
         return {
             field: Weight(
@@ -83,10 +84,12 @@ class Optimizer:
         self, weights: Arrays, state: Arrays, gradients: Arrays, step: jax.Array, rate: jax.Array
     ) -> tuple[Arrays, Arrays, Arrays]:
         """The new weights, the new state, and figures to log."""
-        norm, step = self.norm(gradients), step + self._earlier_steps
+        norm = self.norm(gradients)
+        step = step + self._earlier_steps
         clip = jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6)) if self._config.clip_norm else jnp.float32(1)
         update_one = jax.jit(self._update_one, static_argnums=0)  # Traced once for each shape.
-        new_weights, new_state = {}, {}
+        new_weights = {}
+        new_state = {}
         for name, spec in self._weights.items():
             moments = {field: state[f"{field}.{name}"] for field in self._fields}
             new_weights[name], moments = update_one(spec, weights[name], gradients[name], moments, step, rate, clip)

@@ -14,7 +14,8 @@ from meshwright.training import costs
 from meshwright.training.planner import DoesNotFit, Planner
 from meshwright.training.task import Task
 
-_ESTIMATE, _COMPILER = "estimate", "compiler"
+_ESTIMATE = "estimate"
+_COMPILER = "compiler"
 
 
 @dataclass(frozen=True)
@@ -67,19 +68,25 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool, note
     planner = Planner(task, hardware)
     layout = planner.surest()
     parts = planner.estimate(layout)
-    total, fits, method = sum(parts.values()), planner.surely_fits(layout), _ESTIMATE
+    total = sum(parts.values())
+    fits = planner.surely_fits(layout)
+    method = _ESTIMATE
     if compile_it:
         say("Compiling", f"the training step for {target.name}, with {planner.attention} attention")
         method = _COMPILER
         try:
             compiled = planner.compile(hopeless_too=True)
-            layout, fits, total = compiled.layout, True, compiled.bytes_per_device
+            layout = compiled.layout
+            fits = True
+            total = compiled.bytes_per_device
         except DoesNotFit as refusal:
-            layout, fits, total = refusal.layout or layout, False, refusal.bytes_per_device or total
+            layout = refusal.layout or layout
+            fits = False
+            total = refusal.bytes_per_device or total
             method = _COMPILER if refusal.bytes_per_device else _ESTIMATE
         parts = planner.estimate(layout)
     elif not fits and total <= 1.1 * hardware.bytes_per_device:
-        notes.append("This is too close to call by arithmetic." + " Add --compile." * bool(target.tpu))
+        notes.append("This is too close to call by arithmetic." + (" Add --compile." if target.tpu else ""))
     if not fits:
         notes.append(f"This is the layout that needs least. {task.memory_advice}, or use more devices.")
     if task.micro_batches_matter and layout.num_micro_batches > 1:

@@ -121,7 +121,8 @@ class Planner:
 
     def estimate(self, layout: Layout) -> dict[str, int]:
         """A device's bytes, by part."""
-        task, platform = self._task, self._hardware.platform
+        task = self._task
+        platform = self._hardware.platform
         if (key := (layout.mesh, layout.num_micro_batches > 1, layout.accumulator)) not in self._held:
             self._held[key] = held_bytes(task, self._optimizer, layout, self.dtype, platform)
         activations = task.activation_bytes(layout.examples_per_device, layout.mesh, layout.remat, self.dtype, platform)
@@ -153,7 +154,8 @@ class Planner:
 
     def compile(self, hopeless_too: bool = False) -> CompiledStep:
         """With `hopeless_too`, the compiler is asked even where arithmetic rules every layout out."""
-        candidates, limit = self.candidates or [self.surest()] * hopeless_too, self._hardware.bytes_per_device
+        candidates = self.candidates or ([self.surest()] if hopeless_too else [])
+        limit = self._hardware.bytes_per_device
         refusal = self._does_not_fit(f"more than {memory_size(limit)}")
         for _ in range(_MAX_COMPILES):
             if not candidates:
@@ -167,7 +169,8 @@ class Planner:
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
-                reason, needed = first_line(error).removeprefix("RESOURCE_EXHAUSTED: "), _bytes_refused(str(error))
+                reason = first_line(error).removeprefix("RESOURCE_EXHAUSTED: ")
+                needed = _bytes_refused(str(error))
             else:
                 needed = _bytes_needed(executable)
                 if needed <= limit:
@@ -175,7 +178,8 @@ class Planner:
                 reason = f"It needs {memory_size(needed)} a device."
             warn(f"{layout} does not fit. {reason}")
             if needed and needed < (refusal.bytes_per_device or math.inf):
-                refusal.layout, refusal.bytes_per_device = layout, needed
+                refusal.layout = layout
+                refusal.bytes_per_device = needed
             candidates = [each for each in candidates if self._may_fit(each, failed=layout)]
         raise refusal
 

@@ -15,7 +15,10 @@ from meshwright.io.terminal import per_second
 from meshwright.store.run_folder import RunFolder
 
 _MAX_POINTS = 400
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 448, 10, 205
+_LEFT = 58
+_RIGHT = 448
+_TOP = 10
+_BOTTOM = 205
 _CHARTS = (
     ("Loss", {"loss": "training", "validation_loss": "held out"}),
     ("Held-out accuracy", {"validation_top1": "top 1", "validation_top5": "top 5"}),
@@ -104,7 +107,8 @@ def _training_rose(losses: Sequence[tuple[float, float]]) -> tuple[float, float]
 
 
 def write_report(run: RunFolder) -> None:
-    (config, _), summary = run.read(), run.read_summary()
+    (config, _) = run.read()
+    summary = run.read_summary()
     before = summary.get("before", {})
     series: dict[str, list[tuple[float, float]]] = {key: [] for _, keys in _CHARTS for key in keys}
     last: dict[str, Any] = {"step": config.first_step, **before}

@@ -99,7 +99,8 @@ class Program:
 
         The rate is an argument so that runs which differ only in schedule or length share one cached program.
         """
-        state, shape = self.abstract_state(), (self.num_micro_batches, self.micro_batch_size)
+        state = self.abstract_state()
+        shape = (self.num_micro_batches, self.micro_batch_size)
         batch = {
             name: jax.ShapeDtypeStruct((*shape, *blank.shape[1:]), blank.dtype, sharding=self.batch_sharding)
             for name, blank in self.task.blank(0).items()
@@ -153,7 +154,8 @@ class Program:
             return terms["loss"], terms
 
         # A matrix is only ever multiplied in the compute type, so its gradient loses nothing in that type.
-        specs, accumulating = self.task.trained, self.num_micro_batches > self.micro_batches_per_loss
+        specs = self.task.trained
+        accumulating = self.num_micro_batches > self.micro_batches_per_loss
         narrow = {name for name, spec in specs.items() if spec.is_projection and accumulating}
         inputs = {
             name: each.astype(self.execution.dtype) if name in narrow else each

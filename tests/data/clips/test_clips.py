@@ -139,7 +139,7 @@ def test_a_window_overlaps_its_clip_and_its_recording_as_far_as_it_can(times, se
 
 
 @pytest.mark.parametrize("held", [False, True])
-def test_a_random_window_has_the_pictures_and_the_sound_of_one_moment(recording, held):
+def test_a_random_window_has_the_images_and_the_sound_of_one_moment(recording, held):
     form, clip = (
         ClipFormat(frames=4, frame_rate=5, image_size=8, sample_rate=4000),
         Clip(recording, 0, 5, Recording(5, True, True)),

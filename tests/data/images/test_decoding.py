@@ -7,8 +7,8 @@ from PIL import ExifTags, Image, ImageOps
 from meshwright.data.images import decoding
 from meshwright.data.images.stored_image import StoredImage, decode
 from meshwright.errors import Unreadable
-from tests.support import pictures
-from tests.support.pictures import dataset
+from tests.support import images
+from tests.support.images import dataset
 
 
 def decoded(path):
@@ -17,14 +17,14 @@ def decoded(path):
 
 @pytest.mark.parametrize("suffix", ["heic", "HEIC", "heif"])
 def test_a_class_of_heic_files(tmp_path, suffix):
-    for file, colour in pictures.class_folders(tmp_path, 2).items():
+    for file, colour in images.class_folders(tmp_path, 2).items():
         if colour == "red":
             Image.open(file).save(file.with_suffix(f".{suffix}"), format="HEIF", quality=95)
             file.unlink()
     found = dataset(tmp_path, validation_fraction=0)
-    assert (found.classes, len(found.training.labels)) == (list(pictures.COLOURS), 6)
-    mean = np.asarray(decode(found.training.pictures[-1])).mean((0, 1))
-    np.testing.assert_allclose(mean, pictures.COLOURS["red"], atol=8)
+    assert (found.classes, len(found.training.labels)) == (list(images.COLOURS), 6)
+    mean = np.asarray(decode(found.training.images[-1])).mean((0, 1))
+    np.testing.assert_allclose(mean, images.COLOURS["red"], atol=8)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -32,7 +32,7 @@ def test_a_class_of_heic_files(tmp_path, suffix):
 def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, suffix, orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    pictures.noisy((99, 99, 99), 0).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    images.noisy((99, 99, 99), 0).save(path := tmp_path / f"a.{suffix}", exif=exif)
     with Image.open(path) as image:
         np.testing.assert_array_equal(decoded(path), ImageOps.exif_transpose(image))
 
@@ -42,22 +42,22 @@ def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, suffix, orient
 )
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
 def test_damaged_exif_costs_no_pixel(tmp_path, suffix, exif):
-    image = pictures.noisy((99, 99, 99), 0)
+    image = images.noisy((99, 99, 99), 0)
     image.save(tmp_path / f"clean.{suffix}")
     image.save(tmp_path / f"damaged.{suffix}", exif=exif)
     np.testing.assert_array_equal(decoded(tmp_path / f"damaged.{suffix}"), decoded(tmp_path / f"clean.{suffix}"))
 
 
-def test_a_class_that_loses_every_picture_is_named(tmp_path):
-    for file, colour in pictures.class_folders(tmp_path, 2).items():
+def test_a_class_that_loses_every_image_is_named(tmp_path):
+    for file, colour in images.class_folders(tmp_path, 2).items():
         if colour == "red":
-            file.write_text("not a picture")
-    assert any("lost every picture of 1 label: red" in note for note in dataset(tmp_path).notes)
+            file.write_text("not an image")
+    assert any("lost every image of 1 label: red" in note for note in dataset(tmp_path).notes)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "1", "I;16"])
-def test_a_large_picture_is_shrunk_in_strips_to_what_it_would_be_whole(tmp_path, monkeypatch, mode):
-    image = pictures.noisy((99, 99, 99), 0, size=(61, 50)).convert("L" if mode == "I;16" else mode).convert(mode)
+def test_a_large_image_is_shrunk_in_strips_to_what_it_would_be_whole(tmp_path, monkeypatch, mode):
+    image = images.noisy((99, 99, 99), 0, size=(61, 50)).convert("L" if mode == "I;16" else mode).convert(mode)
     image.save(path := tmp_path / "a.png")
     expected = decoded(path).reduce(3)
     for name, value in {"KEPT_PIXELS": 1000, "_SHRUNK_PIXELS": 400, "_STRIP_PIXELS": 500}.items():
@@ -66,7 +66,7 @@ def test_a_large_picture_is_shrunk_in_strips_to_what_it_would_be_whole(tmp_path,
 
 
 @pytest.mark.parametrize(("mode", "size"), [("1", (2**14, 2**13 + 1)), ("1", (2**18 + 1, 1))])
-def test_a_picture_past_a_limit_is_not_decoded(tmp_path, mode, size):
+def test_a_image_past_a_limit_is_not_decoded(tmp_path, mode, size):
     Image.new(mode, size).save(tmp_path / "a.png")
     with pytest.raises(Unreadable, match="larger than the limit"):
         decoded(tmp_path / "a.png")

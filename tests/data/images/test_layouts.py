@@ -7,16 +7,16 @@ from meshwright import InputError
 from meshwright.config.load import build_config
 from meshwright.registry import family_of
 from meshwright.tasks.classify.batches import ImageDataset
-from tests.support import pictures, tables, tiny
+from tests.support import images, tables, tiny
 from tests.support.folders import write_files
-from tests.support.pictures import dataset
+from tests.support.images import dataset
 
 
 def lay_out(root, folders, each=2):
     for number, folder in enumerate(folders):
         (root / folder).mkdir(parents=True)
         for index in range(each):
-            pictures.noisy((9, 9, 9), [number, index]).save(root / folder / f"{number}-{index}.png")
+            images.noisy((9, 9, 9), [number, index]).save(root / folder / f"{number}-{index}.png")
     return root
 
 
@@ -29,7 +29,7 @@ def labels(root, **data):
 def test_a_third_folder_beside_the_splits_is_named_and_is_no_class(tmp_path, third):
     found = dataset(lay_out(tmp_path, ["train/cat", "train/dog", "test/cat", "test/dog", third]))
     assert (found.classes, len(found.training.labels), len(found.held_out.labels)) == (["cat", "dog"], 4, 4)
-    assert any("skipped 2 pictures outside the splits" in note and third in note for note in found.notes)
+    assert any("skipped 2 images outside the splits" in note and third in note for note in found.notes)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_table_that_contradicts_class_folders_is_refused_with_the_setting(tmp_
 
 
 @pytest.mark.parametrize("table", ["price,size\n1,2\n", "file,label\n0-0.png,red\n", "id,label\n7,red\n"])
-def test_predict_takes_every_picture_whatever_table_lies_there(trained, tmp_path, table):
+def test_predict_takes_every_image_whatever_table_lies_there(trained, tmp_path, table):
     write_files(lay_out(tmp_path, ["a", "test"]), {"notes.csv": table})
     found = meshwright.predict(trained.run, tmp_path, cpu_devices=1)
     assert [each.file for each in found] == sorted(map(str, tmp_path.rglob("*.png")))
@@ -152,9 +152,9 @@ def test_quotes_in_a_table_of_labels_can_be_chosen(tmp_path):
     ],
 )
 def test_folders_in_tar_files(tmp_path, shards, classes, num_held_out):
-    picture = (lay_out(tmp_path, ["a"], 1) / "a/0-0.png").read_bytes()
+    image = (lay_out(tmp_path, ["a"], 1) / "a/0-0.png").read_bytes()
     for number, folders in enumerate(shards):
-        pictures.write_tar(tmp_path / f"{number}.tar", {f"{folder}/0.png": picture for folder in folders})
+        images.write_tar(tmp_path / f"{number}.tar", {f"{folder}/0.png": image for folder in folders})
     found = dataset(tmp_path / "*.tar", validation_fraction=0)
     assert (found.classes, len(found.held_out.labels)) == (classes, num_held_out)
 

@@ -23,18 +23,18 @@ from meshwright.data.images.labels import numbered
 from meshwright.data.images.stored_image import StoredImage, centred, decode
 from meshwright.errors import Unreadable
 from meshwright.nn.losses import classification_scores
-from tests.support import pictures
-from tests.support.pictures import contents, dataset, expected, write_tar
+from tests.support import images
+from tests.support.images import contents, dataset, expected, write_tar
 from tests.support.references import require
 from tests.support.setups import prepared
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
-NAMES = list(pictures.COLOURS)
+NAMES = list(images.COLOURS)
 
 
 @pytest.fixture
 def files(tmp_path):
-    return pictures.class_folders(tmp_path / "set", 2)
+    return images.class_folders(tmp_path / "set", 2)
 
 
 def test_folders_may_be_wrapped_linked_and_littered(files, tmp_path):
@@ -55,7 +55,7 @@ def test_folders_may_be_wrapped_linked_and_littered(files, tmp_path):
     ("header", "row"),
     [
         ("path,label", "{0.parent.name}/{0.name},{1}"),
-        ("\ufeffMy pictures\n\nClass;File Name", "{1};{0.parent.name}\\{0.name}\r\n;"),
+        ("\ufeffMy images\n\nClass;File Name", "{1};{0.parent.name}\\{0.name}\r\n;"),
         ("id\tcategory", "{0.stem}\t {1} "),
         ('"Image", "Label"', '"{0}", "{1}"'),
     ],
@@ -67,7 +67,7 @@ def test_tables(files, tmp_path, header, row):
     assert contents(table) == expected(files)
 
 
-def test_numbered_pictures_that_a_spreadsheet_wrote_with_a_point(files, tmp_path):
+def test_numbered_images_that_a_spreadsheet_wrote_with_a_point(files, tmp_path):
     (tmp_path / "numbered").mkdir()
     for number, file in enumerate(files):
         shutil.copy(file, tmp_path / f"numbered/{number}.png")
@@ -123,12 +123,12 @@ def test_webdataset_shards(files, tmp_path, suffix):
     [("data_batch_1.bin", "batches.meta.txt", b""), ("train.bin", "fine_label_names.txt", b"\7")],
 )
 def test_cifar(tmp_path, name, names_file, coarse):
-    images = [np.asarray(pictures.noisy(colour, 0, (32, 32))) for colour in pictures.COLOURS.values()]
+    pixels = [np.asarray(images.noisy(colour, 0, (32, 32))) for colour in images.COLOURS.values()]
     (tmp_path / name).write_bytes(
-        b"".join(coarse + bytes([n]) + each.transpose(2, 0, 1).tobytes() for n, each in enumerate(images))
+        b"".join(coarse + bytes([n]) + each.transpose(2, 0, 1).tobytes() for n, each in enumerate(pixels))
     )
     (tmp_path / names_file).write_text("\n".join(NAMES) + "\n\n")
-    assert contents(tmp_path) == [(each.tobytes(), label) for each, label in zip(images, NAMES, strict=True)]
+    assert contents(tmp_path) == [(each.tobytes(), label) for each, label in zip(pixels, NAMES, strict=True)]
 
 
 def test_mnists_files(tmp_path):
@@ -155,7 +155,7 @@ def test_fashion_mnist_holds_out_its_test_set():
     [
         ("a.csv", b"red/red00.png,red\nblue/blue00.png,blue", "no image column"),
         ("a.csv", b"path,colour\nred/red00.png,red", "have no labels"),
-        ("a.csv", b"path,label\ngone.png,red\nlost.png,blue", "No picture can be read.*gone.png"),
+        ("a.csv", b"path,label\ngone.png,red\nlost.png,blue", "No image can be read.*gone.png"),
         ("a.jsonl", b'{"path": "red/red00.png", "label": [1, 2]}', "line 1: .* one class"),
         ("a.parquet", b"PAR1 cut", "not a whole Parquet file"),
         ("a.tar", b"x" * 600, "as a tar file"),
@@ -170,19 +170,19 @@ def test_bad_files_are_named(files, tmp_path, name, content, message):
         dataset(tmp_path / "set" / name)
 
 
-def test_unreadable_pictures_are_named_and_counted_until_repaired(files, tmp_path):
+def test_unreadable_images_are_named_and_counted_until_repaired(files, tmp_path):
     first, whole = next(iter(files)), next(iter(files)).read_bytes()
     first.write_bytes(whole[: len(whole) // 2])
     (tmp_path / "set/red/empty.JPG").touch()
     for _ in range(2):
         (note, *_), found = dataset(tmp_path / "set").notes, contents(tmp_path / "set")
-        assert all(each in note for each in ("2 unreadable pictures", "blue00.png (", "empty.JPG (")), note
+        assert all(each in note for each in ("2 unreadable images", "blue00.png (", "empty.JPG (")), note
         assert found == expected(dict(list(files.items())[1:]))
     first.write_bytes(whole)
     assert contents(tmp_path / "set") == expected(files)
 
 
-def test_a_row_without_a_picture_is_counted(files, tmp_path):
+def test_a_row_without_a_image_is_counted(files, tmp_path):
     table = pyarrow.table({"image": [file.read_bytes() for file in files] + [None], "label": [*files.values(), "red"]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert "a.parquet, row 7" in dataset(tmp_path / "a.parquet").notes[0]
@@ -207,7 +207,7 @@ def test_every_mode_becomes_the_right_colour(tmp_path, image, name, colour):
 
 
 def test_a_rotated_photo_is_turned_and_floats_out_of_range_are_refused(tmp_path):
-    upright, exif = pictures.noisy((128,) * 3, 0), Image.Exif()
+    upright, exif = images.noisy((128,) * 3, 0), Image.Exif()
     exif[0x0112] = 6
     upright.rotate(90, expand=True).save(tmp_path / "a.png", exif=exif)
     assert decode(StoredImage("a", None, tmp_path / "a.png")).tobytes() == upright.tobytes()
@@ -228,7 +228,7 @@ def test_labels_find_their_classes():
 
 
 @given(st.integers(1, 400), st.integers(1, 400), st.integers(0, 2**32))
-def test_any_shape_of_picture_gives_a_square(width, height, seed):
+def test_any_shape_of_image_gives_a_square(width, height, seed):
     image, view = Image.new("RGB", (width, height)), Preprocessing(image_size=16)
     settings = Augment(operations=4, magnitude=seed % 31, erase=0.5, crop_min=0.08)
     assert (
@@ -251,7 +251,7 @@ def test_a_mixed_label_is_the_share_of_the_pixels(seed, alphas):
 
 
 def test_an_example_depends_on_its_position_alone_and_an_epoch_holds_each_once(colours):
-    setup = prepared(build_config(pictures.config(colours), {}, "config"))
+    setup = prepared(build_config(images.config(colours), {}, "config"))
     whole = setup.batches.training(np.arange(66))
     for name, values in setup.batches.training(np.array([41, 2, 7])).items():
         np.testing.assert_array_equal(values, whole[name][[41, 2, 7]])

@@ -21,12 +21,12 @@ from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
 from meshwright.registry import LOADER
 from meshwright.training.planner import Planner
-from tests.support import pictures
+from tests.support import images
 from tests.support.references import require
 from tests.support.setups import abstract_task
 from tests.support.steps import cpus
 
-# Dai et al. 2021: millions of parameters, and billions of multiply-adds by the picture's side.
+# Dai et al. 2021: millions of parameters, and billions of multiply-adds by the image's side.
 TABLE = {
     0: (25, {224: 4.2, 384: 13.4}),
     1: (42, {224: 8.4, 384: 27.4}),
@@ -52,7 +52,7 @@ def test_sizes_are_the_papers(size, record_property):
         task = outlined(f"coatnet-{size}", {"data.image_size": side})
         found = (task.num_parameters / 1e6 / millions, task.blueprint.multiply_adds / 1e9 / expected)
         record_property(str(side), found)
-        # Products alone fall further short of the paper's count as the picture grows.
+        # Products alone fall further short of the paper's count as the image grows.
         assert found == pytest.approx((1, 1), abs=0.035 if (size, side) == (2, 512) else 0.03)
 
 
@@ -84,8 +84,8 @@ def test_coatnet_0_lowers_for_accelerators(platform):
     ],
 )
 def test_timms_logits_from_the_jpeg_onward(name, tmp_path, record_property):
-    theirs, timm, torch = pictures.save_timm(name, tmp_path / "timm"), pictures.timm(), require("torch")
-    pictures.noisy((120, 90, 150), 0, (37, 29)).resize((451, 333)).save(file := tmp_path / "photo.jpg")
+    theirs, timm, torch = images.save_timm(name, tmp_path / "timm"), images.timm(), require("torch")
+    images.noisy((120, 90, 150), 0, (37, 29)).resize((451, 333)).save(file := tmp_path / "photo.jpg")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
     with torch.no_grad():
         expected = theirs(transform(Image.open(file).convert("RGB"))[None])[0].numpy()
@@ -98,8 +98,8 @@ def test_timms_logits_from_the_jpeg_onward(name, tmp_path, record_property):
 
 @pytest.mark.slow
 def test_the_papers_variant_trains_as_timms_does_when_set_up_alike(tmp_path):
-    torch, timm = require("torch"), pictures.timm()
-    theirs = pictures.save_timm("coatnet_0_224", tmp_path / "timm")
+    torch, timm = require("torch"), images.timm()
+    theirs = images.save_timm("coatnet_0_224", tmp_path / "timm")
     changes = {"conv_stride_mode": "1x1", "conv_pool_type": "max2", "transformer_pool_type": "max2"}
     paper = timm.create_model("coatnet_0_224", num_classes=10, **changes)
     paper.load_state_dict(theirs.state_dict())
@@ -123,10 +123,10 @@ def test_the_papers_variant_trains_as_timms_does_when_set_up_alike(tmp_path):
 )
 def test_any_shape_is_cropped_as_timm_crops_it(width, height, crop, interpolation):
     image, ours = (
-        pictures.noisy((128,) * 3, 0, (width, height)),
+        images.noisy((128,) * 3, 0, (width, height)),
         Preprocessing(image_size=32, crop=crop, interpolation=interpolation),
     )
-    theirs = pictures.timm().data.create_transform(32, crop_pct=crop, interpolation=interpolation)(image)
+    theirs = images.timm().data.create_transform(32, crop_pct=crop, interpolation=interpolation)(image)
     found = normalised(np.asarray(centred(image, ours))[None], ours)
     np.testing.assert_allclose(found[0], theirs.permute(1, 2, 0).numpy(), atol=1e-5)
 

@@ -62,10 +62,10 @@ def test_each_sampler_recovers_a_gaussian_mixture(sampler, schedule, prediction,
 
 @given(st.integers(0, 100), st.sampled_from([50, 95, 99.5, 100]), st.floats(0.1, 5))
 def test_thresholding_divides_by_numpys_percentile(seed, percentile, spread):
-    pictures = np.random.default_rng(seed).normal(0, spread, (2, 4, 4, 3)).astype(np.float32)
-    limit = np.maximum(np.percentile(np.abs(pictures), percentile, (1, 2, 3), keepdims=True), 1)
-    found = jax.jit(diffusion.thresholded, static_argnums=1)(pictures, percentile)
-    np.testing.assert_allclose(found, np.clip(pictures, -limit, limit) / limit, atol=1e-5)
+    images = np.random.default_rng(seed).normal(0, spread, (2, 4, 4, 3)).astype(np.float32)
+    limit = np.maximum(np.percentile(np.abs(images), percentile, (1, 2, 3), keepdims=True), 1)
+    found = jax.jit(diffusion.thresholded, static_argnums=1)(images, percentile)
+    np.testing.assert_allclose(found, np.clip(images, -limit, limit) / limit, atol=1e-5)
 
 
 def test_the_linear_schedule_is_ddpms_and_the_cosine_stays_finite():

@@ -20,7 +20,7 @@ from meshwright.models.imagen.text import Captions, Encoder
 from meshwright.models.t5.hub import T5Files
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
-from tests.support import captions, pictures
+from tests.support import captions, images
 from tests.support.references import require
 
 
@@ -65,7 +65,7 @@ def test_each_caption_is_embedded_once_into_a_cache_that_names_its_encoder(t5, t
 
 def png(seed):
     file = io.BytesIO()
-    pictures.noisy((90, 90, 90), seed).save(file, "PNG")
+    images.noisy((90, 90, 90), seed).save(file, "PNG")
     return file.getvalue()
 
 
@@ -109,11 +109,11 @@ def write_parquet(folder, files):
 def test_every_format_gives_the_same_captions_and_names_a_missing_one(tmp_path, write, others, missing):
     write(tmp_path, {name: png(seed) for seed, name in enumerate(TEXTS)} | {k: v.encode() for k, v in others.items()})
     found = read_captioned([ImageFinder(str(tmp_path), CaptionColumns())], "train", "unsplit")
-    assert [(each.label, each.read()) for each in found.pictures] == [("A café, at night", png(0)), ("3.0", png(1))]
-    assert ["1 picture with no caption" in each and missing in each for each in found.notes] == [True]
+    assert [(each.label, each.read()) for each in found.images] == [("A café, at night", png(0)), ("3.0", png(1))]
+    assert ["1 image with no caption" in each and missing in each for each in found.notes] == [True]
 
 
 def test_class_folders_are_not_captions(tmp_path):
-    pictures.class_folders(tmp_path, 1)
+    images.class_folders(tmp_path, 1)
     with pytest.raises(InputError, match=r"no captions, such as .*blue00"):
         read_captioned([ImageFinder(str(tmp_path), CaptionColumns())], "train", "unsplit")

@@ -20,7 +20,7 @@ from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Axis
 from meshwright.registry import LOADER
 from meshwright.training.optimizer import Optimizer
-from tests.support import pictures, tiny
+from tests.support import images, tiny
 from tests.support.hosts import MESHWRIGHT, on_hosts, wait_for
 from tests.support.references import require
 from tests.support.setups import abstract_task
@@ -56,8 +56,8 @@ def test_eval_gives_the_last_validation(trained, colours, devices):
 @pytest.mark.parametrize("mesh", [pytest.param("data=8", marks=pytest.mark.slow), "data=2,fsdp=2,model=2"])
 def test_eight_devices_give_the_same_losses_and_statistics(colours, tmp_path, record_property, mesh):
     short = {"steps": 10, "optimizer.warmup_steps": 5}
-    one = pictures.train(colours, tmp_path / "one", short)
-    eight = pictures.train(colours, tmp_path / "eight", short | {"mesh": mesh, "compute.remat": "full"}, cpu_devices=8)
+    one = images.train(colours, tmp_path / "one", short)
+    eight = images.train(colours, tmp_path / "eight", short | {"mesh": mesh, "compute.remat": "full"}, cpu_devices=8)
     losses = np.abs(np.subtract(tiny.metrics(one.run), tiny.metrics(eight.run))).max()
     statistics = largest_difference(weights_of(one.run), weights_of(eight.run), (".mean", ".variance"))
     record_property("errors", (float(losses), float(statistics)))
@@ -69,14 +69,14 @@ def test_a_run_resumes_exactly_from_any_checkpoint(trained, colours, tmp_path):
     run = shutil.copytree(trained.run, tmp_path / "run")
     for step in range(40, 101, 10):
         shutil.rmtree(run / "checkpoints" / str(step))
-    pictures.train(colours, run)
+    images.train(colours, run)
     assert tiny.metrics(run) == tiny.metrics(trained.run)
     assert largest_difference(weights_of(run), weights_of(trained.run)) == 0
 
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_exactly(colours, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(pictures.config(colours)))
+    (tmp_path / "config.json").write_text(json.dumps(images.config(colours)))
     line = f"train {tmp_path}/config.json steps=300 checkpoint_every=20 --platform cpu --out {tmp_path}/"
     subprocess.run([*MESHWRIGHT, *f"{line}whole".split()], check=True)
     victim = subprocess.Popen([*MESHWRIGHT, *f"{line}killed".split()])
@@ -90,7 +90,7 @@ def test_a_killed_run_resumes_exactly(colours, tmp_path):
 
 @pytest.mark.slow
 def test_two_hosts_train_fine_tune_and_score_as_one_does(trained, colours, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(pictures.config(colours)))
+    (tmp_path / "config.json").write_text(json.dumps(images.config(colours)))
     lines = [
         "train config.json --mesh fsdp=2 --out run",
         f"finetune run {colours} --steps 2 --set data.image_size=24 --set model.freeze_backbone=true --out tuned",
@@ -103,11 +103,11 @@ def test_two_hosts_train_fine_tune_and_score_as_one_does(trained, colours, tmp_p
     assert (scores["examples"], scores["loss"]) == (15, pytest.approx(trained.validation_loss, abs=1e-5))
 
 
-def test_other_pictures_or_labels_do_not_resume_a_run(trained, colours, tmp_path):
+def test_other_images_or_labels_do_not_resume_a_run(trained, colours, tmp_path):
     data, run = shutil.copytree(colours, tmp_path / "data"), shutil.copytree(trained.run, tmp_path / "run")
-    pictures.noisy((0, 0, 0), 9).save(data / "train/red/red00.png")
+    images.noisy((0, 0, 0), 9).save(data / "train/red/red00.png")
     with pytest.raises(meshwright.InputError, match="the data has changed"):
-        pictures.train(data, run)
+        images.train(data, run)
 
 
 def test_fine_tuning_a_new_head_at_a_new_size_leaves_a_frozen_backbone(trained, colours, tmp_path):
@@ -128,19 +128,19 @@ def test_fine_tuning_a_new_head_at_a_new_size_leaves_a_frozen_backbone(trained, 
 
 @pytest.mark.slow
 def test_accumulating_says_that_statistics_are_split(colours, tmp_path):
-    result = pictures.train(colours, tmp_path / "run", {"steps": 30, "compute.micro_batch_size": 8})
+    result = images.train(colours, tmp_path / "run", {"steps": 30, "compute.micro_batch_size": 8})
     assert ["over 8 examples at a time" in each for each in result.notes] == [True]
     assert result.top1 == 1
 
 
 def test_the_commands(trained, colours, command):
-    Path("<b>.jpg").write_text("no picture")
+    Path("<b>.jpg").write_text("no image")
     status, output, log = command(
         f"predict {trained.run} {colours}/val/blue/blue00.png '<b>.jpg' --json --cpu-devices 1"
     )
     good, bad = json.loads(output)["predictions"]
     assert (status, good["label"], len(good["top"]), bad["label"]) == (0, "blue", 3, None)
-    assert "1 unreadable picture" in log
+    assert "1 unreadable image" in log
     assert "Top 1  100.00%" in command(f"eval {trained.run} {colours} --cpu-devices 1")[1]
     shown = json.loads(command(f"train {trained.run}/config.json --show-batch --show-step 3 --json")[1])
     assert len(shown["pictures"]) == 12
@@ -151,7 +151,7 @@ def test_the_commands(trained, colours, command):
         1,
         25,
     )
-    assert "12 pictures of 16 pixels" in command(f"plan {trained.run} --on h100x1")[1]
+    assert "12 images of 16 pixels" in command(f"plan {trained.run} --on h100x1")[1]
 
 
 @pytest.mark.parametrize(
@@ -176,12 +176,12 @@ def test_mistakes_are_named(trained, colours, command, line, message):
     assert (status, any(each in log for each in message.split("|")), Path("new").exists()) == (2, True, False), log
 
 
-def test_the_report_shows_pictures_and_keeps_names_as_text(colours, tmp_path):
+def test_the_report_shows_images_and_keeps_names_as_text(colours, tmp_path):
     data = shutil.copytree(colours, tmp_path / "data")
     for split in ("train", "val"):
         (data / split / "red").rename(data / split / "<i>red")
-    pictures.noisy(pictures.COLOURS["green"], 0).save(data / "val/blue/odd.png")
-    page = (pictures.train(data, tmp_path / "run", {"steps": 40}).run / "report.html").read_text()
+    images.noisy(images.COLOURS["green"], 0).save(data / "val/blue/odd.png")
+    page = (images.train(data, tmp_path / "run", {"steps": 40}).run / "report.html").read_text()
     assert "<i>" not in page
     assert all(each in page for each in ("&lt;i&gt;red", "blue, taken for green", "odd.png", "Held-out accuracy"))
     assert page.count("data:image/png") == 17
@@ -214,7 +214,7 @@ def test_lamb_is_optaxs_layer_by_layer():
 
 @pytest.mark.parametrize("loss", ["softmax", "bce"])
 def test_mixed_and_smoothed_losses_are_timms(loss):
-    torch, timm = require("torch"), pictures.timm()
+    torch, timm = require("torch"), images.timm()
     settings = {"data.path": "d", "model.num_classes": 5, "label_smoothing": 0.1, "loss": loss, "bce_threshold": None}
     task = abstract_task(load_config("coatnet-a2", settings))
     logits, labels = np.random.default_rng(0).normal(size=(4, 5)).astype(np.float32), np.array([0, 3, 3, 1])

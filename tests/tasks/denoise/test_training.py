@@ -17,7 +17,7 @@ from meshwright.models.imagen.denoising import denoising_errors
 from meshwright.models.imagen.sampling import Method, denoiser
 from meshwright.models.imagen.unet import UNet
 from meshwright.store.run_folder import FORMAT_VERSION, RunFolder
-from tests.support import captions, pictures, tiny
+from tests.support import captions, images, tiny
 from tests.support.hosts import MESHWRIGHT, on_hosts, wait_for
 from tests.support.setups import prepared
 
@@ -25,7 +25,7 @@ SHORT = {"steps": 6, "samples.prompts": []}
 
 
 def colour_of(pixels):
-    return min(pictures.COLOURS, key=lambda name: np.abs(pixels.mean((0, 1)) - pictures.COLOURS[name]).sum())
+    return min(images.COLOURS, key=lambda name: np.abs(pixels.mean((0, 1)) - images.COLOURS[name]).sum())
 
 
 def test_generate_draws_its_prompt_and_writes_how(base, command):
@@ -45,7 +45,7 @@ def test_generate_draws_its_prompt_and_writes_how(base, command):
 
 def test_the_report_shows_prompts_as_training_goes(base):
     page = (base.run / "report.html").read_text()
-    assert page.index("Real pictures") < page.index("Step 50") < page.index("Step 100") < page.index("After training")
+    assert page.index("Real images") < page.index("Step 50") < page.index("Step 100") < page.index("After training")
     assert page.count("a green wall</figcaption>") == 4
 
 
@@ -58,7 +58,7 @@ def test_the_average_keeps_up_with_the_live_weights(base, painted, tmp_path):
     assert 0 < abs(averaged - loss) < 0.2 * loss < 0.1 * base.validation_loss_before
 
 
-def test_pictures_out_of_range_are_refused(t5, tmp_path):
+def test_images_out_of_range_are_refused(t5, tmp_path):
     Image.fromarray(np.full((8, 8), 255, np.float32)).save(tmp_path / "a.tiff")
     (tmp_path / "a.txt").write_text("a wall")
     with pytest.raises(meshwright.InputError, match="255, not within 0 to 1"):
@@ -111,7 +111,7 @@ def test_a_second_stage_joins_the_cascade_and_is_judged_by_a_classifier(base, pa
         ((16, 16, 3), "green"),
     ]
     np.testing.assert_allclose(one[1].pixels.astype(int), eight[1].pixels, atol=2)
-    judge = pictures.train(painted, tmp_path / "judge", {"steps": 30}).run
+    judge = images.train(painted, tmp_path / "judge", {"steps": 30}).run
     good, bad = (
         json.loads(command(f"eval {run} {painted} --classifier {judge} --json --cpu-devices 1 {more}")[1])
         for more in ("", "--set samples.guidance=0 --set samples.negative=red")

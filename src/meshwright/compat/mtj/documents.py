@@ -60,7 +60,9 @@ def read_texts(path: Path, account: Account) -> Iterator[Iterable[str]]:
 
 def _member_blocks(member: Member, archive: Path) -> Iterator[str]:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), True)
-    place, line, ended = Path(f"{archive}: {member.path}"), 1, False
+    place = Path(f"{archive}: {member.path}")
+    line = 1
+    ended = False
     while not ended:
         with unpacking(archive):
             ended = not (data := member.content.read(BLOCK_CHARS))

@@ -15,7 +15,8 @@ from meshwright.io.terminal import memory_size, progress, say
 from meshwright.store.model_files import TOKENIZER_FILES
 
 _ARCHIVE = re.compile(r".*\.(tar(\.(zstd?|gz|xz|bz2))?|tzst|tgz)", re.IGNORECASE)
-_STEP, _SHARD = re.compile(r"step_(\d+)"), re.compile(r"shard_\d+")
+_STEP = re.compile(r"step_(\d+)")
+_SHARD = re.compile(r"shard_\d+")
 _BESIDE = ("meta.json", "config.json", "generation_config.json", *TOKENIZER_FILES)
 _MAX_FILES = 100_000
 
@@ -55,7 +56,8 @@ def last_listed(folder: Path) -> StepFiles | None:
 
 
 def _step_in(folder: Path) -> StepFiles:
-    names, match = names_in(folder), _STEP.fullmatch(folder.name)
+    names = names_in(folder)
+    match = _STEP.fullmatch(folder.name)
     if {"params", "opt_state"} & set(names):
         raise refuse_v2(f"{folder} is a checkpoint of")
     if not any(map(_SHARD.fullmatch, names)):

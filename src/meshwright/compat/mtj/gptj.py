@@ -11,8 +11,8 @@ from meshwright.nn.attention import Attention
 
 
 def as_gptj(model: MtjArchitecture, name: str) -> dict[str, Any]:
-    lacking = [f"`{model.pe}` positions"] * (model.pe != "rotary")
-    lacking += [f"`{model.norm}` norms"] * (not model.norm.startswith("layernorm"))
+    lacking = [f"`{model.pe}` positions"] if model.pe != "rotary" else []
+    lacking += [f"`{model.norm}` norms"] if not model.norm.startswith("layernorm") else []
     if lacking:
         raise InputError(
             f"{name} has {' and '.join(lacking)}, which have no exact counterpart in Hugging Face's format: "

@@ -87,7 +87,9 @@ def _norm_leaves(model: MtjArchitecture, parent: str, ours: str) -> list[Leaf]:
 
 def leaves(model: MtjArchitecture, num_shards: int) -> list[Leaf]:
     """The parameters in the order of the files, which carry no names."""
-    width, part, vocab = model.d_model, model.d_model // num_shards, model.n_vocab // num_shards
+    width = model.d_model
+    part = model.d_model // num_shards
+    vocab = model.n_vocab // num_shards
     found = [
         Leaf(("embedding_shard/~/linear", "b"), "embedding_bias", (width,), "sum"),
         Leaf(("embedding_shard/~/linear", "w"), "embedding", (vocab, width), "rows"),
@@ -101,7 +103,8 @@ def leaves(model: MtjArchitecture, num_shards: int) -> list[Leaf]:
         shape = (model.n_heads // num_shards, NUM_BUCKETS)
         found.append(Leaf(("relative_position_embs", "rel_embedding"), "relative_embedding", shape, "rows", True))
     for layer in range(model.layers):
-        linear, block = f"layer_{layer}/~/linear", f"blocks.{layer}"
+        linear = f"layer_{layer}/~/linear"
+        block = f"blocks.{layer}"
         found += [
             Leaf((linear, "w"), f"{block}.attention.query.weight", (width, part), "columns"),
             Leaf((f"{linear}_1", "w"), f"{block}.attention.value.weight", (width, part), "columns"),

@@ -40,7 +40,8 @@ class RecordCorpus:
 
     def __init__(self, config: LanguageConfig, mtj: MtjConfig, files: Sequence[Path]) -> None:
         assert config.steps and config.batch_size
-        start, self._width = config.start, mtj.seq + 1
+        start = config.start
+        self._width = mtj.seq + 1
 
         def opened(paths: Sequence[Path]) -> list[RecordFile]:
             return [RecordFile(path, mtj.seq, mtj.n_vocab) for path in paths]
@@ -54,13 +55,13 @@ class RecordCorpus:
         most = mtj.val_batches * int(mtj.micro_batch_size * mtj.val_batch_multiplier)
         self._validation: list[tuple[range, RecordRows]] = []
         self.validation_sets: Mapping[str, range] = {}
-        self.num_validation_rows = 0
+        self.num_validation_sequences = 0
         for number, index in enumerate(config.data.validation_path if most else ()):
             rows = RecordRows(opened(find_records(index)), most)
-            positions = range(self.num_validation_rows, self.num_validation_rows + min(most, rows.num_rows))
+            positions = range(self.num_validation_sequences, self.num_validation_sequences + min(most, rows.num_rows))
             self._validation.append((positions, rows))
             self.validation_sets = {**self.validation_sets, (names[number] if names else Path(index).stem): positions}
-            self.num_validation_rows = positions.stop
+            self.num_validation_sequences = positions.stop
 
     @property
     def fingerprint(self) -> str:
@@ -69,10 +70,10 @@ class RecordCorpus:
     def locate(self, positions: np.ndarray) -> list[tuple[RecordFile, int]]:
         return self.training.locate(positions - self._first_position)
 
-    def training_rows(self, positions: np.ndarray) -> np.ndarray:
+    def training_sequences(self, positions: np.ndarray) -> np.ndarray:
         return self._stacked(self.training.read(positions - self._first_position))
 
-    def validation_rows(self, positions: np.ndarray) -> np.ndarray:
+    def validation_sequences(self, positions: np.ndarray) -> np.ndarray:
         """`positions` ascend."""
         parts = [
             rows.read(positions[(positions >= span.start) & (positions < span.stop)] - span.start)

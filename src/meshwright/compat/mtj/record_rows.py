@@ -26,13 +26,17 @@ _SAMPLE_BYTES = 2**16
 
 class RecordFile:
     def __init__(self, path: Path, seq_len: int, vocab_size: int) -> None:
-        self.name, self._path, self._seq_len, self._vocab_size = str(path), path, seq_len, vocab_size
+        self.name = str(path)
+        self._path = path
+        self._seq_len = seq_len
+        self._vocab_size = vocab_size
 
     @functools.cached_property
     def digest(self) -> str:
         """Of the size and both ends, so that it is quick, and survives a move."""
         with reaching(self._path), open_binary(self._path, _SAMPLE_BYTES) as file:
-            head, size = file.read(_SAMPLE_BYTES), file.seek(0, io.SEEK_END)
+            head = file.read(_SAMPLE_BYTES)
+            size = file.seek(0, io.SEEK_END)
             file.seek(max(0, size - _SAMPLE_BYTES))
             return hashlib.sha256(b"%d" % size + head + file.read()).hexdigest()
 
@@ -58,7 +62,9 @@ class RecordFile:
         return len(self._starts) - 1
 
     def _scan(self, folder: Path) -> None:
-        starts, size, compressed = array("q", [0]), self._path.stat().st_size, tfrecords.is_compressed(self._path)
+        starts = array("q", [0])
+        size = self._path.stat().st_size
+        compressed = tfrecords.is_compressed(self._path)
         with (folder / "inflated").open("wb") as inflated, progress("Checking", size) as update:
             for place, record in tfrecords.read_file(self._path):
                 self._row(place, record)
@@ -84,7 +90,8 @@ class RecordFile:
 
     def rows(self, first: int, count: int) -> list[np.ndarray]:
         """Neighbouring records, in one read."""
-        inflated, (start, stop) = self._folder / "inflated", self._starts[[first, first + count]].tolist()
+        inflated = self._folder / "inflated"
+        (start, stop) = self._starts[[first, first + count]].tolist()
         path = inflated if inflated.stat().st_size else self._path
         with reaching(path), open_binary(path, 1) as file:
             file.seek(start)
@@ -102,12 +109,16 @@ class RecordRows:
     """
 
     def __init__(self, files: Sequence[RecordFile], wanted: int, skipped: int = 0) -> None:
-        self._files, self._skipped, starts = files, skipped, [0]
+        self._files = files
+        self._skipped = skipped
+        starts = [0]
         for file in files:
             if starts[-1] >= skipped + wanted:
                 break
             starts.append(starts[-1] + len(file))
-        self._starts, self.num_files_read, self.num_rows = np.array(starts), len(starts) - 1, starts[-1]
+        self._starts = np.array(starts)
+        self.num_files_read = len(starts) - 1
+        self.num_rows = starts[-1]
         if wanted and not self.num_rows:
             raise InputError(f"{files[0].name} is empty: it holds no record.", "Check that it is the file you meant.")
 

@@ -82,8 +82,12 @@ def _read(file: IO[bytes], start: int, stop: int) -> Iterator[np.ndarray]:
 class _Repacker:
     def __init__(self, scratch: Path, tokenizer: Tokenizer, how: Repacking, account: Account) -> None:
         self._account = account
-        self._scratch, self._tokenizer, self._how, self._width = scratch, tokenizer, how, how.seq_len + 1
-        self._random, self._num_excluded = random.Random(how.seed), 0
+        self._scratch = scratch
+        self._tokenizer = tokenizer
+        self._how = how
+        self._width = how.seq_len + 1
+        self._random = random.Random(how.seed)
+        self._num_excluded = 0
 
     def _shuffled(self, order: array) -> array:
         if not self._how.preserve_order:
@@ -91,10 +95,14 @@ class _Repacker:
         return order
 
     def run(self, files: Sequence[Path]) -> Repacked:
-        width, output = self._width, self._scratch / "records"
+        width = self._width
+        output = self._scratch / "records"
         starts = self._tokenise([files[index] for index in self._shuffled(array("q", range(len(files))))])
-        documents, source = array("q", range(len(starts) - 1)), self._scratch / "tokens"
-        rest, num_rows, total = np.zeros(0, _TOKEN), 0, 0
+        documents = array("q", range(len(starts) - 1))
+        source = self._scratch / "tokens"
+        rest = np.zeros(0, _TOKEN)
+        num_rows = 0
+        total = 0
         with output.open("wb") as records, progress("Writing", starts[-1] // width * self._how.epochs) as update:
             for epoch in range(self._how.epochs):
                 rows = self._scratch / f"rows-{epoch % 2}"
@@ -129,7 +137,9 @@ class _Repacker:
 
     def _write_rows(self, pieces: Iterable[np.ndarray], path: Path) -> tuple[int, np.ndarray]:
         """How many rows were kept, and the tokens that fill no row."""
-        rest, count, least = np.zeros(0, _TOKEN), 0, self._how.min_unique_tokens
+        rest = np.zeros(0, _TOKEN)
+        count = 0
+        least = self._how.min_unique_tokens
         with path.open("wb") as file:
             for piece in pieces:
                 tokens = np.concatenate([rest, piece])
@@ -148,7 +158,9 @@ class _Repacker:
 
     def _tokenise(self, files: Sequence[Path]) -> array:
         """Writes all documents end to end, and gives the place of each, and of the end."""
-        starts, count, tokenizer = array("q", [0]), 0, self._tokenizer
+        starts = array("q", [0])
+        count = 0
+        tokenizer = self._tokenizer
         with (self._scratch / "tokens").open("wb") as file, progress("Tokenising", len(files)) as update:
             done = 0
 
@@ -162,7 +174,9 @@ class _Repacker:
 
             for batch in batched(passages()):
                 for passage, ids in zip(batch, tokenizer.encode_passages(batch), strict=True):
-                    ids = (tokenizer.with_prefix(ids) if passage.opens else ids) + [tokenizer.eos] * passage.closes
+                    ids = (tokenizer.with_prefix(ids) if passage.opens else ids) + (
+                        [tokenizer.eos] if passage.closes else []
+                    )
                     file.write(np.array(ids, _TOKEN).tobytes())
                     count += len(ids)
                     if passage.closes:
@@ -193,7 +207,8 @@ class _Repacker:
         for passage in passages:
             parts.append(passage.text)
             if passage.closes:
-                text, parts = "".join(parts), []
+                text = "".join(parts)
+                parts = []
                 text = ftfy.fix_text(text, normalization="NFKC") if self._how.ftfy else text
                 blocks = cut_between_words(in_blocks(detokenize(text) if self._how.wikitext else text))
                 yield from (Passage(block, index == 0, False) for index, block in enumerate(blocks))

@@ -19,8 +19,10 @@ from meshwright.serve.refusal import Refusal
 from meshwright.serve.worker import Worker
 
 RESULT_LIFETIME_S = 600.0
-MAX_RESULTS, MAX_LENGTH = 1024, 8192
-_COMPLETION_TOKENS, _MOST_WAITING = 256, 100
+MAX_RESULTS = 1024
+MAX_LENGTH = 8192
+_COMPLETION_TOKENS = 256
+_MOST_WAITING = 100
 _FULL = "queue full, try again later"
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -67,7 +69,9 @@ def add_mtj_routes(app: FastAPI, deployment: Deployment, worker: Worker, tokenis
 
 class _Routes:
     def __init__(self, deployment: Deployment, worker: Worker, tokenising: asyncio.Semaphore) -> None:
-        self._deployment, self._worker, self._tokenising = deployment, worker, tokenising
+        self._deployment = deployment
+        self._worker = worker
+        self._tokenising = tokenising
         self._context = worker.engine.context
         self._results: dict[int, asyncio.Task[dict[str, Any]]] = {}
 
@@ -94,25 +98,27 @@ class _Routes:
 
     def _start(self, prompt: list[int], length: int, sampling: engine.Sampling) -> asyncio.Task[str]:
         """Takes its place in the queue at once. When the context is full, it goes on from the end of the text."""
-        tokenizer, tokens, context = self._deployment.tokenizer, list(prompt), self._context
+        tokenizer = self._deployment.tokenizer
+        tokens = list(prompt)
+        context = self._context
 
         def submit() -> Any:
             left = len(prompt) + length - len(tokens)
             kept = tokens if len(tokens) < context else tokens[-max(context - left, context // 2) :]
             return self._worker.admit([engine.Request(kept, left, sampling, ignore_stop_tokens=True)])
 
-        tickets = [submit()]
+        handles = [submit()]
 
         async def finish() -> str:
             while True:
-                async for _, piece in tickets[-1].pieces():
-                    tokens.extend(token.id for token in piece.tokens)
+                async for _, delta in handles[-1].deltas():
+                    tokens.extend(token.id for token in delta.tokens)
                 if len(tokens) == len(prompt) + length:
                     return tokenizer.decode(tokens[len(prompt) :], after=[tokenizer.eos])
-                tickets.append(submit())
+                handles.append(submit())
 
         task = asyncio.create_task(finish())
-        task.add_done_callback(lambda _: tickets[-1].cancel())
+        task.add_done_callback(lambda _: handles[-1].cancel())
         return task
 
     async def complete(self, request: Request) -> dict[str, str]:
@@ -131,7 +137,8 @@ class _Routes:
         prompt = await self._prompt(body.context)
         if self._is_full(self._worker.max_queue) or len(self._results) >= MAX_RESULTS:
             raise Refusal(429, _FULL)
-        started, completion = time.monotonic(), self._start(prompt, body.length, body.sampling(body.top_k))
+        started = time.monotonic()
+        completion = self._start(prompt, body.length, body.sampling(body.top_k))
 
         async def result() -> dict[str, Any]:
             return {"context": body.context, "completion": await completion, "time": time.monotonic() - started}

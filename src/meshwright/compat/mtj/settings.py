@@ -22,7 +22,8 @@ def known_keys(values: Mapping[str, Any], place: str) -> dict[str, Any]:
     """The original ignores keys that it does not know, so here they are only reported, unless they look misspelt."""
     fields = MtjConfig.model_fields
     known = {key: value for key, value in values.items() if key in fields}
-    width, heads = values.get("d_model"), values.get("n_heads")
+    width = values.get("d_model")
+    heads = values.get("n_heads")
     other_heads = "d_head" in values and isinstance(width, int) and isinstance(heads, int) and heads > 0
     if str(values.get("version", 1)) != "1" or (other_heads and values["d_head"] != width // heads):  # type: ignore[operator]
         raise refuse_v2(f"{place} has a version or a d_head that belongs to")

@@ -175,7 +175,7 @@ def _facts(task: MtjTask, mtj: MtjConfig, corpus: RecordCorpus) -> dict[str, str
         "Model": f"{config.model.path or 'from scratch'}: {mtj.pe} positions, {mtj.norm}, "
         f"{task.describe_weights()}{moments}",
         "Data": f"{counted(records.num_rows, 'record')} of {mtj.seq:,} tokens in {files}, read in order; "
-        f"{corpus.num_validation_rows:,} to validate on",
+        f"{corpus.num_validation_sequences:,} to validate on",
         "Schedule": f"steps {config.first_step + 1:,} to {config.steps:,}, of {counted(config.batch_size, 'record')} "
         f"each ({passes:,.2f} passes); {config.optimizer.name} at {config.optimizer.lr or 0:g}",
     }

@@ -65,7 +65,8 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], str, np.dtype]:
 
 def read_shard(folder: Path) -> list[ShardArray]:
     """Every array of a shard in order, from the headers alone."""
-    names, found = names_in(folder), []
+    names = names_in(folder)
+    found = []
     if not names:
         raise InputError(f"The shard {folder} is missing.", FETCH_AGAIN)
     for path in (folder / f"{number}.npz" for number in range(NUM_FILES)):

@@ -75,7 +75,9 @@ class MtjTask(NextToken):
 
 def scheduled_rate(config: LanguageConfig, mtj: MtjConfig, done: int) -> float:
     """Unlike our own, this warm-up starts at zero."""
-    peak, warmup, anneal = config.optimizer.lr or 0.0, config.optimizer.warmup_steps or 0, mtj.anneal_steps or 0
+    peak = config.optimizer.lr or 0.0
+    warmup = config.optimizer.warmup_steps or 0
+    anneal = mtj.anneal_steps or 0
     warm = min(done / warmup, 1) if warmup else 1
     annealed = min(max(done - warmup, 0) / (anneal or 1), 1)
     return peak * warm - (peak - (mtj.end_lr or 0.0)) * (1 - math.cos(math.pi * annealed)) / 2
@@ -85,14 +87,16 @@ class Meter:
     """Adds the original's metrics to a step's. The noise scale is McCandlish et al. 2018, appendix A.1."""
 
     def __init__(self, mtj: MtjConfig, batch_size: int, history: Iterable[Record]) -> None:
-        self._mtj, self._batch_size = mtj, batch_size
+        self._mtj = mtj
+        self._batch_size = batch_size
         last = collections.deque((each for each in history if f"{_AVERAGED[0]}_avg" in each), maxlen=1)
         self._averages = {name: each[f"{name}_avg"] for each in last for name in _AVERAGED}
 
     def __call__(self, record: Record) -> Record:
         record = dict(record)
         noise = self._noise(record) if "micro_grad_norm" in record else {}
-        sequences, speed = record["step"] * self._batch_size, record["tokens_per_second"]
+        sequences = record["step"] * self._batch_size
+        speed = record["tokens_per_second"]
         return record | {
             **{f"train/{name}": record[name] for name in ("loss", "last_loss", "grad_norm", "learning_rate")},
             "train/tokens_per_sec": speed,
@@ -105,8 +109,10 @@ class Meter:
     def _noise(self, record: Record) -> Record:
         # Batches are counted in the config's micro-batches, whichever size the devices took at once.
         small, big = (size / self._mtj.micro_batch_size for size in (record.pop("micro_batch_size"), self._batch_size))
-        of_small, of_big = record.pop("micro_grad_norm") ** 2, record["grad_norm"] ** 2
-        signal, spread = (big * of_big - small * of_small) / (big - small), (of_small - of_big) / (1 / small - 1 / big)
+        of_small = record.pop("micro_grad_norm") ** 2
+        of_big = record["grad_norm"] ** 2
+        signal = (big * of_big - small * of_small) / (big - small)
+        spread = (of_small - of_big) / (1 / small - 1 / big)
         found = dict(zip(_AVERAGED, (signal, spread), strict=True))
         if of_big >= _CALM_SQUARED_NORM:
             return found

@@ -58,7 +58,8 @@ class ShardedState:
     def read_into(self, target: np.ndarray, name: str, part: str) -> None:
         """`part` is `weight`, `mu` or `nu`. Rows of `target` past the vocabulary are left alone."""
         slot, shards = self._parts[part, name]  # type: ignore[index]
-        leaf, scale = slot.leaf, moment_scale(slot, self.num_shards)
+        leaf = slot.leaf
+        scale = moment_scale(slot, self.num_shards)
         assert leaf
         target = target.T if leaf.transposed else target
         if leaf.join not in ("rows", "columns"):
@@ -93,7 +94,8 @@ def _require_equal(slot: Slot, shards: tuple[ShardArray, ...]) -> None:
 
 def _form(model: MtjArchitecture, shard: list[ShardArray]) -> tuple[int, bool] | None:
     """The number of shards, and whether the optimiser is there, with which the model has these arrays."""
-    shapes, full = [each.shape for each in shard], bool(shard) and shard[0].shape == ()
+    shapes = [each.shape for each in shard]
+    full = bool(shard) and shard[0].shape == ()
     for count in shard_counts(model):
         if (model.n_vocab // count, model.d_model) in shapes and [s.shape for s in slots(model, count, full)] == shapes:
             return count, full

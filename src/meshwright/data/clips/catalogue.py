@@ -48,7 +48,9 @@ class Catalogue:
     """Every entry is checked against its file. `cut` and `whole` then give clips."""
 
     def __init__(self, entries: Sequence[Entry], name: str, language: str | None, with_subtitles: bool = True) -> None:
-        self.name, self.entries, subtitles = name, entries, Subtitles(language)
+        self.name = name
+        self.entries = entries
+        subtitles = Subtitles(language)
         bare = {each.file for each in entries if with_subtitles and self._is_bare(each)}
         files = dict.fromkeys(each.file for each in entries)
         beside = {file: subtitles.beside(file) if file in bare else None for file in files}

@@ -46,8 +46,11 @@ class ClipFinder:
         if is_url(name):
             raise InputError(f"Clips are not read from {name}.", "Copy them to this machine, or mount the bucket.")
         path = locate(name)
-        self.name, self.reference, self._columns = name, str(path), columns
-        self._account, self._used = Account(), set[str | None]()
+        self.name = name
+        self.reference = str(path)
+        self._columns = columns
+        self._account = Account()
+        self._used = set[str | None]()
         self._rules = TableRules(splits, quoted)
         self._folder: MediaFolder[Entry] | None = None
         choice = False if every_file else splits
@@ -100,7 +103,8 @@ class ClipFinder:
         self._used.update(first_split(self._entries, [split]))
 
     def notes(self, subtitles: Iterable[Path]) -> list[str]:
-        account, root = Account(), Path(self.reference)
+        account = Account()
+        root = Path(self.reference)
         account.merge(self._account)
         left = {key: entries for key, entries in self._entries.items() if key not in self._used}
         close_splits({key: [shown(one.file, root) for one in each] for key, each in left.items()}, "clip", account)

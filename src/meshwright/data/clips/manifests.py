@@ -61,7 +61,9 @@ def _choose(header: Iterable[str], columns: ClipColumns, path: Path) -> dict[str
 
 def read_manifest(path: Path, columns: ClipColumns, rules: TableRules, account: Account) -> list[Entry]:
     known = {each for kind, usual in _NAMES.items() for each in spellings(getattr(columns, kind), usual)}
-    entries, locate, choose = list[Entry](), Locator(path, is_media, rules), functools.cache(_choose)
+    entries = list[Entry]()
+    locate = Locator(path, is_media, rules)
+    choose = functools.cache(_choose)
     for line, record in rules.records(path, known | {"split"}, account):
         place = f"{path}, {line}"
         if not isinstance(record, dict):
@@ -77,7 +79,8 @@ def read_manifest(path: Path, columns: ClipColumns, rules: TableRules, account: 
         start, end = (seconds_of(cells[kind], place) for kind in ("start", "end"))
         if end is not None and end <= (start or 0):
             raise InputError(f"{place}: it ends at {end:g} s, and starts at {start or 0:g} s.", "Correct one.")
-        file, label = locate(written, place), rules.label(cells["label"], place)
+        file = locate(written, place)
+        label = rules.label(cells["label"], place)
         for text in cells["text"] or [None] if isinstance(cells["text"], list) else [cells["text"]]:
             sentence = None if text is None else " ".join(str(text).split()) or None
             entries.append(Entry(file, start, end, sentence, label, split))

@@ -15,7 +15,8 @@ from meshwright.errors import Unreadable, first_line
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".ogv")
 SUFFIXES = (*VIDEO_SUFFIXES, ".flv", ".wmv", ".3gp", ".ogg", ".wav", ".mp3", ".flac", ".m4a", ".aac", ".opus", ".aiff")
-MAX_PIXELS, MAX_SECONDS = 2**26, 100 * 3600
+MAX_PIXELS = 2**26
+MAX_SECONDS = 100 * 3600
 # Not playlists, which would make FFmpeg open other files, or the network.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,flv,asf,wav,mp3,flac,aac,aiff"
 _LEAD_S = 0.25  # Of sound, decoded early so that the codec and the resampler have settled.
@@ -55,7 +56,8 @@ def _pictures_of(container: Any) -> Any:
 
 
 def _decoded(container: Any, stream: Any) -> Iterator[tuple[float, Any]]:
-    origin, time = (container.start_time or 0) / av.time_base, None
+    origin = (container.start_time or 0) / av.time_base
+    time = None
     # AVI has no times for showing frames; FFmpeg's guesses are out of order where there are B-frames.
     by_order = container.format.name == "avi" and stream.type == "video"
     for packet in container.demux(stream):
@@ -97,19 +99,25 @@ def _from(path: Path, kind: str, start: float) -> Iterator[tuple[Any, Iterator[t
 def read_frames(path: Path, times: Sequence[float], short_side: int) -> np.ndarray:
     """What is on screen at each of these rising times: upright, in RGB, and shrunk to at most `short_side`."""
     with _from(path, "video", times[0]) as (stream, frames):
-        shown, following = next(frames, None), next(frames, None)
+        shown = next(frames, None)
+        following = next(frames, None)
         if shown is None:
             raise ValueError("it has no frames")
-        width, height = shown[1].width * float(stream.sample_aspect_ratio or 1), shown[1].height
+        width = shown[1].width * float(stream.sample_aspect_ratio or 1)
+        height = shown[1].height
         if width * height > MAX_PIXELS:
             raise ValueError(f"its frames are larger than the limit of {MAX_PIXELS:,} pixels")
-        scale, turns = min(1, short_side / min(width, height)), round(shown[1].rotation / 90)
+        scale = min(1, short_side / min(width, height))
+        turns = round(shown[1].rotation / 90)
         size = {"width": max(1, round(width * scale)), "height": max(1, round(height * scale))}
-        convert, pictures = av.video.reformatter.VideoReformatter().reformat, list[np.ndarray]()
+        convert = av.video.reformatter.VideoReformatter().reformat
+        pictures = list[np.ndarray]()
         for time in times:
             changed = not pictures
             while following and following[0] <= time + _LATE_S:
-                shown, following, changed = following, next(frames, None), True
+                shown = following
+                following = next(frames, None)
+                changed = True
             picture = changed and convert(shown[1], format="rgb24", interpolation="AREA", threads=1, **size)
             pictures.append(picture.to_ndarray() if picture else pictures[-1])
         return np.rot90(np.stack(pictures), turns, (1, 2))
@@ -117,13 +125,19 @@ def read_frames(path: Path, times: Sequence[float], short_side: int) -> np.ndarr
 
 def _stretches(frames: Iterator[tuple[float, Any]], stop: float) -> Iterator[tuple[float, list[Any]]]:
     """Sound with no gap and no change of format in it, and when it starts."""
-    start, expected, setup, stretch = 0.0, 0.0, None, list[Any]()
+    start = 0.0
+    expected = 0.0
+    setup = None
+    stretch = list[Any]()
     for time, frame in itertools.takewhile(lambda each: each[0] < stop, frames):
         own = (frame.rate, frame.layout.name, frame.format.name)
         if own != setup or abs(time - expected) > _GAP_S:
             if stretch:
                 yield start, stretch
-            start, expected, setup, stretch = time, time, own, []
+            start = time
+            expected = time
+            setup = own
+            stretch = []
         stretch.append(frame)
         expected += frame.samples / frame.rate
     if stretch:
@@ -135,7 +149,8 @@ def read_sound(path: Path, start: float, count: int, rate: int) -> np.ndarray:
     sound = np.zeros(count, np.float32)
     with _from(path, "audio", start - _LEAD_S) as (_, frames):
         for time, stretch in _stretches(frames, start + count / rate + _GAP_S):
-            resampler, offset = av.AudioResampler("flt", rate=rate), round((time - start) * rate)
+            resampler = av.AudioResampler("flt", rate=rate)
+            offset = round((time - start) * rate)
             parts = [part for frame in (*stretch, None) for part in resampler.resample(frame)]
             if parts:
                 mono = np.concatenate([each.to_ndarray().reshape(each.samples, -1) for each in parts]).mean(1)
@@ -147,10 +162,12 @@ def read_sound(path: Path, start: float, count: int, rate: int) -> np.ndarray:
 def examine(path: Path) -> Recording:
     """Decodes the start and finds the end. Damage in between shows only when a clip reaches it."""
     with opened(path) as container:
-        pictures, sound = _pictures_of(container), container.streams.best("audio")
+        pictures = _pictures_of(container)
+        sound = container.streams.best("audio")
         if pictures is None and sound is None:
             raise ValueError("it has neither pictures nor sound")
-        origin, promised = (container.start_time or 0) / av.time_base, (container.duration or 0) / av.time_base
+        origin = (container.start_time or 0) / av.time_base
+        promised = (container.duration or 0) / av.time_base
         end = 0.0
         if promised > 10:
             container.seek(round((origin + promised - 5) * av.time_base))

@@ -23,7 +23,8 @@ def read_cues(path: Path) -> list[Cue]:
     if path.stat().st_size > MAX_BYTES:
         raise Unreadable(str(path), f"larger than the limit of {MAX_BYTES // 2**20} MiB")
     try:
-        content, cues = path.read_bytes(), []
+        content = path.read_bytes()
+        cues = []
     except OSError as error:
         raise Unreadable(str(path), str(error.strerror)) from error
     # WebVTT allows lines to end in a bare CR, but FFmpeg then loses the first cue.

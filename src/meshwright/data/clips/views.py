@@ -51,16 +51,20 @@ class Viewer:
     def __init__(
         self, form: ClipFormat, pictures: bool, sound: bool, crop_min: float = 1, held: Sequence[Clip] = ()
     ) -> None:
-        self._form, self._pictures, self._sound = form, pictures, sound
+        self._form = form
+        self._pictures = pictures
+        self._sound = sound
         self._side = math.ceil(form.image_size / math.sqrt(crop_min))
         a_second = pictures * _HELD_RATE * form.frame_rate * 6 * self._side**2 + sound * 4 * form.sample_rate
         seconds = sum(window(each, form.seconds, 1) - window(each, form.seconds, 0) + form.seconds for each in held)
-        self.holds_all, self._whole = 0 < seconds * a_second <= _HELD_BYTES, functools.cache(self._read_whole)
+        self.holds_all = 0 < seconds * a_second <= _HELD_BYTES
+        self._whole = functools.cache(self._read_whole)
 
     def _read(self, clip: Clip, start: float, frames: np.ndarray, num_samples: int) -> View:
         """`frames` are counted from `start`, each shown at its middle."""
         times = (start + (frames + 0.5) / self._form.frame_rate).tolist()
-        pictures, sound = self._pictures and clip.recording.has_pictures, self._sound and clip.recording.has_sound
+        pictures = self._pictures and clip.recording.has_pictures
+        sound = self._sound and clip.recording.has_sound
         return View(
             read_frames(clip.file, times, self._side) if pictures else None,
             read_sound(clip.file, start, num_samples, self._form.sample_rate) if sound else None,
@@ -77,7 +81,8 @@ class Viewer:
         start = window(clip, form.seconds, place)
         if not self.holds_all:
             return self._read(clip, start, np.arange(form.frames), form.samples)
-        (frames, sound), later = self._whole(clip), start - window(clip, form.seconds, 0)
+        (frames, sound) = self._whole(clip)
+        later = start - window(clip, form.seconds, 0)
         return View(
             None
             if frames is None
@@ -86,8 +91,10 @@ class Viewer:
         )
 
     def _cropped(self, frames: np.ndarray, box: tuple[float, float, float, float] | None) -> np.ndarray:
-        (height, width), size = frames.shape[1:3], self._form.image_size
-        left, top = max(0, width - height) / 2, max(0, height - width) / 2
+        (height, width) = frames.shape[1:3]
+        size = self._form.image_size
+        left = max(0, width - height) / 2
+        top = max(0, height - width) / 2
         box = box or (left, top, width - left, height - top)
         images = (Image.fromarray(each).resize((size, size), Image.Resampling.BILINEAR, box) for each in frames)
         return np.stack([np.asarray(each) for each in images])

@@ -30,7 +30,8 @@ def table_size(words: Sequence[str]) -> int:
 
 class Vocabulary:
     def __init__(self, words: Sequence[str], length: int) -> None:
-        self._ids, self._length = {word: index for index, word in enumerate(words, _FIRST)}, length
+        self._ids = {word: index for index, word in enumerate(words, _FIRST)}
+        self._length = length
 
     def encode(self, text: str) -> np.ndarray:
         """Unknown words are left out: a token for them would go untrained wherever the vocabulary has room."""

@@ -1,1 +1,1 @@
-"""Pictures with labels: finding, checking, decoding and augmenting them. Needs Pillow."""
+"""Images with labels: finding, checking, decoding and augmenting them. Needs Pillow."""

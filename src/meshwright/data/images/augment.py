@@ -1,4 +1,4 @@
-"""Random changes to training pictures. Stored runs resume through these draws, so their order must never change."""
+"""Random changes to training images. Stored runs resume through these draws, so their order must never change."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -47,10 +47,13 @@ def random_box(
 ) -> tuple[float, float, float, float] | None:
     """Of a share of the area within `areas`, and of a shape up to `ratio` from square. None if ten tries do not fit."""
     for share, shape, across, down in random.random((10, 4)).tolist():
-        area, stretch = width * height * (areas[0] + share * (areas[1] - areas[0])), ratio ** (2 * shape - 1)
-        wide, high = math.sqrt(area * stretch), math.sqrt(area / stretch)
+        area = width * height * (areas[0] + share * (areas[1] - areas[0]))
+        stretch = ratio ** (2 * shape - 1)
+        wide = math.sqrt(area * stretch)
+        high = math.sqrt(area / stretch)
         if wide <= width and high <= height:
-            left, top = across * (width - wide), down * (height - high)
+            left = across * (width - wide)
+            top = down * (height - high)
             return left, top, min(width, left + wide), min(height, top + high)
     return None
 
@@ -82,15 +85,16 @@ def mixed(
     if not settings.cutmix or (settings.mixup and random.random() < 0.5):
         share = random.beta(settings.mixup, settings.mixup)
         return (np.float32(share) * own + np.float32(1 - share) * other + 0.5).astype(np.uint8), share
-    size, result = len(own), own.copy()
+    size = len(own)
+    result = own.copy()
     reach = size * math.sqrt(1 - random.beta(settings.cutmix, settings.cutmix)) / 2
     patch = tuple(slice(max(0, round(centre - reach)), round(centre + reach)) for centre in size * random.random(2))
     result[patch] = other[patch]
     return result, 1 - own[patch].size / own.size
 
 
-def centre_crops(pictures: Sequence[StoredImage], preprocessing: Preprocessing) -> np.ndarray:
+def centre_crops(images: Sequence[StoredImage], preprocessing: Preprocessing) -> np.ndarray:
     """As a model sees them outside training."""
     size = preprocessing.image_size
-    crops = each_of(lambda each: centred(decode(each), preprocessing), pictures, any(each.file for each in pictures))
+    crops = each_of(lambda each: centred(decode(each), preprocessing), images, any(each.file for each in images))
     return np.array([np.asarray(each) for each in crops], np.uint8).reshape(-1, size, size, 3)

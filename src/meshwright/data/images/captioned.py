@@ -1,4 +1,4 @@
-"""Pictures with captions, as a diffusion model trains on them."""
+"""Images with captions, as a diffusion model trains on them."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ from meshwright.io.account import Account
 
 
 class Captioned(NamedTuple):
-    """A picture's `label` is its caption."""
+    """An image's `label` is its caption."""
 
     name: str
-    pictures: list[StoredImage]
+    images: list[StoredImage]
     fingerprint: str
     unreadable: int
     notes: list[str]
@@ -26,22 +26,22 @@ class Captioned(NamedTuple):
 
 def read_captioned(sources: Sequence[ImageSource], *splits: str) -> Captioned:
     name, listing = take_split(sources, *splits)
-    without = [each.name for each in listing.pictures if not each.label]
-    if len(without) == len(listing.pictures):
+    without = [each.name for each in listing.images if not each.label]
+    if len(without) == len(listing.images):
         raise InputError(
-            f"The pictures of {name} have no captions, such as {without[0]}.",
+            f"The images of {name} have no captions, such as {without[0]}.",
             "Put a .txt file of the same name beside each, or list them in a metadata.jsonl or a CSV with the columns "
             "file_name and text. To name another column: data.columns.caption=NAME",
         )
-    checked = check([each for each in listing.pictures if each.label], name)
+    checked = check([each for each in listing.images if each.label], name)
     account = Account()
-    account.skip("picture", "with no caption", *without)
+    account.skip("image", "with no caption", *without)
     fingerprint = hashlib.sha256(checked.digest.encode())
-    for each in checked.pictures:
+    for each in checked.images:
         fingerprint.update(ascii(each.label).encode())
     notes = account.notes(name) + checked.notes(name)
-    return Captioned(name, checked.pictures, fingerprint.hexdigest(), len(checked.unreadable), notes)
+    return Captioned(name, checked.images, fingerprint.hexdigest(), len(checked.unreadable), notes)
 
 
-def square(picture: StoredImage, side: int) -> Image.Image:
-    return ImageOps.fit(decode(picture), (side, side), Image.Resampling.BICUBIC)
+def square(image: StoredImage, side: int) -> Image.Image:
+    return ImageOps.fit(decode(image), (side, side), Image.Resampling.BICUBIC)

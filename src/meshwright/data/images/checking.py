@@ -1,4 +1,4 @@
-"""Decodes every picture once before any long work, to name and leave out those that cannot be read."""
+"""Decodes every image once before any long work, to name and leave out those that cannot be read."""
 
 import contextlib
 import hashlib
@@ -22,13 +22,13 @@ _POOL = ThreadPoolExecutor(thread_name_prefix="meshwright-decode")
 
 
 class Checked(NamedTuple):
-    pictures: list[StoredImage]
+    images: list[StoredImage]
     unreadable: dict[str, str]  # Why, by name.
-    digest: str  # Of the readable pictures' bytes.
+    digest: str  # Of the readable images' bytes.
     account: Account
 
     def notes(self, name: str) -> list[str]:
-        return skipped(self.unreadable, "picture", name) + self.account.notes(name)
+        return skipped(self.unreadable, "image", name) + self.account.notes(name)
 
 
 def skipped(unreadable: dict[str, str], noun: str, name: str) -> list[str]:
@@ -43,32 +43,32 @@ def each_of(work: Callable[[T], R], items: Iterable[T], encoded: bool) -> list[R
     return list(_POOL.map(work, items) if encoded else map(work, items))
 
 
-def check(pictures: Sequence[StoredImage], name: str) -> Checked:
+def check(images: Sequence[StoredImage], name: str) -> Checked:
     """What it finds is kept until a file's size or time changes."""
-    if all(each.pixels is not None for each in pictures):
+    if all(each.pixels is not None for each in images):
         digest = hashlib.sha256()
-        for each in pictures:
+        for each in images:
             digest.update(each.read())
-        return Checked(list(pictures), {}, digest.hexdigest(), Account())
-    record = cache_folder("pictures") / f"{_key(pictures)}.json"
+        return Checked(list(images), {}, digest.hexdigest(), Account())
+    record = cache_folder("pictures") / f"{_key(images)}.json"
     found = read_cached_json(record)
     if not found:
-        write_json(record, found := _examine(pictures, name))
+        write_json(record, found := _examine(images, name))
     reasons = {int(index): reason for index, reason in found["unreadable"].items()}
     checked = Checked(
-        [each for index, each in enumerate(pictures) if index not in reasons],
-        {pictures[index].name: reason for index, reason in reasons.items()},
+        [each for index, each in enumerate(images) if index not in reasons],
+        {images[index].name: reason for index, reason in reasons.items()},
         found["digest"],
         Account.from_json(found["account"]),
     )
-    if not checked.pictures:
-        raise InputError(f"No picture can be read. {checked.notes(name)[0]}", "Check the files, and the paths to them.")
+    if not checked.images:
+        raise InputError(f"No image can be read. {checked.notes(name)[0]}", "Check the files, and the paths to them.")
     return checked
 
 
-def _key(pictures: Sequence[StoredImage]) -> str:
-    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, type(pictures[0]).__name__, len(pictures)]).encode())
-    for file, group in itertools.groupby(pictures, lambda each: each.file):
+def _key(images: Sequence[StoredImage]) -> str:
+    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, type(images[0]).__name__, len(images)]).encode())
+    for file, group in itertools.groupby(images, lambda each: each.file):
         digest.update(repr((file, [(each.start, each.size) if file else each.read() for each in group])).encode())
         with contextlib.suppress(OSError, ValueError):
             stat = file and file.stat()
@@ -76,26 +76,28 @@ def _key(pictures: Sequence[StoredImage]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _examine(pictures: Sequence[StoredImage], name: str) -> dict[str, Any]:
-    def examine(picture: StoredImage) -> tuple[bytes, list[str]] | Unreadable:
+def _examine(images: Sequence[StoredImage], name: str) -> dict[str, Any]:
+    def examine(image: StoredImage) -> tuple[bytes, list[str]] | Unreadable:
         remarks: list[str] = []
         try:
-            decode(picture, roughly=True, remarks=remarks)
+            decode(image, roughly=True, remarks=remarks)
         except Unreadable as error:
-            return Unreadable(picture.name, error.reason)  # Without the traceback, which holds the image.
-        return hashlib.sha256(picture.read()).digest(), remarks
+            return Unreadable(image.name, error.reason)  # Without the traceback, which holds the image.
+        return hashlib.sha256(image.read()).digest(), remarks
 
-    digest, unreadable, account = hashlib.sha256(), dict[str, str](), Account()
-    with progress("Checking", len(pictures)) as update:
-        for start in range(0, len(pictures), 256):
-            update(start, f"{name}: {start:,} of {counted(len(pictures), 'picture')}")
-            for index, result in enumerate(each_of(examine, pictures[start : start + 256], encoded=True), start):
+    digest = hashlib.sha256()
+    unreadable = dict[str, str]()
+    account = Account()
+    with progress("Checking", len(images)) as update:
+        for start in range(0, len(images), 256):
+            update(start, f"{name}: {start:,} of {counted(len(images), 'image')}")
+            for index, result in enumerate(each_of(examine, images[start : start + 256], encoded=True), start):
                 if isinstance(result, Unreadable):
                     unreadable[str(index)] = result.reason
                     continue
                 digest.update(result[0])
                 for remark in result[1]:
-                    # A phone's whole album may have the same fault, and its pictures are all used.
-                    account.tally("has", "picture", remark, [pictures[index].name] if remark != DAMAGED_EXIF else [])
+                    # A phone's whole album may have the same fault, and its images are all used.
+                    account.tally("has", "image", remark, [images[index].name] if remark != DAMAGED_EXIF else [])
     found = {"digest": digest.hexdigest(), "unreadable": unreadable, "account": account.to_json()}
     return {"format_version": FORMAT_VERSION, **found}

@@ -137,7 +137,8 @@ def _in_strips(image: Image.Image, factor: int) -> Image.Image:
 def in_rgb(image: Image.Image) -> Image.Image:
     """On white where it is transparent."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
-        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+        values = np.asarray(image, np.float32)
+        white = 1 if image.mode == "F" else 65535
         if not (values.min() >= 0 and values.max() <= white):
             raise ValueError(f"its values run from {values.min():g} to {values.max():g}, not within 0 to {white}")
         image = Image.fromarray(np.round(values * (255 / white)).astype(np.uint8))

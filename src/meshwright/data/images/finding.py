@@ -1,4 +1,4 @@
-"""Turns what the user named into a list of pictures, from the split that is wanted."""
+"""Turns what the user named into a list of images, from the split that is wanted."""
 
 import contextlib
 import re
@@ -10,10 +10,10 @@ from meshwright.config.diffusion import CaptionColumns
 from meshwright.data.columns import NoColumn, TableRules
 from meshwright.data.folders import close_files, shown
 from meshwright.data.hub_datasets import HubDataset
-from meshwright.data.images.arrays import IDX_PICTURES, companions, read_cifar, read_idx
+from meshwright.data.images.arrays import IDX_IMAGES, companions, read_cifar, read_idx
 from meshwright.data.images.captions import Beside
 from meshwright.data.images.shards import read_parquet, read_tar
-from meshwright.data.images.stored_image import Listing, StoredImage, is_picture
+from meshwright.data.images.stored_image import Listing, StoredImage, is_image
 from meshwright.data.images.tables import Columns, read_table
 from meshwright.data.media_folders import MediaFolder, SplitSource, by_split, close_splits, is_about_labels, is_table
 from meshwright.data.splits import first_split, grouped, mentioned_split, splits_of
@@ -40,8 +40,8 @@ class ImageSource(SplitSource[Listing], Protocol):
 
 
 def container(path: Path) -> Reader | None:
-    """The reader of a file that holds many pictures."""
-    if IDX_PICTURES.search(path.name):
+    """The reader of a file that holds many images."""
+    if IDX_IMAGES.search(path.name):
         return lambda file, *_: read_idx(file)
     if path.suffix.lower() == ".bin" and mentioned_split(path.name):
         return lambda file, *_: read_cifar(file)
@@ -57,8 +57,8 @@ def named_files(path: Path) -> list[Path]:
     return [path] if path.is_file() else _expanded(path)
 
 
-def picture_dataset_named(name: str) -> HubId:
-    if container(Path(name)) or is_picture(name):
+def image_dataset_named(name: str) -> HubId:
+    if container(Path(name)) or is_image(name):
         raise InputError(f"There is no file {name}.", "Check the path.")
     return dataset_named(name)
 
@@ -70,7 +70,7 @@ def read_file(file: Path, columns: Columns, rules: TableRules, account: Account)
     if is_table(file) or format_of(file) == "json":
         return Listing(read_table(file, columns, rules, account))
     if file.suffix.lower() != ".bin":
-        raise InputError(f"{file} is not a kind of file that holds pictures.", _KNOWN)
+        raise InputError(f"{file} is not a kind of file that holds images.", _KNOWN)
     return read_cifar(file)
 
 
@@ -86,11 +86,14 @@ class ImageFinder:
         needs_labels: bool = True,
         quoted: bool | None = None,
     ) -> None:
-        """`splits`, `labels` and `quoted` are the settings. Without `needs_labels`, a folder is all its pictures."""
-        self.name, self._columns, path = name, columns, locate(name)
+        """`splits`, `labels` and `quoted` are the settings. Without `needs_labels`, a folder is all its images."""
+        self.name = name
+        self._columns = columns
+        path = locate(name)
         self.reference = str(path)
         self._choice = splits if needs_labels else False
-        self._account, self._rules = Account(), TableRules(splits, quoted)
+        self._account = Account()
+        self._rules = TableRules(splits, quoted)
         self._caption_of = Beside() if isinstance(columns, CaptionColumns) else None
         self._folder: MediaFolder[StoredImage] | None = None
         self._hub: HubDataset | None = None
@@ -105,11 +108,11 @@ class ImageFinder:
             self._add(merged([self._read(file) for file in files], name))
         else:
             self.reference = name
-            self._hub = HubDataset(picture_dataset_named(name), lambda file: container(file) is not None)
+            self._hub = HubDataset(image_dataset_named(name), lambda file: container(file) is not None)
 
     def _add(self, listing: Listing) -> None:
-        for split, pictures in by_split(listing.pictures, self._choice).items():
-            self._listings[split] = listing._replace(pictures=pictures)
+        for split, images in by_split(listing.images, self._choice).items():
+            self._listings[split] = listing._replace(images=images)
 
     def _add_containers(self, files: Sequence[Path], root: Path) -> None:
         self._unread = grouped(files, splits_of([shown(each, root) for each in files], self._choice))
@@ -128,26 +131,26 @@ class ImageFinder:
             self._add_containers(shards, path)
 
     def _open_folder(self, root: Path, labels: str | None, needs_labels: bool) -> None:
-        folder = self._folder = MediaFolder(root, is_picture, self._choice, self._caption_of is None, self._account)
+        folder = self._folder = MediaFolder(root, is_image, self._choice, self._caption_of is None, self._account)
         containers = list(filter(container, folder.files))
-        pictures = [self._in_folder(folder, file) for file in folder.media]
-        if pictures and not needs_labels and all(map(is_shard, containers)):
-            self._add(Listing(pictures))
+        images = [self._in_folder(folder, file) for file in folder.media]
+        if images and not needs_labels and all(map(is_shard, containers)):
+            self._add(Listing(images))
             return
         rows = []
         if labels != "folders":
-            rows = self._from_tables(folder, pictures, labels == "table", needs_labels, bool(containers))
-        is_labelled = any(each.label for each in pictures) if self._caption_of else folder.tree.has_classes
+            rows = self._from_tables(folder, images, labels == "table", needs_labels, bool(containers))
+        is_labelled = any(each.label for each in images) if self._caption_of else folder.tree.has_classes
         if containers and not (rows or is_labelled):
             self._add_containers(containers, root)
             folder.use(each for file in containers for each in (file, *companions(file)))
-        elif rows or pictures:
+        elif rows or images:
             if not (rows or self._caption_of):
                 folder.note_classes()
-            self._add(Listing(rows or pictures))
+            self._add(Listing(rows or images))
             folder.use(map(self._caption_of.file_of, folder.media) if self._caption_of and not rows else ())
         else:
-            raise InputError(" ".join([f"{self.name} holds no pictures.", *self.notes()]), _KNOWN)
+            raise InputError(" ".join([f"{self.name} holds no images.", *self.notes()]), _KNOWN)
 
     def _in_folder(self, folder: MediaFolder[StoredImage], file: Path) -> StoredImage:
         label = self._caption_of(file) if self._caption_of else folder.tree.class_of(file)
@@ -156,12 +159,12 @@ class ImageFinder:
     def _from_tables(
         self,
         folder: MediaFolder[StoredImage],
-        pictures: Sequence[StoredImage],
+        images: Sequence[StoredImage],
         insist: bool,
         needs_labels: bool,
         has_containers: bool,
     ) -> list[StoredImage]:
-        """The pictures as the folder's tables give them, or none if the folder says it better itself."""
+        """The images as the folder's tables give them, or none if the folder says it better itself."""
         rows, account, tables = folder.read_tables(
             lambda table, account: read_table(table, self._columns, self._rules, account, needs_labels),
             has_containers,
@@ -169,9 +172,9 @@ class ImageFinder:
         if not rows:
             self._check_unlabelled(folder)
         if insist and not rows:
-            raise InputError(f"{self.name} holds no table of pictures and labels.", "Leave data.labels out.")
+            raise InputError(f"{self.name} holds no table of images and labels.", "Leave data.labels out.")
         if self._caption_of:
-            wins = len(rows) > sum(each.label is not None for each in pictures)
+            wins = len(rows) > sum(each.label is not None for each in images)
         else:
             wins = bool(rows) and (insist or not folder.tree.has_classes or folder.table_wins(rows, tables))
         if not wins:
@@ -183,7 +186,7 @@ class ImageFinder:
         ]
 
     def _check_unlabelled(self, folder: MediaFolder[StoredImage]) -> None:
-        """A table of labels that lists these pictures is meant to be used, though its label column was not found."""
+        """A table of labels that lists these images is meant to be used, though its label column was not found."""
         for table, error in folder.without_columns.items():
             with contextlib.suppress(NoColumn):
                 rows = read_table(table, self._columns, self._rules, Account()) if is_about_labels(table) else []
@@ -191,7 +194,7 @@ class ImageFinder:
                     raise InputError(error.problem, f"{error.fix}, or go by the folders: data.labels=folders")
 
     def _read(self, file: Path) -> Listing:
-        if is_picture(file.name):
+        if is_image(file.name):
             return Listing([StoredImage(str(file), self._caption_of(file) if self._caption_of else None, file)])
         file = mirror([file]) / file.name if is_url(file) else file
         return read_file(file, self._columns, self._rules, self._account)
@@ -225,13 +228,13 @@ class ImageFinder:
             account.skip("split", "", *(each for each in self._hub.splits if each not in self._used))
             return account.notes(self.name)
         root = Path(self.reference)
-        left = {key: each.pictures for key, each in self._listings.items() if key not in self._used}
+        left = {key: each.images for key, each in self._listings.items() if key not in self._used}
         close_splits(
-            {key: [shown(Path(one.name), root) for one in each] for key, each in left.items()}, "picture", account
+            {key: [shown(Path(one.name), root) for one in each] for key, each in left.items()}, "image", account
         )
         close_splits({key: [each.name for each in files] for key, files in self._unread.items()}, "file", account)
         if self._folder:
-            self._folder.use(picture.file for each in self._listings.values() for picture in each.pictures)
+            self._folder.use(image.file for each in self._listings.values() for image in each.images)
             account.merge(self._folder.close())
         return account.notes(self.name)
 
@@ -252,7 +255,7 @@ def _expanded(pattern: Path) -> list[Path]:
 
 def merged(listings: Sequence[Listing], name: str) -> Listing:
     orders = {tuple(each.class_names) for each in listings if each.class_names}
-    pictures = [picture for each in listings for picture in each.pictures]
-    if not pictures:
-        raise InputError(f"{name} holds no pictures.", _KNOWN)
-    return Listing(pictures, list(orders.pop()) if len(orders) == 1 else None)
+    images = [image for each in listings for image in each.images]
+    if not images:
+        raise InputError(f"{name} holds no images.", _KNOWN)
+    return Listing(images, list(orders.pop()) if len(orders) == 1 else None)

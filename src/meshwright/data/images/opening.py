@@ -1,4 +1,4 @@
-"""Opens the pictures that a command names, by the reading that it is to use, and takes a split from them."""
+"""Opens the images that a command names, by the reading that it is to use, and takes a split from them."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def take_split(sources: Sequence[ImageSource], *splits: str) -> tuple[str, Listi
 def has_labelled(source: ImageSource, split: str) -> bool:
     """Competitions publish a test split without its labels."""
     found = source.first_of(split)
-    return found is not None and any(each.label for each in found[1].pictures)
+    return found is not None and any(each.label for each in found[1].images)
 
 
 def notes_of(sources: Sequence[ImageSource]) -> list[str]:

@@ -1,6 +1,6 @@
-"""Files that hold many encoded pictures: Parquet as on the Hugging Face hub, and WebDataset's tar shards.
+"""Files that hold many encoded images: Parquet as on the Hugging Face hub, and WebDataset's tar shards.
 
-Training reads pictures in any order. A plain tar allows that; the others are copied once into the cache.
+Training reads images in any order. A plain tar allows that; the others are copied once into the cache.
 """
 
 import json
@@ -14,7 +14,7 @@ from xopen import xopen
 
 from meshwright.config.diffusion import CaptionColumns
 from meshwright.data.columns import Locator, TableRules
-from meshwright.data.images.stored_image import MAX_BYTES, Listing, StoredImage, is_picture
+from meshwright.data.images.stored_image import MAX_BYTES, Listing, StoredImage, is_image
 from meshwright.data.images.tables import Columns, choose_columns, text_in
 from meshwright.data.splits import marked_split
 from meshwright.data.tables.records import UNREAD
@@ -52,17 +52,19 @@ def _cached(path: Path, columns: Columns, rules: TableRules, account: Account, u
     settings = [columns.model_dump()] if rules.splits is None else [columns.model_dump(), rules.splits]
     key = cache_key(rules.version, str(path), stat.st_size, stat.st_mtime_ns, *settings)
     folder = cached_folder("pictures", key, build, _is_whole)
-    index, files = read_json(folder / "index.json"), {None: folder / "pictures", str(path): path}
+    index = read_json(folder / "index.json")
+    files = {None: folder / "pictures", str(path): path}
     account.merge(Account.from_json(index.get("account", {})))
-    pictures = [
+    images = [
         StoredImage(name, label, files.get(file) or Path(str(file)), start, size, split=split)
         for name, label, file, start, size, split in (_ShardMember(*each) for each in index["entries"])
     ]
-    return Listing(pictures, index["names"])
+    return Listing(images, index["names"])
 
 
 def _is_whole(folder: Path) -> bool:
-    index, copy = read_cached_json(folder / "index.json"), folder / "pictures"
+    index = read_cached_json(folder / "index.json")
+    copy = folder / "pictures"
     return bool(index) and copy.is_file() and index.get("size") in (None, copy.stat().st_size)
 
 
@@ -86,12 +88,15 @@ def _unpack_parquet(path: Path, columns: Columns, rules: TableRules, account: Ac
             described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
             names = described.get("info", {}).get("features", {}).get(label, {}).get("names")
             batches = file.iter_batches(64, columns=list(filter(None, (image, label, split))))
-            locate = Locator(path, is_picture, rules)
+            locate = Locator(path, is_image, rules)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                place, value, stored = f"{path}, row {number}", row.get(label), row[image]
+                place = f"{path}, row {number}"
+                value = row.get(label)
+                stored = row[image]
                 if names and isinstance(value, int):  # The hub writes -1 for a label that it withholds.
                     value = names[value] if 0 <= value < len(names) else None
-                text, marked = text_in(value, columns, place, rules, account), marked_split(row.get(split))
+                text = text_in(value, columns, place, rules, account)
+                marked = marked_split(row.get(split))
                 account.close_fields(unread, (image, label, split if marked else None), "row")
                 if isinstance(stored, dict):
                     stored = stored.get("bytes") or stored.get("path")
@@ -108,7 +113,8 @@ def _unpack_parquet(path: Path, columns: Columns, rules: TableRules, account: Ac
 
 def _unpack_tar(path: Path, columns: Columns, rules: TableRules, account: Account, copy: IO[bytes]) -> _Index:
     """Members that share a name up to its first dot are one sample. Its `.cls`, `.txt`, `.json` or folder labels it."""
-    plain, captioned = path.suffix.lower() == ".tar", isinstance(columns, CaptionColumns)
+    plain = path.suffix.lower() == ".tar"
+    captioned = isinstance(columns, CaptionColumns)
     suffix, keys = ("txt", ("caption", "text", "prompt")) if captioned else ("cls", ("label",))
     found: list[tuple[str, int, int]] = []
     labels: dict[str, Any] = {}
@@ -120,10 +126,10 @@ def _unpack_tar(path: Path, columns: Columns, rules: TableRules, account: Accoun
                     account.tally("skipped", "member", "hidden, or linked", [member.name], not member.isdir())
                     continue
                 content: Any = archive.extractfile(member)
-                holds_picture = is_picture(name) and rules.sees(name)
-                if holds_picture and (plain or member.size > MAX_BYTES):
+                holds_image = is_image(name) and rules.sees(name)
+                if holds_image and (plain or member.size > MAX_BYTES):
                     found.append((member.name, member.offset_data, member.size))
-                elif holds_picture:
+                elif holds_image:
                     found.append((member.name, copy.tell(), copy.write(content.read())))
                 elif name.endswith(f".{columns.label or suffix}".lower()):
                     labels[_sample(member.name)] = content.read(_MAX_NOTE_BYTES).decode("utf-8-sig")
@@ -136,10 +142,10 @@ def _unpack_tar(path: Path, columns: Columns, rules: TableRules, account: Accoun
     except Exception as error:  # Each decompressor has an error class of its own.
         raise InputError(f"Cannot read {path} as a tar file: {first_line(error)}.", "Fetch it again.") from error
     if not found:
-        raise InputError(f"{path} holds no picture files.", "If it is CIFAR's binary version, unpack it first.")
+        raise InputError(f"{path} holds no image files.", "If it is CIFAR's binary version, unpack it first.")
 
     samples = {_sample(name) for name, _, _ in found}
-    account.skip("member", "with no picture", *(each for each in labels if each not in samples))
+    account.skip("member", "with no image", *(each for each in labels if each not in samples))
     by_folder = not captioned and samples.isdisjoint(labels)
     folders = rules.in_archive([name for name, _, _ in found], by_folder, account)
     entries: list[_ShardMember] = []

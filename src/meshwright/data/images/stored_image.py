@@ -1,4 +1,4 @@
-"""One picture, wherever it is stored, and the view of it that a model gets."""
+"""One image, wherever it is stored, and the view of it that a model gets."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -56,24 +56,24 @@ class StoredImage(NamedTuple):
 
 
 class Listing(NamedTuple):
-    pictures: list[StoredImage]
+    images: list[StoredImage]
     class_names: list[str] | None = None  # In order, where the data set gives them.
 
 
-def is_picture(name: str) -> bool:
+def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def decode(picture: StoredImage, roughly: bool = False, remarks: list[str] | None = None) -> Image.Image:
+def decode(image: StoredImage, roughly: bool = False, remarks: list[str] | None = None) -> Image.Image:
     """Upright, in RGB, on white where it is transparent. `roughly` lets a JPEG come out smaller, which is quicker."""
-    if picture.pixels is not None:
-        return Image.fromarray(picture.pixels).convert("RGB")
+    if image.pixels is not None:
+        return Image.fromarray(image.pixels).convert("RGB")
     try:
-        return picture.decode_file(roughly, [] if remarks is None else remarks)
+        return image.decode_file(roughly, [] if remarks is None else remarks)
     except UnidentifiedImageError as error:
-        raise Unreadable(picture.name, "not a picture of a known format") from error
+        raise Unreadable(image.name, "not an image of a known format") from error
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
-        raise Unreadable(picture.name, getattr(error, "strerror", None) or first_line(error).rstrip(".")) from error
+        raise Unreadable(image.name, getattr(error, "strerror", None) or first_line(error).rstrip(".")) from error
 
 
 def resampling(preprocessing: Preprocessing) -> Image.Resampling:
@@ -82,7 +82,8 @@ def resampling(preprocessing: Preprocessing) -> Image.Resampling:
 
 def centred(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     """The view for validation and use. Its rounding is timm's, as the weights' accuracy depends on it."""
-    short, size = min(image.size), preprocessing.image_size
+    short = min(image.size)
+    size = preprocessing.image_size
     if max(image.size) > _LONGEST * short:
         image = _middle(image, *(min(side, _LONGEST * short) for side in image.size))
     scaled = int(size / preprocessing.crop)
@@ -91,5 +92,6 @@ def centred(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
 
 
 def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    left = round((image.width - width) / 2)
+    top = round((image.height - height) / 2)
     return image.crop((left, top, left + width, top + height))

@@ -10,7 +10,7 @@ from meshwright.config.classify import ImageColumns
 from meshwright.config.diffusion import CaptionColumns
 from meshwright.data.columns import Locator, NoColumn, TableRules, find_column, spellings
 from meshwright.data.images import captions
-from meshwright.data.images.stored_image import StoredImage, is_picture
+from meshwright.data.images.stored_image import StoredImage, is_image
 from meshwright.data.splits import marked_split
 from meshwright.errors import InputError, at_place
 from meshwright.io.account import Account
@@ -58,17 +58,20 @@ def read_table(
     path: Path, columns: Columns, rules: TableRules, account: Account, needs_label: bool = False
 ) -> list[StoredImage]:
     known = {*spellings(columns.image, _IMAGE), *spellings(columns.label, _label_kind(columns)[1])}
-    pictures, locate, choose = list[StoredImage](), Locator(path, is_picture, rules), functools.cache(choose_columns)
+    images = list[StoredImage]()
+    locate = Locator(path, is_image, rules)
+    choose = functools.cache(choose_columns)
     for line, record in rules.records(path, known, account):
         place = f"{path}, {line}"
         if not isinstance(record, dict):
-            kind = InputError if pictures else NoColumn
+            kind = InputError if images else NoColumn
             raise kind(f"{place}: not a record with a path and a label.", "Correct or delete it.")
-        with at_place(f"{place}: ") if pictures else contextlib.nullcontext():  # That makes it a plain error.
-            image, label, split = choose(tuple(record), columns, path, needs_label and not pictures)
+        with at_place(f"{place}: ") if images else contextlib.nullcontext():  # That makes it a plain error.
+            image, label, split = choose(tuple(record), columns, path, needs_label and not images)
         written = str(record[image] or "").strip() if record[image] != 0 else "0"
         file = locate(written, place) if written else None
-        text, marked = text_in(record.get(label), columns, place, rules, account), marked_split(record.get(split))
-        pictures.append(StoredImage(str(file or place), text, file, split=marked))
+        text = text_in(record.get(label), columns, place, rules, account)
+        marked = marked_split(record.get(split))
+        images.append(StoredImage(str(file or place), text, file, split=marked))
         account.close_fields(record, (image, label, split if marked else None), "row")
-    return pictures
+    return images

@@ -103,8 +103,10 @@ class _Quotes:
 
 
 def _survey(lines: Iterable[str], num_tabs: int) -> _Quotes:
-    quotes, is_inside = _Quotes(), False
-    needless_columns, unquoted_columns = set(), set()
+    quotes = _Quotes()
+    is_inside = False
+    needless_columns = set()
+    unquoted_columns = set()
     for line in filter(str.strip, lines):
         quotes.present |= '"' in line
         quotes.ragged |= line.count("\t") != num_tabs and (quotes.opening or '"' in line)

@@ -48,7 +48,9 @@ def _inspect(path: Path, account: Account) -> None:
         shared = b"".join(archive.read(each) for each in parts if each.filename.lower().endswith("sharedstrings.xml"))
         starts = [*(match.start() for match in _SHARED_TEXT.finditer(shared)), len(shared)]
         for part in parts:
-            content, letters, num_rows = archive.read(part), set(), 0
+            content = archive.read(part)
+            letters = set()
+            num_rows = 0
             account.tally("includes", "hidden row", f"of {path.name}", count=len(_HIDDEN_ROW.findall(content)))
             if _FORMATTED.search(content):
                 account.guess(f"numbers and dates in {path.name} are read without their formats, so that 15% is 0.15")
@@ -81,7 +83,8 @@ def _sheets(workbook: Any, path: Path, columns: Collection[str], account: Accoun
     if len(chosen) > 1:
         account.tally("reads", "sheet", f"of {path.name}", chosen, len(chosen))
     for name in chosen:
-        rows, skipped = _rows(workbook, name), headers[name][1]
+        rows = _rows(workbook, name)
+        skipped = headers[name][1]
         account.tally("skipped", "row", "above the header", count=sum(map(any, rows[:skipped])))
         placed = ((f"sheet {name}, row {number}", row) for number, row in enumerate(rows, 1))
         for place, record in under_header(itertools.islice(placed, skipped, None), path, columns, account):

@@ -29,22 +29,22 @@ _WORD = np.dtype("<u4")
 
 
 @dataclass(frozen=True)
-class TokenRows:
+class PackedSource:
     name: str
-    rows: np.ndarray  # Memory-mapped.
-    digest: str  # Of the rows, so the same tokens from another kind of file count as the same data.
+    sequences: np.ndarray  # Memory-mapped.
+    digest: str  # Of the sequences, so the same tokens from another kind of file count as the same data.
     highest_id: int
     counts: Counter[str]
     account: Account
 
     @property
     def longest_exchange(self) -> int:
-        """In tokens, of the examples that a shorter row would cut. Plain text goes on in the next row."""
+        """In tokens, of the examples that a shorter sequence would cut. Plain text goes on in the next sequence."""
         return self.counts["longest_exchange"]
 
     def notes(self) -> list[str]:
         """Whatever was guessed, cut or skipped, in words."""
-        limit = f"the sequence length of {self.rows.shape[1] - 1}"
+        limit = f"the sequence length of {self.sequences.shape[1] - 1}"
         wording = {
             "without_reply": "skipped for having no reply",
             "cut_before_reply": f"skipped, as the prompt alone fills {limit}; raise --seq-len",
@@ -57,7 +57,7 @@ class TokenRows:
         return account.notes(self.name)
 
 
-def tokenise(source: TextSource, tokenizer: Tokenizer, seq_len: int, data: DataConfig) -> TokenRows:
+def tokenise(source: TextSource, tokenizer: Tokenizer, seq_len: int, data: DataConfig) -> PackedSource:
     def build(folder: Path) -> None:
         _write(folder, source, tokenizer, seq_len + 1, data)
 
@@ -67,9 +67,11 @@ def tokenise(source: TextSource, tokenizer: Tokenizer, seq_len: int, data: DataC
     account.merge(source.account)
     account.merge(Account.from_json(index.get("account", {})))
     shape = (index["num_rows"], index["width"])
-    rows = np.memmap(folder / "rows.u32", _WORD, "r", shape=shape) if shape[0] else np.zeros(shape, _WORD)
-    result = TokenRows(source.name, rows, index["digest"], index["highest_id"], Counter(index["counts"]), account)
-    if not len(rows):
+    sequences = np.memmap(folder / "rows.u32", _WORD, "r", shape=shape) if shape[0] else np.zeros(shape, _WORD)
+    result = PackedSource(
+        source.name, sequences, index["digest"], index["highest_id"], Counter(index["counts"]), account
+    )
+    if not len(sequences):
         if not result.counts["examples"]:
             raise InputError(
                 " ".join([f"{source.name} is empty: it holds no text to train on.", *result.notes()]),
@@ -102,9 +104,9 @@ def _key(source: TextSource, tokenizer: Tokenizer, seq_len: int, data: DataConfi
 def _is_whole(folder: Path) -> bool:
     try:
         index = read_json(folder / "index.json")
-        with (folder / "rows.u32").open("rb") as rows:
-            digest = hashlib.file_digest(rows, "sha256").hexdigest()
-            return digest == index["digest"] and rows.tell() == index["num_rows"] * index["width"] * _WORD.itemsize
+        with (folder / "rows.u32").open("rb") as sequences:
+            digest = hashlib.file_digest(sequences, "sha256").hexdigest()
+            return digest == index["digest"] and sequences.tell() == index["num_rows"] * index["width"] * _WORD.itemsize
     except (InputError, OSError, KeyError, TypeError):
         return False
 
@@ -116,7 +118,9 @@ def _write(folder: Path, source: TextSource, tokenizer: Tokenizer, width: int, d
         unread = v1.V1ExampleReader(tokenizer, data.columns).read(source)
     else:
         unread = ExampleReader(tokenizer, data, account).read(source)
-    digest, num_rows, highest_id = hashlib.sha256(), 0, 0
+    digest = hashlib.sha256()
+    num_sequences = 0
+    highest_id = 0
     total_bytes = sum(path.stat().st_size for path in source.files)
     num_chars = 0
 
@@ -127,18 +131,18 @@ def _write(folder: Path, source: TextSource, tokenizer: Tokenizer, width: int, d
             yield example
 
     with (folder / "rows.u32").open("wb") as file, progress("Tokenising", total_bytes) as update:
-        for row in pack(to_pieces(examples(), tokenizer, width, counts), width):
-            words = row.astype(_WORD, copy=False).tobytes()
+        for sequence in pack(to_pieces(examples(), tokenizer, width, counts), width):
+            words = sequence.astype(_WORD, copy=False).tobytes()
             file.write(words)
             digest.update(words)
-            num_rows += 1
-            highest_id = max(highest_id, int((row & ID_BITS).max()))
-            counts["trained_tokens"] += int(np.count_nonzero(row & TRAINED))
-            if num_rows % 256 == 0:
+            num_sequences += 1
+            highest_id = max(highest_id, int((sequence & ID_BITS).max()))
+            counts["trained_tokens"] += int(np.count_nonzero(sequence & TRAINED))
+            if num_sequences % 256 == 0:
                 update(
                     min(num_chars, 0.99 * total_bytes),
-                    f"{source.name}: {abbreviated(num_rows * width)} tokens so far",
+                    f"{source.name}: {abbreviated(num_sequences * width)} tokens so far",
                 )
-    index = {"width": width, "num_rows": num_rows, "digest": digest.hexdigest(), "highest_id": highest_id}
+    index = {"width": width, "num_rows": num_sequences, "digest": digest.hexdigest(), "highest_id": highest_id}
     index |= {"counts": dict(+counts), "account": account.to_json()}
     write_json(folder / "index.json", {"format_version": data.reading, **index})

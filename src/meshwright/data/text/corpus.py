@@ -8,11 +8,11 @@ import numpy as np
 
 from meshwright.config.language import DataConfig
 from meshwright.data.order import Order, shuffled
-from meshwright.data.text.cache import TokenRows, tokenise
+from meshwright.data.text.cache import PackedSource, tokenise
 from meshwright.data.text.sources import TextSource
 from meshwright.text.tokenizer import Tokenizer
 
-_MAX_HELD_OUT_ROWS = 256
+_MAX_HELD_OUT = 256
 
 
 class Corpus:
@@ -30,13 +30,13 @@ class Corpus:
         given = [tokenise(source, tokenizer, seq_len, config) for source in validation]
         self.parts = [*self._training, *given]
         self._held = _hold_out(self._training, 0.0 if given else config.validation_fraction)
-        sizes = [len(part.rows) - len(held) for part, held in zip(self._training, self._held, strict=True)]
+        sizes = [len(part.sequences) - len(held) for part, held in zip(self._training, self._held, strict=True)]
         self._order = Order(sizes, config.weights, seed)
-        self.num_rows = sum(sizes)
-        self._validation = [part.rows for part in given] or [
-            part.rows[held] for part, held in zip(self._training, self._held, strict=True)
+        self.num_sequences = sum(sizes)
+        self._validation = [part.sequences for part in given] or [
+            part.sequences[held] for part, held in zip(self._training, self._held, strict=True)
         ]
-        self.num_validation_rows = sum(map(len, self._validation))
+        self.num_validation_sequences = sum(map(len, self._validation))
 
     @property
     def fingerprint(self) -> str:
@@ -49,37 +49,37 @@ class Corpus:
     def total(self, count: str) -> int:
         return sum(part.counts[count] for part in self._training)
 
-    def locate(self, positions: np.ndarray) -> list[tuple[TokenRows, int]]:
-        """The source and its row that training reads at each position."""
+    def locate(self, positions: np.ndarray) -> list[tuple[PackedSource, int]]:
+        """The source and its sequence that training reads at each position."""
         result = []
-        for source, row in zip(*self._order(positions), strict=True):
+        for source, sequence in zip(*self._order(positions), strict=True):
             held = self._held[source]
-            skipped = np.searchsorted(held - np.arange(len(held)), row, side="right")
-            result.append((self._training[source], int(row + skipped)))
+            skipped = np.searchsorted(held - np.arange(len(held)), sequence, side="right")
+            result.append((self._training[source], int(sequence + skipped)))
         return result
 
-    def training_rows(self, positions: np.ndarray) -> np.ndarray:
-        return self._stacked([part.rows[row] for part, row in self.locate(positions)])
+    def training_sequences(self, positions: np.ndarray) -> np.ndarray:
+        return self._stacked([part.sequences[sequence] for part, sequence in self.locate(positions)])
 
-    def validation_rows(self, positions: np.ndarray) -> np.ndarray:
+    def validation_sequences(self, positions: np.ndarray) -> np.ndarray:
         starts = np.cumsum([0, *map(len, self._validation)])
         sources = np.searchsorted(starts, positions, side="right") - 1
         return self._stacked(
             [self._validation[each][at - starts[each]] for each, at in zip(sources, positions, strict=True)]
         )
 
-    def _stacked(self, rows: list[np.ndarray]) -> np.ndarray:
-        return np.array(rows, np.uint32).reshape(-1, self.seq_len + 1)
+    def _stacked(self, sequences: list[np.ndarray]) -> np.ndarray:
+        return np.array(sequences, np.uint32).reshape(-1, self.seq_len + 1)
 
 
-def _hold_out(parts: Sequence[TokenRows], fraction: float) -> list[np.ndarray]:
-    """Each source's held-out rows, ascending. They ignore the run's seed, so that runs can be compared."""
-    starts = np.cumsum([0, *(len(part.rows) for part in parts)])
+def _hold_out(parts: Sequence[PackedSource], fraction: float) -> list[np.ndarray]:
+    """Each source's held-out sequences, ascending. They ignore the run's seed, so that runs can be compared."""
+    starts = np.cumsum([0, *(len(part.sequences) for part in parts)])
     total = int(starts[-1])
-    wanted = min(math.ceil(round(fraction * total, 6)), _MAX_HELD_OUT_ROWS)
+    wanted = min(math.ceil(round(fraction * total, 6)), _MAX_HELD_OUT)
     chosen = np.sort(shuffled(np.arange(wanted), total, "validation"))
-    # Every source keeps at least one row to train on.
+    # Every source keeps at least one sequence to train on.
     return [
-        (chosen[(chosen >= start) & (chosen < start + len(part.rows))] - start)[: len(part.rows) - 1]
+        (chosen[(chosen >= start) & (chosen < start + len(part.sequences))] - start)[: len(part.sequences) - 1]
         for part, start in zip(parts, starts, strict=False)
     ]

@@ -54,13 +54,15 @@ def size_of(example: Example) -> int:
 
 def split_documents(blocks: Iterable[str], separator: re.Pattern[str]) -> Iterator[Passage]:
     """Documents of nothing but white space are left out."""
-    is_open, blank = False, ""
+    is_open = False
+    blank = ""
     for block in cut_between_words(blocks):
         *ended, rest = separator.split(block)
         for text, closes in [*((each, True) for each in ended), (rest, False)]:
             if is_open or text.strip():
                 yield Passage(blank + text, not is_open, closes)
-                is_open, blank = not closes, ""
+                is_open = not closes
+                blank = ""
             else:
                 blank = "" if closes else (blank + text)[-BLOCK_CHARS:]
     if is_open:
@@ -73,7 +75,10 @@ def joined(pair: Pair) -> Exchange:
 
 class ExampleReader:
     def __init__(self, tokenizer: Tokenizer, data: DataConfig, account: Account, vocab_size: int = 2**30) -> None:
-        self._tokenizer, self._data, self._account, self._vocab_size = tokenizer, data, account, vocab_size
+        self._tokenizer = tokenizer
+        self._data = data
+        self._account = account
+        self._vocab_size = vocab_size
         self._makes_chats = tokenizer.template_source is not None if data.chat is None else data.chat
         self._shapes = ShapeReader(data, self._makes_chats)
         self._ignored = frozenset(map(plain_name, data.ignore))
@@ -189,7 +194,8 @@ class ExampleReader:
         return joined(Pair(instruction.as_prompt(), instruction.answer or ""))
 
     def _chat(self, chat: Chat) -> Exchange:
-        data, template = self._data, self._tokenizer.chat
+        data = self._data
+        template = self._tokenizer.chat
         messages = chat.messages
         if data.system and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": data.system}, *messages]

@@ -1,7 +1,7 @@
-"""Packs examples into rows of a fixed width.
+"""Packs examples into sequences of a fixed width.
 
-A row is `seq_len + 1` unsigned 32-bit words. Each holds a token's id, a bit that says that an example
-starts here, and a bit that says that the token is a target. Zeros pad the row.
+A sequence is `seq_len + 1` unsigned 32-bit words. Each holds a token's id, a bit that says that an example
+starts here, and a bit that says that the token is a target. Zeros pad the sequence.
 """
 
 from collections import Counter
@@ -16,30 +16,32 @@ from meshwright.text.tokenizer import Tokenizer
 
 AnyExample = TypeVar("AnyExample", bound=Example)
 
-STARTS, TRAINED = np.uint32(1 << 31), np.uint32(1 << 30)
+STARTS = np.uint32(1 << 31)
+TRAINED = np.uint32(1 << 30)
 ID_BITS = np.uint32((1 << 30) - 1)
-_OPEN_ROWS = 64
-_BATCH_CHARS, _BATCH_EXAMPLES = 2**20, 4096
+_OPEN_SEQUENCES = 64
+_BATCH_CHARS = 2**20
+_BATCH_EXAMPLES = 4096
 
 
-def unpack(rows: np.ndarray) -> dict[str, np.ndarray]:
+def unpack(sequences: np.ndarray) -> dict[str, np.ndarray]:
     """A model's inputs: no example sees another, each counts positions from 0, and none predicts the next."""
-    starts = (rows[..., :-1] & STARTS) != 0
+    starts = (sequences[..., :-1] & STARTS) != 0
     index = np.arange(starts.shape[-1], dtype=np.int32)
-    ids = (rows & ID_BITS).astype(np.int32)
+    ids = (sequences & ID_BITS).astype(np.int32)
     return {
         "tokens": ids[..., :-1],
         "targets": ids[..., 1:],
-        "mask": ((rows[..., 1:] & TRAINED) != 0).astype(np.float32),
+        "mask": ((sequences[..., 1:] & TRAINED) != 0).astype(np.float32),
         "segments": starts.cumsum(-1, dtype=np.int32),
         "positions": index - np.maximum.accumulate(np.where(starts, index, 0), axis=-1),
     }
 
 
 def pack(pieces: Iterable[np.ndarray], width: int) -> Iterator[np.ndarray]:
-    """Best fit among a few open rows, so that memory does not grow with the data."""
-    rows = np.zeros((_OPEN_ROWS, width), np.uint32)
-    used = np.zeros(_OPEN_ROWS, np.int64)
+    """Best fit among a few open sequences, so that memory does not grow with the data."""
+    sequences = np.zeros((_OPEN_SEQUENCES, width), np.uint32)
+    used = np.zeros(_OPEN_SEQUENCES, np.int64)
     for piece in pieces:
         if len(piece) == width:
             yield piece
@@ -47,11 +49,12 @@ def pack(pieces: Iterable[np.ndarray], width: int) -> Iterator[np.ndarray]:
         fits = used + len(piece) <= width
         best = np.where(fits, used, -1).argmax() if fits.any() else used.argmax()
         if not fits[best]:
-            yield rows[best].copy()
-            rows[best], used[best] = 0, 0
-        rows[best, used[best] : used[best] + len(piece)] = piece
+            yield sequences[best].copy()
+            sequences[best] = 0
+            used[best] = 0
+        sequences[best, used[best] : used[best] + len(piece)] = piece
         used[best] += len(piece)
-    yield from rows[used > 0]
+    yield from sequences[used > 0]
 
 
 def to_pieces(
@@ -78,9 +81,12 @@ def to_pieces(
             ids = next(encoded)
             if example.opens:
                 counts["examples"] += 1
-                held, ids = prefix[:0], tokenizer.with_prefix(ids)
-            held = np.concatenate([held, np.array(ids + [tokenizer.eos] * example.closes, np.uint32) | TRAINED])
-            # A long document goes on in the next row, from the token that was this row's last target.
+                held = prefix[:0]
+                ids = tokenizer.with_prefix(ids)
+            held = np.concatenate(
+                [held, np.array(ids + ([tokenizer.eos] if example.closes else []), np.uint32) | TRAINED]
+            )
+            # A long document goes on in the next sequence, from the token that was this sequence's last target.
             while len(held) > width:
                 yield _started(held[:width])
                 held = held[width - 1 - len(prefix) :]
@@ -91,7 +97,7 @@ def to_pieces(
 
 
 def _opening_of(example: Exchange, tokenizer: Tokenizer, width: int) -> tuple[list[int], np.ndarray]:
-    """Enough of a long example's tokens to fill a row. If a reply is left over, one more token stands for it."""
+    """Enough of a long example's tokens to fill a sequence. If a reply is left over, one more token stands for it."""
     ids: list[int] = []
     marks: list[bool] = []
     for block_ids, block_marks in tokenizer.encode_in_blocks(example.text, example.replies):
@@ -134,11 +140,13 @@ def _started(words: np.ndarray) -> np.ndarray:
 
 
 def batched(examples: Iterable[AnyExample]) -> Iterator[list[AnyExample]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for example in examples:
         batch.append(example)
         size += size_of(example)
         if size >= _BATCH_CHARS or len(batch) >= _BATCH_EXAMPLES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield batch

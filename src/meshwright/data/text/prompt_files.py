@@ -25,7 +25,8 @@ def read_prompts(path: Path, as_chats: bool = False) -> list[tuple[str, str | In
     """Each prompt, after the words that name its place in a message. `as_chats` makes a plain prompt a user's turn."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.", "Check the path.")
-    prompts, account = [], Account()
+    prompts = []
+    account = Account()
     for place, record in _records(path, account):
         with at_place(f"{path}, {place}: "):
             fields = as_fields(record if isinstance(record, str | list | dict) else as_text(record, "prompt"))

@@ -127,11 +127,13 @@ class ShapeReader:
 
     def __init__(self, data: DataConfig, makes_chats: bool) -> None:
         """`makes_chats` says whether instructions will be put in a chat template."""
-        self._data, self._makes_chats = data, makes_chats
+        self._data = data
+        self._makes_chats = makes_chats
         named = {kind: plain_name(name) for kind, name in data.columns.model_dump(exclude_none=True).items()}
         self._input = named.pop("input", None)
         self._named = {kind: name for kind, name in named.items() if name != kind}
-        self._prompt, self._text = named["prompt"], named["text"]
+        self._prompt = named["prompt"]
+        self._text = named["text"]
         self._completion = (named["completion"],) if "completion" in self._named else _COMPLETION
         self._messages = (named["messages"],) if "messages" in self._named else MESSAGES
         self._roles = {name.strip().lower(): role.strip().lower() for name, role in data.roles.items()}
@@ -180,7 +182,8 @@ class ShapeReader:
         """Alpaca's own file also has each record written out as `text`, which suits a model with no template."""
         if not fields.find(self._text):
             return False
-        question, reply = asking_names(fields)[0], str(fields.find(*answer))
+        question = asking_names(fields)[0]
+        reply = str(fields.find(*answer))
         text = str(fields.peek(self._text))
         if str(fields.peek(question)).strip() in text and str(fields.peek(*answer)).strip() in text:
             return not self._makes_chats
@@ -190,7 +193,8 @@ class ShapeReader:
         )
 
     def _pair(self, fields: Fields) -> Pair | Chat | None:
-        prompt, completion = fields.take(self._prompt), fields.take(*self._completion)
+        prompt = fields.take(self._prompt)
+        completion = fields.take(*self._completion)
         if prompt is None and not fields.is_blank(self._prompt):
             return None
         if isinstance(prompt, list) or isinstance(completion, list):
@@ -215,7 +219,8 @@ class ShapeReader:
                 return read_messages(value, self._roles)
             return [{"role": role, "content": as_text(value, "prompt" if role == "user" else "completion")}]
 
-        context, replies = as_turns(prompt, "user"), as_turns(completion, "assistant")
+        context = as_turns(prompt, "user")
+        replies = as_turns(completion, "assistant")
         # UltraFeedback's replies repeat their prompt, and others its last turn.
         if replies[: len(context)] == context:
             replies = replies[len(context) :]

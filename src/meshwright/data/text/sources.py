@@ -40,7 +40,8 @@ def find_source(
     name: str, wanted: Sequence[str] = TRAINING, splits: bool | None = None, with_validation: bool = False
 ) -> TextSource:
     """`splits` is the setting `data.splits`. A file or a pattern is taken as it is, whatever its name."""
-    path, account = locate(name), Account()
+    path = locate(name)
+    account = Account()
     if source := find_named_files(name):
         if wanted == TRAINING and splits is None:
             note_held_out(source.files, source.account)

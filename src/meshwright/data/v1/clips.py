@@ -21,7 +21,9 @@ def _is_manifest(path: Path) -> bool:
 class V1ClipFinder:
     def __init__(self, name: str, columns: ClipColumns) -> None:
         path = locate(name)
-        self.name, self.reference, self._columns = name, str(path), columns
+        self.name = name
+        self.reference = str(path)
+        self._columns = columns
         self._tree: V1Tree | None = None
         if path.is_dir():
             files = list(walk(path, follow_links=True))

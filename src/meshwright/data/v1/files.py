@@ -85,7 +85,7 @@ def download_split(name: HubId, split: str) -> list[Path]:
     """The files of a data set's split: those that its card lists, or else those named so. Only `train` must exist."""
     folder = download(name.repository, name.revision, ["README.md"], "dataset")
     patterns = _listed_in_card(folder / "README.md", name, split)
-    guesses = [[f"{split}*", f"*/{split}*", f"*[-_.]{split}*"], *[["*"]] * (split == "train")]
+    guesses = [[f"{split}*", f"*/{split}*", f"*[-_.]{split}*"], *([["*"]] if split == "train" else [])]
     for choice in [patterns] if patterns else guesses:
         choice = [f"{glob.escape(name.inner)}/{each}" for each in choice] if name.inner and not patterns else choice
         download(name.repository, folder.name, choice, "dataset")

@@ -1,4 +1,4 @@
-"""Pictures: folders won over tables, any name with "test" in it was a split, and damaged EXIF cost the picture."""
+"""Images: folders won over tables, any name with "test" in it was a split, and damaged EXIF cost the image."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from meshwright.config.diffusion import CaptionColumns
 from meshwright.data.images import finding
 from meshwright.data.images.captions import Beside
 from meshwright.data.images.decoding import FORMATS, in_rgb, open_image
-from meshwright.data.images.stored_image import Listing, StoredImage, is_picture
+from meshwright.data.images.stored_image import Listing, StoredImage, is_image
 from meshwright.data.images.tables import Columns
 from meshwright.data.splits import grouped
 from meshwright.data.v1.files import V1Tree, download_split, drop_unsplit, format_of, split_of, walk
@@ -19,7 +19,7 @@ from meshwright.io.buckets import is_url, locate, mirror, objects_at
 from meshwright.io.hub import HubId
 
 
-class WholePicture(StoredImage):
+class WholeImage(StoredImage):
     """Decoded at its full size, whatever that takes."""
 
     __slots__ = ()
@@ -42,8 +42,11 @@ def _is_table(path: Path) -> bool:
 
 class V1ImageFinder:
     def __init__(self, name: str, columns: Columns) -> None:
-        self.name, self._columns, path = name, columns, locate(name)
-        self.reference, self._rules = str(path), V1TableRules()
+        self.name = name
+        self._columns = columns
+        path = locate(name)
+        self.reference = str(path)
+        self._rules = V1TableRules()
         self._hub: HubId | None = None
         self._files: dict[str | None, list[Path]] = {}
         self._tree: V1Tree | None = None
@@ -57,19 +60,21 @@ class V1ImageFinder:
         elif named := finding.named_files(path):
             self._files = {None: named}
         else:
-            self.reference, self._hub = name, finding.picture_dataset_named(name)
+            self.reference = name
+            self._hub = finding.image_dataset_named(name)
 
     def _open_folder(self, root: Path) -> None:
         files = list(walk(root, follow_links=True))
-        pictures = [each for each in files if is_picture(each.name) and self._rules.sees(each.name)]
-        tree = V1Tree(root, pictures)
-        by_folder = any(map(self._caption_of, pictures)) if self._caption_of else tree.has_classes
+        images = [each for each in files if is_image(each.name) and self._rules.sees(each.name)]
+        tree = V1Tree(root, images)
+        by_folder = any(map(self._caption_of, images)) if self._caption_of else tree.has_classes
         for is_wanted in () if by_folder else (_is_container, _is_table):
             if found := list(filter(is_wanted, files)):
                 self._files = grouped(found, [split_of(each.relative_to(root).as_posix()) for each in found])
                 break
         else:
-            self._tree, self._files = tree, tree.splits
+            self._tree = tree
+            self._files = tree.splits
         drop_unsplit(self._files)
 
     def _files_of(self, split: str) -> Sequence[Path]:
@@ -83,11 +88,11 @@ class V1ImageFinder:
         for split in splits:
             if files := self._files_of(split):
                 listing = finding.merged([self._read(file) for file in files], self.name)
-                return split, listing._replace(pictures=[WholePicture(*each) for each in listing.pictures])
+                return split, listing._replace(images=[WholeImage(*each) for each in listing.images])
         return None
 
     def _read(self, file: Path) -> Listing:
-        if not is_picture(file.name):
+        if not is_image(file.name):
             return finding.read_file(file, self._columns, self._rules, Account())
         if self._caption_of:
             return Listing([StoredImage(str(file), self._caption_of(file), file)])

@@ -37,7 +37,8 @@ class V1Tokenizer(tokenizer.Tokenizer):
 
 class V1ExampleReader:
     def __init__(self, words: tokenizer.Tokenizer, columns: Columns) -> None:
-        self._tokenizer, self._separator = words, re.compile(re.escape(words.eos_text))
+        self._tokenizer = words
+        self._separator = re.compile(re.escape(words.eos_text))
         given = {kind: name.strip().lower() for kind, name in columns.model_dump(exclude={"input"}).items()}
         self._chosen = {kind for kind, name in given.items() if name != kind}
         usual = _OTHER_NAMES | {kind: kind for kind in given}

@@ -55,7 +55,8 @@ def attend(
     if heads is not None:
         num_kv_heads = key.shape[2]
         copies = math.lcm(num_kv_heads, execution.mesh.shape["model"]) // num_kv_heads
-        key, value = jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2)
+        key = jnp.repeat(key, copies, axis=2)
+        value = jnp.repeat(value, copies, axis=2)
     spec = PartitionSpec(rows, None, heads, None)
     return jax.shard_map(
         kernel,

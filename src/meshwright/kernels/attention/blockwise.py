@@ -60,7 +60,8 @@ def _blocks(head: Head, pattern: Pattern) -> Iterator[tuple[slice, slice, jax.Ar
     for start in range(0, seq, size):
         stop = min(start + size, seq)
         first_key = 0 if pattern.window is None else max(0, start - pattern.window + 1)
-        rows, keys = slice(start * group, stop * group), slice(first_key, stop)
+        rows = slice(start * group, stop * group)
+        keys = slice(first_key, stop)
         key_index = jnp.arange(first_key, stop)[None]
         visible = (key_index >= ranges[rows, :1]) & (key_index <= ranges[rows, 1:])
         yield rows, keys, soft_cap(_dot("qd,kd->qk", query[rows], key[keys]), pattern.soft_cap), visible
@@ -68,7 +69,8 @@ def _blocks(head: Head, pattern: Pattern) -> Iterator[tuple[slice, slice, jax.Ar
 
 def _forward_head(head: Head, pattern: Pattern) -> tuple[jax.Array, jax.Array]:
     value = head[2]
-    outs, log_sums = [], []
+    outs = []
+    log_sums = []
     for _, keys, scores, visible in _blocks(head, pattern):
         scores = jnp.where(visible, scores, HIDDEN_SCORE)
         top = scores.max(-1, keepdims=True)

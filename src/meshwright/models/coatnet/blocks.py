@@ -79,8 +79,10 @@ class MBConv:
 
     @jax.named_scope("mbconv")
     def __call__(self, x: Places, present: Present, kept: Kept, execution: Execution) -> tuple[Places, Any]:
-        config, measured = self.config, {}
-        activate, stride_in = ACTIVATIONS[config.activation], config.stride_in if self.shape.stride == 2 else None
+        config = self.config
+        measured = {}
+        activate = ACTIVATIONS[config.activation]
+        stride_in = config.stride_in if self.shape.stride == 2 else None
 
         def widen(y: Places) -> tuple[Places, Any]:
             y, found = self.pre_norm(y, present)
@@ -110,10 +112,12 @@ class MBConv:
         return x * jax.nn.sigmoid(self.excite(ACTIVATIONS[self.config.excite_activation](summary), execution))
 
     def costs(self) -> tuple[int, int, int]:
-        """For one picture: multiply-adds, values kept for the backward pass, and those of them that are inner ones."""
-        after, shape = self.shape.side**2, self.shape
+        """For one image: multiply-adds, values kept for the backward pass, and those of them that are inner ones."""
+        after = self.shape.side**2
+        shape = self.shape
         before = after * shape.stride**2
-        widened, inner = before if self.config.stride_in == "depthwise" else after, self.expand.axes[1].size
+        widened = before if self.config.stride_in == "depthwise" else after
+        inner = self.expand.axes[1].size
         products = widened * shape.inputs * inner + after * inner * (9 + shape.outputs) + 2 * self.excite.weight.size
         inside = inner * (widened + after)
         return products + after * _size(self.shortcut), inside + before * shape.inputs, inside
@@ -140,9 +144,11 @@ class Transformer:
 
     @classmethod
     def blueprint(cls, shape: BlockShape, config: CoAtNetConfig) -> Self:
-        inputs, outputs = Axis("embed", shape.inputs), Axis("embed", shape.outputs)
+        inputs = Axis("embed", shape.inputs)
+        outputs = Axis("embed", shape.outputs)
         heads = Axis("heads", (outputs if config.widen_first else inputs).size // config.head_width, config.head_width)
-        reach, hidden = Axis("offsets", 2 * shape.side - 1), Axis("mlp", 4 * shape.outputs)
+        reach = Axis("offsets", 2 * shape.side - 1)
+        hidden = Axis("mlp", 4 * shape.outputs)
         offsets: Any = Weight((heads._replace(width=1), reach, reach), std=0.02, decayed=False)
         return cls(
             _shortcut(shape, config.attention_shortcut_bias),
@@ -186,7 +192,9 @@ class Transformer:
 
     def costs(self) -> tuple[int, int, int]:
         """As `MBConv.costs`."""
-        places, heads, shape = self.shape.side**2, self.query.axes[1], self.shape
+        places = self.shape.side**2
+        heads = self.query.axes[1]
+        shape = self.shape
         layers = (self.shortcut, self.query, self.key, self.value, self.output, self.up, self.down)
         hidden = places * 4 * shape.outputs
         kept = places * (2 * shape.stride**2 * shape.inputs + 3 * shape.outputs + 4 * heads.size + places * heads.units)

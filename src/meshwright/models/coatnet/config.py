@@ -56,7 +56,8 @@ class CoAtNetConfig(Section):
         return 2 * math.prod(self.strides)
 
     def blocks(self, image_size: int) -> Iterator[BlockShape]:
-        side, widths = image_size // 2, itertools.pairwise((self.stem[1], *self.widths))
+        side = image_size // 2
+        widths = itertools.pairwise((self.stem[1], *self.widths))
         for kind, (before, width), depth, stride in zip(self.kinds, widths, self.depths, self.strides, strict=True):
             side //= stride
             yield BlockShape(kind == "T", before, width, stride, side)

@@ -1,4 +1,4 @@
-"""Evaluates a trained classifier, and labels pictures with it."""
+"""Evaluates a trained classifier, and labels images with it."""
 
 from typing import Any
 
@@ -24,14 +24,14 @@ _SETTINGS = tuple(
 class ImageClassifier:
     def __init__(self, request: InferenceRequest) -> None:
         if not request.paths:
-            raise InputError("There are no pictures to look at.", "Name files or folders after the model.")
+            raise InputError("There are no images to look at.", "Name files or folders after the model.")
         model, config = request.open(CoAtNetModel, _SETTINGS)
         self._request = request
         self._model = model.for_run(config)
         self._data: ImageData = config.data
 
     def _score(self, examples: Labelled, name: str, notes: list[str], num_guesses: int) -> Scores:
-        self._request.announce(f"{counted(len(examples.pictures), 'picture')} from {name}", notes)
+        self._request.announce(f"{counted(len(examples.images), 'image')} from {name}", notes)
         execution = self._request.execution
         model = self._model.on_devices(execution.mesh)
         scores = score(model, self._model.description.preprocessing, examples, execution, num_guesses)
@@ -48,27 +48,27 @@ class ImageClassifier:
             name, listing = take_split(sources, *preferred, "all")
             checked, notes = check_labelled(listing, name)
             notes += notes_of(sources)
-            examples = numbered(checked.pictures, described.classes, name, nameless=described.class_names is None)
+            examples = numbered(checked.images, described.classes, name, nameless=described.class_names is None)
         hosts.agree({"the data's fingerprint": examples.fingerprint(checked)[:12]})
         scores = self._score(examples, name, notes, 1)
         means = {key: float(getattr(scores, key).mean(dtype=np.float64)) for key in ("loss", "top1", "top5")}
-        return {**means, "examples": len(examples.pictures), "unreadable": len(checked.unreadable)}
+        return {**means, "examples": len(examples.images), "unreadable": len(checked.unreadable)}
 
     def predict(self, top: int) -> list[Prediction]:
-        """For each picture, in order."""
+        """For each image, in order."""
         sources = open_sources(self._data.path, self._data, needs_labels=False)
         name, listing = take_split(sources, "all")
         name = name if len(sources) <= 3 else counted(len(sources), "path")
-        checked = check(listing.pictures, name)
-        examples = Labelled(checked.pictures, np.zeros(len(checked.pictures), np.int32))
+        checked = check(listing.images, name)
+        examples = Labelled(checked.images, np.zeros(len(checked.images), np.int32))
         scores = self._score(examples, name, checked.notes(name) + notes_of(sources), top)
 
         classes = self._model.description.classes
         ranked = zip(scores.guesses.tolist(), scores.probabilities.tolist(), strict=True)
         predictions = []
-        for picture in listing.pictures:
-            error = checked.unreadable.get(picture.name)
+        for image in listing.images:
+            error = checked.unreadable.get(image.name)
             guesses, probabilities = ([], []) if error else next(ranked)
             best = list(zip([classes[guess] for guess in guesses], probabilities, strict=True))
-            predictions.append(prediction(picture.name, best, error))
+            predictions.append(prediction(image.name, best, error))
         return predictions

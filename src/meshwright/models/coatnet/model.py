@@ -91,7 +91,7 @@ class CoAtNet:
 
     @property
     def multiply_adds(self) -> int:
-        """Of one picture's forward pass, which is what papers call its FLOPs."""
+        """Of one image's forward pass, which is what papers call its FLOPs."""
         stem = (self.image_size // 2) ** 2 * (self.stem_first.size + self.stem_second.size)
         head = sum(each.weight.size for each in (self.hidden, self.head) if each)
         return stem + sum(block.costs()[0] for block in self.blocks) + head

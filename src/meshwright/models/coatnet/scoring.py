@@ -1,4 +1,4 @@
-"""Runs a classifier over pictures, each exactly once, on any mesh."""
+"""Runs a classifier over images, each exactly once, on any mesh."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from meshwright.parallel.sharding import Execution
 
 
 class Scores(NamedTuple):
-    """A row for each picture."""
+    """A row for each image."""
 
     loss: np.ndarray
     top1: np.ndarray
@@ -63,7 +63,7 @@ def _apply(
 ) -> dict[str, np.ndarray]:
     def read(indices: np.ndarray) -> HostBatch:
         own = examples.subset(indices)
-        return {"pixels": centre_crops(own.pictures, preprocessing), "labels": own.labels}
+        return {"pixels": centre_crops(own.images, preprocessing), "labels": own.labels}
 
     most = TUNING[execution.platform].pixels_per_device // model.image_size**2
-    return apply(run, model, read, len(examples.pictures), most, execution, "picture")
+    return apply(run, model, read, len(examples.images), most, execution, "image")

@@ -48,14 +48,15 @@ def is_timm(values: Mapping[str, Any]) -> bool:
 
 def read_description(values: Mapping[str, Any], place: str) -> dict[str, Any]:
     """timm's config.json, in the keys of a run's."""
-    name, known = values["architecture"], [each for each in ARCHITECTURES if "_" in each]
+    name = values["architecture"]
+    known = [each for each in ARCHITECTURES if "_" in each]
     if name not in known:
         raise InputError(f"{place} is a {name}, which Meshwright cannot build.", f"It reads: {', '.join(known)}.")
     theirs = values["pretrained_cfg"] if isinstance(values["pretrained_cfg"], dict) else {}
     size = theirs.get("input_size", [3, 224, 224])
     plain = isinstance(size, list) and len(size) == 3 and size[0] == 3 and size[1] == size[2]
     if not plain or theirs.get("crop_mode", "center") != "center":
-        raise InputError(f"{place} does not take a square from the centre of a colour picture.", _AS_PUBLISHED)
+        raise InputError(f"{place} does not take a square from the centre of a colour image.", _AS_PUBLISHED)
     arguments = {"global_pool": values.get("global_pool", "avg"), **(values.get("model_args") or {})}
     for key, value in arguments.items():
         if key not in _HARMLESS and (key, value) != ("global_pool", "avg"):
@@ -79,7 +80,9 @@ def _their_names(model: CoAtNet) -> Iterator[tuple[str, str]]:
     gate = "se_early" if config.excite_early else "se"
     for name in named(model):
         if match := re.fullmatch(r"blocks\.(\d+)\.(\w+)\.?(\w*)", name):
-            index, part, leaf = int(match[1]), match[2], match[3]
+            index = int(match[1])
+            part = match[2]
+            leaf = match[3]
             first_norm = "norm1.norm" if model.blocks[index].shape.stride == 2 else "norm1"
             inner = {**_IN_BLOCKS, "attention_norm": first_norm, "squeeze": f"{gate}.fc1", "excite": f"{gate}.fc2"}
             yield name, f"{places[index]}.{inner[part]}{_LEAVES[leaf]}"

@@ -105,7 +105,9 @@ def write_adapter(
 ) -> None:
     """Where the hub fuses query, key and value, their adapters become one of their summed rank."""
     rank = min(array.shape[1] for name, array in adapters.items() if name.endswith("lora_a"))
-    stored, ranks, transposed = {}, {}, True
+    stored = {}
+    ranks = {}
+    transposed = True
     for tensor in tensors:
         layers = [part.removesuffix(".weight") for part in tensor.parts]
         adapted = [layer for layer in layers if f"{layer}.lora_a" in adapters]

@@ -57,10 +57,13 @@ def read_rotary(keys: Keys, parameters: Rope, head_dim: int, max_positions: int,
     elif kind in ("llama3", "yarn"):
         factor = rope.number("factor")
         if kind == "llama3":
-            slow, fast, amplitude = rope.number("low_freq_factor"), rope.number("high_freq_factor"), 1.0
+            slow = rope.number("low_freq_factor")
+            fast = rope.number("high_freq_factor")
+            amplitude = 1.0
         else:
             rope.require(truncate=True, mscale=None, mscale_all_dim=None)
-            slow, fast = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+            slow = rope.number("beta_slow", 1)
+            fast = rope.number("beta_fast", 32)
             amplitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
         if slow >= fast:
             raise rope.error(f"the slow bound {slow} should be below the fast bound {fast}")

@@ -1,4 +1,4 @@
-"""The layers of Imagen's U-Nets. Each takes and gives square pictures, whose places are listed row by row."""
+"""The layers of Imagen's U-Nets. Each takes and gives square images, whose places are listed row by row."""
 
 import math
 from typing import Literal, NamedTuple, Self
@@ -40,7 +40,8 @@ class GroupNorm:
     @jax.named_scope("group_norm")
     def __call__(self, x: Places, modulation: Float[Array, "batch 1 twice"] | None = None) -> Places:
         """32 groups, or fewer that each have four features or more. `modulation` is a scale and then a shift."""
-        y, width = x.astype(jnp.float32), x.shape[2]
+        y = x.astype(jnp.float32)
+        width = x.shape[2]
         groups = math.gcd(32, width // math.gcd(4, width))
         mean, square = (
             each.mean(1).reshape(len(x), 1, groups, -1).mean(3).repeat(width // groups, 2)
@@ -50,7 +51,8 @@ class GroupNorm:
         shift = self.bias[None, None] - mean * scale
         if modulation is not None:
             gain, offset = jnp.split(modulation.astype(jnp.float32), 2, 2)
-            scale, shift = scale * (1 + gain), shift * (1 + gain) + offset
+            scale = scale * (1 + gain)
+            shift = shift * (1 + gain) + offset
         return (y * scale + shift).astype(x.dtype)
 
 
@@ -68,7 +70,8 @@ class Convolution:
     ) -> Self:
         """A `closing` one reads what the `model` axis has split, and sums it."""
         names = ("mlp", "embed") if closing else ("embed", "mlp")
-        into, out = Axis(names[0], inputs), Axis(names[1], outputs * (4 if resize == "up" else 1))
+        into = Axis(names[0], inputs)
+        out = Axis(names[1], outputs * (4 if resize == "up" else 1))
         return cls(weight(*TAPS, into, out, std=gain * (9 * inputs) ** -0.5), weight(out), resize)
 
     def __call__(self, x: Places, _: Conditioning | None, execution: Execution) -> Places:
@@ -135,7 +138,7 @@ class Condition:
 
 @module
 class SpatialAttention:
-    """The text's keys and values join the picture's own, if it has any."""
+    """The text's keys and values join the image's own, if it has any."""
 
     norm: Norm
     query: Linear
@@ -148,14 +151,18 @@ class SpatialAttention:
 
     @classmethod
     def blueprint(cls, width: int, inner: int, head_width: int, text_width: int, to_self: bool) -> Self:
-        embed, heads = Axis("embed", width), Axis("heads", inner // head_width, head_width)
-        own, text = linear(embed, heads, bias=False), linear(Axis("embed", text_width), heads, bias=False)
+        embed = Axis("embed", width)
+        heads = Axis("heads", inner // head_width, head_width)
+        own = linear(embed, heads, bias=False)
+        text = linear(Axis("embed", text_width), heads, bias=False)
         mine = own if to_self else None
         return cls(layer_norm(width), own, mine, mine, text, text, linear(heads, embed, gain=0.1), heads.units)
 
     def __call__(self, x: Places, given: Conditioning, execution: Execution) -> Places:
-        y, present = self.norm(x), given.present
-        key, value = self.text_key(given.text, execution), self.text_value(given.text, execution)
+        y = self.norm(x)
+        present = given.present
+        key = self.text_key(given.text, execution)
+        value = self.text_value(given.text, execution)
         if self.key and self.value:
             key, value = (
                 jnp.concatenate([own(y, execution), each], 1) for own, each in ((self.key, key), (self.value, value))

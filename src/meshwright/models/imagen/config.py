@@ -14,9 +14,9 @@ _EACH_LEVEL = (BeforeValidator(split_commas), Field(min_length=1, max_length=10)
 
 
 class UNetConfig(Section):
-    """A stage that has a `small_size` enlarges pictures of that size, and trains on crops if it has a `crop_size`.
+    """A stage that has a `small_size` enlarges images of that size, and trains on crops if it has a `crop_size`.
 
-    At each level, pictures attend to the `text` alone, or to `both` themselves and the text.
+    At each level, images attend to the `text` alone, or to `both` themselves and the text.
     """
 
     image_size: Side

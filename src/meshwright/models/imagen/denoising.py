@@ -1,6 +1,6 @@
 """What a stage reads in training and in evaluation, and how far off its prediction is.
 
-Every random choice comes in the batch: the `times` of the picture and of its small copy, and the noise's `seeds`.
+Every random choice comes in the batch: the `times` of the image and of its small copy, and the noise's `seeds`.
 """
 
 import jax
@@ -39,7 +39,7 @@ def blank_batch(model: UNet, num_examples: int, num_words: int) -> HostBatch:
 
 
 def denoising_errors(model: UNet, batch: Arrays, execution: Execution) -> tuple[jax.Array, jax.Array]:
-    """Each picture's mean squared error, and its log signal-to-noise ratio."""
+    """Each image's mean squared error, and its log signal-to-noise ratio."""
     config = model.config
     keys = keys_of(batch)
     clean = diffusion.from_bytes(batch["pixels"])

@@ -1,6 +1,6 @@
-"""Diffusion in continuous time, from 0 (clean) to 1 (noise). Pictures run from -1 to 1.
+"""Diffusion in continuous time, from 0 (clean) to 1 (noise). Images run from -1 to 1.
 
-A noisy picture is `alpha * picture + sigma * noise`. Every level is a log signal-to-noise ratio, one for each picture.
+A noisy image is `alpha * image + sigma * noise`. Every level is a log signal-to-noise ratio, one for each image.
 """
 
 import jax
@@ -22,19 +22,19 @@ def log_snr(schedule: str, times: Levels) -> Levels:
 
 
 def scales(levels: Levels) -> tuple[jax.Array, jax.Array]:
-    """Alpha and sigma, shaped to multiply pictures."""
+    """Alpha and sigma, shaped to multiply images."""
     levels = levels[:, None, None, None]
     return jnp.sqrt(jax.nn.sigmoid(levels)), jnp.sqrt(jax.nn.sigmoid(-levels))
 
 
 def noise_for(keys: Key[Array, " batch"], purpose: int | jax.Array, shape: tuple[int, ...]) -> Grid:
-    """Each picture has a key of its own, so no mesh or batch changes its noise."""
+    """Each image has a key of its own, so no mesh or batch changes its noise."""
     return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, purpose), shape[1:]))(keys)
 
 
-def noised(pictures: Grid, noise: Grid, levels: Levels) -> Grid:
+def noised(images: Grid, noise: Grid, levels: Levels) -> Grid:
     alpha, sigma = scales(levels)
-    return alpha * pictures + sigma * noise
+    return alpha * images + sigma * noise
 
 
 def from_bytes(pixels: UInt8[Array, "batch side side 3"]) -> Grid:
@@ -43,8 +43,8 @@ def from_bytes(pixels: UInt8[Array, "batch side side 3"]) -> Grid:
     return pixels.astype(jnp.float32) / 127.5 - 1
 
 
-def to_bytes(pictures: Grid) -> UInt8[Array, "batch side side 3"]:
-    return jnp.round((jnp.clip(pictures, -1, 1) + 1) * 127.5).astype(jnp.uint8)
+def to_bytes(images: Grid) -> UInt8[Array, "batch side side 3"]:
+    return jnp.round((jnp.clip(images, -1, 1) + 1) * 127.5).astype(jnp.uint8)
 
 
 def small_input(
@@ -56,9 +56,9 @@ def small_input(
     return Small(jax.image.resize(small, (len(small), side, side, 3), "bilinear"), levels)
 
 
-def target(prediction: str, pictures: Grid, noise: Grid, levels: Levels) -> Grid:
+def target(prediction: str, images: Grid, noise: Grid, levels: Levels) -> Grid:
     alpha, sigma = scales(levels)
-    return alpha * noise - sigma * pictures if prediction == "v" else noise
+    return alpha * noise - sigma * images if prediction == "v" else noise
 
 
 def denoised(prediction: str, noisy: Grid, output: Grid, levels: Levels) -> Grid:
@@ -66,18 +66,19 @@ def denoised(prediction: str, noisy: Grid, output: Grid, levels: Levels) -> Grid
     return alpha * noisy - sigma * output if prediction == "v" else (noisy - sigma * output) / alpha
 
 
-def thresholded(pictures: Grid, percentile: float) -> Grid:
+def thresholded(images: Grid, percentile: float) -> Grid:
     """Dynamic thresholding. Sorting is slow, and only the largest values matter."""
-    sizes = jnp.abs(pictures).reshape(len(pictures), -1)
+    sizes = jnp.abs(images).reshape(len(images), -1)
     below, share = divmod((1 - percentile / 100) * (sizes.shape[1] - 1), 1)
     largest = jax.lax.top_k(sizes, min(int(below) + 2, sizes.shape[1]))[0]
     limit = jnp.maximum((1 - share) * largest[:, int(below)] + share * largest[:, -1], 1)[:, None, None, None]
-    return jnp.clip(pictures, -limit, limit) / limit
+    return jnp.clip(images, -limit, limit) / limit
 
 
 def step_back(noisy: Grid, clean: Grid, now: Levels, then: Levels, noise: Grid | None) -> Grid:
     """From the level `now` to the cleaner `then`: DDPM's step with `noise`, and DDIM's without."""
-    (alpha_now, sigma_now), (alpha, sigma) = scales(now), scales(then)
+    (alpha_now, sigma_now) = scales(now)
+    (alpha, sigma) = scales(then)
     left = (noisy - alpha_now * clean) / sigma_now
     if noise is None:
         return alpha * clean + sigma * left

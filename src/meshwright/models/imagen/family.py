@@ -44,7 +44,7 @@ class ImagenDescription(ModelDescription):
 class ImagenModel(DescribedModel[ImagenDescription]):
     recipe = "diffusion"
     what = "a diffusion model"
-    example = "picture"
+    example = "image"
     commands = "generate, eval, finetune and plan"
     first_command = 'generate {} "PROMPT" --out samples'
 
@@ -86,7 +86,7 @@ class ImagenModel(DescribedModel[ImagenDescription]):
         if not stages:
             raise InputError(
                 f"{reference} is not a run with a checkpoint, and no trained Imagen comes with Meshwright.",
-                "Train one: meshwright train imagen-tiny data.path=PICTURES --out RUN",
+                "Train one: meshwright train imagen-tiny data.path=IMAGES --out RUN",
             )
         return stages
 
@@ -111,7 +111,7 @@ class ImagenModel(DescribedModel[ImagenDescription]):
         description = validated(ImagenDescription, values, "The model")
         if (config.stage == 1) == bool(description.architecture.small_size):
             raise InputError(
-                "Every stage but the first enlarges pictures of a small_size.", "Correct model.architecture."
+                "Every stage but the first enlarges images of a small_size.", "Correct model.architecture."
             )
         return cls(description, FreshWeights(config.seed), encoder=encoder)
 
@@ -135,7 +135,7 @@ class ImagenModel(DescribedModel[ImagenDescription]):
         return T5Files(self.encoder, self.tokenizer)
 
     def check_encoder(self, files: T5Files) -> None:
-        """Another encoder's vectors would give pictures too, of something else."""
+        """Another encoder's vectors would give images too, of something else."""
         if self.stored and (
             files.config.d_model != self.stored.text_width or files.fingerprint != self.stored.encoder_fingerprint
         ):

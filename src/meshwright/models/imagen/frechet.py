@@ -1,4 +1,4 @@
-"""The Fréchet distance between two sets of pictures, in the features of a classifier."""
+"""The Fréchet distance between two sets of images, in the features of a classifier."""
 
 import numpy as np
 

@@ -32,8 +32,8 @@ from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
 from meshwright.store.run_weights import RunWeights
 
-MAX_BYTES = 2**33  # Of all the pictures of one call.
-Features = Callable[[Sequence[np.ndarray], Execution], np.ndarray]  # From pictures' pixels to a row for each.
+MAX_BYTES = 2**33  # Of all the images of one call.
+Features = Callable[[Sequence[np.ndarray], Execution], np.ndarray]  # From images' pixels to a row for each.
 _DEFAULT_SAMPLES = 1000
 _SAMPLING = tuple(key for key in DiffusionSampling.model_fields if key != "prompts")
 _SETTINGS = (
@@ -96,28 +96,31 @@ class Cascade:
             warn(f"{missing}, so the later ones are left out.")
         return chain
 
-    def _pictures(self, chain: Sequence[ImagenModel], prompts: Sequence[str], seeds: Sequence[int]) -> np.ndarray:
+    def _images(self, chain: Sequence[ImagenModel], prompts: Sequence[str], seeds: Sequence[int]) -> np.ndarray:
         with hosts.together():
             encoders = [self._encoder(each) for each in chain]
-        pictures, embedded = None, dict[Any, dict[str, np.ndarray]]()
+        images = None
+        embedded = dict[Any, dict[str, np.ndarray]]()
         for stage, encoder in zip(chain, encoders, strict=True):
-            settings, described = self._sampling(stage), stage.description
+            settings = self._sampling(stage)
+            described = stage.description
             texts = list(dict.fromkeys([*prompts, *filter(None, [settings.negative])]))
             if (key := (encoder.files, encoder.max_tokens, settings.negative)) not in embedded:
                 if max(encoder.lengths(texts)) > encoder.max_tokens:
                     warn(f"A prompt is cut at {encoder.max_tokens} tokens, as captions were in training.")
                 embedded[key] = dict(encoder.embed(texts))
             model = stage.on_devices(self._execution.mesh)
-            pictures = sampling.sample_stage(
-                model, described.stage, embedded[key], prompts, seeds, pictures, settings, self._execution
+            images = sampling.sample_stage(
+                model, described.stage, embedded[key], prompts, seeds, images, settings, self._execution
             )
-        assert pictures is not None
-        return pictures
+        assert images is not None
+        return images
 
     def draw(self, prompts: Sequence[str], n: int, seed: int | None, out: Path | None) -> list[Drawing]:
-        """A prompt's pictures have the seeds `seed`, `seed + 1` and so on."""
+        """A prompt's images have the seeds `seed`, `seed + 1` and so on."""
         chain = self._chain()
-        side, seed = chain[-1].description.architecture.image_size, secrets.randbelow(10**6) if seed is None else seed
+        side = chain[-1].description.architecture.image_size
+        seed = secrets.randbelow(10**6) if seed is None else seed
         if not prompts or n < 1 or not 0 <= seed <= 2**32 - n:
             raise InputError(
                 "There is no prompt, or -n is below 1, or the seed is out of range.", "Give a seed from 0 to 2^31."
@@ -134,48 +137,49 @@ class Cascade:
                 raise InputError(f"Cannot write into {out}: {error.strerror}.", "Choose another --out.") from error
         say("Model", f"{self._name}: {counted(len(chain), 'stage')}, to {side} pixels")
         self._request.announce()
-        texts, seeds = [each for each in prompts for _ in range(n)], [seed + each for _ in prompts for each in range(n)]
+        texts = [each for each in prompts for _ in range(n)]
+        seeds = [seed + each for _ in prompts for each in range(n)]
         stages = [
             {"step": cast(RunWeights, each.weights).step, **method._asdict()}
             for each, method in zip(chain, methods, strict=True)
         ]
         drawings = [
             Drawing(text, pixels, {"seed": own, "negative": negative, "stages": stages})
-            for text, own, pixels in zip(texts, seeds, self._pictures(chain, texts, seeds), strict=True)
+            for text, own, pixels in zip(texts, seeds, self._images(chain, texts, seeds), strict=True)
         ]
         return [save(each, out) for each in drawings] if out else drawings
 
     def evaluate(self, features: Features | None = None, limit: int | None = None) -> dict[str, Any]:
         """The fields of an `Evaluation`. The Fréchet distance is measured in the `features`, if there are any."""
         if not self._request.paths:
-            raise InputError("There are no pictures to evaluate on.", "Name captioned pictures after the model.")
+            raise InputError("There are no images to evaluate on.", "Name captioned images after the model.")
         with hosts.together():
             chain = self._chain() if features else []
             sources = open_sources(self._request.paths, self._config.data)
             data = read_captioned(sources, "test", "validation", "all")
         hosts.agree({"the data's fingerprint": data.fingerprint[:12]})
-        count = min(len(data.pictures), _DEFAULT_SAMPLES if limit is None else limit)
+        count = min(len(data.images), _DEFAULT_SAMPLES if limit is None else limit)
         if features and count < 2:
-            raise InputError("A Fréchet distance needs two pictures or more.", "Give it more, or raise --limit.")
+            raise InputError("A Fréchet distance needs two images or more.", "Give it more, or raise --limit.")
         side = chain[-1].description.architecture.image_size if chain else 0
         _check_size(count, side)
 
-        found_data = f"{counted(len(data.pictures), 'picture')} from {data.name}"
+        found_data = f"{counted(len(data.images), 'image')} from {data.name}"
         self._request.announce(found_data, data.notes + notes_of(sources))
-        losses = {str(number): self._loss(stage, data.pictures) for number, stage in self._stages.items()}
-        found = {"loss": next(iter(losses.values())), "stage_losses": losses, "examples": len(data.pictures)}
+        losses = {str(number): self._loss(stage, data.images) for number, stage in self._stages.items()}
+        found = {"loss": next(iter(losses.values())), "stage_losses": losses, "examples": len(data.images)}
         if features:
-            some = [data.pictures[index] for index in shuffled(np.arange(count), len(data.pictures), "judged")]
-            sampled = self._pictures(chain, [str(each.label) for each in some], range(count))
+            some = [data.images[index] for index in shuffled(np.arange(count), len(data.images), "judged")]
+            sampled = self._images(chain, [str(each.label) for each in some], range(count))
             real = [np.asarray(square(each, side)) for each in some]
             both = features([*real, *sampled], self._execution)
             found |= {"frechet_distance": frechet_distance(both[:count], both[count:]), "drawn": count}
         return found | {"unreadable": data.unreadable}
 
-    def _loss(self, stage: ImagenModel, pictures: Sequence[StoredImage]) -> float:
+    def _loss(self, stage: ImagenModel, images: Sequence[StoredImage]) -> float:
         """With the noise that validation uses."""
         execution = self._execution
-        texts = list(dict.fromkeys(str(each.label) for each in pictures))
+        texts = list(dict.fromkeys(str(each.label) for each in images))
         with hosts.together():
             encoder = self._encoder(stage)
             captions = Captions(encoder)
@@ -187,16 +191,16 @@ class Cascade:
             return {"errors": denoising_errors(model, batch, execution)[0]}
 
         def read(indices: np.ndarray) -> HostBatch:
-            return batch_of([pictures[index] for index in indices], indices, model, captions, num_words, None)
+            return batch_of([images[index] for index in indices], indices, model, captions, num_words, None)
 
         most = TUNING[execution.platform].diffusion_pixels_per_device // model.config.trained_size**2
-        errors = apply(run, model, read, len(pictures), most, execution, "picture")["errors"]
+        errors = apply(run, model, read, len(images), most, execution, "image")["errors"]
         return float(errors.mean(dtype=np.float64))
 
 
 def _check_size(count: int, side: int) -> None:
     if count * max(3 * side**2, 2**13) > MAX_BYTES:
         raise InputError(
-            f"{counted(count, 'picture')} of {side} pixels are past the limit of {MAX_BYTES // 2**30} GiB at once.",
+            f"{counted(count, 'image')} of {side} pixels are past the limit of {MAX_BYTES // 2**30} GiB at once.",
             "Ask for fewer.",
         )

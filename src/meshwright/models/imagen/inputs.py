@@ -1,4 +1,4 @@
-"""Turns captioned pictures into a stage's batches. Stored runs resume through the draws here: keep their order."""
+"""Turns captioned images into a stage's batches. Stored runs resume through the draws here: keep their order."""
 
 from collections.abc import Sequence
 
@@ -19,13 +19,13 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 def shrunk(image: Image.Image, config: UNetConfig) -> np.ndarray:
-    """With the filter that made the stage before's pictures, so that it looks like what that stage samples."""
+    """With the filter that made the stage before's images, so that it looks like what that stage samples."""
     side = image.width // config.factor
     return np.asarray(image.resize((side, side), Image.Resampling.BICUBIC))
 
 
 def batch_of(
-    pictures: Sequence[StoredImage],
+    images: Sequence[StoredImage],
     positions: np.ndarray,
     model: UNet,
     captions: Captions,
@@ -34,13 +34,13 @@ def batch_of(
 ) -> HostBatch:
     """Each position has its own random numbers. Outside `training` they are fixed, for validation."""
     config = model.config
-    batch = blank_batch(model, len(pictures), num_words)
-    texts = [each.label for each in pictures]
+    batch = blank_batch(model, len(images), num_words)
+    texts = [each.label for each in images]
 
     def fill(index: int) -> None:
         random = np.random.default_rng([training.seed if training else 2**31, positions[index]])
         time, small_time, dropped, mirror, across, down = random.random(6).tolist()
-        image = square(pictures[index], config.image_size)
+        image = square(images[index], config.image_size)
         if training is None:
             time = (positions[index] + 1) * _GOLDEN % 1  # Evenly spread, however few there are.
         else:
@@ -60,6 +60,6 @@ def batch_of(
         batch["times"][index] = time, small_time
         batch["seeds"][index] = random.integers(2**32, size=2)
 
-    each_of(fill, range(len(pictures)), encoded=config.image_size > 32)
+    each_of(fill, range(len(images)), encoded=config.image_size > 32)
     batch["mask"][:] = 1
     return batch | captions.batch(texts, num_words)

@@ -1,4 +1,4 @@
-"""Draws pictures with one stage, on any mesh."""
+"""Draws images with one stage, on any mesh."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +34,8 @@ class Method(NamedTuple):
 
     @classmethod
     def of(cls, settings: DiffusionSampling, stage: int) -> "Method":
-        steps, guidance = settings.steps[:stage][-1], settings.guidance[:stage][-1]
+        steps = settings.steps[:stage][-1]
+        guidance = settings.guidance[:stage][-1]
         return cls(settings.sampler, steps, guidance, settings.threshold, settings.noise_level)
 
 
@@ -46,7 +47,7 @@ def advance(
     schedule: str,
     method: Method,
 ) -> Grid:
-    """The step after `done` others. The last gives the clean picture itself."""
+    """The step after `done` others. The last gives the clean image itself."""
     now, then = (
         diffusion.log_snr(schedule, jnp.full(len(noisy), 1 - each.astype(jnp.float32) / method.steps))
         for each in (done, done + 1)
@@ -59,8 +60,10 @@ def advance(
 
 
 def denoiser(model: UNet, batch: Arrays, method: Method, execution: Execution) -> Callable[[Grid, jax.Array], Grid]:
-    """With classifier-free guidance, each picture is followed by a copy that has the `other` text."""
-    shape, text, small = model.config, text_of(batch["text"], batch["words"]), None
+    """With classifier-free guidance, each image is followed by a copy that has the `other` text."""
+    shape = model.config
+    text = text_of(batch["text"], batch["words"])
+    small = None
     if shape.small_size:
         times = jnp.full(len(batch["small"]), method.noise_level, jnp.float32)
         small = diffusion.small_input(batch["small"], times, keys_of(batch), shape.image_size)
@@ -95,8 +98,8 @@ def _start(batch: Arrays, side: int, execution: Execution) -> Grid:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _finish(pictures: Grid, execution: Execution) -> tuple[jax.Array, jax.Array]:
-    results = diffusion.to_bytes(pictures), jnp.isfinite(pictures).all()
+def _finish(images: Grid, execution: Execution) -> tuple[jax.Array, jax.Array]:
+    results = diffusion.to_bytes(images), jnp.isfinite(images).all()
     return jax.lax.with_sharding_constraint(results, execution.sharding())
 
 
@@ -110,7 +113,7 @@ def sample_stage(
     settings: DiffusionSampling,
     execution: Execution,
 ) -> np.ndarray:
-    """A picture, in bytes, for each prompt. Up to rounding it depends on its own prompt, seed and `small` alone."""
+    """An image, in bytes, for each prompt. Up to rounding it depends on its own prompt, seed and `small` alone."""
     method = Method.of(settings, stage)
     side = model.config.image_size
     count = len(prompts)
@@ -130,17 +133,17 @@ def sample_stage(
     results = []
     with progress("Sampling", -(-count // batch_size) * method.steps) as update, execution.precision():
         for number, batch in enumerate(device_batches(read, count, batch_size, execution)):
-            finished = f"{number * batch_size:,} of {counted(count, 'picture')} done"
+            finished = f"{number * batch_size:,} of {counted(count, 'image')} done"
             noisy = _start(batch, side, execution)
             for done in range(method.steps):
                 noisy = _step(model, batch, noisy, np.int32(done), method, execution).block_until_ready()
                 update(
                     number * method.steps + done + 1, f"stage {stage}, step {done + 1} of {method.steps}; {finished}"
                 )
-            pictures, finite = jax.device_get(_finish(noisy, execution))
+            images, finite = jax.device_get(_finish(noisy, execution))
             if not finite:
                 raise InputError(
                     f"Stage {stage} gave values that are not finite.", "Lower --guidance, or train it again."
                 )
-            results.append(pictures)
+            results.append(images)
     return np.concatenate(results)[:count]

@@ -41,7 +41,8 @@ def as_batch(vectors: Sequence[np.ndarray | None], length: int, width: int) -> H
     }
     for row, each in enumerate(vectors):
         if each is not None:
-            batch["text"][row, : len(each)], batch["words"][row] = each, len(each)
+            batch["text"][row, : len(each)] = each
+            batch["words"][row] = len(each)
     return batch
 
 
@@ -49,7 +50,9 @@ class Encoder:
     """Runs on this host's devices alone."""
 
     def __init__(self, files: T5Files, max_tokens: int) -> None:
-        self.files, self.max_tokens, self.width = files, max_tokens, files.config.d_model
+        self.files = files
+        self.max_tokens = max_tokens
+        self.width = files.config.d_model
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
         """In tokens, before any is cut off."""
@@ -83,7 +86,8 @@ class Encoder:
         for length, alike in sorted(by_length.items()):
             size = len(devices) * max(1, min(_TOKENS_AT_ONCE // length, padded_length(-(-len(alike) // len(devices)))))
             for start in range(0, len(alike), size):
-                some, tokens = alike[start : start + size], np.full((size, length), -1, np.int32)
+                some = alike[start : start + size]
+                tokens = np.full((size, length), -1, np.int32)
                 for row, (_, kept) in enumerate(some):
                     tokens[row, : len(kept)] = kept
                 with execution.precision():

@@ -39,14 +39,15 @@ class Text(NamedTuple):
 
 
 class Small(NamedTuple):
-    """The picture to enlarge, noised and already of the large one's size."""
+    """The image to enlarge, noised and already of the large one's size."""
 
     pixels: Grid
     log_snr: Float[Array, " batch"]
 
 
 def _attention(config: UNetConfig, level: int, kind: str | None = None) -> list[Layer]:
-    width, kind = config.widths[level], kind or config.attention[level]
+    width = config.widths[level]
+    kind = kind or config.attention[level]
     if kind == "none":
         return []
     inner = width * (2 if config.efficient else 1)
@@ -54,7 +55,8 @@ def _attention(config: UNetConfig, level: int, kind: str | None = None) -> list[
 
 
 def _base(config: UNetConfig, inputs: int) -> tuple[Groups, list[Layer], Groups]:
-    block, last = functools.partial(Residual.blueprint, condition_width=config.condition_width), len(config.widths) - 1
+    block = functools.partial(Residual.blueprint, condition_width=config.condition_width)
+    last = len(config.widths) - 1
     down: Groups = [[Convolution.blueprint(inputs, config.widths[0])]]
     skips = [config.widths[0]]
     for level, width in enumerate(config.widths):
@@ -64,7 +66,8 @@ def _base(config: UNetConfig, inputs: int) -> tuple[Groups, list[Layer], Groups]
         if level < last:
             down.append([block(width, width, resize="down")])
             skips.append(width)
-    current, up = skips[-1], Groups()
+    current = skips[-1]
+    up = Groups()
     middle = [block(current, current), *_attention(config, last, "both"), block(current, current)]
     for level, width in reversed(list(enumerate(config.widths))):
         for _ in range(config.blocks[level] + 1):
@@ -81,7 +84,8 @@ def _efficient(config: UNetConfig, inputs: int) -> tuple[Groups, list[Layer], Gr
         blocks = [Residual.blueprint(width, width, None)] * config.blocks[level]
         return [Condition.blueprint(width, config.condition_width), *blocks, *_attention(config, level)]
 
-    above, levels = (config.widths[0], *config.widths), range(len(config.widths))
+    above = (config.widths[0], *config.widths)
+    levels = range(len(config.widths))
     down = [[Convolution.blueprint(above[each], above[each + 1], "down"), *work(each)] for each in levels]
     up = [[*work(each), Convolution.blueprint(above[each + 1], above[each], "up")] for each in reversed(levels)]
     return [[Convolution.blueprint(inputs, above[0])], *down[:-1]], down[-1] + up[0], [*up[1:], []]
@@ -106,16 +110,18 @@ class UNet:
 
     @classmethod
     def blueprint(cls, config: UNetConfig, text_width: int) -> Self:
-        width, pictures = config.condition_width, 2 if config.small_size else 1
-        embed, features = Axis("embed", width), Axis("features", width)
+        width = config.condition_width
+        images = 2 if config.small_size else 1
+        embed = Axis("embed", width)
+        features = Axis("features", width)
         return cls(
-            linear(Axis("features", 2 * len(_WAVES) * pictures), features),
+            linear(Axis("features", 2 * len(_WAVES) * images), features),
             linear(embed, features),
             linear(Axis("embed", text_width), features),
             layer_norm(width),
             linear(embed, Axis("features", _POOL_HEADS), bias=False, gain=0.1),
             linear(Axis("embed", _POOL_HEADS * width), features),
-            *(_efficient if config.efficient else _base)(config, 3 * pictures),
+            *(_efficient if config.efficient else _base)(config, 3 * images),
             GroupNorm.blueprint(config.widths[0]),
             Convolution.blueprint(config.widths[0], 3, gain=0.1),
             config,
@@ -154,11 +160,12 @@ class UNet:
         return Conditioning(jax.nn.silu(vector), words, text.present)
 
     def costs(self, side: int, words: int) -> Iterator[tuple[int, int, int]]:
-        """For each layer and one picture: its multiply-adds, the values that it is given, and its attention scores."""
+        """For each layer and one image: its multiply-adds, the values that it is given, and its attention scores."""
         yield words * self.text_in.weight.size, 0, 0
         groups: Groups = [*self.down, self.middle, *self.up, [self.final]]
         for layer in (each for group in groups for each in group):
-            before, resize = side**2, getattr(layer, "resize", None)
+            before = side**2
+            resize = getattr(layer, "resize", None)
             side = side // 2 if resize == "down" else side * 2 if resize == "up" else side
             if isinstance(layer, Convolution):
                 yield min(before, side**2) * layer.weight.size, before * layer.weight.shape[2], 0
@@ -167,7 +174,8 @@ class UNet:
                 size = sum(each.weight.size for each in parts if isinstance(each, Convolution | Linear))
                 yield side**2 * size, max(before, side**2) * layer.first.weight.shape[2], 0
             elif isinstance(layer, SpatialAttention):
-                (width, inner), keys = layer.query.weight.shape, words + before * bool(layer.key)
+                (width, inner) = layer.query.weight.shape
+                keys = words + before * bool(layer.key)
                 products = before * inner * (width * (4 if layer.key else 2) + 2 * keys)
                 yield products + 2 * words * layer.text_key.weight.size, before * width, layer.num_heads * before * keys
 

@@ -36,8 +36,10 @@ class T5Files:
     """Weights are downloaded only when they are first needed."""
 
     def __init__(self, reference: str, tokenizer: str | None = None) -> None:
-        self._files, self._tokenizer_from = find_model(reference), tokenizer
-        self.reference, values = self._files.reference, read_json(self._files.folder / "config.json")
+        self._files = find_model(reference)
+        self._tokenizer_from = tokenizer
+        self.reference = self._files.reference
+        values = read_json(self._files.folder / "config.json")
         if values.get("model_type") not in ("t5", "mt5"):
             raise InputError(
                 f"{reference} is of the type {values.get('model_type')!r}, and the text encoder must be a T5.",
@@ -72,7 +74,7 @@ class T5Files:
         if name in _OUTER:
             return _OUTER[name]
         _, layer, part, _ = name.split(".")
-        gated = "_1" * (part == "up" and self.config.feed_forward_proj != "relu")
+        gated = "_1" if part == "up" and self.config.feed_forward_proj != "relu" else ""
         return f"encoder.block.{layer}.layer.{_INNER[part]}{gated}.weight"
 
     @functools.cached_property

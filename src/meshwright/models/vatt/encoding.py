@@ -51,7 +51,8 @@ def _of_windows(model: Vatt, batch: Arrays, execution: Execution) -> Arrays:
 
 def encode_clips(model: Vatt, clips: Sequence[Clip], num_views: int, execution: Execution) -> Encoded:
     """The mean over up to `num_views` evenly spaced windows, each cropped at its centre."""
-    form, viewer = model.clip, Viewer(model.clip, "video" in model.towers, "audio" in model.towers)
+    form = model.clip
+    viewer = Viewer(model.clip, "video" in model.towers, "audio" in model.towers)
     windows = [(row, place) for row, clip in enumerate(clips) for place in evenly(clip, form.seconds, num_views)]
     blanks: HostBatch = {
         "video": np.zeros((form.frames, form.image_size, form.image_size, 3), np.uint8),
@@ -74,10 +75,8 @@ def encode_clips(model: Vatt, clips: Sequence[Clip], num_views: int, execution: 
         return batch
 
     tokens = int(np.prod(token_grid("video" if "video" in model.towers else "audio", model.config, form)))
-    run, most = (
-        functools.partial(_of_windows, execution=execution),
-        TUNING[execution.platform].tokens_per_device // tokens,
-    )
+    run = functools.partial(_of_windows, execution=execution)
+    most = TUNING[execution.platform].tokens_per_device // tokens
     found = apply(run, model, read, len(windows), most, execution, "window")
     _, starts, counts = np.unique([row for row, _ in windows], return_index=True, return_counts=True)
     sums = {name: np.add.reduceat(each, starts) for name, each in found.items()}

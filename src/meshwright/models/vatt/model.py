@@ -55,8 +55,10 @@ class Tower:
 
     @classmethod
     def blueprint(cls, modality: Modality, config: VattConfig, clip: ClipFormat) -> Self:
-        shape, (frames, side) = shape_of(modality, config), config.video_patch
-        embed, is_text = Axis("embed", shape.width), modality == "text"
+        shape = shape_of(modality, config)
+        (frames, side) = config.video_patch
+        embed = Axis("embed", shape.width)
+        is_text = modality == "text"
         inputs = {"video": frames * side**2 * 3, "audio": config.audio_patch, "text": config.word_width}[modality]
         relative = is_text and not config.shared
         around = linear(embed, Axis("features", shape.width)) if config.shared else None
@@ -84,7 +86,8 @@ class Tower:
         execution: Execution,
     ) -> Float[Array, "batch 1 width"]:
         """DropToken: only the tokens that are `kept` are embedded at all."""
-        x, context = self._tokens(patches, kept, execution), AttentionMask()
+        x = self._tokens(patches, kept, execution)
+        context = AttentionMask()
         x = dropout.at(0)(x)
         if self.before:
             x = jax.nn.gelu(self.before(x, execution))
@@ -129,7 +132,8 @@ class CommonSpaces:
     @classmethod
     def blueprint(cls, config: VattConfig) -> Self:
         video, audio, text = (Axis("embed", shape_of(each, config).width) for each in MODALITIES)
-        wide, narrow = Axis("features", config.video_audio_width), Axis("features", config.video_text_width)
+        wide = Axis("features", config.video_audio_width)
+        narrow = Axis("features", config.video_text_width)
         return cls(
             linear(video, wide, bias=False),
             BatchNorm.blueprint(wide),

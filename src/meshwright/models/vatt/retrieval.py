@@ -15,7 +15,8 @@ _TIE = 1e-6
 
 def ranks(queries: np.ndarray, gallery: np.ndarray, own: np.ndarray) -> np.ndarray:
     """Of each query's own row in the gallery, from 1. It loses every tie, so that equal vectors score nothing."""
-    found, size = [], max(1, _SCORES_AT_ONCE // len(gallery))
+    found = []
+    size = max(1, _SCORES_AT_ONCE // len(gallery))
     for start in range(0, len(queries), size):
         scores = queries[start : start + size] @ gallery.T
         found.append((scores >= np.take_along_axis(scores, own[start : start + size, None], 1) - _TIE).sum(1))
@@ -40,7 +41,8 @@ class Retrieval:
         self.values = {name: each[~damaged] for name, each in values.items()}
         rows = {each[:3]: row for row, each in enumerate(self.gallery)}
         described = [each for each in clips if each.texts and each[:3] in rows]
-        self.sentences, self.owners = [each.texts[0] for each in described], [rows[each[:3]] for each in described]
+        self.sentences = [each.texts[0] for each in described]
+        self.owners = [rows[each[:3]] for each in described]
         self.text = encode_sentences(model, words, self.sentences, execution)
 
     def scores(self) -> dict[str, dict[str, float]]:
@@ -54,6 +56,8 @@ class Retrieval:
     def notes(self) -> list[str]:
         pairs = set(zip(map(str.casefold, self.sentences), self.owners, strict=True))
         repeats = len(pairs) - len({sentence for sentence, _ in pairs})
-        return [f"{repeats:,} of the sentences repeat another clip's, and only a sentence's own clip counts."] * bool(
-            repeats
+        return (
+            [f"{repeats:,} of the sentences repeat another clip's, and only a sentence's own clip counts."]
+            if repeats
+            else []
         )

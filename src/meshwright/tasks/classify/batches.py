@@ -1,4 +1,4 @@
-"""A run's pictures: which are trained on, which are held out, and the batches that they make."""
+"""A run's images: which are trained on, which are held out, and the batches that they make."""
 
 import numpy as np
 
@@ -23,15 +23,15 @@ class ImageDataset:
         name, listing = take_split(self.sources, "train", "unsplit")
         with explained_by(lambda: notes_of(self.sources)):
             checked, self.notes = check_labelled(listing, name)
-            found, clashes = classes_of([each.label for each in checked.pictures], name)
+            found, clashes = classes_of([each.label for each in checked.images], name)
         if data.reading > 1 and not (data.class_names or listing.class_names):
             account = Account()
-            check_single_labels([(each.name, str(each.label)) for each in checked.pictures], name, account)
+            check_single_labels([(each.name, str(each.label)) for each in checked.images], name, account)
             self.notes += account.notes(name)
         self.classes = data.class_names or listing.class_names or found
         if len(set(self.classes)) < len(self.classes):
             raise InputError("Two classes have the same name.", "Give each its own in data.class_names.")
-        self.training = numbered(checked.pictures, self.classes, name)
+        self.training = numbered(checked.images, self.classes, name)
         self.fingerprint = self.training.fingerprint(checked)
         self.notes += clashes
         self.held_out, self.held_out_from = self._hold_out(name, data.validation_fraction)
@@ -43,7 +43,7 @@ class ImageDataset:
         for split in ("validation", "test"):
             if having := [each for each in self.sources if has_labelled(each, split)]:
                 return self._read_held_out(*take_split(having, split))
-        kept, held = hold_out(len(self.training.pictures), fraction, self.notes)
+        kept, held = hold_out(len(self.training.images), fraction, self.notes)
         held_out = self.training.subset(held)
         self.training = self.training.subset(kept)
         return held_out, name
@@ -51,28 +51,28 @@ class ImageDataset:
     def _read_held_out(self, name: str, listing: Listing) -> tuple[Labelled, str]:
         checked, notes = check_labelled(listing, name)
         self.notes += notes
-        return numbered(checked.pictures, self.classes, name), name
+        return numbered(checked.images, self.classes, name), name
 
 
 class ImageBatches(ShuffledBatches):
     def __init__(self, data: ImageDataset, task: Classification) -> None:
-        super().__init__(len(data.training.pictures), len(data.held_out.pictures), data.fingerprint, task.config.seed)
+        super().__init__(len(data.training.images), len(data.held_out.images), data.fingerprint, task.config.seed)
         self.data = data
         self._task = task
 
     def training(self, positions: np.ndarray) -> HostBatch:
         """Each position has its own random numbers, and is mixed with its neighbour, whichever host holds that."""
         settings = self._task.config.augment
-        pictures, labels = self.data.training
+        images, labels = self.data.training
         partners = positions ^ 1 if settings.mixup or settings.cutmix else positions
         needed = np.union1d(positions, partners)
         indices = dict(zip(needed.tolist(), self.indices(needed).tolist(), strict=True))
         randoms = {position: np.random.default_rng([self._seed, position]) for position in indices}
 
         def view(position: int) -> np.ndarray:
-            return augmented(decode(pictures[indices[position]]), self._task.preprocessing, settings, randoms[position])
+            return augmented(decode(images[indices[position]]), self._task.preprocessing, settings, randoms[position])
 
-        views = dict(zip(indices, each_of(view, indices, pictures[0].file is not None), strict=True))
+        views = dict(zip(indices, each_of(view, indices, images[0].file is not None), strict=True))
         batch = self._task.blank(len(positions))
         for row, (own, other) in enumerate(zip(positions.tolist(), partners.tolist(), strict=True)):
             result = (views[own], 1.0) if own == other else mixed(views[own], views[other], settings, randoms[own])
@@ -83,15 +83,15 @@ class ImageBatches(ShuffledBatches):
         return batch
 
     def validation(self, positions: np.ndarray) -> HostBatch:
-        pictures, labels = self.data.held_out.subset(positions)
+        images, labels = self.data.held_out.subset(positions)
         batch = self._task.blank(len(positions))
-        batch["pixels"] = centre_crops(pictures, self._task.preprocessing)
+        batch["pixels"] = centre_crops(images, self._task.preprocessing)
         batch["labels"][:, 0] = labels
         batch["mask"][:] = 1
         return batch
 
     def listing(self, positions: np.ndarray) -> list[tuple[str, str]]:
-        names = [self.data.training.pictures[index].name for index in self.indices(positions)]
+        names = [self.data.training.images[index].name for index in self.indices(positions)]
         return list(zip(names, self.labels_text(self.training(positions)), strict=True))
 
     def labels_text(self, batch: HostBatch) -> list[str]:

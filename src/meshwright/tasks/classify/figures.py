@@ -20,8 +20,8 @@ def report_figures(
     data = batches.data
     if not trained:
         batch = batches.training(np.arange(_NUM_SHOWN))
-        return [gallery("The first training pictures, augmented", batch["pixels"], batches.labels_text(batch))]
-    if not data.held_out.pictures:
+        return [gallery("The first training images, augmented", batch["pixels"], batches.labels_text(batch))]
+    if not data.held_out.images:
         return []
     scores = score(fill(task.blueprint, weights), task.preprocessing, data.held_out, execution, 1)
     matrix = confusion(data.held_out.labels, scores.guesses[:, 0], data.classes)
@@ -35,7 +35,7 @@ def _worst_mistakes(data: ImageDataset, scores: Scores, preprocessing: Preproces
     worst = data.held_out.subset(indices)
     captions = [
         f"{data.classes[label]}, taken for {data.classes[scores.guesses[index, 0]]} "
-        f"({scores.probabilities[index, 0]:.0%})\n{picture.name.rpartition('/')[2]}"
-        for index, picture, label in zip(indices, worst.pictures, worst.labels, strict=True)
+        f"({scores.probabilities[index, 0]:.0%})\n{image.name.rpartition('/')[2]}"
+        for index, image, label in zip(indices, worst.images, worst.labels, strict=True)
     ]
-    return gallery("The worst mistakes", centre_crops(worst.pictures, preprocessing), captions)
+    return gallery("The worst mistakes", centre_crops(worst.images, preprocessing), captions)

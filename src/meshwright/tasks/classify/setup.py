@@ -1,4 +1,4 @@
-"""Prepares a classifier's run: opens the model and the pictures, and makes every choice left open."""
+"""Prepares a classifier's run: opens the model and the images, and makes every choice left open."""
 
 import functools
 
@@ -14,12 +14,12 @@ from meshwright.training.setup import RunSetup, pinned, schedule_text, scheduled
 
 
 def prepare(config: ClassifyConfig, loader: ModelLoader) -> RunSetup:
-    model = loader.starting_model(CoAtNetModel, config)  # A bad size is refused before the pictures are read.
+    model = loader.starting_model(CoAtNetModel, config)  # A bad size is refused before the images are read.
     data = ImageDataset(config.data)
     model = model.with_classes(data.classes, config.model.num_classes)
 
-    count = len(data.training.pictures)
-    num_held_out = len(data.held_out.pictures)
+    count = len(data.training.images)
+    num_held_out = len(data.held_out.images)
     lr = 1e-4 if config.model.path and not config.model.freeze_backbone else 1e-3
     config = scheduled(config, count, num_held_out, batch_size=DEFAULT_BATCH_SIZE, epochs=5, lr=lr)
     config = pinned(config, model, data.sources, data.validation_sources)
@@ -33,8 +33,8 @@ def prepare(config: ClassifyConfig, loader: ModelLoader) -> RunSetup:
     facts = {
         "Model": f"{model.name} {model.provenance}{head}: {abbreviated(task.num_parameters)} parameters, "
         f"{trained} trained; {task.image_size} pixels",
-        "Data": f"{counted(count, 'picture')} of {len(data.classes):,} classes to train on; "
+        "Data": f"{counted(count, 'image')} of {len(data.classes):,} classes to train on; "
         f"{num_held_out:,} held out{held_out_from}",
-        "Schedule": schedule_text(config, count, "picture"),
+        "Schedule": schedule_text(config, count, "image"),
     }
     return RunSetup(task, batches, facts, data.notes, figures=functools.partial(report_figures, task, batches))

@@ -92,7 +92,9 @@ class Classification(Task):
         }
 
     def _losses(self, logits: Float[Array, "batch classes"], batch: Arrays) -> Float[Array, " batch"]:
-        config, num_classes, shares = self.config, logits.shape[1], batch["shares"][:, None]
+        config = self.config
+        num_classes = logits.shape[1]
+        shares = batch["shares"][:, None]
         first, second = (jax.nn.one_hot(batch["labels"][:, each], num_classes) for each in range(2))
         targets = shares * first + (1 - shares) * second
         if config.loss == "bce" and config.bce_threshold is not None:
@@ -111,7 +113,8 @@ class Classification(Task):
         """What every block keeps, and the largest one's backward pass."""
         model = self.blueprint
         stem = (model.image_size // 2) ** 2 * model.config.stem[0]
-        kept, largest = stem * (remat == "none"), stem
+        kept = stem * (remat == "none")
+        largest = stem
         for block in model.blocks:
             shape = block.shape
             _, values, inner = block.costs()

@@ -31,14 +31,18 @@ def _implied_task(catalogue: Catalogue, config: ContrastiveConfig) -> str:
 
 class ClipDataset:
     def __init__(self, config: ContrastiveConfig, form: ClipFormat, task: str | None) -> None:
-        data, self._config, self._form = config.data, config, form
+        data = config.data
+        self._config = config
+        self._form = form
         self.sources = open_clip_sources(data.path, data)
         self.validation_sources = open_clip_sources(data.validation_path, data)
         self._subtitles: list[Path] = []
         catalogue = self._catalogue(self.sources, "train", "unsplit")
-        self.task, self.notes = task or _implied_task(catalogue, config), catalogue.notes
+        self.task = task or _implied_task(catalogue, config)
+        self.notes = catalogue.notes
         self.training = self._clips(catalogue)
-        self.fingerprint, self.classes = catalogue.fingerprint(self.training), list[str]()
+        self.fingerprint = catalogue.fingerprint(self.training)
+        self.classes = list[str]()
         if self.task != "pretrain":
             self.classes, clashes = classes_of([each.label for each in self.training], catalogue.name)
             self.notes += clashes

@@ -141,7 +141,9 @@ class ClipTask(Task):
 
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         """What the backward pass keeps of each layer, one layer's work, and the clip in float32."""
-        size, kept, largest = jnp.dtype(dtype).itemsize, 0, 0
+        size = jnp.dtype(dtype).itemsize
+        kept = 0
+        largest = 0
         for shape, length, count in self._passes:
             scores = 4 * shape.heads * length**2 // mesh.model
             attention = size * length * (4 * shape.width + 4 * shape.width // mesh.model)
@@ -167,7 +169,8 @@ class Contrast(ClipTask):
     def loss(
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
     ) -> dict[str, jax.Array]:
-        spaces, config = fill(self.blueprint, weights).spaces, self.config
+        spaces = fill(self.blueprint, weights).spaces
+        config = self.config
         assert spaces is not None
         wide, narrow, measured = spaces.video(batch["video"], None if key is None else batch["mask"], execution)
         audio, text = (
@@ -192,7 +195,8 @@ class ClipClassification(ClipTask):
         model = fill(self.blueprint, weights)
         assert model.head is not None
         (features,) = self._features(model, batch, key is not None, execution).values()
-        logits, smoothing = model.head(features, execution)[:, 0], self.config.label_smoothing
+        logits = model.head(features, execution)[:, 0]
+        smoothing = self.config.label_smoothing
         figures = classification_scores(logits, batch["labels"])
         if key is not None:
             figures = {"loss": (1 - smoothing) * figures["loss"] - smoothing * jax.nn.log_softmax(logits).mean(1)}

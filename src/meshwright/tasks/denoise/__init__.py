@@ -1,1 +1,1 @@
-"""Imagen: a cascade of diffusion models, from text to pictures."""
+"""Imagen: a cascade of diffusion models, from text to images."""

@@ -1,4 +1,4 @@
-"""A run's captioned pictures: which are held out, which the report shows, and the batches that they make."""
+"""A run's captioned images: which are held out, which the report shows, and the batches that they make."""
 
 import functools
 
@@ -31,14 +31,14 @@ class CaptionedDataset:
         if apart := self.validation_sources or with_splits:
             held_out = read_captioned(apart, "validation", "test", "unsplit")
             self.notes += held_out.notes
-            self.training = found.pictures
-            self.held_out = held_out.pictures
+            self.training = found.images
+            self.held_out = held_out.images
         else:
-            kept, held = hold_out(len(found.pictures), data.validation_fraction, self.notes)
-            self.training = [found.pictures[index] for index in kept]
-            self.held_out = [found.pictures[index] for index in held]
+            kept, held = hold_out(len(found.images), data.validation_fraction, self.notes)
+            self.training = [found.images[index] for index in kept]
+            self.held_out = [found.images[index] for index in held]
         self.notes += notes_of([*self.sources, *self.validation_sources])
-        self.captions = list(dict.fromkeys(str(picture.label) for picture in (*self.training, *self.held_out)))
+        self.captions = list(dict.fromkeys(str(image.label) for image in (*self.training, *self.held_out)))
 
 
 class CaptionedBatches(ShuffledBatches):
@@ -49,13 +49,13 @@ class CaptionedBatches(ShuffledBatches):
         self._task = task
         self._encoder = encoder
 
-        # For the report: held-out pictures, whose captions differ if they can.
-        pictures = data.held_out or data.training
-        candidates = shuffled(np.arange(min(len(pictures), 8 * _NUM_SHOWN)), len(pictures), "shown")
-        self.shown = list({pictures[index].label: pictures[index] for index in candidates}.values())[:_NUM_SHOWN]
+        # For the report: held-out images, whose captions differ if they can.
+        images = data.held_out or data.training
+        candidates = shuffled(np.arange(min(len(images), 8 * _NUM_SHOWN)), len(images), "shown")
+        self.shown = list({images[index].label: images[index] for index in candidates}.values())[:_NUM_SHOWN]
         own = config.samples.prompts
         if own is None or (own and config.stage > 1):
-            self.prompts = [str(picture.label) for picture in self.shown]
+            self.prompts = [str(image.label) for image in self.shown]
         else:
             self.prompts = own[:_MOST_PROMPTS]
         self.sampled_texts = [*self.prompts, *filter(None, [config.samples.negative])]
@@ -73,13 +73,13 @@ class CaptionedBatches(ShuffledBatches):
 
     def training(self, positions: np.ndarray) -> HostBatch:
         task = self._task
-        pictures = [self.data.training[index] for index in self.indices(positions)]
-        return batch_of(pictures, positions, task.blueprint, self.captions, task.num_words, task.config)
+        images = [self.data.training[index] for index in self.indices(positions)]
+        return batch_of(images, positions, task.blueprint, self.captions, task.num_words, task.config)
 
     def validation(self, positions: np.ndarray) -> HostBatch:
-        pictures = [self.data.held_out[index] for index in positions]
-        return batch_of(pictures, positions, self._task.blueprint, self.captions, self._task.num_words, None)
+        images = [self.data.held_out[index] for index in positions]
+        return batch_of(images, positions, self._task.blueprint, self.captions, self._task.num_words, None)
 
     def listing(self, positions: np.ndarray) -> list[tuple[str, str]]:
-        pictures = [self.data.training[index] for index in self.indices(positions)]
-        return [(picture.name, str(picture.label)) for picture in pictures]
+        images = [self.data.training[index] for index in self.indices(positions)]
+        return [(image.name, str(image.label)) for image in images]

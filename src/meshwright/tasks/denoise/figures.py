@@ -1,4 +1,4 @@
-"""What a diffusion run's report shows: some real pictures, and samples for their captions as training goes on."""
+"""What a diffusion run's report shows: some real images, and samples for their captions as training goes on."""
 
 import numpy as np
 
@@ -18,21 +18,21 @@ def report_figures(
     if trained:
         samples = sample_gallery(task, batches, weights, execution, "After training")
         return [samples] if samples else []
-    real = [np.asarray(square(picture, task.blueprint.config.image_size)) for picture in batches.shown]
-    return [gallery("Real pictures", real, [str(picture.label)[:100] for picture in batches.shown])]
+    real = [np.asarray(square(image, task.blueprint.config.image_size)) for image in batches.shown]
+    return [gallery("Real images", real, [str(image.label)[:100] for image in batches.shown])]
 
 
 def sample_gallery(
     task: Denoising, batches: CaptionedBatches, weights: Arrays, execution: Execution, title: str
 ) -> Gallery | None:
-    """The same prompts from the same noise. A later stage enlarges held-out pictures, not sampled ones."""
+    """The same prompts from the same noise. A later stage enlarges held-out images, not sampled ones."""
     prompts = batches.prompts
     if not prompts:
         return None
     unet = task.blueprint.config
     small = None
     if unet.small_size:
-        small = np.stack([shrunk(square(picture, unet.image_size), unet) for picture in batches.shown])
+        small = np.stack([shrunk(square(image, unet.image_size), unet) for image in batches.shown])
     model = fill(task.blueprint, weights)
     vectors = batches.captions.read(batches.sampled_texts)
     seeds = range(len(prompts))

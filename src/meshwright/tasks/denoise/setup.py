@@ -1,4 +1,4 @@
-"""Prepares the run of one stage: opens the U-Net, the encoder and the pictures, and makes every choice left open."""
+"""Prepares the run of one stage: opens the U-Net, the encoder and the images, and makes every choice left open."""
 
 import functools
 
@@ -27,9 +27,9 @@ def prepare(config: DiffusionConfig, loader: ModelLoader) -> RunSetup:
     if cut := sum(length > encoder.max_tokens for length in encoder.lengths(data.captions)):
         notes.append(f"{counted(cut, 'caption')} will be cut at data.max_tokens, {encoder.max_tokens}.")
     some = data.training[:: max(1, len(data.training) // 9)]
-    side = int(np.median([min(decode(picture).size) for picture in some]))
+    side = int(np.median([min(decode(image).size) for image in some]))
     if unet.small_size and side <= unet.small_size:
-        notes.append(f"The pictures have about {side} pixels a side, so this stage has no detail to learn.")
+        notes.append(f"The images have about {side} pixels a side, so this stage has no detail to learn.")
 
     config = scheduled(
         config, len(data.training), len(data.held_out), batch_size=DEFAULT_BATCH_SIZE, epochs=10, lr=1e-4
@@ -46,9 +46,9 @@ def prepare(config: DiffusionConfig, loader: ModelLoader) -> RunSetup:
         "Model": f"{model.name} {model.provenance}, stage {config.stage}: {abbreviated(task.num_parameters)} "
         f"parameters; {sizes} pixels; {unet.schedule} schedule, predicting {unet.prediction}",
         "Encoder": f"{encoder.files.reference}, {model.description.text_width:,} wide, frozen",
-        "Data": f"{counted(len(data.training), 'picture')} to train on; {len(data.held_out):,} held out; "
+        "Data": f"{counted(len(data.training), 'image')} to train on; {len(data.held_out):,} held out; "
         f"{counted(len(data.captions), 'different caption')}",
-        "Schedule": schedule_text(config, len(data.training), "picture"),
+        "Schedule": schedule_text(config, len(data.training), "image"),
     }
     return RunSetup(
         task,

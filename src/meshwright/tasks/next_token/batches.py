@@ -14,7 +14,7 @@ from meshwright.training.batches import Batches
 
 
 class PackedSequences(Protocol):
-    num_validation_rows: int
+    num_validation_sequences: int
 
     @property
     def has_chats(self) -> bool: ...
@@ -22,9 +22,9 @@ class PackedSequences(Protocol):
     def locate(self, positions: np.ndarray) -> Sequence[tuple[Any, int]]:
         """For each position a source, which has a `name`, and the sequence's index in it."""
 
-    def training_rows(self, positions: np.ndarray) -> np.ndarray: ...
+    def training_sequences(self, positions: np.ndarray) -> np.ndarray: ...
 
-    def validation_rows(self, positions: np.ndarray) -> np.ndarray: ...
+    def validation_sequences(self, positions: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass
@@ -38,10 +38,10 @@ class TokenBatches(Batches):
         return self.fingerprints
 
     def training(self, positions: np.ndarray) -> HostBatch:
-        return unpack(self.corpus.training_rows(positions))
+        return unpack(self.corpus.training_sequences(positions))
 
     def validation(self, positions: np.ndarray) -> HostBatch:
-        return unpack(self.corpus.validation_rows(positions))
+        return unpack(self.corpus.validation_sequences(positions))
 
     def describe(self, positions: range) -> str:
         located = sorted((source.name, index) for source, index in self.corpus.locate(np.array(positions[:16])))
@@ -54,7 +54,7 @@ class TokenBatches(Batches):
     def preview(self, positions: np.ndarray) -> dict[str, Any]:
         """A packed sequence holds examples, and an example is a list of spans that are trained or not."""
         shown = []
-        sequences = self.corpus.training_rows(positions)
+        sequences = self.corpus.training_sequences(positions)
         for (source, index), sequence in zip(self.corpus.locate(positions), sequences, strict=True):
             tokens = np.trim_zeros(sequence, "b")
             examples = [self._spans(each) for each in np.split(tokens, np.flatnonzero(tokens & STARTS)[1:])]

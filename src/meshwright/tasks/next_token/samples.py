@@ -35,9 +35,9 @@ def _prompts(task: NextToken, corpus: PackedSequences) -> list[list[int]]:
     config = task.config
     tokenizer = task.model.tokenizer
     if config.samples.prompts is None:
-        sequences = corpus.validation_rows(np.arange(min(2, corpus.num_validation_rows)))
+        sequences = corpus.validation_sequences(np.arange(min(2, corpus.num_validation_sequences)))
         if not len(sequences):
-            sequences = corpus.training_rows(np.array([config.first_step * (config.batch_size or 0)]))
+            sequences = corpus.training_sequences(np.array([config.first_step * (config.batch_size or 0)]))
         return [list(prompt) for prompt in dict.fromkeys(map(_opening, sequences))]
     if not corpus.has_chats:
         return [tokenizer.encode(prompt) for prompt in config.samples.prompts]

@@ -31,8 +31,8 @@ def prepare(task_class: type[NextToken], config: LanguageConfig, loader: ModelLo
     own_validation = [source.validation for source in sources if source.validation]
     corpus = _read_corpus(config, model, sources, validation_sources or own_validation)
 
-    count = corpus.num_rows
-    num_held_out = corpus.num_validation_rows
+    count = corpus.num_sequences
+    num_held_out = corpus.num_validation_sequences
     steps_per_epoch = count / (config.batch_size or DEFAULT_BATCH_SIZE)
     config = scheduled(
         revised(settled, {"data.seq_len": corpus.seq_len}),
@@ -81,7 +81,7 @@ def _read_corpus(
         return Corpus(config.data, training, validation, model.tokenizer, seq_len, config.seed)
 
     corpus = read(config.data.seq_len or min(DEFAULT_SEQ_LEN, model.config.max_positions))
-    while not config.data.seq_len and corpus.num_rows < _FEW_SEQUENCES and corpus.seq_len >= 2 * _SHORTEST_SEQ_LEN:
+    while not config.data.seq_len and corpus.num_sequences < _FEW_SEQUENCES and corpus.seq_len >= 2 * _SHORTEST_SEQ_LEN:
         if any(part.longest_exchange > corpus.seq_len // 2 for part in corpus.parts):
             break
         corpus = read(corpus.seq_len // 2)

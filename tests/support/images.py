@@ -1,4 +1,4 @@
-"""Small sets of pictures, and timm's models with random weights."""
+"""Small sets of images, and timm's models with random weights."""
 
 import functools
 import importlib.util
