@@ -22,6 +22,8 @@ import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import jaxtyping  # noqa: E402
 
+import tests.support.shapes  # noqa: E402, F401
+
 _ANNOTATED = [f"meshwright.{name}" for name in ("kernels", "nn", "models", "tasks", "engine.sampling")]
 jaxtyping.install_import_hook(_ANNOTATED, "tests.support.shapes.checked")
 
