@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     """A slow test that is asked for by name, with -k or ::, runs anyway."""
-    is_named = config.option.keyword or config.option.markexpr or any("::" in each for each in config.args)
+    is_named = config.option.keyword or any("::" in each for each in config.args)
     if not (config.getoption("--all") or is_named):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
