@@ -31,7 +31,7 @@ def decoder_example(fixture, folder):
 
 def mtj_example(fixture, folder):
     mtj.write_index(folder, np.random.default_rng(0).integers(96, size=(16, 49)))
-    return mtj.CONFIG | {"train_set": str(folder / "train.index"), "total_steps": 2}
+    return mtj.CONFIG | {"train_set": str(folder / "data/train.index"), "total_steps": 2}
 
 
 EXAMPLES = {

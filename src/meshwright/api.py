@@ -235,7 +235,7 @@ def draw(
     platform: str | None = None,
     cpu_devices: int | None = None,
 ) -> list[Drawing]:
-    """Draws `n` images of each prompt with the trained stages of a diffusion run, and saves them in `out` if given.
+    """Samples `n` images of each prompt with the trained stages of a diffusion run, and saves them in `out` if given.
 
     `guidance` and `steps` are one value, or one for each stage. By default each stage samples as its run did.
     """

@@ -21,9 +21,10 @@ def test_a_nan_is_traced_to_its_operation(command, llama, tmp_path):
     save_file(weights, "broken/model.safetensors")
     assert "--debug-nans" in command(f"finetune broken STORY --out a {SHORT}")[2]
     status, _, err = command(f"finetune broken STORY --out b {SHORT} --debug-nans")
-    assert (status, "The first nan came from" in err, "layers/head.py" in err) == (1, True, True), err
+    assert (status, "The first nan came from" in err, "nn/head.py" in err) == (1, True, True), err
 
 
+@pytest.mark.slow
 def test_dumps_and_a_profile_are_written(llama, story, tmp_path):
     line = f"finetune {llama} {story} --out a {SHORT} --debug-hlo hlo --debug-profile trace"
     subprocess.run([sys.executable, "-m", "meshwright", *line.split()], cwd=tmp_path, check=True)

@@ -81,6 +81,7 @@ def test_token_files(command, seed):
     check_all_stay(command, [line, f"{line} --seed 1", f"{line} --seed 2"], seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["classify", "contrastive", "diffusion"])
 def test_the_other_recipes_runs_and_results(command, tmp_path_factory, recipe):
     data = tmp_path_factory.mktemp("data")

@@ -12,7 +12,6 @@ from meshwright.data.order import Order, shuffled
 from meshwright.data.text.corpus import Corpus
 from meshwright.data.text.packing import ID_BITS, STARTS, TRAINED, pack, unpack
 from meshwright.data.text.sources import find_source
-from meshwright.parallel.feed import place
 from meshwright.text import blocks
 from meshwright.text.tokenizer import Tokenizer
 from tests.support import tiny
@@ -84,7 +83,7 @@ def test_devices_read_disjoint_shares_that_make_up_each_epoch():
     for step, devices in enumerate([4, 4, 2, 2, 4, 4]):
         plan = planner(tiny.LLAMA, 8, 8, {"mesh": f"data={devices}"}, cpus(devices))
         program = plan.program(plan.candidates[0])
-        place(reader, range(8 * step, 8 * step + 8), program, program.num_micro_batches)
+        program.place(reader, range(8 * step, 8 * step + 8), program.num_micro_batches)
     assert {len(share) for share in seen} == {2, 4}
     first, second = np.concatenate(seen).reshape(2, 24).tolist()
     assert sorted(first) == sorted(second) == list(range(24))

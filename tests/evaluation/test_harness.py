@@ -111,6 +111,7 @@ def test_each_request_on_a_bos_model(llama):
             np.testing.assert_allclose(mine, expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_registered_model_needs_no_torch(llama, tasks):
     script = f"""
 import importlib.machinery, sys

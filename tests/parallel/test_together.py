@@ -13,6 +13,7 @@ from tests.support import tiny
 from tests.support.hosts import MESHWRIGHT, QUICK, campaign, on_hosts, wait_for, workers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_hosts_follow_one_process_on_every_kind_of_mesh(llama, story, tmp_path, record_property, count):
     tiny.finetune(llama, story, tmp_path / "alone", steps=6)
@@ -80,6 +81,7 @@ def test_hosts_end_with_a_launcher_that_is_killed(llama, story, tmp_path):
     wait_for(lambda: not workers(tmp_path / "run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["a changed byte", "a lost file"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(llama, story, tmp_path, capsys, damage):
     run, options = tmp_path / "run", {"steps": 4, "checkpoint_every": 2}

@@ -117,6 +117,7 @@ def test_a_second_request_to_stop_ends_replies_with_503(own_server):
         assert answer(waiting)[0] == 503
 
 
+@pytest.mark.slow
 def test_the_command_drains_on_sigterm(llama):
     command = [
         sys.executable,

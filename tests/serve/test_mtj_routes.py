@@ -5,7 +5,7 @@ import urllib.request
 
 import pytest
 
-from meshwright.serve import routes
+from meshwright.compat.mtj import routes
 from meshwright.serve.guard import Guard
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs

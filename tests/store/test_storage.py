@@ -12,6 +12,7 @@ from tests.support.buckets import upload
 from tests.support.hosts import QUICK, on_hosts
 
 
+@pytest.mark.slow
 def test_data_and_weights_from_s3(s3, llama, story, tmp_path):
     upload(llama, s3 / "model")
     upload(story.parent, s3 / "data")

@@ -29,6 +29,7 @@ def wait_for(condition, process):
         time.sleep(0.001)
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_moment_loses_nothing(llama, story, tmp_path):
     def start(name):
         options = "--steps 24 --batch-size 4 --seq-len 32 --lr 1e-3 --checkpoint-every 3"
@@ -84,6 +85,7 @@ def test_kill_9_at_any_moment_loses_nothing(llama, story, tmp_path):
     assert exports[0].read_bytes() == exports[1].read_bytes()
 
 
+@pytest.mark.slow
 def test_crashes_in_and_between_epochs_keep_the_order(llama, tmp_path, monkeypatch):
     """Twelve rows make an epoch of three steps. Each has its own number of targets, which the log shows."""
     records = [{"prompt": "~" * 17, "completion": "#" * size} for size in range(1, 13)]
@@ -101,6 +103,7 @@ def test_crashes_in_and_between_epochs_keep_the_order(llama, tmp_path, monkeypat
     assert len({tuple(each) for each in epochs}) == 4
 
 
+@pytest.mark.slow
 def test_a_run_stops_on_sigterm_and_resumes_on_other_meshes(llama, story, tmp_path, monkeypatch):
     options = {"steps": 20, "batch_size": 8}
     tiny.finetune(llama, story, tmp_path / "unbroken", **options)
@@ -131,7 +134,8 @@ def test_a_non_finite_loss_names_its_step_and_batch_and_keeps_the_checkpoint(lla
 
     monkeypatch.setattr(TokenBatches, "training", poisoned)
     with pytest.raises(
-        MeshwrightError, match=r"loss is nan at step 6, whose batch is packed rows \d+, .*story.txt.* step 4 is kept"
+        MeshwrightError,
+        match=r"loss is nan at step 6, whose batch is packed sequences \d+, .*story.txt.* step 4 is kept",
     ):
         tiny.finetune(llama, story, tmp_path, steps=12, checkpoint_every=2)
     assert RunFolder(tmp_path).checkpoints.steps() == [2, 4]

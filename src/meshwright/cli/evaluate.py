@@ -36,7 +36,7 @@ def evaluate(
         Path | None, Option(metavar="FOLDER", help="Holds tasks of your own.", rich_help_panel=_TASKS)
     ] = None,
     num_fewshot: Annotated[int | None, Option(help="Examples in each prompt.", rich_help_panel=_TASKS)] = None,
-    limit: Annotated[int | None, Option(help="Only this many questions a task, or drawn images.")] = None,
+    limit: Annotated[int | None, Option(help="Only this many questions a task, or sampled images.")] = None,
     chat: Annotated[bool, Option("--chat", help="Ask in the chat template.", rich_help_panel=_TASKS)] = False,
     classifier: Annotated[
         str | None,
@@ -94,7 +94,7 @@ def _print(result: "Evaluation") -> None:
         print_text((f"Stage {stage}  loss {loss:.5f}", "bold"), f", over {counted(result.examples or 0, 'image')}")
     if result.drawn:
         print_text(
-            (f"Fréchet distance {result.frechet_distance:,.3f}", "bold"), f", over {result.drawn:,} drawn images"
+            (f"Fréchet distance {result.frechet_distance:,.3f}", "bold"), f", over {result.drawn:,} sampled images"
         )
     if result.top1 is not None:
         print_text((f"Top 1  {result.top1:.2%}", "bold"))

@@ -13,7 +13,7 @@ from typer import Argument, Context, Option
 import meshwright
 from meshwright.cli import options
 from meshwright.cli.chat import converse
-from meshwright.cli.drawing import draw
+from meshwright.cli.generate_images import draw
 from meshwright.cli.generation_output import Printer
 from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json
@@ -44,7 +44,9 @@ def _images(text: str, metavar: str | None = None) -> Any:
 def generate(
     context: Context,
     model: options.OptionalModel = None,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to continue, or to draw.")] = None,
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="The text to continue, or an image's caption.")
+    ] = None,
     prompts: Annotated[Path | None, Option(metavar="FILE", help="A prompt a line, or records as for finetune.")] = None,
     chat: Annotated[
         bool, Option("--chat", help="Send prompts as a user's messages. Without any, hold a conversation.")
@@ -56,12 +58,12 @@ def generate(
     allow_special_tokens: options.AllowSpecialTokens = False,
     max_tokens: Annotated[int | None, Option(help="By default 64, or 1,024 in a conversation.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
-    n: Annotated[int, Option("-n", "--n", help="Texts or images for each prompt.")] = 1,
+    n: Annotated[int, Option("-n", "--n", help="Completions or images for each prompt.")] = 1,
     logprobs: Annotated[bool, Option("--logprobs", help="Also give each token's log-probability.")] = False,
     top_logprobs: Annotated[int, Option(metavar="K", help="Also give the K likeliest tokens at each step.")] = 0,
     temperature: Annotated[float, _sampling("0 always takes the likeliest token.")] = DEFAULT_TEMPERATURE,
-    top_k: Annotated[int, _sampling("Draw from this many likeliest tokens; 0 is all.")] = 0,
-    top_p: Annotated[float, _sampling("Draw from the likeliest tokens that make up this share.")] = 1.0,
+    top_k: Annotated[int, _sampling("Sample from this many likeliest tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, _sampling("Sample from the likeliest tokens that make up this share.")] = 1.0,
     min_p: Annotated[float, _sampling("Leave out tokens below this share of the likeliest one's chance.")] = 0.0,
     repetition_penalty: Annotated[float, _sampling("Above 1, discourages tokens of the prompt or reply.")] = 1.0,
     presence_penalty: Annotated[float, _sampling("Taken from the logit of each token in the reply.")] = 0.0,
@@ -90,13 +92,13 @@ def generate(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Continue a prompt or a file of them, chat, or draw images."""
+    """Continue a prompt or a file of them, chat, or generate images."""
     if config and model and prompt is None and prompts is None and not (is_url(model) or os.path.exists(model)):  # noqa: PTH110
         model, prompt = None, model
     model = model_name(model, config)
     unprompted = prompt is None and prompts is None
     conversing = unprompted and chat
-    drawing = _draws(model, context)
+    makes_images = _check_options(model, context)
     if (unprompted and not (chat or config)) or (prompt is not None and prompts is not None):
         raise InputError("generate needs one source of prompts.", "Give a PROMPT, or --prompts FILE, or --chat alone.")
     if (system is not None and not chat) or (conversing and n != 1):
@@ -106,7 +108,7 @@ def generate(
         from meshwright.data.text.prompt_files import read_prompts
 
         given = read_prompts(prompts, as_chats=chat)
-    if drawing:
+    if makes_images:
         chosen: Any = {
             "guidance": guidance,
             "steps": steps,
@@ -157,19 +159,19 @@ def generate(
         printer.show("" if chat else given[0][1], loaded.stream(given[0][1], **settings))
 
 
-def _draws(model: str, context: Context) -> bool:
+def _check_options(model: str, context: Context) -> bool:
     """Whether the model makes images. An option for the other kind of model is refused."""
     from meshwright.registry import makes_images
 
-    drawing = makes_images(model)
+    images = makes_images(model)
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
         name = option.name
         for_both = name in _FOR_BOTH or option.opts[0].startswith("--debug")
-        if source and source.name == "COMMANDLINE" and not for_both and (name in _FOR_IMAGES) != drawing:
-            kind = "language models" if drawing else "diffusion runs"
+        if source and source.name == "COMMANDLINE" and not for_both and (name in _FOR_IMAGES) != images:
+            kind = "language models" if images else "diffusion runs"
             raise InputError(f"{option.opts[0]} is for {kind}, and {model} is not one.", "Leave it out.")
-    return drawing
+    return images
 
 
 def _typed_lines() -> Iterator[str]:
@@ -221,5 +223,5 @@ def _generate_many(
     with progress("Generating", count) as update:
         for index, result in enumerate(results):
             records.append({"prompt": shown[index // n], **printer.record(result)})
-            update(index + 1, f"{index + 1:,} of {count:,} texts")
+            update(index + 1, f"{index + 1:,} of {count:,} completions")
     print_json(records)

@@ -17,9 +17,11 @@ def serve(
         str | None, Option(metavar="KEY", envvar="MESHWRIGHT_API_KEY", help="Refuse requests without this key.")
     ] = None,
     name: Annotated[str | None, Option(help="The model's name in replies. By default, MODEL.")] = None,
-    max_batch: Annotated[int | None, Option(min=1, help="Texts at once. By default 16 on a CPU, or else 64.")] = None,
-    max_queue: Annotated[int, Option(min=0, help="Texts that may wait; more get status 429.")] = 256,
-    cache_tokens: Annotated[int | None, Option(min=16, help="Tokens that all running texts may hold.")] = None,
+    max_batch: Annotated[
+        int | None, Option(min=1, help="Sequences at once. By default 16 on a CPU, or else 64.")
+    ] = None,
+    max_queue: Annotated[int, Option(min=0, help="Sequences that may wait; more get status 429.")] = 256,
+    cache_tokens: Annotated[int | None, Option(min=16, help="Tokens that all running sequences may hold.")] = None,
     drain_seconds: Annotated[int, Option(min=0, help="How long replies may take to finish after SIGTERM.")] = 120,
     cors: Annotated[
         list[str] | None, Option(metavar="SITE", help="Let this site's pages use the server; '*' is all. Repeatable.")

@@ -34,7 +34,7 @@ def with_switches(command: Callable[..., None], computes: bool, on_hosts: bool) 
     @functools.wraps(command)
     def switched(**arguments: Any) -> None:
         debug = [arguments.pop(name) for name in _DEBUGGING]
-        given = {cluster.VARIABLES[_flag(name)]: arguments.pop(name, None) for name in _HOSTS}
+        given = {cluster.VARIABLES[_flag(name)]: arguments.pop(name) for name in _HOSTS if on_hosts}
         with _exported({name: value for name, value in given.items() if value is not None}), debugging.switched(*debug):
             command(**arguments)
 

@@ -66,7 +66,7 @@ class Deployment:
         return Engine(self._decoder, self.tokenizer, self.placement.execution, max_batch, cache_tokens)
 
     def engine(self, longest: int, count: int) -> Engine:
-        """One for `count` texts of up to `longest` tokens. Its cache grows with need, and outlasts the call."""
+        """One for `count` sequences of up to `longest` tokens. Its cache grows with need, and outlasts the call."""
         placement = self.placement
         longest = min(longest, self.config.max_positions)
         max_batch = placement.default_max_batch

@@ -13,7 +13,7 @@ from meshwright.engine.prompts import Prompt
 from meshwright.engine.request import Delta, FinishReason, Request, Sampling
 from meshwright.errors import InputError
 
-MAX_TEXTS_A_PROMPT = 1024
+MAX_COMPLETIONS = 1024
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,11 @@ class LanguageModel:
     def generate_many(
         self, prompts: Iterable[Prompt], *, n: int = 1, **options: Unpack[Options]
     ) -> Iterator[Generation]:
-        """`n` texts for each prompt, generated together and given in order. The first is what `generate` gives."""
+        """`n` completions for each prompt, made together and given in order. The first is what `generate` gives."""
         if isinstance(prompts, str):
             raise InputError("generate_many takes a list of prompts, and got one text.", "Put it in a list.")
-        if not 1 <= n <= MAX_TEXTS_A_PROMPT:
-            raise InputError(f"n is {n}.", f"Ask for 1 to {MAX_TEXTS_A_PROMPT:,} texts a prompt.")
+        if not 1 <= n <= MAX_COMPLETIONS:
+            raise InputError(f"n is {n}.", f"Ask for 1 to {MAX_COMPLETIONS:,} completions a prompt.")
         variables = options.get("chat_template_kwargs")
         model = _request(**options)
         requests = [

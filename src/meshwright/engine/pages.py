@@ -1,4 +1,4 @@
-"""Hands out the KV cache's pages, and remembers what full ones hold, so that texts can share their start."""
+"""Hands out the KV cache's pages, and remembers what full ones hold, so that sequences can share their start."""
 
 import hashlib
 from collections import Counter, OrderedDict

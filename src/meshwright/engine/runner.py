@@ -19,7 +19,7 @@ from meshwright.parallel.sharding import Execution
 
 
 class LogitPosition(NamedTuple):
-    """A place in a step at which the next token is drawn, or a given one is scored."""
+    """A place in a step at which the next token is sampled, or a given one is scored."""
 
     place: int
     request: Request

@@ -56,7 +56,7 @@ def penalise(
     return logits - presence * jnp.sign(times) - frequency * times
 
 
-@functools.partial(jax.jit, static_argnames=("num_spelled", "draws"))
+@functools.partial(jax.jit, static_argnames=("num_spelled", "samples"))
 def choose(
     logits: Logits, penalised: Logits, settings: Float[Array, "8 rows"], num_spelled: int, samples: bool
 ) -> Chosen:

@@ -14,6 +14,9 @@ from meshwright.parallel.sharding import Axis
 TAPS = (Axis("taps", 3), Axis("taps", 3))  # The first two axes of a kernel.
 Places = Float[Array, "batch places features"]
 Grid = Float[Array, "batch side side features"]
+# The same after a layer that may change the resolution or the width.
+NewPlaces = Float[Array, "batch new_places new_features"]
+NewGrid = Float[Array, "batch new_side new_side new_features"]
 
 
 def as_grid(x: Places) -> Grid:
@@ -25,7 +28,7 @@ def as_places(x: Grid) -> Places:
     return x.reshape(len(x), -1, x.shape[-1])
 
 
-def halve(x: Places, how: Literal["max", "average", "skip"]) -> Places:
+def halve(x: Places, how: Literal["max", "average", "skip"]) -> NewPlaces:
     grid = as_grid(x)
     if how == "skip":
         return as_places(grid[:, ::2, ::2])
@@ -40,7 +43,7 @@ def _larger(pairs: jax.Array, axis: int) -> jax.Array:
     return jnp.where(first >= second, first, second)
 
 
-def convolve(x: Places, kernel: Float[Array, "3 3 inputs outputs"], stride: int, platform: str) -> Places:
+def convolve(x: Places, kernel: Float[Array, "3 3 inputs outputs"], stride: int, platform: str) -> NewPlaces:
     grid = as_grid(x)
     kernel = kernel.astype(x.dtype)
     if platform != "cpu":
@@ -49,7 +52,7 @@ def convolve(x: Places, kernel: Float[Array, "3 3 inputs outputs"], stride: int,
 
 
 @jax.named_scope("depthwise")
-def depthwise(x: Places, kernel: Float[Array, "3 3 features"], stride: int, platform: str) -> Places:
+def depthwise(x: Places, kernel: Float[Array, "3 3 features"], stride: int, platform: str) -> NewPlaces:
     grid = as_grid(x)
     kernel = kernel.astype(x.dtype)
     if platform == "cpu":
@@ -57,7 +60,7 @@ def depthwise(x: Places, kernel: Float[Array, "3 3 features"], stride: int, plat
     return as_places(_xla(grid, kernel[:, :, None], stride, x.shape[-1]))
 
 
-def _xla(x: Grid, kernel: jax.Array, stride: int = 1, groups: int = 1) -> Grid:
+def _xla(x: Grid, kernel: jax.Array, stride: int = 1, groups: int = 1) -> NewGrid:
     """Pads by one on both sides, as torch does. At a stride of 2, `SAME` would pad only one."""
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(
@@ -69,12 +72,12 @@ def _xla(x: Grid, kernel: jax.Array, stride: int = 1, groups: int = 1) -> Grid:
 # The gradients go row by row: what they copy then stays in the cache, and the batch may be sharded.
 
 
-def _padded(x: Grid, stride: int = 1) -> Grid:
+def _padded(x: Grid, stride: int = 1) -> NewGrid:
     around = (1, stride, stride - 1)
     return jax.lax.pad(x, jnp.zeros((), x.dtype), ((0, 0, 0), around, around, (0, 0, 0)))
 
 
-def _strided(x: Grid, kernel: Float[Array, "3 3 inputs outputs"], stride: int) -> Grid:
+def _strided(x: Grid, kernel: Float[Array, "3 3 inputs outputs"], stride: int) -> NewGrid:
     """One product with all nine taps side by side, which at a stride of 2 take only 9/4 of the input's memory."""
     side = x.shape[1]
     padded = jax.lax.optimization_barrier(_padded(x))
@@ -82,7 +85,7 @@ def _strided(x: Grid, kernel: Float[Array, "3 3 inputs outputs"], stride: int) -
     return jnp.concatenate(taps, 3) @ kernel.reshape(-1, kernel.shape[3])
 
 
-def _slide(padded: Grid, kernel: Float[Array, "3 3 features"], stride: int) -> Grid:
+def _slide(padded: Grid, kernel: Float[Array, "3 3 features"], stride: int) -> NewGrid:
     side = padded.shape[1] - 2
     padded = jax.lax.optimization_barrier(padded)  # Or else what made it is computed again for each tap.
     taps = (
@@ -93,7 +96,7 @@ def _slide(padded: Grid, kernel: Float[Array, "3 3 features"], stride: int) -> G
     return functools.reduce(jnp.add, taps)
 
 
-def _over_rows(term: Callable[[jax.Array, list[jax.Array]], jax.Array], x: Grid, padded: Grid) -> jax.Array:
+def _over_rows(term: Callable[[jax.Array, list[jax.Array]], jax.Array], x: Grid, padded: NewGrid) -> jax.Array:
     """Sums `term(a row of x, what each tap makes of it in the padded output)`."""
     side = x.shape[1]
 
@@ -107,11 +110,11 @@ def _over_rows(term: Callable[[jax.Array, list[jax.Array]], jax.Array], x: Grid,
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _depthwise(x: Grid, kernel: Float[Array, "3 3 features"], stride: int) -> Grid:
+def _depthwise(x: Grid, kernel: Float[Array, "3 3 features"], stride: int) -> NewGrid:
     return _slide(_padded(x), kernel, stride)
 
 
-def _depthwise_backward(stride: int, inputs: tuple[Grid, jax.Array], after: Grid) -> tuple[Grid, jax.Array]:
+def _depthwise_backward(stride: int, inputs: tuple[Grid, jax.Array], after: NewGrid) -> tuple[Grid, jax.Array]:
     def term(row: jax.Array, taps: list[jax.Array]) -> jax.Array:
         return jnp.stack([(row * each).sum(1, dtype=jnp.float32) for each in taps])
 
@@ -122,11 +125,11 @@ def _depthwise_backward(stride: int, inputs: tuple[Grid, jax.Array], after: Grid
 
 
 @jax.custom_vjp
-def _dense(x: Grid, kernel: Float[Array, "3 3 inputs outputs"]) -> Grid:
+def _dense(x: Grid, kernel: Float[Array, "3 3 inputs outputs"]) -> NewGrid:
     return _xla(x, kernel)
 
 
-def _dense_backward(inputs: tuple[Grid, jax.Array], after: Grid) -> tuple[Grid, jax.Array]:
+def _dense_backward(inputs: tuple[Grid, jax.Array], after: NewGrid) -> tuple[Grid, jax.Array]:
     def term(row: jax.Array, taps: list[jax.Array]) -> jax.Array:
         return jnp.einsum("bwi,bwo->io", row, jnp.concatenate(taps, -1), preferred_element_type=jnp.float32)
 

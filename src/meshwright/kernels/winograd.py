@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from meshwright.kernels.convolution import Grid
 
 Kernel = Float[Array, "3 3 inputs outputs"]
+Output = Float[Array, "batch side side channels"]
 Tiles = Float[Array, "place tiles features"]
 _OF_INPUT, _OF_KERNEL, _TO_OUTPUT = (
     np.kron(np.array(each), np.array(each)).astype(np.float32)
@@ -37,7 +38,7 @@ def _input_tiles(x: Grid) -> Tiles:
     return _mixed(_OF_INPUT, jnp.stack([each.reshape(-1, x.shape[3]) for each in places]))
 
 
-def _applied(tiles: Tiles, kernel: Kernel, like: Grid, formula: str) -> Grid:
+def _applied(tiles: Tiles, kernel: Kernel, like: jax.Array, formula: str) -> Output:
     products = jnp.einsum(formula, tiles, _mixed(_OF_KERNEL, kernel.reshape(9, *kernel.shape[2:])))
     batch, side = like.shape[:2]
     outputs = _mixed(_TO_OUTPUT, products).reshape(2, 2, batch, side // 2, side // 2, -1)
@@ -45,11 +46,11 @@ def _applied(tiles: Tiles, kernel: Kernel, like: Grid, formula: str) -> Grid:
 
 
 @jax.custom_vjp
-def convolve(x: Grid, kernel: Kernel) -> Grid:
+def convolve(x: Grid, kernel: Kernel) -> Output:
     return _applied(_input_tiles(x), kernel, x, "pti,pio->pto")
 
 
-def _backward(inputs: tuple[Grid, Kernel], after: Grid) -> tuple[Grid, Kernel]:
+def _backward(inputs: tuple[Grid, Kernel], after: Output) -> tuple[Grid, Kernel]:
     """Both gradients come from the tiles of `after`, so the forward pass keeps none of its own."""
     (x, kernel) = inputs
     tiles = _input_tiles(after)

@@ -132,7 +132,7 @@ class CompletionBody(Body):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.best_of not in (None, 1, self.n):
-            raise ValueError("This server does not support best_of. Ask for n texts with logprobs, and choose")
+            raise ValueError("This server does not support best_of. Ask for n completions with logprobs, and choose")
         return self
 
     @property

@@ -19,15 +19,17 @@ class Metrics:
             return Histogram(name, meaning, namespace="meshwright", registry=registry, buckets=_SECONDS)
 
         self.responses = counter("http_responses", "Responses of the API, by HTTP status.", "status")
-        self.texts = counter("texts", "Texts that have ended, by reason: stop, length, cancelled or error.", "reason")
+        self.texts = counter(
+            "texts", "Sequences that have ended, by reason: stop, length, cancelled or error.", "reason"
+        )
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
         self.reused_tokens = counter("reused_prompt_tokens", "Those of them that were already in the KV cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens that have been generated.")
         self.first_token = histogram("first_token_seconds", "From a text's arrival to its first delta.")
         self.duration = histogram("text_seconds", "From a text's arrival to its last delta.")
         for name, meaning, read in (
-            ("running_texts", "Texts in the batch.", lambda: len(engine.running)),
-            ("waiting_texts", "Texts in the queue.", lambda: engine.num_waiting),
-            ("cache_use_ratio", "Share of the KV cache that running texts hold.", lambda: engine.cache_use),
+            ("running_texts", "Sequences in the batch.", lambda: len(engine.running)),
+            ("waiting_texts", "Sequences in the queue.", lambda: engine.num_waiting),
+            ("cache_use_ratio", "Share of the KV cache that running sequences hold.", lambda: engine.cache_use),
         ):
             Gauge(name, meaning, namespace="meshwright", registry=registry).set_function(read)

@@ -111,7 +111,7 @@ class _Completions:
         count = len(body.prompts) * body.n
         most = min(MAX_CHOICES, self._worker.capacity)
         if count > most:
-            raise Refusal(400, f"This asks for {count:,} texts, and the limit is {most}. Split it.", param="n")
+            raise Refusal(400, f"This asks for {count:,} completions, and the limit is {most}. Split it.", param="n")
         self._worker.check_room(count)
         try:
             async with self._tokenising:

@@ -70,7 +70,7 @@ class Worker:
 
 
 class RequestHandle:
-    """The texts of one HTTP request."""
+    """The sequences of one HTTP request."""
 
     def __init__(self, worker: Worker, requests: list[Request]) -> None:
         self._worker = worker

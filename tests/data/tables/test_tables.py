@@ -165,6 +165,13 @@ def test_joined_files_and_a_spreadsheets_errors_give_no_examples(tokenizer, tmp_
         read(path, tokenizer)
 
 
+def test_a_header_that_is_repeated_in_a_sheet_named_after_a_split_is_no_example(tokenizer, tmp_path):
+    rows = [["prompt", "completion"], ["a", "A"], ["Prompt", "Completion"], ["b", "B"]]
+    part = read(tables.save_workbook(tmp_path / "a.xlsx", {"Train": rows}), tokenizer)
+    assert trained_spans(part, tokenizer) == ["A</s>", "B</s>"]
+    assert "1 row repeating the header" in notes(part)
+
+
 def test_hidden_rows_and_number_formats_are_told_of(tokenizer, tmp_path):
     path = tables.save(tmp_path / "a.xlsx", [{"prompt": "tax?", "completion": 0.15}])
     assert "hidden" not in notes(read(path, tokenizer)) and "formats" not in notes(read(path, tokenizer))

@@ -96,6 +96,7 @@ for folder in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["4", "5"])
 def test_a_scaled_rope_base_survives_at_long_positions(tmp_path, version):
     require("transformers")

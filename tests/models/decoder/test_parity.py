@@ -76,6 +76,7 @@ def real(peers, name):
     return name, peers.kept(name, lambda: torch_logprobs(torch_model(name), tokens)), tokens
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(("name", "fault"), [("openai-community/gpt2", "gelu"), ("HuggingFaceTB/SmolLM2-135M", "rope")])
 def test_real_models_match_and_a_planted_fault_does_not(peers, monkeypatch, name, fault, record_property):

@@ -33,6 +33,7 @@ def exact(noisy, levels):
         return (shares * (MEANS + alpha * VARIANCES / spread * offset)).sum(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["ddim", "ddpm"])
 @pytest.mark.parametrize(("schedule", "prediction"), [("cosine", "noise"), ("linear", "v")])
 def test_each_sampler_recovers_a_gaussian_mixture(sampler, schedule, prediction, record_property):

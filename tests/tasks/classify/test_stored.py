@@ -20,7 +20,7 @@ from tests.support import tiny
 def test_a_stored_run_is_the_same_classifier_and_resumes_as_it_would_have(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored" / f"v{version}", tmp_path / "stored"))
     expected = json.loads(Path("expected.json").read_text())
-    (found,) = meshwright.predict("run", "images/red/red00.png", cpu_devices=1)
+    (found,) = meshwright.predict("run", "pictures/red/red00.png", cpu_devices=1)
     assert found.top == pytest.approx(expected["top"], abs=1e-4)
     meshwright.train("run/config.json", out="run", cpu_devices=1)
     np.testing.assert_allclose(tiny.metrics(Path("run")), expected["losses"], atol=1e-4)

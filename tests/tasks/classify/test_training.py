@@ -53,6 +53,7 @@ def test_eval_gives_the_last_validation(trained, colours, devices):
     assert found.loss == pytest.approx(trained.validation_loss, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [pytest.param("data=8", marks=pytest.mark.slow), "data=2,fsdp=2,model=2"])
 def test_eight_devices_give_the_same_losses_and_statistics(colours, tmp_path, record_property, mesh):
     short = {"steps": 10, "optimizer.warmup_steps": 5}
@@ -160,7 +161,7 @@ def test_the_commands(trained, colours, command):
         ("generate RUN hello", "is an image classifier"),
         ("export RUN out", "is an image classifier"),
         ("predict MODEL DATA", "not an image classifier"),
-        ("eval RUN DATA --window 8", "for language models"),
+        ("eval RUN DATA --window 8", "takes no --window"),
         ("finetune RUN DATA --lora 4 --out new", "--lora is for language models"),
         ("finetune coatnet-0 DATA --out new", "has no trained weights"),
         ("train coatnet-0 data.path=DATA data.image_size=100 --out new", "multiples of 32, such as 128"),
@@ -224,6 +225,7 @@ def test_mixed_and_smoothed_losses_are_timms(loss):
     assert task._losses(logits, batch).mean() == pytest.approx(theirs(torch.tensor(logits), targets).item(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_language_model_is_averaged_too(llama, story, tmp_path):
     live = tiny.finetune(llama, story, tmp_path / "live", steps=4)
     averaged = tiny.finetune(llama, story, tmp_path / "averaged", steps=4, settings={"optimizer.average_decay": 0.9})

@@ -51,6 +51,7 @@ def assert_same_step(run, alone, record_property, bound=1e-5):
     assert error < bound < np.abs(alone["mu.towers.text.words"]).max() / 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("devices", "settings"),
     [

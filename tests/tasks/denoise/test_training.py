@@ -64,7 +64,7 @@ def test_images_out_of_range_are_refused(t5, tmp_path):
     with pytest.raises(meshwright.InputError, match="255, not within 0 to 1"):
         captions.train(tmp_path, t5, tmp_path / "run")
     with pytest.raises(TypeError, match="only bytes"):
-        diffusion.from_bytes(np.full((1, 2, 2, 3), 255, np.float32))
+        diffusion.from_bytes(np.full((1, 2, 2, 3), 255, np.uint8))
 
 
 def test_training_and_sampling_condition_alike(painted, t5, monkeypatch):
@@ -177,7 +177,7 @@ def test_a_killed_run_resumes_exactly(painted, t5, tmp_path):
         ("generate RUN wall --out new -n 1000000000", "past the limit"),
         ("generate imagen-tiny wall --out new", "no trained Imagen"),
         ("predict RUN DATA", "is a diffusion model"),
-        ("eval MODEL STORY --classifier RUN", "--classifier is for diffusion runs"),
+        ("eval MODEL STORY --classifier RUN", "takes no --classifier"),
         ("train imagen-tiny data.path=DATA stage=3 --out new", "has 2 stages"),
         ("train imagen-tiny data.path=DATA model.architecture.image_size=18 --out new", "multiples of 4"),
     ],

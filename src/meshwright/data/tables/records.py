@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from meshwright.data.splits import with_split
 from meshwright.data.tables.delimited import read_delimited
 from meshwright.data.tables.fields import Records, plain_name
 from meshwright.data.tables.json_files import read_json_records
@@ -22,7 +23,11 @@ def read_records(path: Path, columns: Collection[str], account: Account, quoted:
     if file_format == "parquet":
         return ((place, _without_padding(row, account)) for place, row in read_parquet_rows(path, columns))
     if file_format == "xlsx":
-        return _as_meant(read_workbook(path, columns, account), path, account)
+        return (
+            (place, with_split(record, split) if split else record)
+            for split, sheet in read_workbook(path, columns, account)
+            for place, record in _as_meant(sheet, path, account)
+        )
     if file_format in ("json", "jsonl"):
         return read_json_records(path, file_format == "jsonl", columns, account)
     return _as_meant(read_delimited(path, file_format == "tsv", columns, account, quoted), path, account)

@@ -4,13 +4,13 @@ import datetime
 import itertools
 import re
 import zipfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import python_calamine
 
-from meshwright.data.splits import splits_of, with_split
+from meshwright.data.splits import splits_of
 from meshwright.data.tables.delimited import HEADER_SEARCH_LINES, under_header
 from meshwright.data.tables.fields import Records, plain_name
 from meshwright.errors import InputError, first_line
@@ -25,7 +25,8 @@ _FORMATTED = re.compile(rb'<(?:\w{1,20}:)?xf [^>]{0,400}?\bnumFmtId="(?!0"|49")'
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]{0,200}?\br="([A-Z]{1,3})(\d{1,9})"[^>]{0,200}(?<!/)>')
 
 
-def read_workbook(path: Path, columns: Collection[str], account: Account) -> Records:
+def read_workbook(path: Path, columns: Collection[str], account: Account) -> Iterator[tuple[str | None, Records]]:
+    """Each sheet's records, with the split that the sheet is named after."""
     try:
         _inspect(path, account)
         with python_calamine.CalamineWorkbook.from_path(path) as workbook:
@@ -68,7 +69,9 @@ def _column_number(letters: bytes) -> int:
     return sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters)))
 
 
-def _sheets(workbook: Any, path: Path, columns: Collection[str], account: Account) -> Records:
+def _sheets(
+    workbook: Any, path: Path, columns: Collection[str], account: Account
+) -> Iterator[tuple[str | None, Records]]:
     visible = python_calamine.SheetVisibleEnum.Visible
     account.skip("hidden sheet", "", *(each.name for each in workbook.sheets_metadata if each.visible != visible))
     names = [each.name for each in workbook.sheets_metadata if each.visible == visible]
@@ -87,8 +90,7 @@ def _sheets(workbook: Any, path: Path, columns: Collection[str], account: Accoun
         skipped = headers[name][1]
         account.tally("skipped", "row", "above the header", count=sum(map(any, rows[:skipped])))
         placed = ((f"sheet {name}, row {number}", row) for number, row in enumerate(rows, 1))
-        for place, record in under_header(itertools.islice(placed, skipped, None), path, columns, account):
-            yield place, with_split(record, split) if (split := splits[name]) else record
+        yield splits[name], under_header(itertools.islice(placed, skipped, None), path, columns, account)
 
 
 def _rows(workbook: Any, name: str, most: int | None = None) -> list[list[Any]]:

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from meshwright.kernels.attention.bidirectional import attend_all
-from meshwright.kernels.convolution import TAPS, Places, depthwise, halve
+from meshwright.kernels.convolution import TAPS, NewPlaces, Places, depthwise, halve
 from meshwright.models.coatnet.config import BlockShape, CoAtNetConfig
 from meshwright.nn.batch_norm import SUMMARY, BatchNorm
 from meshwright.nn.linear import Linear, linear
@@ -36,7 +36,7 @@ def _shortcut(shape: BlockShape, bias: bool) -> Linear | None:
     return wider if shape.inputs != shape.outputs else None
 
 
-def _bypass(block: "MBConv | Transformer", x: Places, execution: Execution) -> Places:
+def _bypass(block: "MBConv | Transformer", x: Places, execution: Execution) -> NewPlaces:
     x = halve(x, block.config.pool) if block.shape.stride == 2 else x
     return block.shortcut(x, execution) if block.shortcut else x
 
@@ -78,13 +78,13 @@ class MBConv:
         )
 
     @jax.named_scope("mbconv")
-    def __call__(self, x: Places, present: Present, kept: Kept, execution: Execution) -> tuple[Places, Any]:
+    def __call__(self, x: Places, present: Present, kept: Kept, execution: Execution) -> tuple[NewPlaces, Any]:
         config = self.config
         measured = {}
         activate = ACTIVATIONS[config.activation]
         stride_in = config.stride_in if self.shape.stride == 2 else None
 
-        def widen(y: Places) -> tuple[Places, Any]:
+        def widen(y: Places) -> tuple[NewPlaces, Any]:
             y, found = self.pre_norm(y, present)
             y = activate(y) if config.pre_activation else y
             if stride_in in ("1x1", "pool"):
@@ -97,7 +97,7 @@ class MBConv:
                 activate(y), self.depthwise, 2 if stride_in == "depthwise" else 1, execution.platform
             ), found
 
-        def narrow(y: Places) -> tuple[Places, Any]:
+        def narrow(y: Places) -> tuple[NewPlaces, Any]:
             y, found = self.depthwise_norm(self._gated(y, execution) if config.excite_early else y, present)
             y = activate(y) if config.excite_early else self._gated(activate(y), execution)
             return self.project(y, execution), found
@@ -165,7 +165,7 @@ class Transformer:
             config,
         )
 
-    def __call__(self, x: Places, present: Present, kept: Kept, execution: Execution) -> tuple[Places, Any]:
+    def __call__(self, x: Places, present: Present, kept: Kept, execution: Execution) -> tuple[NewPlaces, Any]:
         y = self.attention_norm(x)
         y = halve(y, self.config.pool) if self.shape.stride == 2 else y
         x = _bypass(self, x, execution) + _branch(self._attend(y, execution), kept, 0)
@@ -177,7 +177,7 @@ class Transformer:
         return lean(lambda y: self.down(ACTIVATIONS["gelu"](y), execution))(self.up(self.mlp_norm(x), execution))
 
     @jax.named_scope("attention")
-    def _attend(self, x: Places, execution: Execution) -> Places:
+    def _attend(self, x: Places, execution: Execution) -> NewPlaces:
         query, key, value = (layer(x, execution) for layer in (self.query, self.key, self.value))
         attended = attend_all(query, key, value, len(self.offsets), bias=self._bias(), kept_scores=math.inf)
         return self.output(attended, execution)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, UInt8
 
 from meshwright.config.classify import Preprocessing
-from meshwright.kernels.convolution import TAPS, Places, as_places, convolve
+from meshwright.kernels.convolution import TAPS, NewPlaces, Places, as_places, convolve
 from meshwright.kernels.ordering import finish_gradients_first
 from meshwright.models.coatnet.blocks import ACTIVATIONS, Kept, MBConv, Present, Transformer, lean
 from meshwright.models.coatnet.config import CoAtNetConfig
@@ -80,9 +80,9 @@ class CoAtNet:
         return x, named({"stem_norm": stem_measured, "blocks": measured})
 
     @jax.named_scope("stem")
-    def _stem(self, x: Places, present: Present, execution: Execution) -> tuple[Places, Arrays]:
+    def _stem(self, x: Places, present: Present, execution: Execution) -> tuple[NewPlaces, Arrays]:
         @lean
-        def finish(x: Places) -> tuple[Places, Arrays]:
+        def finish(x: Places) -> tuple[NewPlaces, Arrays]:
             x, measured = self.stem_norm(x, present)
             return convolve(ACTIVATIONS[self.config.activation](x), self.stem_second, 1, execution.platform), measured
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from meshwright.kernels import winograd
 from meshwright.kernels.attention.bidirectional import attend_all
-from meshwright.kernels.convolution import TAPS, Places, as_grid, as_places, convolve, halve
+from meshwright.kernels.convolution import TAPS, NewPlaces, Places, as_grid, as_places, convolve, halve
 from meshwright.nn.linear import Linear, linear
 from meshwright.nn.norm import Norm, layer_norm
 from meshwright.nn.weights import module, static, weight
@@ -24,7 +24,7 @@ class Conditioning(NamedTuple):
     present: Bool[Array, "batch words"]
 
 
-def doubled(x: Places) -> Places:
+def doubled(x: Places) -> NewPlaces:
     return as_places(as_grid(x).repeat(2, 1).repeat(2, 2))
 
 
@@ -74,7 +74,7 @@ class Convolution:
         out = Axis(names[1], outputs * (4 if resize == "up" else 1))
         return cls(weight(*TAPS, into, out, std=gain * (9 * inputs) ** -0.5), weight(out), resize)
 
-    def __call__(self, x: Places, _: Conditioning | None, execution: Execution) -> Places:
+    def __call__(self, x: Places, _: Conditioning | None, execution: Execution) -> NewPlaces:
         side = math.isqrt(x.shape[1])
         if self.resize != "down" and winograd.pays(side, self.weight, x.dtype, execution.platform):
             x = as_places(winograd.convolve(as_grid(x), self.weight.astype(x.dtype)))
@@ -111,7 +111,7 @@ class Residual:
             resize,
         )
 
-    def __call__(self, x: Places, given: Conditioning, execution: Execution) -> Places:
+    def __call__(self, x: Places, given: Conditioning, execution: Execution) -> NewPlaces:
         y = jax.nn.silu(self.first_norm(x))
         if self.resize:
             x, y = (halve(each, "average") if self.resize == "down" else doubled(each) for each in (x, y))

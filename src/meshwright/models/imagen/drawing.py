@@ -12,7 +12,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Drawing:
-    """`pixels` are `[side, side, 3]` bytes. With the `prompt`, the `settings` draw the same image again."""
+    """`pixels` are `[side, side, 3]` bytes. With the `prompt`, the `settings` give the same image again."""
 
     prompt: str
     pixels: np.ndarray

@@ -1,4 +1,4 @@
-"""Draws with the trained stages of a cascade, and evaluates them."""
+"""Samples with the trained stages of a cascade, and evaluates them."""
 
 import functools
 import secrets
@@ -83,7 +83,7 @@ class Cascade:
             wanted = stage.description.architecture.small_size
             if chain and wanted != (size := chain[-1].description.architecture.image_size):
                 raise InputError(
-                    f"Stage {len(chain)} draws {size} pixels, and stage {len(chain) + 1} enlarges {wanted}.",
+                    f"Stage {len(chain)} gives {size} pixels, and stage {len(chain) + 1} enlarges {wanted}.",
                     f"Train that again with model.architecture.small_size={size}, or add --set stage={len(chain)}",
                 )
             chain.append(stage)
@@ -123,7 +123,8 @@ class Cascade:
         seed = secrets.randbelow(10**6) if seed is None else seed
         if not prompts or n < 1 or not 0 <= seed <= 2**32 - n:
             raise InputError(
-                "There is no prompt, or -n is below 1, or the seed is out of range.", "Give a seed from 0 to 2^31."
+                "There is no prompt, or -n is below 1, or the seed is out of range.",
+                "Give a seed from 0 to 4,000,000,000.",
             )
         _check_size(len(prompts) * n, side)
         methods = [sampling.Method.of(self._sampling(each), each.description.stage) for each in chain]

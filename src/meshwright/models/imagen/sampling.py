@@ -1,4 +1,4 @@
-"""Draws images with one stage, on any mesh."""
+"""Samples images with one stage, on any mesh."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

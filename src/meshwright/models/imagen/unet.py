@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from meshwright.kernels.attention.plain import HIDDEN_SCORE
-from meshwright.kernels.convolution import Grid, Places, as_grid, as_places
+from meshwright.kernels.convolution import Grid, NewPlaces, Places, as_grid, as_places
 from meshwright.models.imagen.blocks import (
     Condition,
     Conditioning,
@@ -134,7 +134,7 @@ class UNet:
         given = self._conditioning([log_snr, small.log_snr] if small else [log_snr], text, execution)
         x = as_places((jnp.concatenate([noisy, small.pixels], 3) if small else noisy).astype(execution.dtype))
 
-        def through(layers: list[Layer], x: Places) -> Places:
+        def through(layers: list[Layer], x: Places) -> NewPlaces:
             return functools.reduce(lambda x, layer: _run(layer, x, given, execution), layers, x)
 
         skips = []
@@ -181,7 +181,7 @@ class UNet:
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)  # Like layers are traced once.
-def _run(layer: Layer, x: Places, given: Conditioning, execution: Execution) -> Places:
+def _run(layer: Layer, x: Places, given: Conditioning, execution: Execution) -> NewPlaces:
     call = functools.partial(type(layer).__call__, execution=execution)
     again = execution.remat == "full" or (execution.remat == "mlp" and isinstance(layer, Residual))
     return execution.constrain((jax.checkpoint(call) if again else call)(layer, x, given), "batch", "seq", "features")

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,16 +17,6 @@ from meshwright.nn.losses import unit
 from meshwright.nn.weights import Arrays
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
-
-
-class Encoded(NamedTuple):
-    """A row for each clip, by name: `logits`, or unit vectors `video_for_audio`, `video_for_text` and `audio`.
-
-    A row of zeros stands for what a clip lacks.
-    """
-
-    values: dict[str, np.ndarray]
-    damaged: np.ndarray
 
 
 def _of_windows(model: Vatt, batch: Arrays, execution: Execution) -> Arrays:
@@ -49,8 +38,14 @@ def _of_windows(model: Vatt, batch: Arrays, execution: Execution) -> Arrays:
     return values | {"damaged": batch["damaged"]}
 
 
-def encode_clips(model: Vatt, clips: Sequence[Clip], num_views: int, execution: Execution) -> Encoded:
-    """The mean over up to `num_views` evenly spaced windows, each cropped at its centre."""
+def encode_clips(
+    model: Vatt, clips: Sequence[Clip], num_views: int, execution: Execution
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each clip's mean over up to `num_views` evenly spaced windows, and whether it is damaged.
+
+    The means are `logits`, or the unit vectors `video_for_audio`, `video_for_text` and `audio`. A row of zeros stands
+    for what a clip lacks.
+    """
     form = model.clip
     viewer = Viewer(model.clip, "video" in model.towers, "audio" in model.towers)
     windows = [(row, place) for row, clip in enumerate(clips) for place in evenly(clip, form.seconds, num_views)]
@@ -86,7 +81,7 @@ def encode_clips(model: Vatt, clips: Sequence[Clip], num_views: int, execution: 
         name: counts.astype(np.float32) if name == "logits" else np.maximum(np.linalg.norm(each, axis=1), 1e-12)
         for name, each in sums.items()
     }
-    return Encoded({name: each * ~damaged[:, None] / lengths[name][:, None] for name, each in sums.items()}, damaged)
+    return {name: each * ~damaged[:, None] / lengths[name][:, None] for name, each in sums.items()}, damaged
 
 
 def encode_sentences(model: Vatt, words: Sequence[str], sentences: Sequence[str], execution: Execution) -> np.ndarray:

@@ -147,7 +147,7 @@ class CommonSpaces:
 
     def video(
         self, x: Vectors, present: Float[Array, " batch"] | None, execution: Execution
-    ) -> tuple[Vectors, Vectors, Arrays]:
+    ) -> tuple[Float[Array, "batch count wide"], Float[Array, "batch count narrow"], Arrays]:
         """Towards sound, towards text, and the statistics of the clips that are `present`."""
         x, hidden = self.hidden_norm(self.video_hidden(x, execution), present, alike=True)
         wide, audio = self.audio_norm(self.video_to_audio(jax.nn.relu(x), execution), present, alike=True)

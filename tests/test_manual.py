@@ -1,0 +1,148 @@
+"""Runs the commands of the README and the docs, in their order, with tiny models in the place of the hub's."""
+
+import gzip
+import inspect
+import io
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+import meshwright
+from examples import dpo
+from meshwright.cli import main
+from tests.support import tiny
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These wait for a client, or need a cluster, a download, a TPU's compiler or the original project's files. They are
+# parsed here, and other tests run their like.
+NOT_RUN = re.compile(r"^(serve|launch|doctor|demo) ?|--tasks|--compile|/usr/share|timm/|example_config|runs/base")
+NEEDED_RUNS = {"evaluation", "generating", "models"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    """Each `meshwright` command's arguments."""
+    lines = "".join(blocks(page, "sh")).splitlines()
+    found = (re.search(r"(?:^|[/|] ?)(?:meshwright|python examples/dpo\.py) (.*)", line) for line in lines)
+    return [shlex.split(match[1], comments=True) for match in found if match]
+
+
+WITH_COMMANDS = [page for page in PAGES if commands(page) and page.stem not in ("benchmarks", "errors")]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.stem)
+def test_every_command_is_one_that_the_program_takes(page):
+    app = typer.main.get_command(main._app(main._COMMANDS))
+    for name, *arguments in commands(page):
+        assert app.commands[name].make_context(name, arguments).args == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_link_and_source_path_leads_somewhere(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
+    if page.stem in ("architecture", "extending", "CONTRIBUTING"):
+        for path in re.findall(r"`(\w+/[\w/.]*)`", text):
+            assert path.startswith(("model/", "stored/")) or any(
+                (top / path).exists() for top in (ROOT, ROOT / "src/meshwright")
+            ), path
+
+
+def test_every_python_call_fits_its_function():
+    calls = [
+        call for page in PAGES for call in re.findall(r"meshwright\.(\w+)\((.*)\)", "".join(blocks(page, "python")))
+    ]
+    assert calls
+    for name, arguments in calls:
+        assert set(re.findall(r"(\w+)=", arguments)) <= set(inspect.signature(getattr(meshwright, name)).parameters)
+
+
+@pytest.fixture
+def model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("manual"), tiny.LLAMA | {"max_position_embeddings": 2048})
+
+
+def write_inputs(page, model, fixture):
+    """The files and runs that a page's reader is taken to have."""
+    if page.stem in ("images", "imagen", "video"):
+        data = fixture({"images": "colours", "imagen": "painted", "video": "walls"}[page.stem])
+        for name in ("images", "videos", "actions", "more", "held_out"):
+            Path(name).symlink_to(data / "train")
+        Path("prompts.txt").write_text("a red wall\n")
+        if page.stem != "video":
+            shutil.copytree(fixture("trained").run, "runs/mine" if page.stem == "images" else "runs/judge")
+            shutil.copy(next(data.rglob("*.png")), "new.jpg")
+        return
+    for name in ("my_text.txt", "held_out.txt", "corpus/a.txt", "notes/a.txt"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(tiny.prose(3000))
+    Path("prompts.txt").write_text("the keeper\n")
+    Path("train.log").write_text(
+        "RuntimeError: Unable to initialize backend 'tpu': ABORTED: The TPU is already in use by process with pid 1.\n"
+    )
+    tiny.write_jsonl(Path("pairs.jsonl"), [{"prompt": "the sea", "chosen": " was calm", "rejected": " rang"}] * 4)
+    tiny.write_jsonl(Path("chats.jsonl"), [{"messages": tiny.chat("the bell", "it rang")}] * 4)
+    Path("chats.jsonl.gz").write_bytes(gzip.compress(Path("chats.jsonl").read_bytes()))
+    Path("tune.toml").write_text(with_tiny_models("".join(blocks(page, "toml")), model))
+    if page.stem in NEEDED_RUNS:
+        tiny.finetune(model, "my_text.txt", "runs/mine", steps=1)
+        tiny.finetune(model, "my_text.txt", "runs/lora", steps=1, lora=2)
+
+
+def with_tiny_models(text, model):
+    return re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", str(model), text)
+
+
+def shortened(words, model, fixture):
+    """With settings that make it quick."""
+    name, source = words[0], words[1] if len(words) > 1 else ""
+    if name == "tokenize":
+        return [*words, "--tokenizer", str(model)]
+    if name not in ("train", "finetune") or source.endswith("config.json"):
+        return words
+    settings = ["steps=2", "batch_size=2"]
+    if source.startswith("decoder"):
+        settings += [f"model.tokenizer={model}", "samples.max_tokens=2"]
+    elif source.startswith("imagen"):
+        settings += [f"model.encoder={fixture('t5')}", "samples.steps=2"]
+    return [*words, *(settings if name == "train" else [f"--set={each}" for each in settings])]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.stem)
+def test_a_pages_commands_run(page, model, request, tmp_path, monkeypatch, capsys):
+    assert dpo.BETA  # Importing the example has registered its task.
+    monkeypatch.chdir(tmp_path)
+    write_inputs(page, model, request.getfixturevalue)
+    for words in commands(page):
+        if NOT_RUN.search(" ".join(words)):
+            continue
+        words = shortened([with_tiny_models(word, model) for word in words], model, request.getfixturevalue)
+        if words[0] == "export":  # A page shows other ways to write the same folder.
+            words.append("--overwrite")
+        log = Path("train.log").read_bytes() if words[0] == "explain" else b""
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(log)))
+        one_device = [] if words[0] == "explain" or "--cpu-devices" in words else ["--cpu-devices", "1"]
+        assert main.run([*words, *one_device]) == 0, f"{shlex.join(words)}\n{capsys.readouterr().err}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["training", "generating"])
+def test_a_pages_python_runs(name, model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("my_text.txt").write_text(tiny.prose(3000))
+    exec(with_tiny_models("".join(blocks(ROOT / f"docs/{name}.md", "python")), model), {})
+    assert capsys.readouterr().out.strip()
