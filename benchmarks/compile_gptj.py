@@ -14,7 +14,7 @@ import jax
 from meshwright.config.load import load_config
 from meshwright.config.overrides import parse_overrides
 from meshwright.parallel.devices import Hardware
-from meshwright.parallel.topology import absent_tpu
+from meshwright.parallel.topology import find_target
 from meshwright.registry import LOADER
 from meshwright.tasks.next_token.task import NextToken
 from meshwright.training.planner import Planner
@@ -29,7 +29,7 @@ def main(target: str, settings: list[str]) -> None:
         jax.config.update("jax_num_cpu_devices", 8)
         hardware = Hardware(tuple(jax.devices()), "gpu", "NVIDIA A100", 30 * 2**30)
     else:
-        hardware = absent_tpu(target)
+        hardware = find_target(target).for_compiler()
     config = load_config("gptj-6b", chosen | parse_overrides(settings))
     planner = Planner(NextToken.abstract(config, LOADER), hardware)
     start = time.perf_counter()

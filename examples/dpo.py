@@ -27,6 +27,7 @@ from meshwright.models.loader import ModelLoader
 from meshwright.nn.weights import Arrays, Weights, fill, named
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
+from meshwright.store.location import from_anywhere
 from meshwright.store.run_folder import RunFolder
 from meshwright.store.weight_source import digest
 from meshwright.tasks.next_token.choices import open_decoder, with_model_choices
@@ -56,8 +57,15 @@ class Preference(NextToken):
 
     @classmethod
     def prepare(cls, config: LanguageConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
+        if config.dropout or config.z_loss or config.data.weights or config.data.validation_path:
+            raise InputError("DPO takes no dropout, z_loss, data.weights or data.validation_path.", "Leave them out.")
         model = open_decoder(config, loader)
-        config = revised(config, {"model.path": model.weights.reference, "data.seq_len": config.data.seq_len or 128})
+        choices = {
+            "model.path": model.weights.reference,
+            "data.path": [from_anywhere(path) for path in config.data.path],
+            "data.seq_len": config.data.seq_len or 128,
+        }
+        config = revised(config, choices)
         pairs = Pairs(config, model.tokenizer)
         config = with_model_choices(config, model.config, scan)
         config = scheduled(config, len(pairs.kept), len(pairs.held_out), batch_size=8, epochs=1, lr=5e-6)

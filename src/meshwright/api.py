@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshwright import registry
-from meshwright.config.load import finetune_config, load_config, preset_names, train_config
+from meshwright.config.load import finetune_config, load_config, preset_names, revised, train_config
 from meshwright.config.run import RunConfig
 from meshwright.engine.language_model import Generation, LanguageModel
 from meshwright.errors import InputError, require_extra
@@ -17,6 +17,7 @@ from meshwright.evaluation.plan import Evaluation
 from meshwright.io.buckets import locate
 from meshwright.models.batched import InferenceRequest, Prediction
 from meshwright.models.decoder.export import ExportRequest
+from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.imagen.drawing import Drawing
 from meshwright.models.vatt.embeddings import Embeddings
 from meshwright.parallel.devices import find_hardware, use_cpu_only
@@ -263,7 +264,8 @@ def export(
     """
     path = locate(folder).resolve()
     format, dtype = registry.export_format(format, dtype, shards, slim)
-    registry.export(model, config, ExportRequest(path, format, dtype, shards, slim, tokenizer, overwrite))
+    request = ExportRequest(path, format, dtype, shards, slim, tokenizer, overwrite)
+    registry.EXPORTERS[format](LOADER.open(DecoderModel, model, config), request)
     return path
 
 
@@ -278,6 +280,9 @@ def run_config(
     config: RunConfig, out: str | Path | None, overwrite: bool, platform: str | None, cpu_devices: int | None
 ) -> TrainResult:
     task = registry.task_for(config)
+    usual = revised(config, {"method": None})
+    if task is registry.task_for(usual):  # Naming the usual method makes no other run.
+        config = usual
     return start(task, config, LOADER, out, overwrite, find_hardware(platform, cpu_devices, join=True))
 
 

@@ -1,5 +1,4 @@
-"""The model families, the tasks, and what each command does with each family. No other module names a kind of model.
-
+"""The model families, the tasks, and what each command does with each family.
 The code that reads images and video needs an extra, so it is imported where it is first wanted.
 """
 
@@ -129,21 +128,21 @@ def server_routes() -> list["AddRoutes"]:
 
 
 def image_classifier(request: InferenceRequest) -> "ImageClassifier":
-    require_extra("vision", "PIL", "pillow_heif")
+    require_extra(*CoAtNetModel.extra)
     from meshwright.models.coatnet.inference import ImageClassifier
 
     return ImageClassifier(request)
 
 
 def clip_encoder(request: InferenceRequest) -> "ClipEncoder":
-    require_extra("video", "av", "PIL", "pillow_heif")
+    require_extra(*VattModel.extra)
     from meshwright.models.vatt.inference import ClipEncoder
 
     return ClipEncoder(request)
 
 
 def cascade(request: InferenceRequest) -> "Cascade":
-    require_extra("vision", "PIL", "pillow_heif")
+    require_extra(*ImagenModel.extra)
     from meshwright.models.imagen.inference import Cascade
 
     return Cascade(request)
@@ -214,7 +213,3 @@ def export_format(name: str, dtype: str | None, shards: int | None, slim: bool) 
     if name != "mtj" and (slim or shards is not None):
         raise InputError("--shards and --slim are for mesh-transformer-jax's format.", "Add --format mtj.")
     return name, dtype
-
-
-def export(model: str | Path, config: MtjSettings | None, request: ExportRequest) -> None:
-    EXPORTERS[request.format](LOADER.open(DecoderModel, model, config), request)

@@ -10,12 +10,11 @@ import pytest
 
 from meshwright.config.load import load_config
 from meshwright.engine.placement import Placement
-from meshwright.engine.programs import compile_step
 from meshwright.engine.shapes import Shapes
 from meshwright.parallel.mesh import all_shapes, build_mesh
-from meshwright.parallel.topology import absent_tpu
 from tests.support import tiny
 from tests.support.steps import planner
+from tests.support.tpu import absent_tpu, compile_step
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason='needs libtpu: pip install ".[tpu]"')
 

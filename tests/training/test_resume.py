@@ -225,3 +225,9 @@ def test_weights_and_biases_gets_every_step(llama, story, tmp_path):
     tiny.finetune(llama, story, tmp_path, {"wandb_project": "tests"})
     (log,) = (tmp_path / "wandb").glob("offline-run-*/*.wandb")
     assert all(json.dumps(loss).encode() in log.read_bytes() for loss in tiny.metrics(tmp_path))
+
+
+def test_naming_the_usual_method_resumes_the_same_run(llama, story, tmp_path):
+    first = tiny.finetune(llama, story, tmp_path, steps=1)
+    assert tiny.finetune(llama, story, tmp_path, {"method": "sft"}, steps=1) == first
+    assert "method" not in json.loads((tmp_path / "config.json").read_text())

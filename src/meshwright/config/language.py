@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from meshwright.compat.mtj.config import MTJ_ADJUSTABLE_KEYS, MTJ_FREE_KEYS, MtjConfig, MtjStart
+from meshwright.compat.mtj.config import MtjConfig, MtjStart
 from meshwright.config.fields import (
     ANY_CASE,
     NUMBER,
@@ -109,23 +109,6 @@ class LanguageConfig(RunConfig):
     @property
     def earlier_steps(self) -> int:
         return self.start.adam_count - self.start.step
-
-    @property
-    def free_keys(self) -> tuple[str, ...]:
-        return (*super().free_keys, *MTJ_FREE_KEYS)
-
-    @property
-    def adjustable_keys(self) -> tuple[str, ...]:
-        return MTJ_ADJUSTABLE_KEYS if self.mtj else ()
-
-    @property
-    def neighbour_file(self) -> str | None:
-        return "meta.json" if self.mtj else None
-
-    @property
-    def requires_wandb(self) -> bool:
-        """The original's configs name a project whether or not their owner uses one."""
-        return bool(self.wandb_project) and self.mtj is None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -27,7 +27,8 @@ Settings = TypeVar("Settings", bound=RunConfig)
 AnyConfig = LanguageConfig | ClassifyConfig | ContrastiveConfig | DiffusionConfig
 
 _RECIPES: dict[str, type[AnyConfig]] = {each.model_fields["recipe"].default: each for each in get_args(AnyConfig)}
-_FAMILIES = {"coatnet": "classify", "vatt": "contrastive", "imagen": "diffusion"}
+# For a config without a `recipe`, by the start of a name such as vatt-base.
+_RECIPE_BY_NAME = {"coatnet": "classify", "vatt": "contrastive", "imagen": "diffusion"}
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000
@@ -195,15 +196,12 @@ def _read(path: Path) -> dict[str, Any]:
     raise InputError(f"{path} holds more than {_MAX_VALUES:,} values.", "Name a folder in place of its files.")
 
 
-def recipe_named(architecture: str) -> str | None:
-    """The recipe that a name such as vatt-base belongs to."""
-    return _FAMILIES.get(architecture.strip().lower().partition("-")[0])
-
-
 def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], place: str) -> AnyConfig:
     merged: dict[str, Any] = {"model": {}, "data": {}} | overridden(values, overrides)
-    named = isinstance(merged["model"], dict) and "name" in merged["model"]
-    implied = recipe_named(str(merged["model"]["name"])) or "classify" if named else "language"
+    implied = "language"
+    if isinstance(merged["model"], dict) and "name" in merged["model"]:
+        family = str(merged["model"]["name"]).strip().lower().partition("-")[0]
+        implied = _RECIPE_BY_NAME.get(family, "classify")
     recipe = str(merged.get("recipe", implied)).strip().lower()
     if recipe not in _RECIPES:
         raise InputError(f"{place}: there is no recipe {recipe[:80]!r}.", suggest(recipe, _RECIPES))
@@ -214,8 +212,17 @@ def revised(config: Settings, changes: Mapping[str, Any]) -> Settings:
     return validated(type(config), overridden(config.model_dump(), changes), "The config")
 
 
+def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A section in `changes` replaces only the keys that it has."""
+    changes = changes or {}
+    new_sections: dict[str, Any] = {
+        key: {} for key, value in changes.items() if key not in values and isinstance(value, dict)
+    }
+    return overridden({**values, **new_sections}, flattened(changes))
+
+
 def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`overrides` has dotted keys. To change only some keys of a nested section, pass it through `flattened`."""
+    """`overrides` has dotted keys."""
     merged = copy.deepcopy(dict(values))
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
         if overrides.get(one) is not None:

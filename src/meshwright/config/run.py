@@ -16,7 +16,8 @@ PATH_KEYS = (
     "data.validation_path",
     "data.chat_template",
 )
-_FREE_KEYS = (
+# The beginnings of the keys that leave a run's result alone, and so may change when it resumes.
+FREE_KEYS = (
     *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
     *("data.columns.", "data.views", "data.reading", "data.splits", "data.labels", "data.ignore", "data.quoted"),
     *PATH_KEYS,
@@ -99,25 +100,6 @@ class RunConfig(Section):
     def earlier_steps(self) -> int:
         """How many more steps the optimiser's moments have taken than the run counts."""
         return 0
-
-    @property
-    def free_keys(self) -> tuple[str, ...]:
-        """The beginnings of the keys that leave the result alone, and so may change when the run resumes."""
-        return _FREE_KEYS
-
-    @property
-    def adjustable_keys(self) -> tuple[str, ...]:
-        """Those that change the result, and yet may change with a warning."""
-        return ()
-
-    @property
-    def neighbour_file(self) -> str | None:
-        """The file that marks another program's run, if this one may train in the same folder."""
-        return None
-
-    @property
-    def requires_wandb(self) -> bool:
-        return bool(self.wandb_project)
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -25,7 +25,7 @@ class Engine:
         self, model: Decoder, tokenizer: Tokenizer, execution: Execution, max_batch: int, cache_tokens: int
     ) -> None:
         num_pages = -(-cache_tokens // PAGE_TOKENS)
-        # One text always fits, so the oldest sequence can always go on.
+        # One sequence always fits, so the oldest can always go on.
         self.context = min(model.config.max_positions, num_pages * PAGE_TOKENS)
         self.shapes = Shapes(execution.platform, max_batch, self.context, num_pages)
         self.runner = Runner(model, execution, self.shapes, tokenizer.vocab_size)

@@ -44,7 +44,7 @@ class PagePool:
             self._key_of[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # A text's end is of no use without its start, so it goes first.
+        for page in reversed(pages):  # A sequence's end is of no use without its start, so it goes first.
             self._users[page] -= 1
             if not self._users[page]:
                 self._idle[page] = None

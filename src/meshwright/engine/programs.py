@@ -9,10 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from meshwright.engine.sampling import Settings, choose
-from meshwright.engine.shapes import Shapes
 from meshwright.kernels.attention.paged import PAGE_TOKENS, Paging
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
@@ -25,14 +22,17 @@ _STAGE_LAYERS = 4
 
 
 def stages(config: DecoderConfig) -> list[range]:
-    """Whole patterns of layers; where it can be had, of a length that leaves no short stage to compile."""
     found = []
     for layers, period in config.groups:
-        lengths = range(period, max(period, 2 * _STAGE_LAYERS) + 1, period)
-        _, longest_first = min((abs(each - _STAGE_LAYERS) + 2 * bool(len(layers) % each), -each) for each in lengths)
-        length = -longest_first
+        length = _stage_length(len(layers), period)
         found += [layers[start : start + length] for start in range(0, len(layers), length)]
     return found
+
+
+def _stage_length(num_layers: int, period: int) -> int:
+    """Whole patterns of layers; where it can be had, of a length that leaves no short stage to compile."""
+    lengths = range(period, max(period, 2 * _STAGE_LAYERS) + 1, period)
+    return min(reversed(lengths), key=lambda each: abs(each - _STAGE_LAYERS) + (2 if num_layers % each else 0))
 
 
 def cache_bytes_per_token(config: DecoderConfig, execution: Execution) -> int:
@@ -92,32 +92,6 @@ def read_logits(model: Decoder, x: Hidden, indices: jax.Array, execution: Execut
     with execution.precision():
         logits = model.head.logits(model.final_norm(x[:, indices]), execution)[0]
     return jax.lax.with_sharding_constraint(logits, execution.sharding())
-
-
-def compile_step(blueprint: Decoder, execution: Execution, shapes: Shapes, size: int) -> list[Any]:
-    """The programs of a step, compiled without weights, and so also for devices that this machine lacks."""
-    model = fill(blueprint, abstract(named(blueprint), execution.mesh, execution.dtype))
-    assert isinstance(model.blocks, tuple)
-    config = model.config
-    specs = config.layers[: stages(config)[0].stop]
-
-    def stand_in(shape: Sequence[int], dtype: Any) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=execution.sharding())
-
-    tokens, paging = jax.tree.map(lambda each: stand_in(each.shape, each.dtype), shapes.lay_out([], size))
-    x = stand_in((1, size, config.hidden_size), execution.dtype)
-    caches = abstract_caches(specs, shapes.num_pages, execution)
-    num_rows = shapes.rows(size)
-    logits = stand_in((num_rows, config.padded_vocab_size), jnp.float32)
-    settings = stand_in((len(Settings._fields), num_rows), jnp.float32)
-    stage = stage_program(execution.platform)
-    lowered = [
-        embed.lower(without_blocks(model), tokens, paging, execution),
-        stage.lower(model.blocks[: len(specs)], caches, x, paging, model.relative_embedding, specs, execution),
-        read_logits.lower(without_blocks(model), x, stand_in((num_rows,), jnp.int32), execution),
-        choose.lower(logits, logits, settings, config.vocab_size, True),
-    ]
-    return [each.compile() for each in lowered]
 
 
 @jax.jit

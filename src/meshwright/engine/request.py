@@ -64,7 +64,7 @@ class Request:
     max_tokens: int
     sampling: Sampling = GREEDY
     seed: int | None = None
-    variant: int = 0  # Which of several texts from one seed.
+    variant: int = 0  # Which of several completions from one seed.
     stop: Sequence[str] = ()
     ignore_stop_tokens: bool = False
     num_alternatives: int = 0

@@ -17,6 +17,7 @@ class Tuning:
     least_logits_per_chunk: int
     chunk_as_large_as_table: bool
     training_options: Mapping[str, Any]
+    checksum_options: Mapping[str, Any]
 
     # Generating.
     transposed_weights: bool
@@ -47,6 +48,8 @@ _CPU = Tuning(
     chunk_as_large_as_table=True,
     # By default the CPU orders work for concurrency, which holds a quarter more scratch memory at no gain.
     training_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    # Without the tree of partial sums that only floats need, a CPU takes a fifth of the time.
+    checksum_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"},
     transposed_weights=True,
     step_sizes=(1, 4, 8, 16, 32, 64, 128),
     wide_step_sizes=(256,),
@@ -67,6 +70,7 @@ _TPU = Tuning(
     least_logits_per_chunk=2**27,
     chunk_as_large_as_table=False,
     training_options={},
+    checksum_options={},
     transposed_weights=False,
     step_sizes=(1, 16, 64, 256, 1024),
     wide_step_sizes=(),

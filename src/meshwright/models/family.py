@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from meshwright.config.fields import Section
-from meshwright.config.load import flattened, overridden, validated
+from meshwright.config.load import validated, with_changes
 from meshwright.errors import InputError
 from meshwright.io.files import read_json, write_json
 from meshwright.nn.weights import Arrays, Weights, fill, named
@@ -33,6 +33,7 @@ Description = TypeVar("Description", bound="ModelDescription")
 
 class ModelFamily(abc.ABC):
     recipe: ClassVar[str]  # The `recipe` of its runs' configs.
+    extra: ClassVar[tuple[str, ...]] = ()  # The package extra that reading its data needs, and that extra's modules.
     # For messages: what such a model is, what one example is, the commands that take it, and one to try first.
     what: ClassVar[str]
     example: ClassVar[str]
@@ -106,7 +107,7 @@ class ModelDescription(Section):
 
     @property
     @abc.abstractmethod
-    def witness(self) -> str:
+    def probe_weight(self) -> str:
         """A small weight that any step of training moves."""
 
     def untrained(self, settings: Any) -> Weights:
@@ -130,7 +131,7 @@ class DescribedModel(ModelFamily, Generic[Description]):
         file = location.run.model_folder / "config.json"
         description = validated(described_by, read_json(file), str(file))
         buffers = description.untrained(location.run.read()[0].model)
-        weights = RunWeights(location, named(description.blueprint()), description.witness, buffers)
+        weights = RunWeights(location, named(description.blueprint()), description.probe_weight, buffers)
         return cls(description, weights, description, **fields)
 
     @property
@@ -143,7 +144,7 @@ class DescribedModel(ModelFamily, Generic[Description]):
 
     def changed(self, **changes: Any) -> Self:
         """With these fields of its description changed. A section changes only the keys that it has."""
-        values = overridden(self.description.model_dump(), flattened(changes))
+        values = with_changes(self.description.model_dump(), changes)
         return dataclasses.replace(self, description=validated(type(self.description), values, self.name))
 
     def with_classes(self, names: list[str], stated: int | None) -> Self:
@@ -151,7 +152,7 @@ class DescribedModel(ModelFamily, Generic[Description]):
         if stated not in (None, len(names)):
             raise InputError(
                 f"model.num_classes is {stated:,}, and the data has {len(names):,}.",
-                "Leave it out, or give the data that many classes.",
+                "Leave it out. For images, data.class_names can list classes that the data lacks.",
             )
         new_head = getattr(self.description, "class_names", None) != names
         return dataclasses.replace(self.changed(num_classes=len(names), class_names=names), new_head=new_head)

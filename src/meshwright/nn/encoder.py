@@ -1,7 +1,5 @@
 """The pre-norm transformer block in which every token sees every other, as in ViT, VATT and T5's encoder."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Key
@@ -34,11 +32,8 @@ class Dropout:
         return jnp.where(kept, x / (1 - self.rate), 0)
 
 
-class AttentionMask(NamedTuple):
-    """Which keys are not padding, and a bias on each score."""
-
-    present: Bool[Array, "batch seq"] | None = None
-    bias: Float[Array, "heads seq seq"] | None = None
+# Which keys are not padding, and a bias on each score.
+AttentionMask = tuple[Bool[Array, "batch seq"] | None, Float[Array, "heads seq seq"] | None]
 
 
 @module
@@ -59,6 +54,7 @@ class EncoderBlock:
         self, x: Hidden, mask: AttentionMask, dropout: Dropout, execution: Execution, first_only: bool = False
     ) -> Float[Array, "batch queries embed"]:
         """With `first_only` it gives the first token alone, which is all that a classifier reads of its last block."""
+        present, bias = mask
         queries = slice(1 if first_only else None)
         normed = self.attention_norm(x)
         attended = attend_all(
@@ -66,8 +62,8 @@ class EncoderBlock:
             self.key(normed, execution),
             self.value(normed, execution),
             self.query.axes[1].units,
-            mask.present,
-            None if mask.bias is None else mask.bias[:, queries],
+            present,
+            None if bias is None else bias[:, queries],
             scale=self.scale,
         )
         x = x[:, queries] + dropout.at(0)(self.out(attended, execution))

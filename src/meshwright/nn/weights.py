@@ -124,6 +124,11 @@ def stack(blueprint: T, layers: tuple[int, ...]) -> T:
     return jax.tree.map(lambda leaf: dataclasses.replace(leaf, axes=(axis, *leaf.axes), layers=layers), blueprint)
 
 
+def unstack(stacked: T) -> list[T]:
+    leaves, structure = jax.tree.flatten(stacked)
+    return [jax.tree.unflatten(structure, arrays) for arrays in zip(*map(jnp.unstack, leaves), strict=True)]
+
+
 def layer_names(name: str, spec: Weight) -> list[str]:
     """What the layers of a stacked weight are called when they are separate. Any other weight keeps its name."""
     root, _, rest = without_layer(name).partition(".")

@@ -136,7 +136,3 @@ def find_target(name: str) -> Target:
         return Target(f"{family}x{count}", _GPUS[family], count)
     examples = [*(f"{each}-8" for each in _TPUS), *(f"{each}x8" for each in _GPUS)]
     raise InputError(f"There is no hardware {name!r}.", suggest(text, examples))
-
-
-def absent_tpu(name: str) -> Hardware:
-    return find_target(name).for_compiler()

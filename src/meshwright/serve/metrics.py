@@ -25,8 +25,8 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
         self.reused_tokens = counter("reused_prompt_tokens", "Those of them that were already in the KV cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens that have been generated.")
-        self.first_token = histogram("first_token_seconds", "From a text's arrival to its first delta.")
-        self.duration = histogram("text_seconds", "From a text's arrival to its last delta.")
+        self.first_token = histogram("first_token_seconds", "From a sequence's arrival to its first token.")
+        self.duration = histogram("text_seconds", "From a sequence's arrival to its last token.")
         for name, meaning, read in (
             ("running_texts", "Sequences in the batch.", lambda: len(engine.running)),
             ("waiting_texts", "Sequences in the queue.", lambda: engine.num_waiting),

@@ -21,7 +21,9 @@ class Worker:
         self.engine = engine
         self.max_queue = max_queue
         self.metrics = Metrics(engine)
-        self.handles: set[RequestHandle] = set()  # Those with texts running or waiting. Only the event loop touches it.
+        self.handles: set[RequestHandle] = (
+            set()
+        )  # Those with sequences running or waiting. Only the event loop touches it.
         self._wake = threading.Event()
         self._closing = False
 

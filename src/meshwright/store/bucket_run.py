@@ -60,8 +60,8 @@ class BucketRun(CopiedRun):
         return cache_folder("locks") / hashlib.sha256(str(self.location).encode()).hexdigest()[:32]
 
     @contextlib.contextmanager
-    def claimed(self, neighbour_file: str | None = None) -> Iterator[None]:
-        with super().claimed(neighbour_file):
+    def claimed(self, foreign_run_marker: str | None = None) -> Iterator[None]:
+        with super().claimed(foreign_run_marker):
             check_writable(self.location, "Or train into a local folder with --out.")
             self._fetch("summary.json", "metrics.jsonl")
             yield

@@ -22,6 +22,7 @@ import numpy as np
 
 from meshwright.errors import InputError, MeshwrightError, first_line
 from meshwright.io.terminal import warn
+from meshwright.kernels.tuning import TUNING
 from meshwright.parallel import hosts
 from meshwright.store.step_folders import StepFolders
 
@@ -239,12 +240,10 @@ def _checksum(state: Any) -> int:
 
 @functools.cache
 def _summer() -> Any:
-    """Sums a state's words modulo 2**32, which is the same on any mesh."""
+    """Sums a state's words modulo 2**32, which is the same on any mesh. Row by row is fastest on a CPU."""
 
     def total(state: Any) -> jax.Array:
         words = [jax.lax.bitcast_convert_type(jnp.atleast_1d(each), jnp.uint32) for each in jax.tree.leaves(state)]
         return jnp.stack([jax.lax.optimization_barrier(each.sum(-1)).sum() for each in words]).sum()
 
-    # Row by row, and without the tree of partial sums that only floats need, a CPU takes a fifth of the time.
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(total, compiler_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"} if on_cpu else None)
+    return jax.jit(total, compiler_options=dict(TUNING[jax.default_backend()].checksum_options) or None)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from meshwright.errors import InputError
 from meshwright.io.buckets import files_in, is_url, locate, names_in
@@ -18,16 +17,14 @@ _WEIGHTS = re.compile(r"(model(-\d{5}-of-\d{5})?|adapter_model)\.safetensors|ste
 _DESCRIPTIONS = (*MODEL_FILES, "adapter_config.json", "model.safetensors.index.json", "meta.json")
 
 
-class Replaced(NamedTuple):
-    own: list[str]  # An earlier export's, to be deleted.
-    in_the_way: list[str]  # Very likely an earlier export's too, but without the proof.
-
-
-def check_destination(folder: Path, model: str, read_too: Iterable[str | Path | None], overwrite: bool) -> Replaced:
+def check_destination(
+    folder: Path, model: str, read_too: Iterable[str | Path | None], overwrite: bool
+) -> tuple[list[str], list[str]]:
+    """An earlier export's files, to be deleted; and those that very likely are one's too, but without the proof."""
     if folder.is_file():
         raise InputError(f"{folder} is a file.", "Name a new folder.")
     if all(map(is_bookkeeping, names_in(folder))):
-        return Replaced([], [])
+        return [], []
     if not overwrite:
         raise InputError(
             f"{folder} is not empty.",
@@ -42,23 +39,23 @@ def check_destination(folder: Path, model: str, read_too: Iterable[str | Path | 
     held = [name for name in files_in(folder) if not is_bookkeeping(name)]
     model_files = [name for name in held if name in _DESCRIPTIONS or _WEIGHTS.fullmatch(name)]
     recorded = recorded_files(folder)
+    own: list[str] = []
+    in_the_way: list[str] = []
     if any(map(_WEIGHTS.fullmatch, recorded)):
-        replaced = Replaced(own_files(folder), [])
+        own = own_files(folder)
     elif _is_unrecorded_export(folder, model_files):
-        replaced = Replaced([], model_files)
+        in_the_way = model_files
     elif others := [name for name in held if name in model_files or name.endswith(".safetensors")]:
         raise InputError(f"{folder} holds {listed(others)}, which no export wrote.", "Name a new folder.")
-    else:
-        replaced = Replaced([], [])
 
-    kept = [name for name in held if name not in (*replaced.own, *replaced.in_the_way)]
+    kept = [name for name in held if name not in (*own, *in_the_way)]
     for name in kept:
         if name in recorded or name in model_files:
             origin = "has changed since it was exported" if name in recorded else "was written by no export"
             raise InputError(f"{folder / name} {origin}, and is in the way.", "Move it away, or name a new folder.")
     if kept:
         warn(f"{folder}: kept {counted(len(kept), 'file')} that no export wrote: {listed(kept)}.")
-    return replaced
+    return own, in_the_way
 
 
 def _lineage(reference: str) -> list[str]:

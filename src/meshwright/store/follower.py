@@ -17,7 +17,7 @@ class FollowedRun(CopiedRun):
         self.checkpoints = run.checkpoints
 
     @contextlib.contextmanager
-    def claimed(self, neighbour_file: str | None = None) -> Iterator[None]:
+    def claimed(self, foreign_run_marker: str | None = None) -> Iterator[None]:
         self._fetch("summary.json", "metrics.jsonl")
         yield
 

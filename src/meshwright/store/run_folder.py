@@ -86,11 +86,13 @@ class RunFolder:
         if self.config_file.exists() and not self.exists():
             self.config_file.rename(self.path / _KEPT_CONFIG)
             warn(f"The config.json that was in {self.location} is now {_KEPT_CONFIG}, as the run needs that name.")
-        write_json(self.config_file, {"format_version": FORMAT_VERSION, **config.model_dump(), "origin": origin})
+        # Without a `method`, releases from before that key can still open the run.
+        settings = config.model_dump(exclude=None if config.method else {"method"})
+        write_json(self.config_file, {"format_version": FORMAT_VERSION, **settings, "origin": origin})
 
-    def _check_usable(self, neighbour_file: str | None) -> None:
+    def _check_usable(self, foreign_run_marker: str | None) -> None:
         names = {name for name in names_in(self.location) if not (name.startswith(".") or is_stage(name))}
-        shared = neighbour_file in names and names.isdisjoint((*_LOGS, *OWN_FOLDERS, _KEPT_CONFIG))
+        shared = foreign_run_marker in names and names.isdisjoint((*_LOGS, *OWN_FOLDERS, _KEPT_CONFIG))
         if names and not (self.exists() or shared):
             raise InputError(
                 f"{self.location} holds other files, and is not a run.", "Give --out a new or empty folder."
@@ -100,16 +102,16 @@ class RunFolder:
         return self.path / ".lock"
 
     @contextlib.contextmanager
-    def claimed(self, neighbour_file: str | None = None) -> Iterator[None]:
+    def claimed(self, foreign_run_marker: str | None = None) -> Iterator[None]:
         """Keeps other processes out. The system lifts the lock however this process ends.
 
-        A folder that has the `neighbour_file` holds another program's run, whose files are left alone.
+        A folder that has the `foreign_run_marker` holds another program's run, whose files are left alone.
         """
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         lock = filelock.FileLock(self._lock_file(), blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._check_usable(neighbour_file)
+            self._check_usable(foreign_run_marker)
             lock.acquire()
         except filelock.Timeout as error:
             raise InputError(
@@ -130,7 +132,9 @@ class RunFolder:
                     for folder in created:
                         folder.rmdir()
 
-    def check_continues(self, config: RunConfig, origin: Mapping[str, Any]) -> None:
+    def check_continues(
+        self, config: RunConfig, origin: Mapping[str, Any], free: tuple[str, ...], adjustable: tuple[str, ...]
+    ) -> None:
         stored, stored_origin = self.read()
         if stored.recipe != config.recipe:
             raise InputError(
@@ -142,9 +146,9 @@ class RunFolder:
         changed = {
             key: f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
             for key in now | before
-            if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(config.free_keys))
+            if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(free))
         }
-        changes = [text for key, text in changed.items() if key not in config.adjustable_keys]
+        changes = [text for key, text in changed.items() if key not in adjustable]
         if TRAINING_SET not in stored_origin:
             stored_origin[TRAINING_SET] = self._training_set_in_summary() or origin.get(TRAINING_SET)
         if before.get("data.seq_len") == now.get("data.seq_len"):

@@ -17,22 +17,22 @@ from meshwright.store.weight_source import WeightSource, one_device_mesh
 
 
 class RunWeights(WeightSource):
-    def __init__(self, location: Location, held: Weights, witness: str, buffers: Collection[str] = ()) -> None:
-        """`held` is the model as the run holds it. `witness` is a small weight that any step of training moves."""
+    def __init__(self, location: Location, held: Weights, probe_weight: str, buffers: Collection[str] = ()) -> None:
+        """`held` is the model as the run holds it. `probe_weight` is a small weight that any step of training moves."""
         self.run = location.run
         self.config, self.origin = self.run.read()
         self.step, self.reference = location.checkpoint()
         self.stacked = any(spec.stacked for spec in held.values())
         self._held = held
-        self._witness = witness
+        self._probe_weight = probe_weight
         self._buffers = buffers
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._read_witness().tobytes()).hexdigest()
+        return hashlib.sha256(self._read_probe_weight().tobytes()).hexdigest()
 
-    def _read_witness(self) -> np.ndarray:
-        arrays = self.read({self._witness: self._held[self._witness]}, one_device_mesh())
-        return jax.device_get(arrays[self._witness])
+    def _read_probe_weight(self) -> np.ndarray:
+        arrays = self.read({self._probe_weight: self._held[self._probe_weight]}, one_device_mesh())
+        return jax.device_get(arrays[self._probe_weight])
 
     def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
         return self.read(weights, mesh, dtype)

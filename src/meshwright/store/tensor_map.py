@@ -92,6 +92,7 @@ class SafetensorsWeights(WeightSource):
         over, and `plain_name` gives one spelling for a name that has several.
         """
         self.files = files
+        self.checked_early = not files.repository
         self.reference = files.reference
         self._tensors = tensors
         self._order = list(order)

@@ -17,6 +17,7 @@ from meshwright.parallel.mesh import MeshShape, build_mesh
 class WeightSource(Protocol):
     reference: str | None = None  # Names these weights from any working directory. Fresh ones have no name.
     stacked: bool = False  # Whether reading one layer of a weight costs as much as reading them all.
+    checked_early: bool = False  # Whether a fingerprint is a cheap check of local files, worth making first.
 
     def fingerprint(self) -> str:
         """Quick on any size of model, and changed by any training. It may download the weights."""

@@ -1,8 +1,8 @@
 """Where a run's examples come from. A batch depends on its positions alone, so any host can make any part of it."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from meshwright.data.order import shuffled
 from meshwright.parallel.feed import HostBatch
 from meshwright.store.run_folder import TRAINING_SET
 
+Source = TypeVar("Source")
+NOTHING_HELD_OUT = "There is too little data to hold any out for validation."
 _MOST_HELD_OUT = 10_000
 
 
@@ -57,10 +59,28 @@ class ShuffledBatches(Batches):
         return {"pictures": [{"file": file, "label": label} for file, label in self.listing(positions)]}
 
 
+def published_validation(
+    sources: Sequence[Source],
+    validation_sources: Sequence[Source],
+    has_split: Callable[[Source, str], object],
+    preferred: Sequence[tuple[str, ...]] = (("validation", "test"),),
+) -> tuple[Sequence[Source], tuple[str, ...]]:
+    """The sources to validate on, and the splits to take from them. Without any, some examples must be held out.
+
+    They are those that the user names, or else those that have one of the first `preferred` splits that any has.
+    """
+    if validation_sources:
+        return validation_sources, ("validation", "test", "unsplit")
+    for splits in preferred:
+        if having := [source for source in sources if any(has_split(source, split) for split in splits)]:
+            return having, splits
+    return [], ()
+
+
 def hold_out(count: int, fraction: float, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """The indices to train on, and those to validate on, whatever the seed."""
     order = shuffled(np.arange(count), count, "held out")
     num_held_out = min(_MOST_HELD_OUT, int(count * fraction))
     if fraction and not num_held_out:
-        notes.append("There is too little data to hold any out for validation.")
+        notes.append(NOTHING_HELD_OUT)
     return np.sort(order[num_held_out:]), np.sort(order[:num_held_out])

@@ -54,7 +54,7 @@ def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, pla
     return {
         "weights": saved,
         "frozen weights": frozen,
-        "optimizer": 4 * _size(optimizer.state, layout.mesh) + saved * bool(optimizer.ema_decay),
+        "optimizer": 4 * _size(optimizer.state, layout.mesh) + (saved if optimizer.ema_decay else 0),
         "gradients": gradients,
         "working copies": round(copies),
     }

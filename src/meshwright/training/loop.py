@@ -99,18 +99,18 @@ class Loop:
         ):
 
             def record(metrics: Arrays, validate: bool = False) -> None:
-                figures = meter(self._read(metrics)) | (self._validate() if validate else {})
-                log.write(figures)
-                bar(self.done, self._status(figures))
-                if "validation_loss" in figures:
-                    say("Held out", f"{self._held_out_text(figures)} at step {self.done:,}")
+                values = meter(self._read(metrics)) | (self._validate() if validate else {})
+                log.write(values)
+                bar(self.done, self._status(values))
+                if "validation_loss" in values:
+                    say("Held out", f"{self._held_out_text(values)} at step {self.done:,}")
 
             unread: Arrays | None = None
             self._clock = time.perf_counter()
             for step, (batch, rate) in enumerate(self._inputs(), self.done + 1):
                 debugging.before_step()
                 self._state, metrics = self._step(self._state, self._frozen, batch, rate)
-                # A step's figures are read once the next is queued, so the devices never wait for the host.
+                # A step's metrics are read once the next is queued, so the devices never wait for the host.
                 if unread is not None:
                     record(unread)
                 unread = metrics
@@ -151,24 +151,24 @@ class Loop:
 
     def _read(self, metrics: Arrays) -> Record:
         """Waits for the oldest step that is still unread."""
-        figures = {name: float(value) for name, value in jax.device_get(metrics).items()}
+        values = {name: float(value) for name, value in jax.device_get(metrics).items()}
         now = time.perf_counter()
         seconds = now - self._clock
         self._clock = now
         self._recent_s.append(seconds)
         self.done += 1
         self._reassure_watchdog()
-        self._require_finite(f"The loss is {figures['loss']}", math.isfinite(figures["loss"]))
-        self._require_finite(f"The gradient norm is {figures['grad_norm']}", math.isfinite(figures["grad_norm"]))
+        self._require_finite(f"The loss is {values['loss']}", math.isfinite(values["loss"]))
+        self._require_finite(f"The gradient norm is {values['grad_norm']}", math.isfinite(values["grad_norm"]))
 
         unit = self._task.unit
         speed, share_of_peak = self._speed(seconds)
         record = {
             "step": self.done,
-            "loss": figures.pop("loss"),
-            **figures,
-            **({"micro_batch_size": self._program.micro_batch_size} if "micro_grad_norm" in figures else {}),
-            f"trained_{unit}": round(figures[f"trained_{unit}"]),
+            "loss": values.pop("loss"),
+            **values,
+            **({"micro_batch_size": self._program.micro_batch_size} if "micro_grad_norm" in values else {}),
+            f"trained_{unit}": round(values[f"trained_{unit}"]),
             f"{unit}_per_second": round(speed, 2),
             "input_wait_seconds": round(self._waited_s, 4),
             "share_of_peak": round(share_of_peak, 4),
@@ -183,11 +183,11 @@ class Loop:
         speed = examples * self._task.tokens_per_example if self._task.unit == "tokens" else examples
         return speed, examples * self._task.flops_per_example / self._peak_flops
 
-    def _status(self, figures: Record) -> str:
+    def _status(self, values: Record) -> str:
         step_s = statistics.median(self._recent_s)
         speed, share_of_peak = self._speed(step_s)
         return (
-            f"{self.done:,}/{self._num_steps:,}  loss {figures['loss']:.4f}  "
+            f"{self.done:,}/{self._num_steps:,}  loss {values['loss']:.4f}  "
             f"{per_second(speed)} {'tok' if self._task.unit == 'tokens' else 'examples'}/s  "
             f"{share_of_peak:.0%} of peak  {duration(step_s * (self._num_steps - self.done))} left"
         )
@@ -262,8 +262,8 @@ class Loop:
         sums = [program.validate(weights, each) for each in prefetched(batch, positions[::size])]
         return np.array(jax.device_get(sums), np.float64).sum(0)
 
-    def _held_out_text(self, figures: Record) -> str:
-        return ", ".join(f"{name} {figures[f'validation_{name}']:.4f}" for name in ("loss", *self._task.scores))
+    def _held_out_text(self, values: Record) -> str:
+        return ", ".join(f"{name} {values[f'validation_{name}']:.4f}" for name in ("loss", *self._task.scores))
 
     def _add_progress_gallery(self) -> None:
         """The report keeps a few from all through the run, and is written anew so that they can be watched."""

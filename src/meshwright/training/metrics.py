@@ -17,7 +17,7 @@ from meshwright.training.tensorboard import open_events, write_scalars
 
 
 def check_wandb(config: RunConfig) -> None:
-    if config.requires_wandb and importlib.util.find_spec("wandb") is None:
+    if config.wandb_project and importlib.util.find_spec("wandb") is None:
         raise InputError(
             "Logging to Weights & Biases needs its client.",
             'In Meshwright\'s folder run: pip install ".[wandb]"',

@@ -64,7 +64,6 @@ def plan_run(task: type[Task], config: RunConfig, loader: ModelLoader, target: T
 
 def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool, notes: list[str]) -> RunPlan:
     config = task.config
-    is_text = task.image_size is None
     planner = Planner(task, hardware)
     layout = planner.surest()
     parts = planner.estimate(layout)
@@ -91,7 +90,7 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool, note
         notes.append(f"This is the layout that needs least. {task.memory_advice}, or use more devices.")
     if task.micro_batches_matter and layout.num_micro_batches > 1:
         notes.append(f"Batch statistics would be taken over {layout.micro_batch_size:,} examples, not the whole batch.")
-    if not is_text and method == _ESTIMATE:
+    if task.seq_len is None and method == _ESTIMATE:
         notes.append("This model's estimate is rough: it has not been checked against a TPU's or a GPU's compiler.")
     elif not target.tpu:
         notes.append("The estimate is fitted to the TPU compiler. The limit is JAX's default, 75% of a GPU.")
@@ -107,7 +106,7 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool, note
         model=task.title,
         parameters=task.num_parameters,
         batch_size=config.batch_size,
-        seq_len=task.tokens_per_example if is_text else None,
+        seq_len=task.seq_len,
         image_size=task.image_size,
         fits=fits,
         method=method,
@@ -124,7 +123,7 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool, note
         traffic_bytes=traffic,
         traffic_seconds=sum(traffic.values()) / (target.device.link_gb_per_s * 1e9),
         min_step_seconds=seconds,
-        max_tokens_per_second=config.batch_size * task.tokens_per_example / seconds if is_text else None,
+        max_tokens_per_second=config.batch_size * task.tokens_per_example / seconds if task.seq_len else None,
         max_examples_per_second=config.batch_size / seconds,
         methods={"fits": method, "bytes_per_device": method, **estimated},
         settings=[

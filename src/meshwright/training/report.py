@@ -143,7 +143,7 @@ def write_report(run: RunFolder) -> None:
         unit=unit,
         per_second=per_second,
         summary=summary,
-        exhibits=[
+        figures=[
             *before.get("exhibits", []),
             *summary.get("during", []),
             *summary.get("after", {}).get("exhibits", []),

@@ -70,7 +70,7 @@ def run_training(setup: RunSetup, hardware: Hardware, run: RunFolder, overwrite:
     hosts.agree(shared_settings(config) | {"the newest checkpoint": resuming and run.checkpoints.latest()})
     if resuming:
         origin = _agreed_origin(setup)
-        run.check_continues(config, origin)
+        run.check_continues(config, origin, setup.task.free_keys, setup.task.adjustable_keys)
         if _is_finished(run, config):
             say("Finished", f"{run.location} has taken all its steps already")
             write_report(run)

@@ -34,9 +34,9 @@ def start(
     with contextlib.ExitStack() as stack:
         with hosts.together():
             run = task.find_run(config, out)
-            _check(config, run, hardware)
+            _check(task, config, run, hardware)
             run = run if hosts.is_leader() else FollowedRun(run)
-            stack.enter_context(run.claimed(config.neighbour_file))
+            stack.enter_context(run.claimed(task.foreign_run_marker))
         check_shared(run)
         with hosts.together():
             if overwrite and job_id() and run.job() == job_id():
@@ -62,22 +62,23 @@ def prepare(task: type[Task], config: RunConfig, loader: ModelLoader, run: RunFo
     return setup
 
 
-def _check(config: RunConfig, run: RunFolder, hardware: Hardware) -> None:
+def _check(task: type[Task], config: RunConfig, run: RunFolder, hardware: Hardware) -> None:
     if config.mesh:
         parse_mesh(config.mesh, len(hardware.devices))
-    check_wandb(config)
+    if not task.wandb_is_optional:
+        check_wandb(config)
     settings = flattened(config.model_dump())
     for key in ("model.path", "model.tokenizer", "data.chat_template"):
         if settings.get(key):
-            _check_apart(settings[key], run, has_neighbour=config.neighbour_file is not None)
+            _check_apart(settings[key], run, shares_folder=task.foreign_run_marker is not None)
 
 
-def _check_apart(read: str, run: RunFolder, has_neighbour: bool) -> None:
-    """A neighbour's checkpoint may lie in the run's folder, as a run never writes to one."""
+def _check_apart(read: str, run: RunFolder, shares_folder: bool) -> None:
+    """Another program's checkpoint may lie in the run's folder, as a run never writes to one."""
     if is_url(read) != is_url(run.location):
         return
     path = locate(read).resolve()
     folder = run.location.resolve()
-    is_neighbours = has_neighbour and path.parent == folder and path.name not in OWN_FOLDERS
-    if path.is_relative_to(folder) and not is_neighbours:
+    is_foreign = shares_folder and path.parent == folder and path.name not in OWN_FOLDERS
+    if path.is_relative_to(folder) and not is_foreign:
         raise InputError(f"{read} would be both read and written.", "Give --out a new folder.")

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from meshwright.config.run import RunConfig
+from meshwright.config.run import FREE_KEYS, RunConfig
 from meshwright.errors import InputError
 from meshwright.models.family import ModelFamily
 from meshwright.models.loader import ModelLoader
@@ -31,9 +31,17 @@ class Task(abc.ABC):
     config: RunConfig  # With every choice made.
     model: ModelFamily
 
+    # For a task that takes over another program's runs: the keys that may change on resuming, silently or with a
+    # warning; the file that marks such a run, whose folder this may share; and whether it can do without W&B.
+    free_keys: ClassVar[tuple[str, ...]] = FREE_KEYS
+    adjustable_keys: ClassVar[tuple[str, ...]] = ()
+    foreign_run_marker: ClassVar[str | None] = None
+    wandb_is_optional: ClassVar[bool] = False
+
     trained: Weights
     frozen: Weights = MappingProxyType({})  # Loaded anew at each start, as a LoRA base or a reference model is.
-    buffers: Weights = MappingProxyType({})  # Saved, and not trained. One that `loss` measures follows its figures.
+    # Saved, and not trained. If `loss` gives a term of a buffer's name, the buffer is that term's running mean.
+    buffers: Weights = MappingProxyType({})
 
     unit: Literal["tokens", "examples"] = "examples"  # In which targets and speed are counted.
     scores: tuple[str, ...] = ()  # What `loss` measures beside the loss when it validates.
@@ -44,7 +52,9 @@ class Task(abc.ABC):
     # For the planner.
     tokens_per_example: int  # How often an example uses the average weight.
     flops_per_example: float  # Forward and backward, without rematerialisation.
-    image_size: int | None = None  # None for text.
+    title: str  # What `plan` calls the model.
+    seq_len: int | None = None  # For text.
+    image_size: int | None = None  # For images and video.
     memory_advice: str  # What to change if a step does not fit.
 
     @classmethod
@@ -90,7 +100,7 @@ class Task(abc.ABC):
     def loss(
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
     ) -> Arrays:
-        """`loss` and any other figures, each summed over targets and times `scale`. Validation passes no key."""
+        """`loss` and any other terms, each summed over targets and times `scale`. Validation passes no key."""
 
     def attention_kernel(self, hardware: Hardware, dtype: str) -> AttentionKernel:
         wanted = self.config.compute.attention
@@ -105,11 +115,6 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def summed_values(self, remat: Remat) -> int:
         """How many activations of an example are summed over the `model` axis, forward and backward."""
-
-    @property
-    def title(self) -> str:
-        """What `plan` calls the model."""
-        return self.model.name
 
     @property
     def micro_batches_matter(self) -> bool:

@@ -17,7 +17,7 @@ import meshwright
 from meshwright import InputError
 from meshwright.compat.mtj.config import MtjConfig, MtjNorm, MtjPositions
 from meshwright.compat.mtj.layout import decoder_config, with_original_start
-from meshwright.compat.mtj.weight_sources import AdamMoment, adam_count, step_of
+from meshwright.compat.mtj.weight_sources import adam_count, load_moment, step_of
 from meshwright.kernels.relative import by_distance
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import initialise, named
@@ -28,7 +28,9 @@ from tests.support.setups import open_decoder
 
 def read(source, part="weight"):
     specs, mesh = named(Decoder.blueprint(source.config)), build_mesh(MeshShape(), jax.devices("cpu")[:1])
-    return jax.device_get((source if part == "weight" else AdamMoment(source.weights, part)).load(specs, mesh))
+    return jax.device_get(
+        source.load(specs, mesh) if part == "weight" else load_moment(source.weights, part, specs, mesh)
+    )
 
 
 def assert_same(found, expected, rtol=1e-6):
@@ -197,3 +199,16 @@ def test_the_start_is_the_originals():
         assert arrays[name].std() == pytest.approx(0.88 * deviation, rel=0.05)
         assert abs(arrays[name]).max() <= 2 * deviation
     assert (arrays["final_norm.weight"] == 8).all()
+
+
+@pytest.mark.parametrize("line", ["export MODEL out", "finetune MODEL STORY --show-batch", "generate MODEL hi"])
+def test_a_bad_config_is_refused_beside_any_model(command, line):
+    status, _, errors = command(f"{line} --config nope.json")
+    assert status == 2 and "There is no config file nope.json" in errors
+
+
+def test_a_runs_model_folder_can_be_planned(command, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps(MtjConfig(**mtj.CONFIG).described))
+    assert command("plan model --on v3-8")[0] == 0
+    assert "has no model.safetensors" in command("export model out")[2]

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from meshwright.data.images import decoding
+from meshwright.data.images import checking, decoding
 from meshwright.data.images.stored_image import StoredImage, decode
+from meshwright.data.v1.images import WholeImage
 from meshwright.errors import Unreadable
 from tests.support import images
 from tests.support.images import dataset
@@ -70,3 +71,9 @@ def test_a_image_past_a_limit_is_not_decoded(tmp_path, mode, size):
     Image.new(mode, size).save(tmp_path / "a.png")
     with pytest.raises(Unreadable, match="larger than the limit"):
         decoded(tmp_path / "a.png")
+
+
+def test_the_keys_of_cached_checks_stay_as_they_were():
+    pixels = np.zeros((2, 2, 3), np.uint8)
+    keys = [checking._key([kind("a", "b", pixels=pixels)]) for kind in (StoredImage, WholeImage)]
+    assert keys == ["09e5882cc287b81fe3f3b9781759ed72", "d98885c565d1063008733e611c798d19"]

@@ -18,15 +18,6 @@ MtjPositions = Literal["rotary", "fixed", "t5"]
 
 
 MtjSettings = str | Path | Mapping[str, Any]  # A config as a user gives it: a JSON file, or its keys.
-MTJ_FREE_KEYS = (
-    *("mtj.bucket", "mtj.model_dir", "mtj.train_set", "mtj.val_", "mtj.ckpt_every", "mtj.keep_every", "mtj.name"),
-    *("mtj.wandb_project", "mtj.comment", "mtj.eval_harness_tasks", "mtj.noise_scale_alpha", "mtj.early_cast"),
-)
-# As in the original, whose schedule does not depend on the length of the run.
-MTJ_ADJUSTABLE_KEYS = (
-    *("steps", "optimizer.lr", "optimizer.warmup_steps", "optimizer.weight_decay"),
-    *("mtj.total_steps", "mtj.lr", "mtj.end_lr", "mtj.warmup_steps", "mtj.anneal_steps", "mtj.weight_decay"),
-)
 
 
 def is_mtj(values: Mapping[str, Any]) -> bool:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.compat.mtj.config import MtjArchitecture
-from meshwright.compat.mtj.layout import MOMENTS, NUM_FILES, Slot, file_places, moment_scale, shard_counts, slots
+from meshwright.compat.mtj.layout import NUM_FILES, Slot, file_places, moment_scale, shard_counts, slots
 from meshwright.compat.mtj.model import as_mtj
-from meshwright.compat.mtj.weight_sources import AdamMoment, CheckpointWeights, adam_count, step_of
+from meshwright.compat.mtj.weight_sources import CheckpointWeights, adam_count, load_moment, step_of
 from meshwright.errors import InputError
 from meshwright.io.files import write_json
 from meshwright.io.terminal import progress, warn
@@ -39,12 +39,11 @@ def export_mtj(model: DecoderModel, request: ExportRequest) -> None:
     config = (given or architecture).model_dump(exclude_none=True) | {"cores_per_replica": num_shards}
     config["tpu_size"] = num_shards * (given.replicas if given else 1)  # So that the batch stays as it is.
     config.setdefault("per_replica_batch", 1)
-    sources = {"weight": recast.weights, **{moment: AdamMoment(recast.weights, moment) for moment in MOMENTS}}
     step = step_of(stored)
 
     @functools.lru_cache(1)  # The parts are written one after another, and each reader keeps some weights.
     def reader(part: str) -> Callable[[str], np.ndarray]:
-        return host_reader(recast.config, sources[part])
+        return host_reader(recast, None if part == "weight" else functools.partial(load_moment, recast.weights, part))
 
     with request.writing(model, needs_tokenizer=False) as (folder, tokenizer):
         if not request.slim and adam_count(stored) is None:

@@ -14,7 +14,7 @@ from meshwright.compat.mtj.layout import MOMENTS
 from meshwright.compat.mtj.model import MtjModel, as_mtj
 from meshwright.compat.mtj.record_corpus import RecordCorpus, loader_position, training_files
 from meshwright.compat.mtj.task import Meter, MtjTask, scheduled_rate
-from meshwright.compat.mtj.weight_sources import AdamMoment, CheckpointWeights, adam_count
+from meshwright.compat.mtj.weight_sources import CheckpointWeights, adam_count, load_moment
 from meshwright.config.language import LanguageConfig
 from meshwright.config.load import revised
 from meshwright.errors import InputError
@@ -84,7 +84,7 @@ def prepare(given: LanguageConfig, loader: ModelLoader, run: RunFolder | None, s
     validation_sets = {f"val/loss_{name}": positions for name, positions in corpus.validation_sets.items()}
 
     def first_moments(mesh: Mesh) -> Arrays:
-        loaded = {moment: AdamMoment(model.weights, moment).load(task.trained, mesh) for moment in MOMENTS}
+        loaded = {moment: load_moment(model.weights, moment, task.trained, mesh) for moment in MOMENTS}
         return {f"{moment}.{name}": array for moment, arrays in loaded.items() for name, array in arrays.items()}
 
     return RunSetup(

@@ -12,6 +12,7 @@ from meshwright.compat.mtj.config import MtjConfig
 from meshwright.compat.mtj.layout import with_copies
 from meshwright.compat.mtj.model import MtjModel
 from meshwright.config.language import LanguageConfig
+from meshwright.config.run import FREE_KEYS
 from meshwright.errors import InputError
 from meshwright.io.buckets import locate, names_in
 from meshwright.models.decoder.family import DecoderModel
@@ -30,6 +31,19 @@ _CALM_SQUARED_NORM = 2  # The original keeps the large gradients of the first st
 
 
 class MtjTask(NextToken):
+    free_keys = (
+        *FREE_KEYS,
+        *("mtj.bucket", "mtj.model_dir", "mtj.train_set", "mtj.val_", "mtj.ckpt_every", "mtj.keep_every", "mtj.name"),
+        *("mtj.wandb_project", "mtj.comment", "mtj.eval_harness_tasks", "mtj.noise_scale_alpha", "mtj.early_cast"),
+    )
+    # As in the original, whose schedule does not depend on the length of the run.
+    adjustable_keys = (
+        *("steps", "optimizer.lr", "optimizer.warmup_steps", "optimizer.weight_decay"),
+        *("mtj.total_steps", "mtj.lr", "mtj.end_lr", "mtj.warmup_steps", "mtj.anneal_steps", "mtj.weight_decay"),
+    )
+    foreign_run_marker = "meta.json"
+    wandb_is_optional = True  # The original's configs name a project whether or not their owner uses one.
+
     def __init__(self, model: DecoderModel, config: LanguageConfig) -> None:
         super().__init__(model, config)
         mtj = config.mtj

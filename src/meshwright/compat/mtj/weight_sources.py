@@ -1,7 +1,5 @@
 """Weights in mesh-transformer-jax's checkpoints, weights seen as another GPT-J's, and Adam's state beside either."""
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,29 +66,17 @@ class RecastWeights(WeightSource):
         return _or_zeros(arrays, weights, mesh, dtype)
 
 
-@dataclass
-class AdamMoment(WeightSource):
-    """`mu` or `nu` of each weight, read as if it were the weight. A source that has none gives zeros."""
-
-    source: WeightSource
-    moment: str
-
-    def __post_init__(self) -> None:
-        self.stacked = self.source.stacked
-
-    def fingerprint(self) -> str:
-        return self.source.fingerprint()
-
-    def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
-        stored = as_stored(self.source)
-        held = self.source.held_of(weights) if isinstance(self.source, RecastWeights) else weights
-        arrays: Arrays = {}
-        if adam_count(stored) is not None:
-            if isinstance(stored, CheckpointWeights):
-                arrays = stored.load(held, mesh, dtype, self.moment)
-            elif isinstance(stored, RunWeights):
-                arrays = stored.read(held, mesh, dtype, self.moment)
-        return _or_zeros(arrays, weights, mesh, dtype)
+def load_moment(source: WeightSource, moment: str, weights: Weights, mesh: Mesh) -> Arrays:
+    """Adam's `mu` or `nu` of these weights. A source that has none gives zeros."""
+    stored = as_stored(source)
+    held = source.held_of(weights) if isinstance(source, RecastWeights) else weights
+    arrays: Arrays = {}
+    if adam_count(stored) is not None:
+        if isinstance(stored, CheckpointWeights):
+            arrays = stored.load(held, mesh, part=moment)
+        elif isinstance(stored, RunWeights):
+            arrays = stored.read(held, mesh, moment=moment)
+    return _or_zeros(arrays, weights, mesh, jnp.float32)
 
 
 def _or_zeros(arrays: Arrays, weights: Weights, mesh: Mesh, dtype: DTypeLike) -> Arrays:

@@ -49,7 +49,7 @@ def opened(path: Path, containers: str = _CONTAINERS, content: bytes | None = No
         raise Unreadable(str(path), "damaged, or of an unknown format" if unknown else reason) from error
 
 
-def _pictures_of(container: Any) -> Any:
+def _video_of(container: Any) -> Any:
     """A song's cover is not a video."""
     moving = (each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic)
     return next(moving, None)
@@ -75,7 +75,7 @@ def _from(path: Path, kind: str, start: float) -> Iterator[tuple[Any, Iterator[t
     """The stream, and its frames from one at or before `start`. Some containers seek too far, so this backs off."""
     for lead in itertools.chain([0], (2**power for power in itertools.count())):
         with opened(path) as container:
-            stream = _pictures_of(container) if kind == "video" else container.streams.best("audio")
+            stream = _video_of(container) if kind == "video" else container.streams.best("audio")
             if stream is None or stream.codec_context is None:
                 raise ValueError(f"it has no {kind} that can be decoded")
             stream.codec_context.thread_count = 1  # Clips are decoded side by side.
@@ -111,16 +111,16 @@ def read_frames(path: Path, times: Sequence[float], short_side: int) -> np.ndarr
         turns = round(shown[1].rotation / 90)
         size = {"width": max(1, round(width * scale)), "height": max(1, round(height * scale))}
         convert = av.video.reformatter.VideoReformatter().reformat
-        pictures = list[np.ndarray]()
+        frames_read = list[np.ndarray]()
         for time in times:
-            changed = not pictures
+            changed = not frames_read
             while following and following[0] <= time + _LATE_S:
                 shown = following
                 following = next(frames, None)
                 changed = True
-            picture = changed and convert(shown[1], format="rgb24", interpolation="AREA", threads=1, **size)
-            pictures.append(picture.to_ndarray() if picture else pictures[-1])
-        return np.rot90(np.stack(pictures), turns, (1, 2))
+            converted = changed and convert(shown[1], format="rgb24", interpolation="AREA", threads=1, **size)
+            frames_read.append(converted.to_ndarray() if converted else frames_read[-1])
+        return np.rot90(np.stack(frames_read), turns, (1, 2))
 
 
 def _stretches(frames: Iterator[tuple[float, Any]], stop: float) -> Iterator[tuple[float, list[Any]]]:
@@ -162,16 +162,16 @@ def read_sound(path: Path, start: float, count: int, rate: int) -> np.ndarray:
 def examine(path: Path) -> Recording:
     """Decodes the start and finds the end. Damage in between shows only when a clip reaches it."""
     with opened(path) as container:
-        pictures = _pictures_of(container)
+        video = _video_of(container)
         sound = container.streams.best("audio")
-        if pictures is None and sound is None:
-            raise ValueError("it has neither pictures nor sound")
+        if video is None and sound is None:
+            raise ValueError("it has neither video nor sound")
         origin = (container.start_time or 0) / av.time_base
         promised = (container.duration or 0) / av.time_base
         end = 0.0
         if promised > 10:
             container.seek(round((origin + promised - 5) * av.time_base))
-        for packet in container.demux(*filter(None, (pictures, sound))):
+        for packet in container.demux(*filter(None, (video, sound))):
             if packet.size and (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                 end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base) - origin)
         # A download that broke off keeps its header. Bare MP3 and AAC only guess their length from the bit rate.
@@ -179,8 +179,8 @@ def examine(path: Path) -> Recording:
             raise ValueError(f"it is cut short of its {promised:.1f} s")
         if not 0 < end <= MAX_SECONDS:
             raise ValueError(f"it is longer than the limit of {MAX_SECONDS // 3600} hours" if end else "it is empty")
-    if pictures is not None:
+    if video is not None:
         read_frames(path, [0], 16)
     if sound is not None:
         read_sound(path, 0, 16, 8000)
-    return Recording(end, pictures is not None, sound is not None)
+    return Recording(end, video is not None, sound is not None)

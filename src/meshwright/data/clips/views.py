@@ -49,13 +49,13 @@ class Viewer:
     """If all of `held` fits in 2 GiB, each of those clips is decoded only once."""
 
     def __init__(
-        self, form: ClipFormat, pictures: bool, sound: bool, crop_min: float = 1, held: Sequence[Clip] = ()
+        self, form: ClipFormat, with_video: bool, sound: bool, crop_min: float = 1, held: Sequence[Clip] = ()
     ) -> None:
         self._form = form
-        self._pictures = pictures
+        self._with_video = with_video
         self._sound = sound
         self._side = math.ceil(form.image_size / math.sqrt(crop_min))
-        a_second = pictures * _HELD_RATE * form.frame_rate * 6 * self._side**2 + sound * 4 * form.sample_rate
+        a_second = with_video * _HELD_RATE * form.frame_rate * 6 * self._side**2 + sound * 4 * form.sample_rate
         seconds = sum(window(each, form.seconds, 1) - window(each, form.seconds, 0) + form.seconds for each in held)
         self.holds_all = 0 < seconds * a_second <= _HELD_BYTES
         self._whole = functools.cache(self._read_whole)
@@ -63,10 +63,10 @@ class Viewer:
     def _read(self, clip: Clip, start: float, frames: np.ndarray, num_samples: int) -> View:
         """`frames` are counted from `start`, each shown at its middle."""
         times = (start + (frames + 0.5) / self._form.frame_rate).tolist()
-        pictures = self._pictures and clip.recording.has_pictures
+        with_video = self._with_video and clip.recording.has_pictures
         sound = self._sound and clip.recording.has_sound
         return View(
-            read_frames(clip.file, times, self._side) if pictures else None,
+            read_frames(clip.file, times, self._side) if with_video else None,
             read_sound(clip.file, start, num_samples, self._form.sample_rate) if sound else None,
         )
 

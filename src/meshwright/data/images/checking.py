@@ -67,7 +67,7 @@ def check(images: Sequence[StoredImage], name: str) -> Checked:
 
 
 def _key(images: Sequence[StoredImage]) -> str:
-    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, type(images[0]).__name__, len(images)]).encode())
+    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, images[0].cache_label, len(images)]).encode())
     for file, group in itertools.groupby(images, lambda each: each.file):
         digest.update(repr((file, [(each.start, each.size) if file else each.read() for each in group])).encode())
         with contextlib.suppress(OSError, ValueError):

@@ -41,6 +41,11 @@ class StoredImage(NamedTuple):
     pixels: np.ndarray | None = None
     split: str | None = None
 
+    @property
+    def cache_label(self) -> str:
+        """Tells the ways of decoding apart in the keys of cached checks, so it must not change."""
+        return "Picture"
+
     def read(self) -> bytes:
         if self.file is None:
             return b"" if self.pixels is None else self.pixels.tobytes()

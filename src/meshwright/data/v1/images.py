@@ -23,6 +23,7 @@ class WholeImage(StoredImage):
     """Decoded at its full size, whatever that takes."""
 
     __slots__ = ()
+    cache_label = "WholePicture"
 
     def decode_file(self, roughly: bool, remarks: list[str]) -> Image.Image:
         image = open_image(self.read(), tuple(each for each in FORMATS if each != "HEIF"))

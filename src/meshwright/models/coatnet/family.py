@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import model_validator
 
 from meshwright.config.classify import ClassifierSettings, ClassifyConfig, NumClasses, Preprocessing
-from meshwright.config.load import flattened, overridden, validated
+from meshwright.config.load import validated, with_changes
 from meshwright.errors import InputError, suggest
 from meshwright.io.files import read_optional_json
 from meshwright.models.coatnet.config import ARCHITECTURES, CoAtNetConfig
@@ -47,7 +47,7 @@ class CoAtNetDescription(ModelDescription):
         return "architecture or class list", self.model_dump_json(include={"architecture", "class_names"})
 
     @property
-    def witness(self) -> str:
+    def probe_weight(self) -> str:
         return "head.bias"
 
     def untrained(self, settings: ClassifierSettings) -> Weights:
@@ -64,6 +64,7 @@ class CoAtNetDescription(ModelDescription):
 
 class CoAtNetModel(DescribedModel[CoAtNetDescription]):
     recipe = "classify"
+    extra = ("vision", "PIL", "pillow_heif")
     what = "an image classifier"
     example = "image"
     commands = "predict, eval, finetune and plan"
@@ -98,7 +99,7 @@ class CoAtNetModel(DescribedModel[CoAtNetDescription]):
             raise InputError(f"There is no classifier {name!r}.", suggest(str(name), ARCHITECTURES))
         values = {
             "name": name,
-            "architecture": overridden(ARCHITECTURES[name], flattened(config.model.architecture or {})),
+            "architecture": with_changes(ARCHITECTURES[name], config.model.architecture),
             "preprocessing": {"image_size": 32, "crop": 1} if name == "coatnet-tiny" else {},
             "num_classes": 1000,
         }

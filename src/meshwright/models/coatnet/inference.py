@@ -12,7 +12,7 @@ from meshwright.errors import InputError
 from meshwright.io.terminal import counted
 from meshwright.models.batched import InferenceRequest, Prediction, prediction, require_finite
 from meshwright.models.coatnet.family import CoAtNetModel
-from meshwright.models.coatnet.scoring import Scores, score
+from meshwright.models.coatnet.scoring import score
 from meshwright.parallel import hosts
 
 _SETTINGS = tuple(
@@ -30,12 +30,12 @@ class ImageClassifier:
         self._model = model.for_run(config)
         self._data: ImageData = config.data
 
-    def _score(self, examples: Labelled, name: str, notes: list[str], num_guesses: int) -> Scores:
+    def _score(self, examples: Labelled, name: str, notes: list[str], num_guesses: int) -> dict[str, np.ndarray]:
         self._request.announce(f"{counted(len(examples.images), 'image')} from {name}", notes)
         execution = self._request.execution
         model = self._model.on_devices(execution.mesh)
         scores = score(model, self._model.description.preprocessing, examples, execution, num_guesses)
-        require_finite(scores.probabilities)
+        require_finite(scores["probabilities"])
         return scores
 
     def evaluate(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class ImageClassifier:
             examples = numbered(checked.images, described.classes, name, nameless=described.class_names is None)
         hosts.agree({"the data's fingerprint": examples.fingerprint(checked)[:12]})
         scores = self._score(examples, name, notes, 1)
-        means = {key: float(getattr(scores, key).mean(dtype=np.float64)) for key in ("loss", "top1", "top5")}
+        means = {key: float(scores[key].mean(dtype=np.float64)) for key in ("loss", "top1", "top5")}
         return {**means, "examples": len(examples.images), "unreadable": len(checked.unreadable)}
 
     def predict(self, top: int) -> list[Prediction]:
@@ -64,7 +64,7 @@ class ImageClassifier:
         scores = self._score(examples, name, checked.notes(name) + notes_of(sources), top)
 
         classes = self._model.description.classes
-        ranked = zip(scores.guesses.tolist(), scores.probabilities.tolist(), strict=True)
+        ranked = zip(scores["guesses"].tolist(), scores["probabilities"].tolist(), strict=True)
         predictions = []
         for image in listing.images:
             error = checked.unreadable.get(image.name)

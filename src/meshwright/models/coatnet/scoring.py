@@ -1,7 +1,6 @@
 """Runs a classifier over images, each exactly once, on any mesh."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,25 +20,17 @@ from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
 
 
-class Scores(NamedTuple):
-    """A row for each image."""
-
-    loss: np.ndarray
-    top1: np.ndarray
-    top5: np.ndarray
-    probabilities: np.ndarray  # Of the likeliest classes, which are the `guesses`.
-    guesses: np.ndarray
-
-
 def score(
     model: CoAtNet, preprocessing: Preprocessing, examples: Labelled, execution: Execution, num_guesses: int
-) -> Scores:
+) -> dict[str, np.ndarray]:
+    """For each image: its `loss`, `top1` and `top5`, the likeliest classes as `guesses`, and their `probabilities`."""
+
     def run(model: CoAtNet, batch: Arrays) -> Arrays:
         logits, _ = model(normalised(batch["pixels"], preprocessing), execution)
         probabilities, guesses = jax.lax.top_k(jax.nn.softmax(logits), min(num_guesses, logits.shape[1]))
         return classification_scores(logits, batch["labels"]) | {"probabilities": probabilities, "guesses": guesses}
 
-    return Scores(**_apply(run, model, preprocessing, examples, execution))
+    return _apply(run, model, preprocessing, examples, execution)
 
 
 def features_of(model: CoAtNetModel, pixels: Sequence[np.ndarray], execution: Execution) -> np.ndarray:

@@ -11,21 +11,21 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from meshwright.errors import InputError
 from meshwright.io.buckets import is_url
 from meshwright.io.ownership import staged
 from meshwright.io.terminal import counted, progress, warn
-from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.decoder.hub_config import exported_config, hub_family
 from meshwright.models.decoder.hub_export import write_adapter, write_description, write_weights
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.weight_sources import DecoderRunWeights
 from meshwright.nn.linear import is_adapter
-from meshwright.nn.weights import layer_places, named
+from meshwright.nn.weights import Arrays, Weights, layer_places, named
 from meshwright.store.export_folder import check_destination
-from meshwright.store.weight_source import WeightSource, one_device_mesh
+from meshwright.store.weight_source import one_device_mesh
 from meshwright.text.tokenizer import Tokenizer
 
 _BASE = "base"  # The folder, in an adapter's, for a base model that PEFT could not open.
@@ -46,23 +46,31 @@ class ExportRequest:
         """A folder to write into, which takes the place of `folder` once it is whole."""
         for note in model.notes:
             warn(note)
-        replaced = check_destination(self.folder, model.reference, (model.folder, self.tokenizer), self.overwrite)
+        own, in_the_way = check_destination(
+            self.folder, model.reference, (model.folder, self.tokenizer), self.overwrite
+        )
         tokenizer = model.open_tokenizer(self.tokenizer)
         if needs_tokenizer and tokenizer.folder is None:
             warn(f"{model.reference} has no tokenizer, so the export has none. --tokenizer MODEL would add one.")
-        with staged(self.folder, replaced.own, replaced.in_the_way) as staging:
+        with staged(self.folder, own, in_the_way) as staging:
             yield staging, tokenizer
 
 
-def host_reader(config: DecoderConfig, source: WeightSource) -> Callable[[str], np.ndarray]:
-    """Reads one layer's weight at a time, in float32. Of a stacked source it keeps the stacks last asked for."""
-    held = named(Decoder.blueprint(config, scan=source.stacked))
+def host_reader(
+    model: DecoderModel, instead: Callable[[Weights, Mesh], Arrays] | None = None
+) -> Callable[[str], np.ndarray]:
+    """Reads one layer's weight at a time in float32, or what `instead` loads in its place.
+
+    Of a stacked source it keeps the stacks last asked for.
+    """
+    source = model.weights
+    held = named(Decoder.blueprint(model.config, scan=source.stacked))
     places = layer_places(held)
     mesh = one_device_mesh("cpu")
 
     @functools.lru_cache(3 if source.stacked else 0)  # Query, key and value may be fused.
     def load(name: str) -> np.ndarray:
-        return jax.device_get(source.load({name: held[name]}, mesh)[name])
+        return jax.device_get((instead or source.load)({name: held[name]}, mesh)[name])
 
     def read(name: str) -> np.ndarray:
         holder, index = places[name]
@@ -80,7 +88,7 @@ def export_hf(model: DecoderModel, request: ExportRequest) -> None:
 def _write_hf(model: DecoderModel, tokenizer: Tokenizer, folder: Path, dtype: str) -> None:
     write_description(folder, exported_config(model.values, model.config, dtype), tokenizer)
     tensors = hub_family(model.values).tensors(model.config)
-    read = host_reader(model.config, model.weights)
+    read = host_reader(model)
     numbers = itertools.count()
     with progress("Writing", len(tensors)) as update:
 

@@ -18,7 +18,7 @@ from meshwright.io.account import Account
 from meshwright.io.files import read_json
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families.gemma import text_config
-from meshwright.models.decoder.hub_config import hub_family, read_config
+from meshwright.models.decoder.hub_config import read_config
 from meshwright.models.decoder.hub_export import write_description
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.weight_sources import DecoderRunWeights, HubWeights
@@ -77,7 +77,7 @@ class DecoderModel(ModelFamily):
             )
         place = f"{location.reference}/config.json"
         model = cls(read_json(files.folder / "config.json"), place, files.folder)
-        model.weights = HubWeights(files, hub_family(model.values, place), model.config)
+        model.weights = HubWeights(files, model.values, model.config)
         return model
 
     def _open_base(self, path: str, loader: ModelLoader) -> WeightSource:
@@ -140,11 +140,6 @@ class DecoderModel(ModelFamily):
 
     def lacks(self, name: str) -> bool:
         return is_adapter(name)
-
-    def check_local_files(self) -> None:
-        """Whatever can be checked without a download."""
-        if isinstance(self.weights, HubWeights) and not self.weights.files.repository:
-            self.weights.fingerprint()
 
     def origin(self) -> dict[str, str]:
         return {"model": self.weights.fingerprint(), "architecture": digest(self.values)}

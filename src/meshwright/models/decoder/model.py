@@ -5,6 +5,7 @@ along a leading axis and scanned.
 """
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from meshwright.nn.head import Head
 from meshwright.nn.linear import Linear, is_adapter
 from meshwright.nn.norm import Norm
 from meshwright.nn.sublayers import Auxiliary, Hidden, Positions, ResidualStream
-from meshwright.nn.weights import fill, module, named, stack, static, weight
+from meshwright.nn.weights import fill, module, named, stack, static, unstack, weight
 from meshwright.parallel.sharding import Axis, Execution
 
 # What the forward pass keeps for the backward. Norms and activations are quicker to redo than to store.
@@ -225,21 +226,29 @@ class Decoder:
         """Scans over the repeats of the group's pattern, and unrolls the pattern, so that each spec is a constant."""
         pattern = group.layers[: group.period]
         repeats = len(group.layers) // group.period
+        sharing = [own for held in self.stacks if (own := [layer for layer in pattern if layer in held])]
 
-        def repeats_of(layer: int) -> tuple[Block, jax.Array | None]:
-            stack, first = self.stack_of(layer)
-            stride = sum(self.stack_of(other)[0] is stack for other in pattern)
-            blocks = jax.tree.map(lambda leaf: leaf[first : first + (repeats - 1) * stride + 1 : stride], stack)
-            return blocks, None if keys is None else keys[layer : group.layers.stop : group.period]
+        def by_repeat(layers: list[int]) -> Block:
+            # One slice for all these layers, as a strided one for each would be a copy.
+            stack, first = self.stack_of(layers[0])
+            shape = (repeats, len(layers)) if len(layers) > 1 else (repeats,)
+            return jax.tree.map(lambda w: w[first : first + math.prod(shape)].reshape(*shape, *w.shape[1:]), stack)
 
-        def one_repeat(x: jax.Array, inputs: list[tuple[Block, jax.Array | None]]) -> tuple[jax.Array, Auxiliary]:
+        def one_repeat(x: jax.Array, inputs: tuple[list[Block], jax.Array | None]) -> tuple[jax.Array, Auxiliary]:
+            stacks, own_keys = inputs
+            blocks: dict[int, Block] = {}
+            for layers, shared in zip(sharing, stacks, strict=True):
+                blocks.update(zip(layers, unstack(shared) if len(layers) > 1 else [shared], strict=True))
             terms = []
-            for layer, (block, key) in zip(pattern, inputs, strict=True):
-                x, _, layer_terms = calls[self.config.layers[layer]](block, x, None, key)
+            for index, layer in enumerate(pattern):
+                key = None if own_keys is None else own_keys[index]
+                x, _, layer_terms = calls[self.config.layers[layer]](blocks[layer], x, None, key)
                 terms.append(layer_terms)
             return x, _summed(terms)
 
-        x, terms = jax.lax.scan(one_repeat, x, [repeats_of(layer) for layer in pattern])
+        if keys is not None:
+            keys = keys[group.layers.start : group.layers.stop].reshape(repeats, group.period)
+        x, terms = jax.lax.scan(one_repeat, x, ([by_repeat(layers) for layers in sharing], keys))
         return x, {name: values.sum(0) for name, values in terms.items()}
 
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax.typing import DTypeLike
 from meshwright.config.language import LanguageConfig
 from meshwright.errors import InputError
 from meshwright.models.decoder.config import DecoderConfig
-from meshwright.models.decoder.hub_family import HubFamily
+from meshwright.models.decoder.hub_config import hub_family
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.linear import quantize
 from meshwright.nn.weights import Arrays, Weights, named, without_layer
@@ -32,12 +33,14 @@ _NOT_WEIGHTS = (
 
 
 class HubWeights(SafetensorsWeights):
-    def __init__(self, files: ModelFiles, family: HubFamily, config: DecoderConfig) -> None:
+    def __init__(self, files: ModelFiles, values: Mapping[str, Any], config: DecoderConfig) -> None:
+        family = hub_family(values)
+        tensors = family.tensors(config)
+
         def plain_name(name: str) -> str:
             name = name.replace("language_model.", "").removeprefix(f"{family.root}.")
             return name.replace("embed_out.", "lm_head.")
 
-        tensors = family.tensors(config)
         order = sorted(part for tensor in tensors for part in tensor.parts)
         super().__init__(files, tensors, order=order, not_weights=_NOT_WEIGHTS, plain_name=plain_name)
         self._embedding = f"{family.embedding}.weight"
@@ -73,13 +76,15 @@ class DecoderRunWeights(RunWeights):
         config, _ = location.run.read()
         assert isinstance(config, LanguageConfig)
         held = named(blueprint_for(decoder, config))
-        witness = min(name for name in held if name.endswith("lora_b" if config.lora.rank else "final_norm.weight"))
-        super().__init__(location, held, witness)
+        probe_weight = min(
+            name for name in held if name.endswith("lora_b" if config.lora.rank else "final_norm.weight")
+        )
+        super().__init__(location, held, probe_weight)
         self.decoder = decoder
         self._open_base = open_base
 
     def fingerprint(self) -> str:
-        return digest([self.origin["model"], self._read_witness().tolist()])
+        return digest([self.origin["model"], self._read_probe_weight().tolist()])
 
     @property
     def lora_scale(self) -> float:

@@ -8,7 +8,7 @@ from typing import Self
 
 from meshwright.config.diffusion import MAX_STAGES, DiffusionConfig, DiffusionSampling, Stage
 from meshwright.config.fields import Count
-from meshwright.config.load import flattened, overridden, validated
+from meshwright.config.load import validated, with_changes
 from meshwright.errors import InputError, suggest
 from meshwright.io.buckets import locate, names_in
 from meshwright.io.files import write_json
@@ -36,13 +36,14 @@ class ImagenDescription(ModelDescription):
         return "architecture", self.architecture.model_dump_json()
 
     @property
-    def witness(self) -> str:
+    def probe_weight(self) -> str:
         return "final.bias"
 
 
 @dataclass(frozen=True)
 class ImagenModel(DescribedModel[ImagenDescription]):
     recipe = "diffusion"
+    extra = ("vision", "PIL", "pillow_heif")
     what = "a diffusion model"
     example = "image"
     commands = "generate, eval, finetune and plan"
@@ -105,7 +106,7 @@ class ImagenModel(DescribedModel[ImagenDescription]):
         values = {
             "name": name,
             "stage": config.stage,
-            "architecture": overridden(CASCADES[name][: config.stage][-1], flattened(changes)),
+            "architecture": with_changes(CASCADES[name][: config.stage][-1], changes),
             "text_width": T5Files(config.model.encoder).config.d_model if config.model.encoder else text_width,
         }
         description = validated(ImagenDescription, values, "The model")

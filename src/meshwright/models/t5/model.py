@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 from pydantic import BaseModel, ConfigDict, Field
 
 from meshwright.kernels.relative import both_ways
-from meshwright.nn.encoder import AttentionMask, Dropout, EncoderBlock
+from meshwright.nn.encoder import Dropout, EncoderBlock
 from meshwright.nn.linear import linear
 from meshwright.nn.norm import Norm
 from meshwright.nn.sublayers import Hidden
@@ -84,5 +84,5 @@ class T5Encoder:
         x = execution.constrain(self.embedding[tokens].astype(execution.dtype), "batch", "seq", "embed")
         bias = both_ways(self.offsets, tokens.shape[1], self.config.relative_attention_max_distance)
         for block in self.blocks:
-            x = block(x, AttentionMask(present, bias), Dropout(), execution)
+            x = block(x, (present, bias), Dropout(), execution)
         return self.final_norm(x).astype(jnp.float32)

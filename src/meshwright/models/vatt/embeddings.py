@@ -7,7 +7,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Embeddings:
-    """Unit vectors, a row for each clip or sentence. A row of zeros stands for images or sound that a clip lacks.
+    """Unit vectors, a row for each clip or sentence. A row of zeros stands for video or sound that a clip lacks.
 
     A clip is a stretch of a file, in seconds. `video_for_audio` shares a space with `audio`, and `video_for_text`
     with `text`, so `text @ video_for_text.T` scores every sentence against every clip.

@@ -10,7 +10,7 @@ from pydantic import model_validator
 
 from meshwright.config.contrastive import ClipFormat, ClipTaskName, ContrastiveConfig, VattSettings
 from meshwright.config.fields import Whole
-from meshwright.config.load import flattened, overridden, validated
+from meshwright.config.load import validated, with_changes
 from meshwright.errors import InputError, suggest
 from meshwright.models.family import DescribedModel, ModelDescription
 from meshwright.models.loader import ModelLoader
@@ -50,7 +50,7 @@ class VattDescription(ModelDescription):
         return "architecture, vocabulary or class list", self.model_dump_json(include=fields)
 
     @property
-    def witness(self) -> str:
+    def probe_weight(self) -> str:
         return "spaces.audio.bias" if self.task == "pretrain" else "head.bias"
 
     def untrained(self, settings: VattSettings) -> Weights:
@@ -63,6 +63,7 @@ class VattDescription(ModelDescription):
 
 class VattModel(DescribedModel[VattDescription]):
     recipe = "contrastive"
+    extra = ("video", "av", "PIL", "pillow_heif")
     what = "a VATT model"
     example = "clip"
     commands = "predict, eval, finetune and plan"
@@ -89,7 +90,7 @@ class VattModel(DescribedModel[VattDescription]):
             raise InputError(f"There is no model {name!r}.", suggest(str(name), ARCHITECTURES))
         values = {
             "name": name,
-            "architecture": overridden(ARCHITECTURES[name], flattened(config.model.architecture or {})),
+            "architecture": with_changes(ARCHITECTURES[name], config.model.architecture),
             "clip": TINY_CLIP if name == "vatt-tiny" else {},
         }
         return cls(validated(VattDescription, values, "The model"), FreshWeights(config.seed))

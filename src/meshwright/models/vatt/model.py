@@ -87,17 +87,17 @@ class Tower:
     ) -> Float[Array, "batch 1 width"]:
         """DropToken: only the tokens that are `kept` are embedded at all."""
         x = self._tokens(patches, kept, execution)
-        context = AttentionMask()
+        mask: AttentionMask = (None, None)
         x = dropout.at(0)(x)
         if self.before:
             x = jax.nn.gelu(self.before(x, execution))
         x = jnp.concatenate([jnp.broadcast_to(self.leading.astype(x.dtype), (len(x), 1, x.shape[2])), x], 1)
         if self.words is not None:
             bias = None if self.offsets is None else both_ways(self.offsets, x.shape[1], _FARTHEST_WORD)
-            context = AttentionMask(jnp.pad(patches > 0, ((0, 0), (1, 0)), constant_values=True), bias)
+            mask = (jnp.pad(patches > 0, ((0, 0), (1, 0)), constant_values=True), bias)
         backbone = self.backbone or shared
         assert backbone is not None
-        x = backbone(execution.constrain(x, "batch", "seq", "features"), context, dropout, execution)
+        x = backbone(execution.constrain(x, "batch", "seq", "features"), mask, dropout, execution)
         return (jax.nn.gelu(self.after(x, execution)) if self.after else x).astype(jnp.float32)
 
     def _tokens(self, patches: jax.Array, kept: jax.Array | None, execution: Execution) -> Hidden:

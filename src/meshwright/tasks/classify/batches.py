@@ -8,12 +8,12 @@ from meshwright.data.images.augment import augmented, centre_crops, mixed
 from meshwright.data.images.checking import each_of
 from meshwright.data.images.labels import Labelled, check_labelled, numbered
 from meshwright.data.images.opening import has_labelled, notes_of, open_sources, take_split
-from meshwright.data.images.stored_image import Listing, decode
+from meshwright.data.images.stored_image import decode
 from meshwright.errors import InputError, explained_by
 from meshwright.io.account import Account
 from meshwright.parallel.feed import HostBatch
 from meshwright.tasks.classify.task import Classification
-from meshwright.training.batches import ShuffledBatches, hold_out
+from meshwright.training.batches import ShuffledBatches, hold_out, published_validation
 
 
 class ImageDataset:
@@ -38,20 +38,17 @@ class ImageDataset:
         self.notes += notes_of([*self.sources, *self.validation_sources])
 
     def _hold_out(self, name: str, fraction: float) -> tuple[Labelled, str]:
-        if self.validation_sources:
-            return self._read_held_out(*take_split(self.validation_sources, "validation", "test", "unsplit"))
-        for split in ("validation", "test"):
-            if having := [each for each in self.sources if has_labelled(each, split)]:
-                return self._read_held_out(*take_split(having, split))
+        preferred = [("validation",), ("test",)]
+        apart, splits = published_validation(self.sources, self.validation_sources, has_labelled, preferred)
+        if apart:
+            name, listing = take_split(apart, *splits)
+            checked, notes = check_labelled(listing, name)
+            self.notes += notes
+            return numbered(checked.images, self.classes, name), name
         kept, held = hold_out(len(self.training.images), fraction, self.notes)
         held_out = self.training.subset(held)
         self.training = self.training.subset(kept)
         return held_out, name
-
-    def _read_held_out(self, name: str, listing: Listing) -> tuple[Labelled, str]:
-        checked, notes = check_labelled(listing, name)
-        self.notes += notes
-        return numbered(checked.images, self.classes, name), name
 
 
 class ImageBatches(ShuffledBatches):

@@ -37,6 +37,7 @@ class Classification(Task):
     def __init__(self, model: CoAtNetModel, config: ClassifyConfig) -> None:
         self.model = model
         self.config = config
+        self.title = model.name
         self.blueprint: CoAtNet = model.blueprint()
         self.preprocessing = model.description.preprocessing
         self.buffers = model.description.untrained(config.model)
@@ -55,7 +56,7 @@ class Classification(Task):
 
     @classmethod
     def prepare(cls, config: ClassifyConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
-        require_extra("vision", "PIL", "pillow_heif")
+        require_extra(*cls.family.extra)
         from meshwright.tasks.classify.setup import prepare
 
         return prepare(config, loader)

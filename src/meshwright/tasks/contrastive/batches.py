@@ -19,7 +19,7 @@ from meshwright.io.account import Account
 from meshwright.io.terminal import warn
 from meshwright.parallel.feed import HostBatch
 from meshwright.tasks.contrastive.task import ClipTask
-from meshwright.training.batches import ShuffledBatches, hold_out
+from meshwright.training.batches import ShuffledBatches, hold_out, published_validation
 
 
 def _implied_task(catalogue: Catalogue, config: ContrastiveConfig) -> str:
@@ -61,7 +61,7 @@ class ClipDataset:
             return np.zeros(len(clips))
         return class_numbers([clip.label for clip in clips], self.classes, name)
 
-    def _catalogue(self, sources: list[ClipSource], *splits: str) -> Catalogue:
+    def _catalogue(self, sources: Sequence[ClipSource], *splits: str) -> Catalogue:
         name, entries = take_split(sources, *splits)
         catalogue = Catalogue(entries, name, self._config.data.subtitles)
         self._subtitles += catalogue.subtitle_files
@@ -74,9 +74,11 @@ class ClipDataset:
 
     def _hold_out(self, name: str) -> tuple[list[Clip], str]:
         """Whole files are held out, as neighbouring clips are much alike."""
-        apart = self.validation_sources or [each for each in self.sources if each.first_of("validation", "test")]
+        apart, splits = published_validation(
+            self.sources, self.validation_sources, lambda source, split: source.first_of(split)
+        )
         if apart:
-            catalogue = self._catalogue(apart, "validation", "test", "unsplit")
+            catalogue = self._catalogue(apart, *splits)
             clips = self._clips(catalogue)
             self.notes += catalogue.notes
             return clips, catalogue.name

@@ -40,6 +40,7 @@ class ClipTask(Task):
         blueprint: Vatt = model.blueprint()
         self.model = model
         self.config = config
+        self.title = model.name
         self.blueprint = blueprint
         self.buffers = model.description.untrained(config.model)
         self.trained = {name: spec for name, spec in named(blueprint).items() if name not in self.buffers}
@@ -92,7 +93,7 @@ class ClipTask(Task):
 
     @classmethod
     def prepare(cls, config: ContrastiveConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
-        require_extra("video", "av", "PIL", "pillow_heif")
+        require_extra(*cls.family.extra)
         from meshwright.tasks.contrastive.setup import prepare
 
         return prepare(config, loader)

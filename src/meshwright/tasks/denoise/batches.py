@@ -13,7 +13,7 @@ from meshwright.models.imagen.inputs import batch_of
 from meshwright.models.imagen.text import Captions, Encoder
 from meshwright.parallel.feed import HostBatch
 from meshwright.tasks.denoise.task import Denoising
-from meshwright.training.batches import ShuffledBatches, hold_out
+from meshwright.training.batches import ShuffledBatches, hold_out, published_validation
 
 _NUM_SHOWN = 8
 _MOST_PROMPTS = 32
@@ -27,9 +27,9 @@ class CaptionedDataset:
         self.fingerprint = found.fingerprint
         self.notes = found.notes
 
-        with_splits = [each for each in self.sources if has_labelled(each, "validation") or has_labelled(each, "test")]
-        if apart := self.validation_sources or with_splits:
-            held_out = read_captioned(apart, "validation", "test", "unsplit")
+        apart, splits = published_validation(self.sources, self.validation_sources, has_labelled)
+        if apart:
+            held_out = read_captioned(apart, *splits)
             self.notes += held_out.notes
             self.training = found.images
             self.held_out = held_out.images

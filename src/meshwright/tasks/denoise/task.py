@@ -34,6 +34,7 @@ class Denoising(Task):
     def __init__(self, model: ImagenModel, config: DiffusionConfig, num_words: int) -> None:
         self.model = model
         self.config = config
+        self.title = f"{model.name}, stage {config.stage}"
         self.num_words = num_words
         self.blueprint: UNet = model.blueprint()
         self.trained = named(self.blueprint)
@@ -50,7 +51,7 @@ class Denoising(Task):
 
     @classmethod
     def prepare(cls, config: DiffusionConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
-        require_extra("vision", "PIL", "pillow_heif")
+        require_extra(*cls.family.extra)
         from meshwright.tasks.denoise.setup import prepare
 
         return prepare(config, loader)
@@ -60,10 +61,6 @@ class Denoising(Task):
         """A cascade's folder is the run of its first stage, and holds those of the others."""
         cascade = super().find_run(config, out)
         return open_run(stage_folder(cascade.location, config.stage)) if config.stage > 1 else cascade
-
-    @property
-    def title(self) -> str:
-        return f"{self.model.name}, stage {self.config.stage}"
 
     def blank(self, num_examples: int) -> HostBatch:
         return blank_batch(self.blueprint, num_examples, self.num_words)

@@ -16,6 +16,7 @@ from meshwright.tasks.next_token.batches import TokenBatches
 from meshwright.tasks.next_token.choices import open_decoder, with_model_choices
 from meshwright.tasks.next_token.samples import generate_samples
 from meshwright.tasks.next_token.task import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, NextToken
+from meshwright.training.batches import NOTHING_HELD_OUT
 from meshwright.training.setup import RunSetup, pinned, schedule_text, scheduled
 
 _SHORTEST_SEQ_LEN = 64
@@ -27,7 +28,8 @@ def prepare(task_class: type[NextToken], config: LanguageConfig, loader: ModelLo
     model = open_decoder(config, loader)
     sources, validation_sources = _find_sources(config.data)
     settled = pinned(with_model_choices(config, model.config, scan), model, sources, validation_sources)
-    model.check_local_files()  # A download waits until the data is known to be good.
+    if model.weights.checked_early:  # A download waits until the data is known to be good.
+        model.weights.fingerprint()
     own_validation = [source.validation for source in sources if source.validation]
     corpus = _read_corpus(config, model, sources, validation_sources or own_validation)
 
@@ -59,7 +61,7 @@ def prepare(task_class: type[NextToken], config: LanguageConfig, loader: ModelLo
     }
     notes = model.notes + [note for part in corpus.parts for note in part.notes()]
     if config.data.validation_fraction and not num_held_out:
-        notes.append("There is too little data to hold any out for validation.")
+        notes.append(NOTHING_HELD_OUT)
     return RunSetup(task, batches, facts, notes, samples=functools.partial(generate_samples, task, corpus))
 
 

@@ -37,6 +37,7 @@ class NextToken(Task):
     family = DecoderModel
     config: LanguageConfig
     model: DecoderModel
+    seq_len: int
     unit: Literal["tokens", "examples"] = "tokens"
     memory_advice = (
         "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len"
@@ -47,6 +48,7 @@ class NextToken(Task):
         self.model = model
         self.config = config
         self.seq_len = self.tokens_per_example = config.data.seq_len
+        self.title = config.model.path or model.name
         self.z_loss = ZLoss(config.z_loss)
         self.blueprint = blueprint_for(model.config, config)
         weights = named(self.blueprint)
@@ -73,10 +75,6 @@ class NextToken(Task):
         from meshwright.tasks.next_token.setup import prepare
 
         return prepare(cls, config, loader, scan)
-
-    @property
-    def title(self) -> str:
-        return self.config.model.path or self.model.name
 
     def describe_weights(self) -> str:
         trained = sum(spec.size for spec in self.trained.values())
