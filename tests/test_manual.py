@@ -109,11 +109,13 @@ def with_tiny_models(text, model):
 def shortened(words, model, fixture):
     """With settings that make it quick."""
     name, source = words[0], words[1] if len(words) > 1 else ""
+    if name == "predict":  # The tiny model knows only its own subtitles' words.
+        return [word.replace("chop the onion", "red") for word in words]
     if name == "tokenize":
         return [*words, "--tokenizer", str(model)]
     if name not in ("train", "finetune") or source.endswith("config.json"):
         return words
-    settings = ["steps=2", "batch_size=2"]
+    settings = ["batch_size=2"] if "--epochs" in words else ["steps=2", "batch_size=2"]
     if source.startswith("decoder"):
         settings += [f"model.tokenizer={model}", "samples.max_tokens=2"]
     elif source.startswith("imagen"):

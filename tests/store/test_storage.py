@@ -26,7 +26,7 @@ def test_data_and_weights_from_s3(s3, llama, story, tmp_path):
         assert [each.read_text() for each in find_source(name).files] == ["changed"]
     for model, data, out, message in (
         (llama, "s3://mine/absent.txt", tmp_path / "a", "nothing at"),
-        ("s3://mine/data", story, tmp_path / "a", "holds no model"),
+        ("s3://mine/data", story, tmp_path / "a", "There is no model in"),
         (llama, story, "s3://mine/run", "cannot be kept"),
     ):
         with pytest.raises(InputError, match=message):

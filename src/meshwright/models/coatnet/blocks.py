@@ -91,7 +91,7 @@ class MBConv:
                 y = halve(y, "skip" if stride_in == "1x1" else "average")
             return self.expand(y, execution), found
 
-        def mix(y: Places) -> tuple[Places, Any]:
+        def mix(y: Places) -> tuple[NewPlaces, Any]:
             y, found = self.expand_norm(y, present)
             return depthwise(
                 activate(y), self.depthwise, 2 if stride_in == "depthwise" else 1, execution.platform
