@@ -17,9 +17,11 @@ from meshwright import registry
 from meshwright.cli.main import run
 from meshwright.config.language import LanguageConfig
 from meshwright.config.load import revised
+from meshwright.data.tables.fields import Fields, as_text
 from meshwright.data.tables.records import read_records
 from meshwright.data.text.packing import STARTS, TRAINED, unpack
-from meshwright.errors import InputError
+from meshwright.data.text.shapes import as_fields
+from meshwright.errors import InputError, at_place
 from meshwright.io.account import Account
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.decoder.model import Decoder
@@ -37,6 +39,7 @@ from meshwright.training.batches import ShuffledBatches, hold_out
 from meshwright.training.setup import RunSetup, schedule_text, scheduled
 
 BETA = 0.1
+COLUMNS = ("prompt", "chosen", "rejected")
 
 
 class Preference(NextToken):
@@ -101,15 +104,19 @@ class Preference(NextToken):
 
 class Pairs(ShuffledBatches):
     def __init__(self, config: LanguageConfig, tokenizer: Tokenizer) -> None:
-        self._places = []
+        self._listed = []
         pairs = []
         self.notes = []
         for path in config.data.path:
             account = Account()
-            for place, record in read_records(Path(path), ("prompt", "chosen", "rejected"), account):
-                self._places.append(place)
-                pairs.append(_encode(record, place, tokenizer, config.data.seq_len))
+            for place, record in read_records(Path(path), COLUMNS, account):
+                with at_place(f"{path}, {place}: "):
+                    texts = _texts(as_fields(record), account)
+                    pairs.append(_encode(*texts, tokenizer, config.data.seq_len))
+                self._listed.append((f"{path}, {place}", "{}⟦{}⟧, not ⟦{}⟧".format(*texts)))
             self.notes += account.notes(path)
+        if not pairs:
+            raise InputError("There are no pairs to train on.", "Give a file with a record for each.")
         self._pairs = np.stack(pairs)
         self.kept, self.held_out = hold_out(len(pairs), config.data.validation_fraction, self.notes)
         super().__init__(len(self.kept), len(self.held_out), digest(self._pairs.tolist()), config.seed)
@@ -121,17 +128,25 @@ class Pairs(ShuffledBatches):
         return unpack(self._pairs[self.held_out[positions]])
 
     def listing(self, positions: np.ndarray) -> list[tuple[str, str]]:
-        return [(self._places[index], "") for index in self.kept[self.indices(positions)]]
+        return [self._listed[index] for index in self.kept[self.indices(positions)]]
 
 
-def _encode(record: dict[str, str], place: str, tokenizer: Tokenizer, seq_len: int) -> np.ndarray:
-    prompt = tokenizer.encode(record["prompt"])
-    replies = tokenizer.encode_many([record["chosen"], record["rejected"]], opening=False)
+def _texts(fields: Fields, account: Account) -> list[str]:
+    texts = [as_text(fields.take(name), name) for name in COLUMNS]
+    for name, text in zip(COLUMNS, texts, strict=True):
+        if not text:
+            raise InputError(f"the record has no {name!r}.", "Give each a prompt, a chosen and a rejected reply.")
+    fields.close(account)
+    return texts
+
+
+def _encode(prompt: str, chosen: str, rejected: str, tokenizer: Tokenizer, seq_len: int) -> np.ndarray:
+    first, *others = tokenizer.encode(prompt)
     sequences = np.zeros((2, seq_len + 1), np.uint32)
-    for sequence, reply in zip(sequences, replies, strict=True):
-        tokens = [prompt[0] | STARTS, *prompt[1:], *(each | TRAINED for each in (*reply, tokenizer.eos))]
+    for sequence, reply in zip(sequences, tokenizer.encode_many([chosen, rejected], opening=False), strict=True):
+        tokens = [first | STARTS, *others, *(each | TRAINED for each in (*reply, tokenizer.eos))]
         if len(tokens) > len(sequence):
-            raise InputError(f"The pair on {place} has {len(tokens):,} tokens.", "Raise --seq-len.")
+            raise InputError(f"the pair has {len(tokens):,} tokens.", "Raise --seq-len.")
         sequence[: len(tokens)] = tokens
     return sequences
 

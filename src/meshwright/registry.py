@@ -85,7 +85,8 @@ def task_for(config: RunConfig) -> type[Task]:
     fitting = {name: task for name, task in TASKS.items() if task.family.recipe == config.recipe}
     if config.method not in (None, *fitting):
         what = family_named(config.recipe).what
-        raise InputError(f"There is no method {config.method!r} for {what}.", suggest(str(config.method), fitting))
+        fix = f"{suggest(str(config.method), fitting)} If a script of yours adds this one, run the command through it."
+        raise InputError(f"There is no method {config.method!r} for {what}.", fix)
     task = fitting[config.method] if config.method else next(iter(fitting.values()))
     if isinstance(config, LanguageConfig) and config.mtj:
         if task is not NextToken:

@@ -129,3 +129,18 @@ def test_the_report_stands_alone_and_keeps_text_as_text(llama, story, tmp_path):
     assert {prompt, "<b>run"} <= set(texts)
     assert not [tag for tag, attributes in tags if tag == "script" or {"src", "href"} & attributes.keys()]
     assert [len(attributes["points"].split()) for tag, attributes in tags if tag == "polyline"] == [4] * 4
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("finetune MODEL STORY --out --debug-nans", "--out needs a folder"),
+        ("finetune MODEL STORY optimizer.lr=1e-4 --out a", "--set optimizer.lr=1e-4"),
+        ("finetune coatnet-tiny STORY --out a", "meshwright train coatnet-tiny data.path"),
+        ("train decoder-tiny data.path=x --set steps=0 --out a", "steps should be greater than 0"),
+        ("plan MODEL --on v3-8 --set method=nothing", "There is no method 'nothing'"),
+    ],
+)
+def test_a_slip_in_the_command_line_is_named(command, line, message):
+    status, _, errors = command(line)
+    assert status == 2 and message in errors

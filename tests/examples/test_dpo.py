@@ -70,3 +70,18 @@ def test_the_loss_is_trls(llama, tmp_path, record_property, lora):
     theirs = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset))).item()
     record_property("error", abs(losses[3] - theirs))
     assert losses[3] == pytest.approx(theirs, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "message"),
+    [
+        ("Prompt;Chosen;Rejected;Score\nthe sea; was calm; rang;3\n", 0, "the sea⟦ was calm⟧, not ⟦ rang⟧"),
+        ("Prompt;Chosen;Rejected;Score\nthe sea; was calm; rang;3\n", 0, "Score"),
+        ("prompt,chosen,rejected\na,b,c\nthe sea,,rang\n", 2, "line 3: the record has no 'chosen'"),
+        ("prompt,chosen\na,b\n", 2, "no 'rejected'"),
+    ],
+)
+def test_pairs_are_read_as_users_write_them(command, tmp_path, content, status, message):
+    (tmp_path / "pairs.csv").write_text(content)
+    result = command("finetune MODEL pairs.csv --set method=dpo --show-batch")
+    assert result[0] == status and message in result[1] + result[2]

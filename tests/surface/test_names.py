@@ -11,7 +11,7 @@ import typer
 from pydantic import BaseModel
 
 import meshwright
-from meshwright.cli import main
+from meshwright.cli import main, switches
 from meshwright.config.load import AnyConfig, preset_names
 
 
@@ -61,7 +61,8 @@ def describe_command(name, command):
 def test_flags(check_kept):
     commands = typer.main.get_command(main._app(main._COMMANDS)).commands
     lines = [line for name, command in commands.items() for line in describe_command(name, command)]
-    lines += [f"before JAX starts: {flag}" for option in commands["train"].params for flag in option.opts]
+    early = [option for option in commands["train"].params if option.name in switches._DEBUGGING | switches._HOSTS]
+    lines += [f"before JAX starts: {flag}" for option in early for flag in option.opts]
     check_kept("flags", lines)
 
 

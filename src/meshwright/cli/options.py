@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from meshwright.errors import InputError
+
 _EVERYWHERE = "Every command"
 
 Json = Annotated[
@@ -35,7 +37,20 @@ MtjConfig = Annotated[str | None, Option("--config", metavar="FILE", help="A mes
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this model's tokenizer.")]
 Dtype = Annotated[str | None, Option(metavar="float32|bfloat16", help="By default, the faster here.")]
 Quantize = Annotated[str | None, Option(metavar="int8", help="Hold the layers' weights in 8 bits.")]
-Out = Annotated[str | None, Option(metavar="RUN", help="The run's folder. The same command again resumes it.")]
+
+
+def _not_an_option(value: str | None) -> str | None:
+    if value and value.startswith("--"):
+        raise InputError(f"--out needs a folder, and is followed by {value}.", "Write it as in: --out runs/NAME")
+    return value
+
+
+Out = Annotated[
+    str | None,
+    Option(metavar="RUN", help="The run's folder. The same command again resumes it.", callback=_not_an_option),
+]
+MoreSettings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="The same as KEY=VALUE alone.")]
+
 Overwrite = Annotated[bool, Option("--overwrite", help="Delete the run in --out, and start again.")]
 ShowBatch = Annotated[bool, Option("--show-batch", help="Print a batch with its trained tokens marked, and stop.")]
 ShowStep = Annotated[int, Option(metavar="STEP", help="The step whose batch --show-batch prints.")]

@@ -22,6 +22,7 @@ def plan(
         str | None, Argument(metavar="CONFIG", help="A config file, a preset, a run, or a model to fine-tune.")
     ] = None,
     settings: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As for train.")] = None,
+    more_settings: options.MoreSettings = None,
     compile_it: Annotated[bool, Option("--compile", help="Ask the real TPU compiler. Needs no TPU.")] = False,
     batch_size: Annotated[int | None, Option(help="Examples in a step, over all devices.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in a sequence.")] = None,
@@ -44,7 +45,7 @@ def plan(
         )
     name, *rest = [config, *words] if config else words
     flags = {"batch_size": batch_size, "seq_len": seq_len, "lora": lora, "quantize": quantize, "mesh": mesh}
-    overrides = settings_of(flags) | parse_overrides(rest)
+    overrides = settings_of(flags) | parse_overrides([*rest, *(more_settings or ())])
     from meshwright import api, registry
 
     result = api.plan(name, overrides, on, compile_it)

@@ -23,6 +23,7 @@ def train(
     settings: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.path=corpus/ steps=100.")
     ] = None,
+    more_settings: options.MoreSettings = None,
     out: options.Out = None,
     mtj_config: Annotated[
         str | None, Option("--config", metavar="FILE", help="In place of CONFIG.", rich_help_panel=_MTJ)
@@ -49,7 +50,7 @@ def train(
     source, *rest = [each for each in (mtj_config, config, *(settings or ())) if each is not None] or [None]
     if source is None:
         raise InputError("train needs a config.", f"Name a file, or one of: {', '.join(preset_names())}.")
-    overrides = parse_overrides(filter(None, rest)) | ({"mesh": mesh} if mesh else {})
+    overrides = parse_overrides(filter(None, [*rest, *(more_settings or ())])) | ({"mesh": mesh} if mesh else {})
     resolved = train_config(source, overrides, tune_model_path, fresh_opt)
     train_and_print(resolved, out, overwrite, show_step if show_batch else None, platform, cpu_devices, json)
 

@@ -77,7 +77,7 @@ def find_column(
     if found is None and (needed or named):
         raise NoColumn(
             f"{path} has no {kind} column among {', '.join(map(repr, list(present.values())[:12]))}.",
-            f"Call one {usual[0]}, or name the column: data.columns.{kind}=NAME",
+            f"Rename a column to {usual[0]!r}, or name yours with the setting data.columns.{kind}=NAME",
         )
     return found
 

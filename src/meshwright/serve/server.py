@@ -81,7 +81,7 @@ class Server:
         }
         say(
             "Limits",
-            f"{engine.context:,} tokens a sequence; {max_batch} sequences at once and {settings.max_queue} waiting; "
+            f"{engine.context:,} tokens a sequence; {max_batch} at once and {settings.max_queue} waiting; "
             f"{cache_tokens:,} tokens of KV cache ({memory_size(cache_tokens * placement.bytes_per_token)}); "
             f"bodies of {memory_size(self.limits['max_body_bytes'])}",
         )

@@ -176,7 +176,13 @@ class ShapeReader:
             )
         absent = [name for name in self._named.values() if not fields.has(name)]
         lacking = f", which lack {absent[0]!r}" if absent else ""
-        raise InputError(f"there is nothing to train on among the fields {fields}{lacking}.", _NAME_YOURS)
+        fix = _NAME_YOURS
+        if absent and fields.has(*KNOWN_NAMES):
+            fix = (
+                "A column that data.columns names must be in every file. Check its spelling, or to mix kinds of "
+                "file, give their columns the usual names (text, prompt and completion, or messages) and name none."
+            )
+        raise InputError(f"there is nothing to train on among the fields {fields}{lacking}.", fix)
 
     def _text_wins(self, fields: Fields, answer: tuple[str, ...]) -> bool:
         """Alpaca's own file also has each record written out as `text`, which suits a model with no template."""

@@ -133,7 +133,10 @@ def dataset_named(name: str) -> HubId:
     """For a name that is no path on this machine."""
     dataset = hub_id(name)
     if dataset is None or "/" not in dataset.repository or format_of(Path(name)):
-        raise InputError(f"There is no file or folder {name}.", "Check the path. A hub data set is named owner/name.")
+        fix = "Check the path. A hub data set is named owner/name."
+        if re.fullmatch(r"[\w.]+=.*", name):
+            fix = f"If that is a setting, write: --set {name}"
+        raise InputError(f"There is no file or folder {name}.", fix)
     return dataset
 
 
@@ -159,7 +162,8 @@ def _data_files(name: str, root: Path, files: Sequence[Path], account: Account) 
     if not data:
         raise InputError(
             " ".join([f"{name} holds no data files.", *account.notes(name)]),
-            f"{KNOWN}. To read others as text, name them with a pattern: 'code/**/*.py'",
+            f"{KNOWN}. To read others as text, name them with a pattern: 'code/**/*.py'. "
+            "Images and clips need a model of their own kind, not a language model.",
         )
     return data
 

@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import model_validator
 
 from meshwright.config.classify import ClassifierSettings, ClassifyConfig, NumClasses, Preprocessing
-from meshwright.config.load import validated, with_changes
+from meshwright.config.load import preset_names, validated, with_changes
 from meshwright.errors import InputError, suggest
 from meshwright.io.files import read_optional_json
 from meshwright.models.coatnet.config import ARCHITECTURES, CoAtNetConfig
@@ -80,10 +80,12 @@ class CoAtNetModel(DescribedModel[CoAtNetDescription]):
         if location.recipe:
             return cls.from_run(location, CoAtNetDescription)
         if location.names_one_of(ARCHITECTURES):
+            is_preset = reference.lower() in preset_names()
+            config = reference if is_preset else f"coatnet-0 model.name={reference}"
             raise InputError(
                 f"{reference} is an architecture, and has no trained weights.",
                 "Name a run, or weights such as timm/coatnet_0_rw_224.sw_in1k. To train from scratch: "
-                f"meshwright train coatnet-0 model.name={reference} data.path=DATA --out RUN",
+                f"meshwright train {config} data.path=DATA --out RUN",
             )
         files = find_model(reference)
         values = read_optional_json(files.folder / "config.json")
