@@ -165,7 +165,7 @@ def test_a_file_beside_images(tmp_path_factory, kind, label, name):
 @pytest.mark.parametrize("kind", [*MEDIA_KINDS, "parquet", "tar"])
 @settings(max_examples=15)
 @given(NAMES, VALUES)
-def test_a_field_beside_a_images_label(tmp_path_factory, kind, label, name, value):
+def test_a_field_beside_an_images_label(tmp_path_factory, kind, label, name, value):
     save_images(root := tmp_path_factory.mktemp("strays"), kind, label)
     check(image_reader(root, label), lambda: save_images(root, kind, label, {name: value}), repr(name))
 

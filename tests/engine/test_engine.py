@@ -14,6 +14,7 @@ from meshwright.registry import deploy
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs
 from tests.support.references import TOKENS
+from tests.support.tpu import compile_step
 
 SMALL_CACHE = 160
 REQUESTS = st.builds(
@@ -114,7 +115,7 @@ def test_a_step_updates_the_cache_in_place_and_does_no_work_for_its_size(llama):
     """By the compiler's own account."""
     placement = deployed(llama).placement
     small, large = (
-        programs.compile_step(placement.blueprint, placement.execution, shapes, 1)[1].memory_analysis()
+        compile_step(placement.blueprint, placement.execution, shapes, 1)[1].memory_analysis()
         for shapes in (dataclasses.replace(engine_for(llama).shapes, num_pages=each) for each in (100, 100_000))
     )
     assert large.alias_size_in_bytes == 1000 * small.alias_size_in_bytes > 0

@@ -67,7 +67,7 @@ def test_a_large_image_is_shrunk_in_strips_to_what_it_would_be_whole(tmp_path, m
 
 
 @pytest.mark.parametrize(("mode", "size"), [("1", (2**14, 2**13 + 1)), ("1", (2**18 + 1, 1))])
-def test_a_image_past_a_limit_is_not_decoded(tmp_path, mode, size):
+def test_an_image_past_a_limit_is_not_decoded(tmp_path, mode, size):
     Image.new(mode, size).save(tmp_path / "a.png")
     with pytest.raises(Unreadable, match="larger than the limit"):
         decoded(tmp_path / "a.png")

@@ -182,7 +182,7 @@ def test_unreadable_images_are_named_and_counted_until_repaired(files, tmp_path)
     assert contents(tmp_path / "set") == expected(files)
 
 
-def test_a_row_without_a_image_is_counted(files, tmp_path):
+def test_a_row_without_an_image_is_counted(files, tmp_path):
     table = pyarrow.table({"image": [file.read_bytes() for file in files] + [None], "label": [*files.values(), "red"]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert "a.parquet, row 7" in dataset(tmp_path / "a.parquet").notes[0]

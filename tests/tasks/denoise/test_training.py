@@ -64,7 +64,7 @@ def test_images_out_of_range_are_refused(t5, tmp_path):
     with pytest.raises(meshwright.InputError, match="255, not within 0 to 1"):
         captions.train(tmp_path, t5, tmp_path / "run")
     with pytest.raises(TypeError, match="only bytes"):
-        diffusion.from_bytes(np.full((1, 2, 2, 3), 255, np.uint8))
+        diffusion.from_bytes(np.full((1, 2, 2, 3), 255, np.float32))
 
 
 def test_training_and_sampling_condition_alike(painted, t5, monkeypatch):

@@ -5,7 +5,7 @@ A noisy image is `alpha * image + sigma * noise`. Every level is a log signal-to
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Key, UInt8
+from jaxtyping import Array, Float, Key, Num, UInt8
 
 from meshwright.kernels.convolution import Grid
 from meshwright.models.imagen.unet import Small
@@ -37,7 +37,7 @@ def noised(images: Grid, noise: Grid, levels: Levels) -> Grid:
     return alpha * images + sigma * noise
 
 
-def from_bytes(pixels: UInt8[Array, "batch side side 3"]) -> Grid:
+def from_bytes(pixels: Num[Array, "batch side side 3"]) -> Grid:
     if pixels.dtype != jnp.uint8:
         raise TypeError(f"pixels are {pixels.dtype}, and only bytes have a known range")
     return pixels.astype(jnp.float32) / 127.5 - 1
