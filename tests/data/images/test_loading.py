@@ -263,3 +263,9 @@ def test_ties_and_nans_are_not_right_answers():
     logits = np.float32([[0] * 7, [0] * 7, [0] * 7, [np.nan] * 7])
     found = classification_scores(logits, np.int32([0, 4, 5, 0]))
     assert (found["top1"].tolist(), found["top5"].tolist()) == ([1, 0, 0, 0], [1, 1, 0, 0])
+
+
+def test_the_images_of_an_array_file_keep_the_names_that_predict_has_given_them(tmp_path):
+    (tmp_path / "data_batch_1.bin").write_bytes(b"".join(bytes([label]) + bytes(3072) for label in (0, 1, 0, 1)))
+    names = [each.name for each in images.dataset(tmp_path, validation_fraction=0).training.images]
+    assert names[1] == f"{tmp_path / 'data_batch_1.bin'}, picture 2"

@@ -65,6 +65,7 @@ def read_cifar(path: Path) -> Listing:
 
 
 def _numbered(path: Path, pixels: np.ndarray, labels: list[str]) -> list[StoredImage]:
+    # `predict` gives these names as `file`, so programs may depend on their wording.
     return [
-        StoredImage(f"{path}, image {index + 1}", label, pixels=pixels[index]) for index, label in enumerate(labels)
+        StoredImage(f"{path}, picture {index + 1}", label, pixels=pixels[index]) for index, label in enumerate(labels)
     ]
