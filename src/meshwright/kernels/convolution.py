@@ -118,7 +118,7 @@ def _depthwise_backward(stride: int, inputs: tuple[Grid, jax.Array], after: NewG
     def term(row: jax.Array, taps: list[jax.Array]) -> jax.Array:
         return jnp.stack([(row * each).sum(1, dtype=jnp.float32) for each in taps])
 
-    (x, kernel) = inputs
+    x, kernel = inputs
     padded = _padded(after, stride)
     sums = _over_rows(term, x, padded).sum(1)
     return _slide(padded, kernel[::-1, ::-1], 1), sums.reshape(kernel.shape).astype(x.dtype)

@@ -52,7 +52,7 @@ def convolve(x: Grid, kernel: Kernel) -> Output:
 
 def _backward(inputs: tuple[Grid, Kernel], after: Output) -> tuple[Grid, Kernel]:
     """Both gradients come from the tiles of `after`, so the forward pass keeps none of its own."""
-    (x, kernel) = inputs
+    x, kernel = inputs
     tiles = _input_tiles(after)
     batch, side, _, width = x.shape
     own = x.reshape(batch, side // 2, 2, side // 2, 2, width).transpose(2, 4, 0, 1, 3, 5).reshape(4, -1, width)

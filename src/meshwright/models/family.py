@@ -130,7 +130,7 @@ class DescribedModel(ModelFamily, Generic[Description]):
     def from_run(cls, location: Location, described_by: type[Description], **fields: Any) -> Self:
         file = location.run.model_folder / "config.json"
         description = validated(described_by, read_json(file), str(file))
-        buffers = description.untrained(location.run.read()[0].model)
+        buffers = description.untrained(location.record[0].model)
         weights = RunWeights(location, named(description.blueprint()), description.probe_weight, buffers)
         return cls(description, weights, description, **fields)
 

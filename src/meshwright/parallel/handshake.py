@@ -53,7 +53,7 @@ def call_roll(member: Membership, limit_s: float) -> None:
 
 def _call(member: Membership, deadline: float) -> dict[str, Any]:
     cards = [_card(member)]
-    (_, port) = member.address
+    _, port = member.address
     with contextlib.ExitStack() as stack:
         callers = []
         try:

@@ -5,12 +5,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from meshwright.config.load import AnyConfig
 from meshwright.errors import InputError
 from meshwright.io.buckets import is_url, locate
 from meshwright.io.files import read_optional_json
 from meshwright.io.hub import hub_id
 from meshwright.store.bucket_run import open_run
-from meshwright.store.model_files import find_model
+from meshwright.store.model_files import ModelFiles, find_model
 
 
 class Location:
@@ -29,9 +30,19 @@ class Location:
                 self.step = int(self.path.name)
 
     @functools.cached_property
+    def record(self) -> tuple[AnyConfig, dict[str, Any]]:
+        """A run's settings and its origin."""
+        return self.run.read()
+
+    @functools.cached_property
     def recipe(self) -> str | None:
         """None unless this is a run."""
-        return self.run.read()[0].recipe if self.run.exists() else None
+        return self.record[0].recipe if self.run.exists() else None
+
+    @functools.cached_property
+    def files(self) -> ModelFiles:
+        """Of a model that is not a run. The hub is asked once, and for no weights."""
+        return find_model(self.reference)
 
     @property
     def is_folder(self) -> bool:
@@ -50,7 +61,7 @@ class Location:
         elif self.run.path.exists() or hub_id(self.reference) is None:
             return {}  # It is an archive, or a mistake that the family will name.
         else:
-            folder = find_model(self.reference).folder
+            folder = self.files.folder
         return read_optional_json(folder / "config.json")
 
     def checkpoint(self) -> tuple[int, str]:

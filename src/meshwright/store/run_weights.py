@@ -20,7 +20,7 @@ class RunWeights(WeightSource):
     def __init__(self, location: Location, held: Weights, probe_weight: str, buffers: Collection[str] = ()) -> None:
         """`held` is the model as the run holds it. `probe_weight` is a small weight that any step of training moves."""
         self.run = location.run
-        self.config, self.origin = self.run.read()
+        self.config, self.origin = location.record
         self.step, self.reference = location.checkpoint()
         self.stacked = any(spec.stacked for spec in held.values())
         self._held = held

@@ -107,7 +107,7 @@ def _training_rose(losses: Sequence[tuple[float, float]]) -> tuple[float, float]
 
 
 def write_report(run: RunFolder) -> None:
-    (config, _) = run.read()
+    config, _ = run.read()
     summary = run.read_summary()
     before = summary.get("before", {})
     series: dict[str, list[tuple[float, float]]] = {key: [] for _, keys in _CHARTS for key in keys}

@@ -212,3 +212,10 @@ def test_a_runs_model_folder_can_be_planned(command, tmp_path):
     (tmp_path / "model/config.json").write_text(json.dumps(MtjConfig(**mtj.CONFIG).described))
     assert command("plan model --on v3-8")[0] == 0
     assert "has no model.safetensors" in command("export model out")[2]
+
+
+def test_a_configs_unknown_key_is_named_once(command, tmp_path):
+    mtj.save_checkpoint(tmp_path / "a", 2)
+    (tmp_path / "c.json").write_text(json.dumps(mtj.CONFIG | {"zzz": 1}))
+    status, _, errors = command("export a out --config c.json --format mtj --slim")
+    assert (status, errors.count("'zzz' is ignored")) == (0, 1)

@@ -22,7 +22,6 @@ from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.loader import ModelLoader
 from meshwright.nn.weights import Arrays, Weights
 from meshwright.store.location import Location, tokenizer_folder
-from meshwright.store.model_files import find_model
 from meshwright.store.tensor_map import SafetensorsWeights
 from meshwright.store.weight_source import FreshWeights, WeightSource
 from meshwright.text.tokenizer import Tokenizer
@@ -42,9 +41,11 @@ class MtjModel(DecoderModel):
 
     @classmethod
     def recognises(cls, location: Location) -> bool:
+        if _is_original(location):
+            return True
         if location.config is not None:
-            read_mtj_config(location.config)  # A bad one is refused, whichever model it comes with.
-        if _is_original(location) or location.description.get("model_type") == MTJ_FAMILY:
+            read_mtj_config(location.config)  # Nothing else will read it, and a bad one is refused all the same.
+        if location.description.get("model_type") == MTJ_FAMILY:
             return True
         # With --config the user expects one of its checkpoints, and `open` says what that would look like.
         return location.config is not None and location.is_folder and "config.json" not in names_in(location.path)
@@ -58,7 +59,7 @@ class MtjModel(DecoderModel):
                 return super().open(location, loader)
             if location.description:  # A run's model/ folder describes the model, and holds no weights.
                 model = cls(location.description, f"{reference}/config.json", location.path)
-                model.weights = SafetensorsWeights(find_model(reference), [], order=[], not_weights="")
+                model.weights = SafetensorsWeights(location.files, [], order=[], not_weights="")
                 return model
             raise InputError(
                 f"{reference} holds no model, run or mesh-transformer-jax checkpoint.",

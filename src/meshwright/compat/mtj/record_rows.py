@@ -91,7 +91,7 @@ class RecordFile:
     def rows(self, first: int, count: int) -> list[np.ndarray]:
         """Neighbouring records, in one read."""
         inflated = self._folder / "inflated"
-        (start, stop) = self._starts[[first, first + count]].tolist()
+        start, stop = self._starts[[first, first + count]].tolist()
         path = inflated if inflated.stat().st_size else self._path
         with reaching(path), open_binary(path, 1) as file:
             file.seek(start)

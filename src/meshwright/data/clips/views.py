@@ -81,7 +81,7 @@ class Viewer:
         start = window(clip, form.seconds, place)
         if not self.holds_all:
             return self._read(clip, start, np.arange(form.frames), form.samples)
-        (frames, sound) = self._whole(clip)
+        frames, sound = self._whole(clip)
         later = start - window(clip, form.seconds, 0)
         return View(
             None
@@ -91,7 +91,7 @@ class Viewer:
         )
 
     def _cropped(self, frames: np.ndarray, box: tuple[float, float, float, float] | None) -> np.ndarray:
-        (height, width) = frames.shape[1:3]
+        height, width = frames.shape[1:3]
         size = self._form.image_size
         left = max(0, width - height) / 2
         top = max(0, height - width) / 2

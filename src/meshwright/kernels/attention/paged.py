@@ -114,8 +114,8 @@ def _attend_blocks(
     blocking: Blocking,
 ) -> jax.Array:
     """A softmax kept up to date item by item. Tokens outside these query blocks get zeros."""
-    (tile, kv_block, group) = blocking
-    (_, num_kv_heads, _, dim) = cache.keys.shape
+    tile, kv_block, group = blocking
+    _, num_kv_heads, _, dim = cache.keys.shape
     num_tiles = len(query) // tile
     queries = query.reshape(num_tiles, tile, num_kv_heads, -1, dim).swapaxes(1, 2)
     sharing = queries.shape[3]

@@ -16,7 +16,6 @@ from meshwright.models.loader import ModelLoader
 from meshwright.nn.batch_norm import is_statistic
 from meshwright.nn.weights import Weights, named
 from meshwright.store.location import Location
-from meshwright.store.model_files import find_model
 from meshwright.store.weight_source import FreshWeights
 
 
@@ -87,7 +86,7 @@ class CoAtNetModel(DescribedModel[CoAtNetDescription]):
                 "Name a run, or weights such as timm/coatnet_0_rw_224.sw_in1k. To train from scratch: "
                 f"meshwright train {config} data.path=DATA --out RUN",
             )
-        files = find_model(reference)
+        files = location.files
         values = read_optional_json(files.folder / "config.json")
         if not is_timm(values):
             raise InputError(f"{reference} is not an image classifier.", "Name a run, or one of timm's CoAtNets.")

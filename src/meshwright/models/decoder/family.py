@@ -28,7 +28,6 @@ from meshwright.nn.linear import is_adapter, quantize
 from meshwright.nn.weights import Arrays, Weights, named, without_layer
 from meshwright.parallel.sharding import sharding_for
 from meshwright.store.location import Location, tokenizer_folder
-from meshwright.store.model_files import find_model
 from meshwright.store.weight_source import FreshWeights, WeightSource, digest
 from meshwright.text.id_tokenizer import IdTokenizer
 from meshwright.text.tokenizer import Tokenizer
@@ -65,7 +64,7 @@ class DecoderModel(ModelFamily):
             model.weights = DecoderRunWeights(location, model.config, lambda path: model._open_base(path, loader))
             return model
 
-        files = find_model(location.reference)
+        files = location.files
         if not (files.folder / "config.json").exists():
             if (files.folder / "adapter_config.json").exists():
                 raise InputError(

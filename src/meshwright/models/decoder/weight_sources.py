@@ -73,7 +73,7 @@ class DecoderRunWeights(RunWeights):
     config: LanguageConfig
 
     def __init__(self, location: Location, decoder: DecoderConfig, open_base: Callable[[str], WeightSource]) -> None:
-        config, _ = location.run.read()
+        config, _ = location.record
         assert isinstance(config, LanguageConfig)
         held = named(blueprint_for(decoder, config))
         probe_weight = min(

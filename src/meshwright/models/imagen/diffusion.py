@@ -77,8 +77,8 @@ def thresholded(images: Grid, percentile: float) -> Grid:
 
 def step_back(noisy: Grid, clean: Grid, now: Levels, then: Levels, noise: Grid | None) -> Grid:
     """From the level `now` to the cleaner `then`: DDPM's step with `noise`, and DDIM's without."""
-    (alpha_now, sigma_now) = scales(now)
-    (alpha, sigma) = scales(then)
+    alpha_now, sigma_now = scales(now)
+    alpha, sigma = scales(then)
     left = (noisy - alpha_now * clean) / sigma_now
     if noise is None:
         return alpha * clean + sigma * left

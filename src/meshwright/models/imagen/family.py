@@ -74,7 +74,7 @@ class ImagenModel(DescribedModel[ImagenDescription]):
         for number in range(1, MAX_STAGES + 1):
             location = Location(stage_folder(locate(reference), number))
             if location.recipe == cls.recipe and (location.step or location.run.checkpoints.latest()) is not None:
-                config, _ = location.run.read()
+                config, _ = location.record
                 assert isinstance(config, DiffusionConfig)
                 stages[config.stage] = cls.from_run(
                     location,

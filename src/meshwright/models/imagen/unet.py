@@ -174,7 +174,7 @@ class UNet:
                 size = sum(each.weight.size for each in parts if isinstance(each, Convolution | Linear))
                 yield side**2 * size, max(before, side**2) * layer.first.weight.shape[2], 0
             elif isinstance(layer, SpatialAttention):
-                (width, inner) = layer.query.weight.shape
+                width, inner = layer.query.weight.shape
                 keys = words + (before if layer.key else 0)
                 products = before * inner * (width * (4 if layer.key else 2) + 2 * keys)
                 yield products + 2 * words * layer.text_key.weight.size, before * width, layer.num_heads * before * keys

@@ -56,7 +56,7 @@ class Tower:
     @classmethod
     def blueprint(cls, modality: Modality, config: VattConfig, clip: ClipFormat) -> Self:
         shape = shape_of(modality, config)
-        (frames, side) = config.video_patch
+        frames, side = config.video_patch
         embed = Axis("embed", shape.width)
         is_text = modality == "text"
         inputs = {"video": frames * side**2 * 3, "audio": config.audio_patch, "text": config.word_width}[modality]

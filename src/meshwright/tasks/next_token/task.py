@@ -54,6 +54,7 @@ class NextToken(Task):
         weights = named(self.blueprint)
         self.trained = {name: spec for name, spec in weights.items() if not config.lora.rank or is_adapter(name)}
         self.frozen = {name: spec for name, spec in weights.items() if name not in self.trained}
+        self._costs_by_shards: dict[int, list[tuple[Costs, Costs]]] = {}
         self.flops_per_example = self._flops()
 
     @classmethod
@@ -129,11 +130,13 @@ class NextToken(Task):
         )
 
     def _layer_costs(self, model_shards: int) -> list[tuple[Costs, Costs]]:
-        """Of each layer's mixer and feed-forward."""
-        decoder = self.model.config
-        sizes = decoder.hidden_size, self.seq_len, model_shards
-        costs = {spec: (spec.mixer.costs(*sizes), spec.feed_forward.costs(*sizes)) for spec in set(decoder.layers)}
-        return [costs[spec] for spec in decoder.layers]
+        """Of each layer's mixer and feed-forward. The planner asks again for each of many layouts."""
+        if model_shards not in self._costs_by_shards:
+            decoder = self.model.config
+            sizes = decoder.hidden_size, self.seq_len, model_shards
+            costs = {spec: (spec.mixer.costs(*sizes), spec.feed_forward.costs(*sizes)) for spec in set(decoder.layers)}
+            self._costs_by_shards[model_shards] = [costs[spec] for spec in decoder.layers]
+        return self._costs_by_shards[model_shards]
 
     def _flops(self) -> float:
         """Two operations a weight for each of: the forward pass, the input's gradient, and its own if trained."""
