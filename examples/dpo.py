@@ -51,7 +51,7 @@ class Preference(NextToken):
     def __init__(self, model: DecoderModel, config: LanguageConfig) -> None:
         super().__init__(model, config)
         self._reference = Decoder.blueprint(
-            model.config, scan=bool(config.compute.scan), int8=bool(config.model.quantize)
+            model.config, scan=bool(config.compute.scan), quantize=config.model.quantize
         )
         self._prefix = "" if config.lora.rank else "reference."
         self.frozen = {self._prefix + name: spec for name, spec in named(self._reference).items()}

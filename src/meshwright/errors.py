@@ -54,7 +54,7 @@ def explained_by(notes: Callable[[], Iterable[str]]) -> Iterator[None]:
         raise InputError(" ".join([error.problem, *notes()]), error.fix) from error
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """Libraries follow the cause with pages of detail."""
     return str(error).strip().partition("\n")[0][:400]
 

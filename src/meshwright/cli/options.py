@@ -36,7 +36,7 @@ OptionalModel = Annotated[
 MtjConfig = Annotated[str | None, Option("--config", metavar="FILE", help="A mesh-transformer-jax config.")]
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this model's tokenizer.")]
 Dtype = Annotated[str | None, Option(metavar="float32|bfloat16", help="By default, the faster here.")]
-Quantize = Annotated[str | None, Option(metavar="int8", help="Hold the layers' weights in 8 bits.")]
+Quantize = Annotated[str | None, Option(metavar="int8|int4", help="Hold the weights in 8 or 4 bits.")]
 
 
 def _not_an_option(value: str | None) -> str | None:

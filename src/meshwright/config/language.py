@@ -29,7 +29,7 @@ class ModelConfig(Section):
     config: str | None = None
     architecture: dict[str, Any] | None = None
     tokenizer: str | None = None
-    quantize: Annotated[Literal["int8"] | None, ANY_CASE] = None
+    quantize: Annotated[Literal["int8", "int4"] | None, ANY_CASE] = None
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

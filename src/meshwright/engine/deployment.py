@@ -11,6 +11,7 @@ from meshwright.engine.request import Request
 from meshwright.errors import InputError
 from meshwright.io.terminal import warn
 from meshwright.models.decoder.family import DecoderModel
+from meshwright.models.decoder.forms import load_packed
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import fill, named
 from meshwright.parallel import hosts
@@ -56,6 +57,8 @@ class Deployment:
         """Weights are read at first use, so that a bad prompt is refused at once."""
         blueprint = self.placement.blueprint
         execution = self.placement.execution
+        if execution.native_products:
+            return load_packed(self.model.weights, blueprint, execution)
         return fill(blueprint, self.model.load(named(blueprint), execution.mesh, execution.dtype))
 
     def encode(self, prompt: Prompt | Chat, context: int | None = None, variables: Variables = None) -> list[int]:

@@ -4,10 +4,11 @@ import functools
 import itertools
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from meshwright.engine.pages import PagePool
-from meshwright.engine.request import Delta, Request
+from meshwright.engine.request import Delta, Request, Token
 from meshwright.engine.runner import Runner
 from meshwright.engine.sequence import Deliver, SequenceState
 from meshwright.engine.shapes import Chunk, Shapes
@@ -16,6 +17,14 @@ from meshwright.kernels.attention.paged import PAGE_TOKENS
 from meshwright.models.decoder.model import Decoder
 from meshwright.parallel.sharding import Execution
 from meshwright.text.tokenizer import Tokenizer
+
+
+class _Step(NamedTuple):
+    """One that the device is working on."""
+
+    counts: dict[SequenceState, int]  # The tokens that each sequence feeds.
+    num_read: list[int]  # And those that are read for it.
+    wait: Callable[[], list[Token]]
 
 
 class Engine:
@@ -34,6 +43,7 @@ class Engine:
         self.running: list[SequenceState] = []  # The oldest first.
         self.waiting: deque[SequenceState] = deque()
         self._arrived: deque[SequenceState] = deque()
+        self._ahead: _Step | None = None
         self._stepping = threading.Lock()
 
     @property
@@ -71,6 +81,20 @@ class Engine:
                 raise
 
     def _step(self) -> None:
+        step = self._ahead or self._start()
+        if step is None:
+            return
+        self._ahead = self._start_after(step)
+        read = iter(step.wait())
+        for (sequence, count), num_read in zip(step.counts.items(), step.num_read, strict=True):
+            own = list(itertools.islice(read, num_read))
+            if not sequence.over:
+                sequence.advance(count, own, self.pool)
+        self._retire()
+        if not self.running:
+            self._ahead = None
+
+    def _start(self) -> _Step | None:
         while self._arrived:
             self.waiting.append(self._arrived.popleft())
             self.waiting[-1].finish_if_done()
@@ -78,7 +102,7 @@ class Engine:
         self._make_room()
         self._admit()
         if not self.running:
-            return
+            return None
         size, counts = self._schedule()
         chunks = []
         logit_positions = []
@@ -93,10 +117,30 @@ class Engine:
             )
             logit_positions.append(sequence.logit_positions(count, place))
             place += count
-        read = iter(self.runner.step(chunks, size, list(itertools.chain(*logit_positions))))
-        for (sequence, count), own in zip(counts.items(), logit_positions, strict=True):
-            sequence.advance(count, list(itertools.islice(read, len(own))), self.pool)
-        self._retire()
+        wait = self.runner.start(chunks, size, list(itertools.chain(*logit_positions)))
+        return _Step(counts, list(map(len, logit_positions)), wait)
+
+    def _start_after(self, step: _Step) -> _Step | None:
+        """Queues the next step before this one's tokens are known, if it has nothing to do but feed them.
+
+        A sequence that turns out to have stopped is fed one token too many, into a page that nobody reads.
+        """
+        going_on = [sequence.goes_on_after(count) for sequence, count in step.counts.items()]
+        if len(going_on) < len(self.running) or not all(going_on) or set(step.num_read) != {1}:
+            return None
+        can_admit = self.num_waiting and len(self.running) < self.shapes.max_batch
+        # Penalties are counted from the tokens so far, which the host sends.
+        if can_admit or any(sequence.request.sampling.penalises for sequence in step.counts):
+            return None
+        lacking = [each for each in step.counts if len(each.tokens) == len(each.pages) * PAGE_TOKENS]
+        if len(lacking) > self.pool.num_available:
+            return None
+        for sequence in lacking:
+            sequence.pages.append(self.pool.take())
+        chunks = [Chunk([-1 - row], len(each.tokens), each.pages) for row, each in enumerate(step.counts)]
+        logit_positions = [each.next_logit_position(row) for row, each in enumerate(step.counts)]
+        wait = self.runner.start(chunks, self.shapes.size_for(len(chunks), len(chunks)), logit_positions)
+        return _Step(dict.fromkeys(step.counts, 1), step.num_read, wait)
 
     def _retire(self) -> None:
         for sequence in [each for each in self.running if each.over]:
@@ -148,6 +192,7 @@ class Engine:
         """A step that broke off may have lost or spoilt the KV cache, so the engine starts afresh."""
         sequences = [*self.running, *self.waiting]
         self.running = []
+        self._ahead = None
         self.waiting = deque()
         self.pool = PagePool(self.shapes.num_pages)
         self.runner.clear()

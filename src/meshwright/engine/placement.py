@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from meshwright.engine.programs import cache_bytes_per_token
 from meshwright.errors import InputError
 from meshwright.io.terminal import memory_size
+from meshwright.kernels import native
 from meshwright.kernels.attention.paged import PAGE_TOKENS
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.decoder.config import DecoderConfig
@@ -16,6 +17,8 @@ from meshwright.nn.weights import bytes_per_device, named
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.parallel.sharding import Execution
+
+_BITS = {None: None, "int8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,10 @@ class Placement:
     ) -> Self:
         """Without a mesh: one device if the weights leave room there, or else all, by tensor parallelism."""
         dtype = hardware.compute_dtype(dtype)
-        if quantize is not None and quantize.lower() != "int8":
-            raise InputError(f"Weights cannot be quantised to {quantize!r}.", "Use --quantize int8.")
-        blueprint = Decoder.blueprint(
-            config, int8=bool(quantize), transposed=TUNING[hardware.platform].transposed_weights
-        )
+        quantize = quantize and quantize.lower()
+        if quantize not in _BITS:
+            raise InputError(f"Weights cannot be quantised to {quantize!r}.", "Use --quantize int8 or int4.")
+        blueprint = Decoder.blueprint(config).for_generating(_BITS[quantize])
         num_devices = len(hardware.devices)
         limit = hardware.bytes_per_device
         shapes = [parse_mesh(mesh, num_devices)] if mesh else [MeshShape(), *reversed(all_shapes(num_devices))]
@@ -46,13 +48,12 @@ class Placement:
             raise InputError(
                 f"The weights take {memory_size(min(sizes.values()))} a device in {quantize or dtype}, "
                 f"and there is room for {memory_size(limit)}.",
-                "Use --dtype bfloat16, --quantize int8, a smaller model, or more devices.",
+                "Use --dtype bfloat16, --quantize int8 or int4, a smaller model, or more devices.",
             )
         shape = fitting[0]
-        execution = Execution(
-            build_mesh(shape, hardware.devices[: shape.num_devices]), jnp.dtype(dtype), hardware.platform
-        )
-        description = f"{hardware}; {shape}; {dtype}{' on int8 weights' if quantize else ''}"
+        devices = build_mesh(shape, hardware.devices[: shape.num_devices])
+        execution = Execution(devices, jnp.dtype(dtype), hardware.platform, native=native.in_use(hardware.platform))
+        description = f"{hardware}; {shape}; {dtype}{f' on {quantize} weights' if quantize else ''}"
         return cls(hardware, blueprint, execution, sizes[shape], description)
 
     @property

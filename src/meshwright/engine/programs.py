@@ -1,15 +1,22 @@
-"""The compiled parts of a step: the embedding, a stage of layers, and the head.
+"""The compiled programs of a step.
 
-A model's stages are alike, so one compiled stage serves many, and compiling takes a fraction of the time.
+A step that only decodes is short, so it is one program, from the tokens to the choice of the next. A step with a long
+prompt runs in parts: the embedding, stages of layers, and the reading. A model's stages are alike, so one compiled
+stage serves many, and compiling takes a fraction of the time.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
+from meshwright.engine.sampling import Chosen, choose
+from meshwright.engine.shapes import MAX_BATCH
 from meshwright.kernels.attention.paged import PAGE_TOKENS, Paging
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
@@ -37,12 +44,12 @@ def _stage_length(num_layers: int, period: int) -> int:
 
 def cache_bytes_per_token(config: DecoderConfig, execution: Execution) -> int:
     """On each device."""
-    page = named([layer.mixer.cache(1) for layer in config.layers])
+    page = named([layer.mixer.cache(1, execution) for layer in config.layers])
     return bytes_per_device(page, execution.mesh.shape, execution.dtype) // PAGE_TOKENS
 
 
 def abstract_caches(specs: Sequence[LayerSpec], num_pages: int, execution: Execution) -> list[Any]:
-    blueprints = [spec.mixer.cache(num_pages) for spec in specs]
+    blueprints = [spec.mixer.cache(num_pages, execution) for spec in specs]
     return fill(blueprints, abstract(named(blueprints), execution.mesh, execution.dtype))
 
 
@@ -51,49 +58,82 @@ def without_blocks(model: Decoder) -> Decoder:
     return dataclasses.replace(model, blocks=(), stacks=())
 
 
-@functools.partial(jax.jit, static_argnames="execution")
-def embed(model: Decoder, tokens: jax.Array, paging: Paging, execution: Execution) -> tuple[Hidden, Paging]:
-    """Also gives back `paging`, now on the devices."""
-    x = model.embed(tokens[None], paging.positions[None], execution)
-    return jax.lax.with_sharding_constraint((x, paging), execution.sharding())
+class Feed(NamedTuple):
+    """A token of `-1 - row` stands for the one that the step before chose in that row, which is still on the device."""
+
+    tokens: Int[Array, " tokens"]
+    paging: Paging
+    earlier: Int[Array, " max_batch"]
 
 
-@functools.cache
-def stage_program(platform: str) -> Any:
-    return jax.jit(
-        _run_stage,
-        static_argnames=("specs", "execution"),
-        donate_argnames="caches",
-        compiler_options=dict(TUNING[platform].decoding_options) or None,
-    )
+class Reading(NamedTuple):
+    """Where a step's next tokens are chosen, and how."""
+
+    places: Int[Array, " rows"]
+    settings: Float[Array, "settings rows"]
+    history: Int[Array, "rows context"]
 
 
-def _run_stage(
-    blocks: Sequence[Block],
-    caches: Sequence[Any],
-    x: Hidden,
-    paging: Paging,
-    relative_embedding: jax.Array | None,
-    specs: tuple[LayerSpec, ...],
-    execution: Execution,
-) -> tuple[Hidden, list[Any]]:
-    updated = []
-    with execution.precision():
-        calls = block_calls(specs, paging.positions[None], paging, relative_embedding, execution)
-        for spec, block, cache in zip(specs, blocks, caches, strict=True):
-            x, written, _ = calls[spec](block, x, cache, None)
-            updated.append(written)
-    shardings = jax.tree.map(lambda cache: cache.sharding, abstract_caches(specs, 1, execution))
-    return jax.lax.with_sharding_constraint((x, updated), (execution.sharding(), shardings))
+class Read(NamedTuple):
+    chosen: Chosen
+    logits: Float[Array, "rows vocab"]
+    ids: Int[Array, " max_batch"]  # For the next step's `earlier`.
 
 
-@functools.partial(jax.jit, static_argnames="execution")
-def read_logits(model: Decoder, x: Hidden, indices: jax.Array, execution: Execution) -> jax.Array:
-    with execution.precision():
-        logits = model.head.logits(model.final_norm(x[:, indices]), execution)[0]
-    return jax.lax.with_sharding_constraint(logits, execution.sharding())
+@dataclass(frozen=True)
+class Programs:
+    """For one model on one mesh. Ids from `num_spelled` on have no text."""
+
+    config: DecoderConfig
+    execution: Execution
+    num_spelled: int
+
+    def embed(self, model: Decoder, feed: Feed) -> tuple[Hidden, Paging]:
+        """Also gives back the paging, now on the devices."""
+        tokens = jnp.where(feed.tokens < 0, feed.earlier[(-1 - feed.tokens).clip(0)], feed.tokens)
+        x = model.embed(tokens[None], feed.paging.positions[None], self.execution)
+        return jax.lax.with_sharding_constraint((x, feed.paging), self.execution.sharding())
+
+    def stage(
+        self,
+        specs: Sequence[LayerSpec],
+        caches: Sequence[Any],
+        blocks: Sequence[Block],
+        x: Hidden,
+        paging: Paging,
+        relative_embedding: jax.Array | None,
+    ) -> tuple[list[Any], Hidden]:
+        execution = self.execution
+        updated = []
+        with execution.precision():
+            calls = block_calls(specs, paging.positions[None], paging, relative_embedding, execution)
+            for spec, block, cache in zip(specs, blocks, caches, strict=True):
+                x, written, _ = calls[spec](block, x, cache, None)
+                updated.append(written)
+        shardings = jax.tree.map(lambda cache: cache.sharding, abstract_caches(specs, 1, execution))
+        return jax.lax.with_sharding_constraint((updated, x), (shardings, execution.sharding()))
+
+    def read(self, model: Decoder, x: Hidden, reading: Reading) -> Read:
+        with self.execution.precision():
+            logits = model.head.logits(model.final_norm(x[:, reading.places]), self.execution)[0]
+        logits = jax.lax.with_sharding_constraint(logits, self.execution.sharding())
+        chosen = choose(logits, reading.settings, reading.history, self.num_spelled)
+        ids = jnp.pad(chosen.ids, (0, MAX_BATCH - len(logits)))
+        return jax.lax.with_sharding_constraint(Read(chosen, logits, ids), self.execution.sharding())
+
+    def whole_step(
+        self, caches: Sequence[Any], model: Decoder, feed: Feed, reading: Reading
+    ) -> tuple[list[Any], Read]:
+        blocks = model.unstacked().blocks
+        assert isinstance(blocks, tuple)
+        x, paging = self.embed(model, feed)
+        updated, x = self.stage(self.config.layers, caches, blocks, x, paging, model.relative_embedding)
+        return updated, self.read(model, x, reading)
 
 
-@jax.jit
-def layer_of(stacked: Block, index: int) -> Block:
-    return jax.tree.map(lambda leaf: leaf[index], stacked)
+@functools.lru_cache(maxsize=256)
+def compiled(programs: Programs, name: str, *static: Any) -> Callable[..., Any]:
+    """One of the programs, with its first arguments fixed. Those that take caches update them in place."""
+    options = dict(TUNING[programs.execution.platform].decoding_options) or None
+    donated = (0,) if name in ("stage", "whole_step") else ()
+    return jax.jit(functools.partial(getattr(programs, name), *static), donate_argnums=donated, compiler_options=options)

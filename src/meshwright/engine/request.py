@@ -53,6 +53,10 @@ class Sampling:
     def penalties(self) -> tuple[float, float, float]:
         return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
 
+    @property
+    def penalises(self) -> bool:
+        return self.penalties != (1, 0, 0)
+
 
 SAMPLING_OPTIONS = tuple(each.name for each in dataclasses.fields(Sampling))
 GREEDY = Sampling(0)

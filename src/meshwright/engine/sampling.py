@@ -3,7 +3,6 @@
 Nothing is sorted, which is slow on a CPU and a TPU: the edge of a filter is found by bisection.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -26,6 +25,10 @@ class Settings(NamedTuple):
     forced: PerRow  # A token to score in place of drawing one, or -1.
     num_alternatives: PerRow
     filter_first: PerRow
+    repetition_penalty: PerRow
+    presence_penalty: PerRow
+    frequency_penalty: PerRow
+    prompt_length: PerRow
 
 
 class Chosen(NamedTuple):
@@ -36,39 +39,31 @@ class Chosen(NamedTuple):
     top_logprobs: Float[Array, "rows alternatives"]
 
 
-@jax.jit
-def penalise(
-    logits: Logits,
-    history: Int[Array, "rows context"],
-    prompt_lengths: Int[Array, " rows"],
-    penalties: Float[Array, "rows 3"],
-) -> Logits:
-    """Repetition counts the prompt, as in transformers; presence and frequency do not, as in OpenAI's API.
-
-    `history` is padded with ids past the vocabulary.
-    """
-    repetition, presence, frequency = penalties.T[:, :, None]
-    in_reply = jnp.arange(history.shape[1])[None] >= prompt_lengths[:, None]
+def _penalise(logits: Logits, history: Int[Array, "rows context"], wanted: Settings) -> Logits:
+    """Repetition counts the prompt, as in transformers; presence and frequency do not, as in OpenAI's API."""
+    repetition = wanted.repetition_penalty[:, None]
+    in_reply = jnp.arange(history.shape[1])[None] >= wanted.prompt_length.astype(jnp.int32)[:, None]
     counts = jnp.zeros_like(logits).at[jnp.arange(len(logits))[:, None], history]
     seen = counts.max(jnp.ones(history.shape, logits.dtype), mode="drop") > 0
     times = counts.add(in_reply.astype(logits.dtype), mode="drop")
     logits = jnp.where(seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
-    return logits - presence * jnp.sign(times) - frequency * times
+    return logits - wanted.presence_penalty[:, None] * jnp.sign(times) - wanted.frequency_penalty[:, None] * times
 
 
-@functools.partial(jax.jit, static_argnames=("num_spelled", "samples"))
 def choose(
-    logits: Logits, penalised: Logits, settings: Float[Array, "8 rows"], num_spelled: int, samples: bool
+    logits: Logits, settings: Float[Array, "settings rows"], history: Int[Array, "rows context"], num_spelled: int
 ) -> Chosen:
     """`settings` are the rows of a `Settings`. Ids from `num_spelled` on have no text, and are never drawn.
 
-    `samples` says whether any row has a temperature.
+    `history` has the tokens of the rows that have penalties, and is padded with ids past the vocabulary.
     """
     wanted = Settings(*settings)
-    scores = jnp.where(jnp.arange(logits.shape[1])[None] < num_spelled, penalised, -jnp.inf)
-    ids = scores.argmax(-1)
-    if samples:
-        ids = jnp.where(wanted.temperature > 0, _draw(scores, wanted), ids)
+    has_penalties = (history[:, 0] < logits.shape[1]).any()
+    scores = jax.lax.cond(has_penalties, lambda: _penalise(logits, history, wanted), lambda: logits)
+    scores = jnp.where(jnp.arange(logits.shape[1])[None] < num_spelled, scores, -jnp.inf)
+    likeliest = _likeliest(scores)
+    samples = wanted.temperature > 0
+    ids = jax.lax.cond(samples.any(), lambda: jnp.where(samples, _draw(scores, wanted), likeliest), lambda: likeliest)
     ids = jnp.where(wanted.forced >= 0, wanted.forced.astype(jnp.int32), ids)
 
     log_totals = jax.nn.logsumexp(logits, -1)
@@ -78,6 +73,13 @@ def choose(
     )
     logprobs = jnp.take_along_axis(logits, jnp.concatenate([ids[:, None], top_ids], 1), 1) - log_totals[:, None]
     return Chosen(ids, logprobs[:, 0], log_totals, top_ids, logprobs[:, 1:])
+
+
+def _likeliest(scores: Logits) -> Int[Array, " rows"]:
+    """The best block, and then the best in it: a CPU finds a maximum with vectors, but its index without."""
+    blocks = scores.reshape(len(scores), -1, _BLOCK)
+    block = blocks.max(-1).argmax(-1)
+    return block * _BLOCK + blocks[jnp.arange(len(scores)), block].argmax(-1)
 
 
 def _draw(scores: Logits, wanted: Settings) -> Int[Array, " rows"]:

@@ -84,6 +84,14 @@ class SequenceState:
             logit_positions.append(LogitPosition(end + shift, self.request, self.tokens, self._random.random()))
         return logit_positions
 
+    def goes_on_after(self, count: int) -> bool:
+        """Whether a step that feeds `count` tokens chooses one that is fed in turn, unless it is a stop."""
+        return not self.over and self.num_computed + count == len(self.tokens) < self._max_length - 1
+
+    def next_logit_position(self, place: int) -> LogitPosition:
+        """For the step that feeds that token, which is not yet known."""
+        return LogitPosition(place, self.request, (), self._random.random())
+
     def advance(self, count: int, read: list[Token], pool: PagePool) -> None:
         """Takes what that step read."""
         if self._num_reused is None:

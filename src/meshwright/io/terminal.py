@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,6 +14,7 @@ from rich.table import Column
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 MAX_LISTED = 5
 _PLAIN_INTERVAL_S = 10
+_PATIENCE_S = 2  # Work that is done sooner needs no word.
 
 
 def printable(text: str) -> str:
@@ -41,7 +43,7 @@ def warn(text: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(topic: str, total: float, *, announce: bool = False) -> Iterator[Callable[[float, str], None]]:
+def progress(topic: str, total: float | None, *, announce: bool = False) -> Iterator[Callable[[float, str], None]]:
     """Yields `update(done, text)`, which moves a bar on a terminal, and elsewhere prints a line now and then.
 
     With `announce`, the first and last of those lines are always printed.
@@ -52,15 +54,38 @@ def progress(topic: str, total: float, *, announce: bool = False) -> Iterator[Ca
             task = bar.add_task(topic, total=total)
             yield lambda done, text: bar.update(task, completed=done, description=text)
         return
-    due = time.monotonic() + (0 if announce else _PLAIN_INTERVAL_S)
+    due = time.monotonic() + (0 if announce or total is None else _PATIENCE_S)
 
     def update(done: float, text: str) -> None:
         nonlocal due
-        if time.monotonic() >= due or (announce and done >= total):
+        if time.monotonic() >= due or (announce and total is not None and done >= total):
             due = time.monotonic() + _PLAIN_INTERVAL_S
             say(topic, text)
 
     yield update
+
+
+@contextlib.contextmanager
+def working(topic: str, text: str) -> Iterator[None]:
+    """For work of unknown length. If it lasts, a terminal shows a moving bar, and elsewhere a line is printed."""
+    done = threading.Event()
+    start = time.monotonic()
+
+    def show() -> None:
+        if done.wait(_PATIENCE_S):
+            return
+        with progress(topic, None) as update:
+            while not done.is_set():
+                update(0, f"{text} ({duration(time.monotonic() - start)})")
+                done.wait(0.5)
+
+    watcher = threading.Thread(target=show, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
 
 
 def counted(number: int, noun: str) -> str:

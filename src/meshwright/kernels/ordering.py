@@ -1,19 +1,27 @@
-"""Makes XLA's CPU scheduler finish a layer's weight gradients before it starts on the layer below.
+"""Steers XLA's CPU compiler, which drops optimisation barriers before it fuses and schedules."""
 
-Left alone it follows the gradient of the activations through every layer first, and keeps each layer's
-intermediate values until the end. It drops optimisation barriers before it schedules, so the order has
-to be a true dependency.
-"""
-
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 
 T = TypeVar("T")
 
 
+def computed_once(function: Callable[[jax.Array], T], x: jax.Array, platform: str) -> T:
+    """`function(x)`. Left alone, a CPU would repeat elementwise work in each of its users; a loop's result it keeps."""
+    if platform != "cpu":
+        return function(x)
+    return jax.tree.map(lambda twice: twice[0], jax.lax.map(function, jnp.stack([x, x])))
+
+
 def finish_gradients_first(x: jax.Array, weights: T, platform: str) -> tuple[jax.Array, T]:
-    """The identity, but on a CPU the gradient of `x` waits for those of the `weights`."""
+    """The identity, but on a CPU the gradient of `x` waits for those of the `weights`.
+
+    Left alone, the scheduler follows the gradient of the activations through every layer first, and keeps each layer's
+    intermediate values until the end.
+    """
     return _tied(x, weights) if platform == "cpu" else (x, weights)
 
 

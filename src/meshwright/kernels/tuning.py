@@ -20,7 +20,6 @@ class Tuning:
     checksum_options: Mapping[str, Any]
 
     # Generating.
-    transposed_weights: bool
     step_sizes: tuple[int, ...]  # In tokens.
     wide_step_sizes: tuple[int, ...]  # Only for batches of more than 64, as they keep replies waiting for longer.
     step_slack: int  # The padding that costs as much as one more step.
@@ -39,6 +38,8 @@ class Tuning:
         return max(self.least_logits_per_chunk, table_size if self.chunk_as_large_as_table else 0)
 
 
+# By default the CPU orders work for concurrency, which holds a quarter more scratch memory at no gain.
+_IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _CPU = Tuning(
     scan_layers=False,
     copies_weights=False,
@@ -46,17 +47,15 @@ _CPU = Tuning(
     micro_batch_tokens=2048,
     least_logits_per_chunk=2**25,
     chunk_as_large_as_table=True,
-    # By default the CPU orders work for concurrency, which holds a quarter more scratch memory at no gain.
-    training_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    training_options=_IN_ORDER,
     # Without the tree of partial sums that only floats need, a CPU takes a fifth of the time.
     checksum_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"},
-    transposed_weights=True,
     step_sizes=(1, 4, 8, 16, 32, 64, 128),
     wide_step_sizes=(256,),
     step_slack=12,
     default_max_batch=16,
     default_cache_bytes=2**30,
-    decoding_options={},
+    decoding_options=_IN_ORDER,
     pixels_per_device=2**17,
     diffusion_pixels_per_device=2**14,
     tokens_per_device=2**12,
@@ -71,7 +70,6 @@ _TPU = Tuning(
     chunk_as_large_as_table=False,
     training_options={},
     checksum_options={},
-    transposed_weights=False,
     step_sizes=(1, 16, 64, 256, 1024),
     wide_step_sizes=(),
     step_slack=512,

@@ -9,7 +9,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.kernels.attention import attend, paged
-from meshwright.kernels.attention.paged import PAGE_TOKENS, KvCache, Paging
+from meshwright.kernels.attention.paged import KvCache, Paging
 from meshwright.kernels.attention.plain import Pattern
 from meshwright.nn.rotary import Rotary
 from meshwright.nn.sublayers import Auxiliary, Costs, Hidden, Positions, ResidualStream, per_shard
@@ -43,14 +43,9 @@ class Attention:
             weights["query_norm"] = weights["key_norm"] = stream.norm(Axis("dim", self.head_dim))
         return weights
 
-    def cache(self, num_pages: int) -> KvCache:
-        pages = weight(
-            Axis("pages", num_pages),
-            Axis("heads", self.num_kv_heads),
-            Axis("page", PAGE_TOKENS),
-            Axis("dim", self.head_dim),
-        )
-        return KvCache(pages, pages)
+    def cache(self, num_pages: int, execution: Execution) -> KvCache:
+        axes = Axis("pages", num_pages), Axis("heads", self.num_kv_heads), Axis("dim", self.head_dim)
+        return KvCache(*(each and weight(*each) for each in paged.cache_axes(*axes, execution)))
 
     def costs(self, hidden_size: int, seq_len: int, model_shards: int) -> Costs:
         heads = per_shard(self.num_heads, model_shards)

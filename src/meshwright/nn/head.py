@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from meshwright.kernels import native
 from meshwright.kernels.attention.plain import HIDDEN_SCORE, soft_cap
-from meshwright.kernels.products import times_transposed
+from meshwright.kernels.products import add_outer_products, matmul, times_transposed
 from meshwright.kernels.tuning import TUNING
+from meshwright.nn.matrix import Matrix
 from meshwright.nn.weights import module, static
 from meshwright.parallel.sharding import Axis, Execution, size_per_device
 
@@ -38,7 +41,10 @@ class Head:
     @jax.named_scope("logits")
     def logits(self, hidden: Float[Array, "batch seq embed"], execution: Execution) -> Float[Array, "batch seq vocab"]:
         rows = hidden.reshape(-1, hidden.shape[-1])
-        logits = times_transposed(rows, self.weight.astype(rows.dtype), execution.platform)
+        if isinstance(self.weight, Matrix):  # As the engine holds it.
+            logits = self.weight.times(rows, execution)
+        else:
+            logits = times_transposed(rows, self.weight.astype(rows.dtype), execution)
         logits = execution.constrain(logits, "batch", "vocab")
         if self.bias is not None:
             logits += self.bias.astype(jnp.float32)[None]
@@ -111,32 +117,14 @@ def _forward(
 
     def one_chunk(sums: tuple, chunk: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[tuple, jax.Array]:
         x, target, weight = chunk
-        target = target.reshape(-1, 1)
-        weight = weight.reshape(-1, 1)
-        logits = cast.logits(x, execution).reshape(target.size, -1)
-        is_target = jnp.arange(logits.shape[-1])[None] == target
-        top = logits.max(-1, keepdims=True)
-        exponentials = jnp.exp(logits - top)
-        normaliser = exponentials.sum(-1, keepdims=True)
-        log_sum = top + jnp.log(normaliser)
-        z = jnp.log(normaliser) if z_loss.below_top else log_sum
-        z_part = (weight * z_loss.weight * jnp.square(z)).sum()
-        if execution.mesh.size == 1:
-            picked = cast.logit_of(x.reshape(target.size, -1), target[:, 0])[:, None]
-        else:
-            picked = jnp.where(is_target, logits, 0.0).sum(-1, keepdims=True)
-        total = (weight * (log_sum - picked)).sum() + z_part
-
-        d_logits = exponentials * (weight * (1 + 2 * z_loss.weight * z) / normaliser)
-        d_logits -= jnp.where(is_target, weight, 0.0)
-        if head.soft_cap is not None:
-            d_logits *= jnp.maximum(1 - jnp.square(logits / head.soft_cap), 0.0)
-        narrow = d_logits.astype(x.dtype)
         rows = x.reshape(target.size, -1)
-        d_table = jnp.einsum("tv,te->ve", narrow, rows, preferred_element_type=jnp.float32)
-        d_x = execution.constrain((narrow @ table).reshape(x.shape), "batch", "seq", "embed")
-        parts = (total, z_part, execution.constrain(d_table, "vocab", "embed"), d_logits.sum(0))
-        return jax.tree.map(jnp.add, sums, parts), d_x
+        of_chunk = _native_chunk if execution.native_products else _plain_chunk
+        total, z_part, d_logits = of_chunk(cast, x, target.reshape(-1, 1), weight.reshape(-1, 1), z_loss, execution)
+        narrow = d_logits.astype(x.dtype)
+        d_table = add_outer_products(sums[2], narrow, rows, execution)
+        d_x = execution.constrain(matmul(narrow, table, execution).reshape(x.shape), "batch", "seq", "embed")
+        d_table = execution.constrain(d_table, "vocab", "embed")
+        return (sums[0] + total, sums[1] + z_part, d_table, sums[3] + d_logits.sum(0)), d_x
 
     zeros = tuple(jnp.zeros(shape, jnp.float32) for shape in ((), (), table.shape, table.shape[:1]))
     (total, z_part, d_table, d_bias), d_hidden = jax.lax.scan(one_chunk, zeros, (hidden, targets, weights))
@@ -147,6 +135,52 @@ def _forward(
         head.soft_cap,
     )
     return (total, z_part), (d_head, d_hidden)
+
+
+def _plain_chunk(
+    head: Head, x: jax.Array, target: jax.Array, weight: jax.Array, z_loss: ZLoss, execution: Execution
+) -> tuple[Scalar, Scalar, Float[Array, "tokens vocab"]]:
+    """The loss, its z-loss part, and its gradient for the logits before any cap."""
+    logits = head.logits(x, execution).reshape(target.size, -1)
+    is_target = jnp.arange(logits.shape[-1])[None] == target
+    top = logits.max(-1, keepdims=True)
+    exponentials = jnp.exp(logits - top)
+    normaliser = exponentials.sum(-1, keepdims=True)
+    log_sum = top + jnp.log(normaliser)
+    z = jnp.log(normaliser) if z_loss.below_top else log_sum
+    z_part = (weight * z_loss.weight * jnp.square(z)).sum()
+    if execution.mesh.size == 1:
+        picked = head.logit_of(x.reshape(target.size, -1), target[:, 0])[:, None]
+    else:
+        picked = jnp.where(is_target, logits, 0.0).sum(-1, keepdims=True)
+    total = (weight * (log_sum - picked)).sum() + z_part
+
+    d_logits = exponentials * (weight * (1 + 2 * z_loss.weight * z) / normaliser)
+    d_logits -= jnp.where(is_target, weight, 0.0)
+    if head.soft_cap is not None:
+        d_logits *= jnp.maximum(1 - jnp.square(logits / head.soft_cap), 0.0)
+    return total, z_part, d_logits
+
+
+def _native_chunk(
+    head: Head, x: jax.Array, target: jax.Array, weight: jax.Array, z_loss: ZLoss, execution: Execution
+) -> tuple[Scalar, Scalar, Float[Array, "tokens vocab"]]:
+    """The same by `native/cross_entropy.h`, which turns each token's logits into their gradient where they lie."""
+    uncapped = Head(head.weight, head.bias, len(head.weight), None).logits(x, execution).reshape(target.size, -1)
+    weight = weight[:, 0].astype(jnp.float32)
+    d_logits, losses, z_parts = native.call(
+        "cross_entropy",
+        (uncapped, weight, weight),
+        uncapped,
+        target[:, 0].astype(jnp.int32),
+        weight,
+        in_place={0: 0},
+        vocab_size=np.int64(head.vocab_size),
+        soft_cap=np.float32(head.soft_cap or 0),
+        z_weight=np.float32(z_loss.weight),
+        below_top=z_loss.below_top,
+    )
+    return losses.sum() + z_parts.sum(), z_parts.sum(), d_logits
 
 
 def _backward(z_loss: ZLoss, execution: Execution, gradients: tuple, d_sums: tuple[Scalar, Scalar]) -> tuple:

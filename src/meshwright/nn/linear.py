@@ -1,28 +1,28 @@
-"""The linear layer: in floats or int8, with an optional low-rank adapter (LoRA, Hu et al. 2021)."""
+"""The linear layer: in floats or quantised, with an optional low-rank adapter (LoRA, Hu et al. 2021)."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int8, Num
 
-from meshwright.kernels.products import times_transposed, times_transposed_int8
+from meshwright.kernels.products import matmul
+from meshwright.nn.matrix import Matrix
 from meshwright.nn.weights import Weight, module, static, weight
 from meshwright.parallel.sharding import Axis, Execution
 
 
 @module
 class Linear:
-    weight: Num[Array, "inputs outputs"]
+    weight: Num[Array, "inputs outputs"] | Matrix
     bias: Float[Array, " outputs"] | None
     axes: tuple[Axis, Axis] = static()
     lora_a: Float[Array, "inputs rank"] | None = None
     lora_b: Float[Array, "rank outputs"] | None = None
     lora_scale: float = static(default=1.0)
     int8_scale: Float[Array, " outputs"] | None = None
-    transposed: bool = static(default=False)  # Whether `weight` is held outputs first.
 
     @classmethod
     def blueprint(cls, inputs: Axis, outputs: Axis, *, bias: bool, std: float) -> Self:
@@ -38,34 +38,29 @@ class Linear:
             lora_scale=alpha / rank,
         )
 
-    def held_as(self, *, int8: bool, transposed: bool) -> Self:
-        """This blueprint with its weight in another form. A CPU decodes fastest from a transposed one."""
-        if not (int8 or transposed):
-            return self
-        matrix = Weight(self.axes[::-1] if transposed else self.axes, dtype="int8" if int8 else None)
-        scale = Weight(self.axes[1:], dtype="float32") if int8 else None
-        return dataclasses.replace(self, weight=matrix, int8_scale=scale, transposed=transposed)  # type: ignore[arg-type]
+    def as_base(self, quantize: str | None) -> Self:
+        """This blueprint as adapters are trained on it. In int8 it has a scale for each output, and in int4 groups."""
+        if quantize == "int8":
+            scale: Any = Weight(self.axes[1:], dtype="float32")
+            return dataclasses.replace(self, weight=Weight(self.axes, dtype="int8"), int8_scale=scale)  # type: ignore[arg-type]
+        return self.as_matrix(4) if quantize == "int4" else self
+
+    def as_matrix(self, bits: int | None) -> Self:
+        inputs, outputs = self.axes
+        return dataclasses.replace(self, weight=Matrix.blueprint(outputs, inputs, bits))
 
     def __call__(self, x: Float[Array, "batch seq inputs"], execution: Execution) -> Float[Array, "batch seq outputs"]:
-        y = self._product(x, execution.platform)
+        y = _project(x, self.weight, execution)
         if self.int8_scale is not None:
             y = y.astype(jnp.float32) * self.int8_scale[None, None]
         y = y.astype(x.dtype)
         if self.lora_a is not None and self.lora_b is not None:
-            low = _project(x, self.lora_a)
+            low = _project(x, self.lora_a, execution)
             low = checkpoint_name(execution.constrain(low, "batch", "seq", "rank"), "adapter")
-            y += _project(low * self.lora_scale, self.lora_b)
+            y += _project(low * self.lora_scale, self.lora_b, execution)
         if self.bias is not None:
             y += self.bias.astype(x.dtype)[None, None]
         return execution.constrain(y, "batch", "seq", self.axes[1])
-
-    def _product(self, x: jax.Array, platform: str) -> jax.Array:
-        if not self.transposed:
-            return _project(x, self.weight)
-        rows = x.reshape(-1, x.shape[-1])
-        if self.int8_scale is None:
-            return times_transposed(rows, self.weight, platform).reshape(*x.shape[:-1], -1)
-        return times_transposed_int8(rows, self.weight).reshape(*x.shape[:-1], -1)
 
 
 def linear(inputs: Axis, outputs: Axis, bias: bool = True, gain: float = 1.0) -> Linear:
@@ -88,6 +83,9 @@ def quantize(
 
 
 def _project(
-    x: Float[Array, "batch seq inputs"], matrix: Num[Array, "inputs outputs"]
+    x: Float[Array, "batch seq inputs"], matrix: Num[Array, "inputs outputs"] | Matrix, execution: Execution
 ) -> Float[Array, "batch seq outputs"]:
-    return (x.reshape(-1, x.shape[-1]) @ matrix.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+    rows = x.reshape(-1, x.shape[-1])
+    if isinstance(matrix, Matrix):
+        return matrix.times(rows, execution).reshape(*x.shape[:-1], -1)
+    return matmul(rows, matrix.astype(x.dtype), execution).reshape(*x.shape[:-1], -1)

@@ -63,7 +63,7 @@ class Mixer(Protocol):
 
     def blueprint(self, stream: ResidualStream) -> dict[str, Any]: ...
 
-    def cache(self, num_pages: int) -> Any:
+    def cache(self, num_pages: int, execution: Execution) -> Any:
         """The blueprint of what it keeps between the engine's steps."""
 
     def costs(self, hidden_size: int, seq_len: int, model_shards: int) -> Costs: ...

@@ -94,14 +94,14 @@ def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def named(tree: Any) -> dict[str, Any]:
+def named(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     """The leaves of a tree by dotted name, such as `blocks.attention.query.weight`."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
-def fill(blueprint: T, arrays: Mapping[str, Any]) -> T:
+def fill(blueprint: T, arrays: Mapping[str, Any], is_leaf: Callable[[Any], bool] | None = None) -> T:
     """The inverse of `named`."""
-    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], blueprint)
+    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], blueprint, is_leaf=is_leaf)
 
 
 def bytes_per_device(weights: Mapping[str, Weight], mesh_sizes: Mapping[str, int], dtype: Any) -> int:

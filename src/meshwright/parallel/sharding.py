@@ -72,6 +72,12 @@ class Execution:
     platform: str = "cpu"
     attention: AttentionKernel = "blockwise"
     remat: Remat = "none"
+    native: bool = False  # Whether the CPU's compiled kernels are used.
+
+    @property
+    def native_products(self) -> bool:
+        """The compiler cannot split such a product between devices."""
+        return self.native and self.mesh.size == 1
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """Trace under this. Left alone, accelerators multiply float32 in bfloat16 or TF32."""

@@ -147,6 +147,15 @@ class SafetensorsWeights(WeightSource):
             for name, spec in weights.items()
         }
 
+    def on_host(self, weights: Weights) -> dict[str, np.ndarray]:
+        arrays = {}
+        for name, spec in weights.items():
+            tensor, stored = self._parts[name]
+            values = tensor.read(stored, name, [slice(0, size) for size in tensor.shape])
+            padding = [(0, padded - size) for padded, size in zip(spec.shape, values.shape, strict=True)]
+            arrays[name] = values if values.shape == spec.shape else np.pad(values, padding)
+        return arrays
+
     def _shard(self, name: str, spec: Weight, dtype: Any, index: Any) -> np.ndarray:
         spans = [range(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True)]
         shard = np.zeros([len(span) for span in spans], dtype)

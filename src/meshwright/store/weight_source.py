@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -24,6 +25,10 @@ class WeightSource(Protocol):
 
     def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
         """Any of the model's weights, stacked or a layer at a time. Each device reads only what it will hold."""
+
+    def on_host(self, weights: Weights) -> dict[str, np.ndarray]:
+        """Whole, in float32 or in the narrower type that they are stored in."""
+        return jax.device_get(self.load(weights, one_device_mesh("cpu")))
 
 
 @dataclass

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from meshwright.config.run import OptimizerConfig
+from meshwright.kernels import native
 from meshwright.nn.weights import Arrays, Copies, Weight, Weights
 from meshwright.parallel.sharding import Axis
 
@@ -81,13 +82,14 @@ class Optimizer:
 
     @jax.named_scope("optimizer")
     def update(
-        self, weights: Arrays, state: Arrays, gradients: Arrays, step: jax.Array, rate: jax.Array
+        self, weights: Arrays, state: Arrays, gradients: Arrays, step: jax.Array, rate: jax.Array, fused: bool = False
     ) -> tuple[Arrays, Arrays, Arrays]:
-        """The new weights, the new state, and figures to log."""
+        """The new weights, the new state, and figures to log. With `fused`, AdamW is the CPU's native kernel."""
         norm = self.norm(gradients)
         step = step + self._earlier_steps
         clip = jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6)) if self._config.clip_norm else jnp.float32(1)
-        update_one = jax.jit(self._update_one, static_argnums=0)  # Traced once for each shape.
+        method = self._fused_adamw if fused and self._config.name == "adamw" else self._update_one
+        update_one = jax.jit(method, static_argnums=0)  # Traced once for each shape.
         new_weights = {}
         new_state = {}
         for name, spec in self._weights.items():
@@ -116,6 +118,22 @@ class Optimizer:
             if self._config.name == "lamb":
                 direction *= _trust(weight, direction, tuple(range(spec.stacked, weight.ndim)))
         return weight - rate * direction, moments
+
+    def _fused_adamw(
+        self, spec: Weight, weight: jax.Array, gradient: jax.Array, moments: Arrays, step: Any, rate: Any, clip: Any
+    ) -> tuple[jax.Array, Arrays]:
+        config = self._config
+        count = (step + 1).astype(jnp.float32)
+        # In the order of the fields in `native/adam.h`.
+        settings = [
+            *(clip, config.beta1, 1 - config.beta1, config.beta2, 1 - config.beta2),
+            *(1 - config.beta1**count, 1 - config.beta2**count, config.epsilon / spec.copies.share),
+            *(spec.copies.pace, config.weight_decay if spec.is_matrix and spec.decayed else 0.0, rate),
+        ]
+        arrays = weight, moments["mu"], moments["nu"]
+        inputs = *arrays, gradient.astype(jnp.float32), jnp.array(settings, jnp.float32)
+        weight, mu, nu = native.call("adam", arrays, *inputs, in_place={0: 0, 1: 1, 2: 2})
+        return weight, {"mu": mu, "nu": nu}
 
     def _direction(
         self, copies: Copies, step: jax.Array, gradient: jax.Array, moments: Arrays

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from meshwright.errors import InputError, first_line
 from meshwright.io.terminal import memory_size, warn
+from meshwright.kernels import native
 from meshwright.kernels.tuning import TUNING
 from meshwright.parallel import debugging
 from meshwright.parallel.devices import Hardware
@@ -142,7 +143,9 @@ class Planner:
 
     def program(self, layout: Layout) -> Program:
         mesh = build_mesh(layout.mesh, self._hardware.devices)
-        execution = Execution(mesh, jnp.dtype(self.dtype), self._hardware.platform, self.attention, layout.remat)
+        platform = self._hardware.platform
+        dtype = jnp.dtype(self.dtype)
+        execution = Execution(mesh, dtype, platform, self.attention, layout.remat, native.in_use(platform))
         return Program(
             self._task,
             self._optimizer,

@@ -186,7 +186,7 @@ class Program:
             gradients, terms = jax.lax.scan(accumulate, zeros, (batch, jnp.arange(self.num_micro_batches)))
             terms = {name: each.sum(0) for name, each in terms.items()}
         weights, moments, figures = self.optimizer.update(
-            state["weights"], state["optimizer"], gradients, state["step"], rate
+            state["weights"], state["optimizer"], gradients, state["step"], rate, fused=self.execution.native_products
         )
         new_state = State(weights=weights, optimizer=moments, step=state["step"] + 1, key=state["key"])
         if buffers:

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from meshwright.errors import InputError
-from meshwright.kernels.attention import blockwise, cudnn, plain, splash
+from meshwright.kernels.attention import blockwise, cudnn, native, plain, splash
 from meshwright.kernels.attention.plain import Pattern
 from meshwright.kernels.relative import DistanceBias
 from meshwright.parallel.devices import Hardware
@@ -37,7 +37,7 @@ def attend(
     on_cpu = execution.platform == "cpu"
     kernels: dict[str, Callable[..., jax.Array]] = {
         "plain": plain.attend,
-        "blockwise": functools.partial(blockwise.attend, in_turn=on_cpu),
+        "blockwise": native.attend if execution.native else functools.partial(blockwise.attend, in_turn=on_cpu),
         "cudnn": cudnn.attend,
         "splash": functools.partial(splash.attend, interpret=on_cpu),
     }
@@ -63,7 +63,7 @@ def attend(
         mesh=execution.mesh,
         in_specs=(spec, spec, spec, PartitionSpec(rows, None), PartitionSpec(heads)),
         out_specs=spec,
-        check_vma=execution.attention in ("plain", "blockwise"),
+        check_vma=execution.attention in ("plain", "blockwise") and not execution.native,
     )(query, key, value, segments, bias)
 
 

@@ -38,13 +38,18 @@ def attend(
 
     # A query sees one unbroken range of keys, and two comparisons are cheaper than reading a mask.
     last = jnp.broadcast_to(jnp.arange(seq), segments.shape)
-    first = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), last, 0), axis=1)
-    if pattern.window is not None:
-        first = jnp.maximum(first, last - pattern.window + 1)
+    first = first_keys(segments, pattern)
     ranges = jnp.repeat(jnp.stack([first, last], axis=-1), query.shape[2] // num_kv_heads, axis=1)
     heads = (by_head(query), by_head(key), by_head(value), jnp.repeat(ranges, num_kv_heads, axis=0))
     out = _attend_heads(heads, pattern, in_turn)
     return out.reshape(batch, num_kv_heads, seq, -1).swapaxes(1, 2).reshape(query.shape)
+
+
+def first_keys(segments: Int[Array, "batch seq"], pattern: Pattern) -> Int[Array, "batch seq"]:
+    """The earliest key that each query sees."""
+    own = jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
+    first = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), own, 0), axis=1)
+    return first if pattern.window is None else jnp.maximum(first, own - pattern.window + 1)
 
 
 # One key head's queries, keys and values, and the first and last key that each query sees.

@@ -114,7 +114,7 @@ def export_peft(model: DecoderModel, request: ExportRequest) -> None:
         if len(runs) > 1:
             warn(f"The adapter also holds that of {counted(len(runs) - 1, 'earlier run')}, so its rank is their sum.")
         if any(run.config.model.quantize for run in runs):
-            warn("The adapters were trained on int8 weights. PEFT adds them to unrounded ones, which differ slightly.")
+            warn("The adapters were trained on quantised weights. PEFT adds them to unrounded ones, which differ.")
 
         base = str(runs[-1].config.model.path)
         revision = None

@@ -1,12 +1,10 @@
 """Language models: a Hugging Face model, a run of ours, or a fresh one."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -18,15 +16,15 @@ from meshwright.io.account import Account
 from meshwright.io.files import read_json
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families.gemma import text_config
+from meshwright.models.decoder.forms import load_in_form
 from meshwright.models.decoder.hub_config import read_config
 from meshwright.models.decoder.hub_export import write_description
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.weight_sources import DecoderRunWeights, HubWeights
 from meshwright.models.family import ModelFamily
 from meshwright.models.loader import ModelLoader
-from meshwright.nn.linear import is_adapter, quantize
-from meshwright.nn.weights import Arrays, Weights, named, without_layer
-from meshwright.parallel.sharding import sharding_for
+from meshwright.nn.linear import is_adapter
+from meshwright.nn.weights import Arrays, Weights
 from meshwright.store.location import Location, tokenizer_folder
 from meshwright.store.weight_source import FreshWeights, WeightSource, digest
 from meshwright.text.id_tokenizer import IdTokenizer
@@ -108,34 +106,8 @@ class DecoderModel(ModelFamily):
         return Decoder.blueprint(self.config)
 
     def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
-        """In the form that `weights` asks for: as stored, transposed, or in int8.
-
-        It changes a few at a time, so that a model which fits only in int8 is never held whole in floats.
-        """
-        stored = named(self.blueprint()) | named(Decoder.blueprint(self.config, scan=True))
-        unchanged = {}
-        groups = defaultdict(list)
-        for name, spec in weights.items():
-            if name not in stored:
-                continue  # An int8 scale comes with its matrix.
-            if (spec.axes, spec.dtype) == (stored[name].axes, None):
-                unchanged[name] = spec
-            else:
-                groups[without_layer(name) if self.weights.stacked or spec.stacked else name.split(".")[1]].append(name)
-
-        arrays = self.weights.load(unchanged, mesh, dtype) if unchanged else {}
-        for names in groups.values():
-            int8 = any(weights[name].dtype == "int8" for name in names)
-            matrices = self.weights.load({name: stored[name] for name in names}, mesh, jnp.float32 if int8 else dtype)
-            for name, matrix in matrices.items():
-                forms = {name: matrix}
-                if int8:
-                    forms[name], forms[name.removesuffix("weight") + "int8_scale"] = quantize(matrix)
-                if weights[name].axes != stored[name].axes:
-                    forms[name] = forms[name].T
-                for each, array in forms.items():
-                    arrays[each] = jax.device_put(array, sharding_for(weights[each].axes, mesh)).block_until_ready()
-        return arrays
+        """In the form that `weights` asks for: as stored, outputs first, or quantised."""
+        return load_in_form(self.weights, self.config, weights, mesh, dtype)
 
     def lacks(self, name: str) -> bool:
         return is_adapter(name)

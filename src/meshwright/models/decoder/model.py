@@ -4,8 +4,10 @@ The model is written on whole arrays and calls no collective. Its blocks are eit
 along a leading axis and scanned.
 """
 
+import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -15,11 +17,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from meshwright.kernels.attention import with_kernel_outputs
 from meshwright.kernels.attention.paged import Paging
-from meshwright.kernels.ordering import finish_gradients_first
+from meshwright.kernels.ordering import computed_once, finish_gradients_first
 from meshwright.kernels.relative import NUM_BUCKETS, by_distance
 from meshwright.models.decoder.config import DecoderConfig, LayerGroup, LayerSpec
 from meshwright.nn.head import Head
 from meshwright.nn.linear import Linear, is_adapter
+from meshwright.nn.matrix import Matrix
 from meshwright.nn.norm import Norm
 from meshwright.nn.sublayers import Auxiliary, Hidden, Positions, ResidualStream
 from meshwright.nn.weights import fill, module, named, stack, static, unstack, weight
@@ -92,7 +95,7 @@ def block_calls(
     """For each spec, `call(block, x, cache, key)` with rematerialisation. All layers of a spec share one trace."""
     specs = dict.fromkeys(specs)
     rotaries = dict.fromkeys(spec.mixer.rotary for spec in specs if spec.mixer.rotary)
-    angles = {rotary: rotary.angles(position_ids) for rotary in rotaries}
+    angles = {rotary: computed_once(rotary.angles, position_ids, execution.platform) for rotary in rotaries}
     positions = Positions(sequences, angles, None if relative_embedding is None else by_distance(relative_embedding))
     policy = with_kernel_outputs(jax.checkpoint_policies.save_only_these_names(*_KEPT[execution.remat]), execution)
 
@@ -131,15 +134,14 @@ class Decoder:
         adapted: Collection[str] = (),
         rank: int = 0,
         alpha: float = 0,
-        int8: bool = False,
-        transposed: bool = False,
+        quantize: str | None = None,
     ) -> Self:
         """`adapted` names the linear layers (`query`, `down`, ...) that get a LoRA adapter."""
 
         def adapt(path: Any, part: Any) -> Any:
             if not isinstance(part, Linear):
                 return part
-            part = part.held_as(int8=int8, transposed=transposed)
+            part = part.as_base(quantize)
             return part.with_adapter(rank, alpha) if path[-1].key in adapted else part
 
         stream = config.stream
@@ -172,6 +174,29 @@ class Decoder:
         table = self.embedding if self.head_weight is None else self.head_weight
         return Head(table, self.head_bias, self.config.vocab_size, self.config.logit_soft_cap)
 
+    def for_generating(self, bits: int | None) -> Self:
+        """This blueprint with each matrix as a `Matrix`. The head needs 8 bits even where the layers have 4."""
+
+        def table(spec: Any) -> Any:
+            return spec and Matrix.blueprint(*spec.axes, bits=bits and 8)  # type: ignore[misc]
+
+        blocks = jax.tree.map(
+            lambda part: part.as_matrix(bits) if isinstance(part, Linear) else part,
+            self.blocks,
+            is_leaf=lambda part: isinstance(part, Linear),
+        )
+        return dataclasses.replace(
+            self, embedding=table(self.embedding), blocks=blocks, head_weight=table(self.head_weight)
+        )
+
+    def unstacked(self) -> Self:
+        """With a block for each layer."""
+        if isinstance(self.blocks, tuple):
+            return self
+        stacks = map(self.stack_of, range(self.config.num_layers))
+        blocks = tuple(jax.tree.map(operator.itemgetter(index), stack) for stack, index in stacks)
+        return dataclasses.replace(self, blocks=blocks, stacks=())
+
     def stack_of(self, layer: int) -> tuple[Block, int]:
         """Of a scanned model, the stack that holds a layer, and the layer's index in it."""
         layers = next(layers for layers in self.stacks if layer in layers)
@@ -181,7 +206,10 @@ class Decoder:
     def embed(
         self, tokens: Int[Array, "batch seq"], positions: Int[Array, "batch seq"], execution: Execution
     ) -> Hidden:
-        x = execution.constrain(self.embedding, "vocab", "gathered")[tokens].astype(execution.dtype)
+        table = self.embedding
+        if not isinstance(table, Matrix):
+            table = execution.constrain(table, "vocab", "gathered")
+        x = table[tokens].astype(execution.dtype)
         x = execution.constrain(x, "batch", "seq", "embed") * self.config.embedding_scale
         if self.embedding_bias is not None:
             x += self.embedding_bias.astype(x.dtype)[None, None]

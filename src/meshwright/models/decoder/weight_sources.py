@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from meshwright.config.language import LanguageConfig
 from meshwright.errors import InputError
+from meshwright.kernels.quantised import quantise, restored
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.hub_config import hub_family
 from meshwright.models.decoder.model import Decoder
@@ -63,7 +64,7 @@ def blueprint_for(decoder: DecoderConfig, config: LanguageConfig) -> Decoder:
         adapted=config.lora.targets or (),
         rank=config.lora.rank,
         alpha=config.lora.alpha or 0,
-        int8=bool(config.model.quantize),
+        quantize=config.model.quantize,
     )
 
 
@@ -128,7 +129,7 @@ class DecoderRunWeights(RunWeights):
         return arrays
 
     def _load_base(self, weights: Weights, mesh: Mesh, dtype: DTypeLike) -> Arrays:
-        """As the adapters saw it: rounded, if they were trained on int8."""
+        """As the adapters saw it: rounded, if they were trained on a quantised base."""
         if not self.config.model.quantize:
             return self.base.load(weights, mesh, dtype)
         quantised = {without_layer(name) for name, spec in self._held.items() if spec.dtype == "int8"}
@@ -138,6 +139,8 @@ class DecoderRunWeights(RunWeights):
             if without_layer(name) in quantised:
                 steps, scale = quantize(array)
                 rounded = steps.astype(jnp.float32) * scale[..., None, :]
+            elif f"{without_layer(name)}.values" in quantised:
+                rounded = restored(*quantise(array.mT, 4), 4)[..., : spec.shape[-2]].mT
             arrays[name] = jax.device_put(rounded.astype(dtype), array.sharding)
         return arrays
 

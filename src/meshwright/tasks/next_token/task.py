@@ -82,7 +82,7 @@ class NextToken(Task):
         total = sum(spec.size for spec in named(self.model.blueprint()).values())
         rank = self.config.lora.rank
         method = f"LoRA of rank {rank} trains {abbreviated(trained)}" if rank else "all trained"
-        base = " on an int8 base" if self.config.model.quantize else ""
+        base = f" on an {self.config.model.quantize} base" if self.config.model.quantize else ""
         return f"{abbreviated(total)} parameters, {method}{base}"
 
     def blank(self, num_examples: int) -> HostBatch:

@@ -1,7 +1,6 @@
-"""Paged attention (Kwon et al. 2023), for a step that mixes many sequences.
+"""Paged attention in plain XLA, for any device.
 
-A step is one flat list of tokens. Each sequence in it has a slot, whose row of the page table says where its keys
-and values lie. Queries are taken a tile at a time: one token when decoding, many in a prompt. A query block is the
+Queries are taken a tile at a time: one token when decoding, many in a prompt. A query block is the
 part of a tile that belongs to one slot, and it needs one work item for each KV block that it can see. A loop takes a
 fixed group of items a turn, for as many turns as there are items. So one compiled program serves every length, and
 it costs the sum of the sequences' lengths, whatever the size of the cache.
@@ -12,31 +11,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int
 
+from meshwright.kernels.attention.paged.pages import PAGE_TOKENS, KvCache, Paging, stored
 from meshwright.kernels.attention.plain import HIDDEN_SCORE, Pattern, soft_cap
 from meshwright.kernels.relative import DistanceBias, at_distances
-from meshwright.parallel.sharding import Axis, Execution
-
-PAGE_TOKENS = 16
-
-
-class KvCache(NamedTuple):
-    """One layer's keys and values."""
-
-    keys: Float[Array, "pages kv_heads page dim"]
-    values: Float[Array, "pages kv_heads page dim"]
-
-
-class Paging(NamedTuple):
-    """Where a step's tokens belong. A query block is (tile, slot, first position, last position), or all -1."""
-
-    positions: Int[Array, " tokens"]
-    slots: Int[Array, " tokens"]  # -1 for padding.
-    table: Int[Array, "slots pages"]  # A whole number of KV blocks wide.
-    single_blocks: Int[Array, "singles 4"]  # Their tokens come first in the step.
-    tile_blocks: Int[Array, "blocks 4"] | None
 
 
 class Blocking(NamedTuple):
@@ -50,33 +28,7 @@ def blocking_for(platform: str) -> Blocking:
     return Blocking(16, 64, 16) if platform == "cpu" else Blocking(128, 256, 64)
 
 
-@jax.named_scope("attend_paged")
 def attend(
-    query: Float[Array, "tokens heads dim"],
-    key: Float[Array, "tokens kv_heads dim"],
-    value: Float[Array, "tokens kv_heads dim"],
-    cache: KvCache,
-    paging: Paging,
-    pattern: Pattern,
-    execution: Execution,
-    bias: DistanceBias | None = None,
-) -> tuple[Float[Array, "tokens heads dim"], KvCache]:
-    """Stores the step's keys and values, and lets each token attend to its sequence so far."""
-    kernel = functools.partial(_attend, pattern=pattern, blocking=blocking_for(execution.platform))
-    if execution.mesh.size == 1:
-        return kernel(query, key, value, cache, paging, bias)
-    heads = execution.sharding(Axis("heads", key.shape[1])).spec
-    by_head = PartitionSpec(None, *heads)
-    return jax.shard_map(
-        kernel,
-        mesh=execution.mesh,
-        in_specs=(by_head, by_head, by_head, by_head, PartitionSpec(), heads),
-        out_specs=by_head,
-        check_vma=False,
-    )(query, key, value, cache, paging, bias)
-
-
-def _attend(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
@@ -86,12 +38,7 @@ def _attend(
     pattern: Pattern,
     blocking: Blocking,
 ) -> tuple[jax.Array, KvCache]:
-    page, offset = jnp.divmod(paging.positions, PAGE_TOKENS)
-    page = jnp.where(paging.slots < 0, len(cache.keys), paging.table[paging.slots, page])
-    # Indexing the heads too keeps the indexed axes leading, or XLA would transpose the whole cache.
-    entries = (page[:, None], jnp.arange(key.shape[1])[None], offset[:, None])
-    cache = KvCache(cache.keys.at[entries].set(key, mode="drop"), cache.values.at[entries].set(value, mode="drop"))
-
+    cache = stored(cache, key, value, paging)
     num_singles = len(paging.single_blocks)
     singly = Blocking(1, blocking.kv_block, min(blocking.group, 4 * num_singles))
     mixed = _attend_blocks(query[:num_singles], cache, paging, paging.single_blocks, bias, pattern, singly)

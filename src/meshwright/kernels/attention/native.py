@@ -1,0 +1,65 @@
+"""Blockwise attention on a CPU, by `native/attention.h`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int
+
+from meshwright.kernels import native
+from meshwright.kernels.attention.blockwise import first_keys
+from meshwright.kernels.attention.plain import Pattern
+
+
+def attend(
+    query: Float[Array, "batch seq heads dim"],
+    key: Float[Array, "batch seq kv_heads dim"],
+    value: Float[Array, "batch seq kv_heads dim"],
+    segments: Int[Array, "batch seq"],
+    pattern: Pattern,
+) -> Float[Array, "batch seq heads dim"]:
+    return _attend(query, key, value, first_keys(segments, pattern), pattern.soft_cap or 0.0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _attend(query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array, soft_cap: float) -> jax.Array:
+    return _forward(query, key, value, first, soft_cap)[0]
+
+
+def _widened(*arrays: jax.Array) -> list[jax.Array]:
+    return [each.astype(jnp.float32) for each in arrays]
+
+
+def _forward(
+    query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array, soft_cap: float
+) -> tuple[jax.Array, tuple]:
+    batch, seq, num_heads, _ = query.shape
+    query, key, value = checkpoint_name((query, key, value), "attention")
+    results = (
+        jax.ShapeDtypeStruct(query.shape, jnp.float32),
+        jax.ShapeDtypeStruct((batch, num_heads, seq), jnp.float32),
+    )
+    out, log_sums = native.call("attention", results, *_widened(query, key, value), first, soft_cap=np.float32(soft_cap))
+    out, log_sums = checkpoint_name((out.astype(query.dtype), log_sums), "attention")
+    return out, (query, key, value, first, out, log_sums)
+
+
+def _backward(soft_cap: float, saved: tuple, d_out: jax.Array) -> tuple:
+    query, key, value, first, out, log_sums = saved
+    by_query_head = jax.ShapeDtypeStruct(query.shape, jnp.float32)
+    d_query, *shared = native.call(
+        "attention_gradients",
+        [by_query_head] * 3,
+        *_widened(query, key, value),
+        first,
+        *_widened(out, log_sums, d_out),
+        soft_cap=np.float32(soft_cap),
+    )
+    # As additions of slices, which XLA fuses with what follows.
+    d_key, d_value = (sum(jnp.unstack(each.reshape(*key.shape[:3], -1, key.shape[3]), axis=3)) for each in shared)
+    return *(jnp.astype(each, query.dtype) for each in (d_query, d_key, d_value)), None
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,61 @@
+"""Weights in 8 or 4 bits. Each group of 32 neighbouring inputs has a bfloat16 scale, and 4-bit steps go two to a byte."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int8
+
+GROUP = 32
+# A group's largest weight is tried at these shares of the last step. Past 1, it is clipped.
+_REACHES = {8: (1.0, 0.99, 0.98, 0.97), 4: (0.88, 0.94, 1.0, 1.06)}
+
+
+def whole_groups(x: jax.Array) -> jax.Array:
+    """Pads the last axis with zeros."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % GROUP)])
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def quantise(
+    matrix: Float[Array, "*outputs inputs"], bits: int
+) -> tuple[Int8[Array, "*outputs bytes"], Float[Array, "*outputs groups"]]:
+    """The steps and their scales.
+
+    A scale may be negative, so that the largest weight can have the one step that only negative numbers have. Of a few
+    scales, the one with the least error is kept. Large weights count for more in that, as they do in the model.
+    """
+    groups = whole_groups(matrix).astype(jnp.float32).reshape(*matrix.shape[:-1], -1, GROUP)
+    lowest = -(2 ** (bits - 1))
+    high = groups.max(-1, keepdims=True)
+    low = groups.min(-1, keepdims=True)
+    largest = jnp.where(high > -low, high, jnp.minimum(low, -1e-20))
+    shares = groups / largest
+    importance = jnp.square(shares)
+
+    def fitted(reach: float) -> tuple[jax.Array, jax.Array]:
+        """By weighted least squares: the scale, and how much it takes off the error."""
+        steps = jnp.round(shares * (lowest * reach)).clip(lowest, -lowest - 1)
+        agreement = (importance * steps * shares).sum(-1, keepdims=True)
+        scale = agreement / jnp.maximum((importance * steps * steps).sum(-1, keepdims=True), 1.0)
+        return scale, (importance * jnp.square(steps * scale - shares)).sum(-1, keepdims=True)
+
+    best, least = fitted(_REACHES[bits][0])
+    for reach in _REACHES[bits][1:]:
+        scale, error = fitted(reach)
+        best = jnp.where(error < least, scale, best)
+        least = jnp.minimum(error, least)
+    scales = jax.lax.reduce_precision(best * largest, exponent_bits=8, mantissa_bits=7)
+    steps = jnp.round(groups / jnp.where(scales == 0, 1.0, scales)).clip(lowest, -lowest - 1)
+    steps = steps.astype(jnp.int8).reshape(*matrix.shape[:-1], -1)
+    if bits == 4:
+        steps = (steps[..., 0::2] & 15) | (steps[..., 1::2] << 4)
+    return steps, scales[..., 0].astype(jnp.bfloat16)
+
+
+def restored(steps: Int8[Array, "*outputs bytes"], scales: Float[Array, "*outputs groups"], bits: int) -> jax.Array:
+    """The weights in float32, in whole groups."""
+    if bits == 4:
+        steps = jnp.stack([(steps << 4) >> 4, steps >> 4], axis=-1)
+    groups = steps.reshape(*scales.shape, GROUP).astype(jnp.float32) * scales.astype(jnp.float32)[..., None]
+    return groups.reshape(*scales.shape[:-1], -1)

@@ -1,0 +1,1 @@
+"""The CPU kernels' C++ source, and how it is compiled on the user's machine. Imports no JAX."""

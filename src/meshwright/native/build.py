@@ -1,0 +1,105 @@
+"""Compiles the CPU kernels once, for this processor and the installed jaxlib, into the cache."""
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from meshwright.errors import InputError, first_line
+from meshwright.io.files import cache_folder
+from meshwright.io.terminal import working
+
+SWITCH = "MESHWRIGHT_KERNELS"
+SOURCES = Path(__file__).parent
+FLAGS = (
+    *("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno"),
+    *("-fno-strict-aliasing", "-fvisibility=hidden", "-pthread"),
+)
+# The macros by which a compiler tells what it compiles for. The first match counts.
+_INSTRUCTIONS = {
+    "__AVX512VNNI__": "AVX-512 with VNNI",
+    "__AVX512BW__": "AVX-512",
+    "__AVXVNNI__": "AVX2 with VNNI",
+    "__AVX2__": "AVX2",
+    "__aarch64__": "NEON",
+}
+_INSTALL = "Install g++ or clang (on macOS: xcode-select --install), or name a compiler in CXX."
+_TIME_LIMIT_S = 600
+
+
+class NoKernels(Exception):
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.fix = fix
+
+
+def wanted() -> bool:
+    choice = os.environ.get(SWITCH, "").lower() or "native"
+    if choice not in ("native", "plain"):
+        raise InputError(f"{SWITCH} is {choice!r}.", "Set it to native or plain, or leave it unset.")
+    return choice == "native"
+
+
+@dataclass(frozen=True)
+class Build:
+    command: tuple[str, ...]
+    macros: str  # They tell the compiler's version, and the processor's instructions.
+
+    @classmethod
+    def find(cls) -> "Build":
+        """`CXX` names the compiler, and `CXXFLAGS` takes the place of the flag that chooses this processor."""
+        compiler = shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
+        if not compiler:
+            raise NoKernels("there is no C++ compiler", _INSTALL)
+        this_processor = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+        command = (*compiler, *FLAGS, *shlex.split(os.environ.get("CXXFLAGS") or this_processor))
+        asked = _run([*command, "-x", "c++", "-dM", "-E", os.devnull])
+        if asked.returncode:
+            raise NoKernels(f"{compiler[0]} does not work ({first_line(asked.stderr)})", _INSTALL)
+        return cls(command, asked.stdout)
+
+    @property
+    def instructions(self) -> str:
+        return next((name for macro, name in _INSTRUCTIONS.items() if macro in self.macros), "128-bit vectors")
+
+    @functools.cached_property
+    def library(self) -> Path:
+        sources = [file.read_text() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cc")]
+        facts = [*self.command, *sorted(self.macros.splitlines()), importlib.metadata.version("jaxlib"), *sources]
+        return cache_folder("kernels") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.so"
+
+    def compile(self) -> Path:
+        """Of processes that start together, one compiles and the others wait."""
+        if self.library.exists():
+            return self.library
+        log = self.library.with_suffix(".log")
+        with (
+            working("Compiling", f"the CPU kernels for {self.instructions}; this is done once"),
+            filelock.FileLock(self.library.with_suffix(".lock")),
+        ):
+            if not self.library.exists():
+                headers = importlib.metadata.distribution("jaxlib").locate_file("jaxlib/include")
+                partial = self.library.with_suffix(".partial")
+                files = ["-isystem", str(headers), str(SOURCES / "handlers.cc"), "-o", str(partial)]
+                compiled = _run([*self.command, "-shared", "-fPIC", *files])
+                if compiled.returncode:
+                    log.write_text(compiled.stderr)
+                    raise NoKernels(f"{self.command[0]} could not compile them", f"Its messages are in {log}.")
+                partial.replace(self.library)
+        return self.library
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIME_LIMIT_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise NoKernels(f"{command[0]} does not run ({first_line(error)})", _INSTALL) from error

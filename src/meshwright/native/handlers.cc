@@ -1,0 +1,260 @@
+// What XLA calls. Each handler checks every shape and index that its kernel relies on.
+
+#include <initializer_list>
+#include <tuple>
+
+#include "adam.h"
+#include "attention.h"
+#include "cross_entropy.h"
+#include "matmul.h"
+#include "packed.h"
+#include "paged.h"
+#include "xla/ffi/api/ffi.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define REQUIRE(condition) \
+  if (!(condition)) return ffi::Error::InvalidArgument(std::string(__func__) + " requires " #condition)
+#define HANDLER(name, binding)                                    \
+  EXPORT XLA_FFI_Error* meshwright_##name(XLA_FFI_CallFrame* frame) { \
+    static auto* handler = ffi::Ffi::Bind() binding.To(name).release(); \
+    return handler->Call(frame);                                  \
+  }
+
+namespace meshwright {
+namespace {
+
+namespace ffi = xla::ffi;
+using ffi::Result;
+using Any = ffi::AnyBuffer;
+using AnyFloats = ffi::Buffer<ffi::F32>;
+using FloatList = ffi::BufferR1<ffi::F32>;
+using Matrix = ffi::BufferR2<ffi::F32>;
+using Heads = ffi::BufferR3<ffi::F32>;
+using BatchedHeads = ffi::BufferR4<ffi::F32>;
+using PackedWords = ffi::BufferR3<ffi::U32>;
+using IndexList = ffi::BufferR1<ffi::S32>;
+using IndexTable = ffi::BufferR2<ffi::S32>;
+
+template <class Buffer>
+bool has_shape(const Buffer& buffer, std::initializer_list<Index> shape) {
+  const auto sizes = buffer.dimensions();
+  return std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end());
+}
+
+template <class A, class B>
+bool same_shape(const A& a, const B& b) {
+  return a.dimensions() == b.dimensions();
+}
+
+template <class Buffer>
+Index size_of(const Buffer& buffer, int axis) {
+  return buffer.dimensions()[axis];
+}
+
+template <class Buffer>
+bool in_place(const Buffer& argument, const Buffer& result) {
+  return argument.untyped_data() == result.untyped_data() && same_shape(argument, result);
+}
+
+Input as_input(const Matrix& matrix, bool transposed) {
+  const Input rows{matrix.typed_data(), size_of(matrix, 1)};
+  return transposed ? rows.transposed() : rows;
+}
+
+ffi::Error matmul(Matrix left, Matrix right, bool left_transposed, bool right_transposed, Result<Matrix> out) {
+  const Index height = size_of(left, left_transposed), depth = size_of(left, !left_transposed);
+  const Index width = size_of(right, !right_transposed);
+  REQUIRE(height > 0 && depth > 0 && width > 0);
+  REQUIRE(size_of(right, right_transposed) == depth && has_shape(*out, {height, width}));
+  const Output product{out->typed_data(), width};
+  multiply(as_input(left, left_transposed), as_input(right, right_transposed), product, height, depth, width, false);
+  return ffi::Error::Success();
+}
+
+ffi::Error add_outer_products(Matrix old_sums, Matrix left, Matrix right, Result<Matrix> sums) {
+  const Index depth = size_of(left, 0), height = size_of(left, 1), width = size_of(right, 1);
+  REQUIRE(height > 0 && depth > 0 && width > 0);
+  REQUIRE(size_of(right, 0) == depth && has_shape(*sums, {height, width}) && in_place(old_sums, *sums));
+  multiply(as_input(left, true), as_input(right, false), {sums->typed_data(), width}, height, depth, width, true);
+  return ffi::Error::Success();
+}
+
+ffi::Error cross_entropy(Matrix logits, IndexList targets, FloatList weights, int64_t vocab_size, float soft_cap,
+                         float z_weight, bool below_top, Result<Matrix> gradients, Result<FloatList> losses,
+                         Result<FloatList> z_losses) {
+  const Index num_tokens = size_of(logits, 0), width = size_of(logits, 1);
+  REQUIRE(in_place(logits, *gradients) && width % kLanes == 0 && vocab_size <= width);
+  REQUIRE(has_shape(targets, {num_tokens}));
+  for (const FloatList& each : {weights, *losses, *z_losses}) REQUIRE(has_shape(each, {num_tokens}));
+  const int32_t* ids = targets.typed_data();
+  for (Index token = 0; token < num_tokens; ++token) REQUIRE(ids[token] >= 0 && ids[token] < vocab_size);
+  const CrossEntropy of_token{width, vocab_size, soft_cap, z_weight, below_top};
+  in_parts(num_tokens, 4, [&](Index begin, Index end) {
+    for (Index token = begin; token < end; ++token) {
+      std::tie(losses->typed_data()[token], z_losses->typed_data()[token]) =
+          of_token(gradients->typed_data() + token * width, ids[token], weights.typed_data()[token]);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error adam(AnyFloats old_weights, AnyFloats old_means, AnyFloats old_squares, AnyFloats gradients,
+                FloatList settings, Result<AnyFloats> weights, Result<AnyFloats> means, Result<AnyFloats> squares) {
+  REQUIRE(in_place(old_weights, *weights) && in_place(old_means, *means) && in_place(old_squares, *squares));
+  for (const AnyFloats& each : {*weights, *means, *squares}) REQUIRE(same_shape(each, gradients));
+  REQUIRE(settings.size_bytes() == sizeof(Adam));
+  const Adam update = load<Adam>(settings.typed_data());
+  const Index count = gradients.element_count(), part = 1 << 15;  // Fixed parts round alike on any number of threads.
+  in_parallel(divide_up(count, part), [&](Index index) {
+    const Index at = index * part;
+    update(gradients.typed_data() + at, weights->typed_data() + at, means->typed_data() + at,
+           squares->typed_data() + at, std::min(part, count - at));
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error packed_product(Matrix rows, PackedWords words, PackedWords scales, int64_t bits, Result<Matrix> out) {
+  const Index num_rows = size_of(rows, 0), num_inputs = size_of(rows, 1), num_outputs = size_of(*out, 1);
+  const Index num_panels = divide_up(num_outputs, kPanel);
+  REQUIRE(bits == 32 || bits == 16 || bits == 8 || bits == 4);
+  REQUIRE(num_rows > 0 && num_inputs > 0 && num_inputs % kGroup == 0 && size_of(*out, 0) == num_rows);
+  REQUIRE(has_shape(words, {num_panels, num_inputs * bits / 32, kPanel}));
+  REQUIRE(bits > 8 || has_shape(scales, {num_panels, divide_up(num_inputs, 2 * kGroup), kPanel}));
+  const auto kernel = bits == 32   ? multiply_packed<32>
+                      : bits == 16 ? multiply_packed<16>
+                      : bits == 8  ? multiply_packed<8>
+                                   : multiply_packed<4>;
+  kernel({rows.typed_data(), words.typed_data(), scales.typed_data(), out->typed_data(), num_rows, num_inputs,
+          num_outputs});
+  return ffi::Error::Success();
+}
+
+ffi::Error check_pages(const PagedStep& step, Index num_slots, Index num_pages) {
+  for (Index token = 0; token < step.num_tokens; ++token) {
+    const Index slot = step.slots[token], position = step.positions[token];
+    if (slot < 0) continue;
+    REQUIRE(slot < num_slots && position >= 0 && position / kPageTokens < step.table.row_stride);
+    for (Index index = step.first_seen(token) / kPageTokens; index <= position / kPageTokens; ++index) {
+      const Index page = step.table(slot, index);
+      REQUIRE(page >= 0 && page < num_pages);
+    }
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error paged_attention(Heads query, Heads key, Heads value, Any old_keys, Any old_values, IndexList positions,
+                           IndexList slots, IndexTable table, Matrix bias, int64_t window, float soft_cap,
+                           Result<Heads> out, Result<Any> keys, Result<Any> values) {
+  const Index num_tokens = size_of(query, 0), num_heads = size_of(query, 1), dim = size_of(query, 2);
+  const Index num_kv_heads = size_of(key, 1), padded_dim = round_up(dim, kPageTokens);
+  REQUIRE(num_heads > 0 && num_kv_heads > 0 && num_heads % num_kv_heads == 0 && window >= 0);
+  REQUIRE(has_shape(key, {num_tokens, num_kv_heads, dim}) && same_shape(key, value) && same_shape(query, *out));
+  REQUIRE(has_shape(positions, {num_tokens}) && has_shape(slots, {num_tokens}) && size_of(bias, 0) == num_heads);
+  REQUIRE(in_place(old_keys, *keys) && in_place(old_values, *values));
+  const Index num_pages = keys->dimensions().size() ? size_of(*keys, 0) : 0;
+  REQUIRE(has_shape(*keys, {num_pages, num_kv_heads, padded_dim, kPageTokens}));
+  REQUIRE(has_shape(*values, {num_pages, num_kv_heads, kPageTokens, padded_dim}));
+  const ffi::DataType type = keys->element_type();
+  REQUIRE((type == ffi::F32 || type == ffi::BF16) && values->element_type() == type);
+
+  const PagedStep step{query.typed_data(),
+                       key.typed_data(),
+                       value.typed_data(),
+                       positions.typed_data(),
+                       slots.typed_data(),
+                       {table.typed_data(), size_of(table, 1)},
+                       as_input(bias, false),
+                       out->typed_data(),
+                       num_tokens,
+                       num_heads,
+                       num_kv_heads,
+                       dim,
+                       size_of(bias, 1),
+                       window,
+                       soft_cap};
+  if (ffi::Error error = check_pages(step, size_of(table, 0), num_pages); error.failure()) return error;
+  if (type == ffi::F32) {
+    PagedAttention(step, (float*)keys->untyped_data(), (float*)values->untyped_data()).run();
+  } else {
+    PagedAttention(step, (uint16_t*)keys->untyped_data(), (uint16_t*)values->untyped_data()).run();
+  }
+  return ffi::Error::Success();
+}
+
+// Checks what both passes take, and calls `pass` on each head.
+template <class Pass>
+ffi::Error for_heads(BatchedHeads query, BatchedHeads key, BatchedHeads value, IndexTable first_keys, Heads log_sums,
+                     float soft_cap, const Pass& pass) {
+  const Index batch = size_of(query, 0), seq = size_of(query, 1), num_heads = size_of(query, 2);
+  const Index dim = size_of(query, 3), num_kv_heads = size_of(key, 2);
+  REQUIRE(num_kv_heads > 0 && num_heads % num_kv_heads == 0);
+  REQUIRE(has_shape(key, {batch, seq, num_kv_heads, dim}) && same_shape(key, value));
+  REQUIRE(has_shape(first_keys, {batch, seq}) && has_shape(log_sums, {batch, num_heads, seq}));
+  for (Index token = 0; token < batch * seq; ++token) {
+    const Index first_key = first_keys.typed_data()[token];
+    REQUIRE(first_key >= 0 && first_key <= token % seq);
+  }
+  const AttentionCall call{query.typed_data(), key.typed_data(), value.typed_data(), first_keys.typed_data(), batch, seq,
+                           num_heads,          num_kv_heads,     dim,                soft_cap};
+  in_parallel(batch * num_heads, [&](Index index) { pass(AttentionHead(call, index)); });
+  return ffi::Error::Success();
+}
+
+ffi::Error attention(BatchedHeads query, BatchedHeads key, BatchedHeads value, IndexTable first_keys, float soft_cap,
+                     Result<BatchedHeads> out, Result<Heads> log_sums) {
+  REQUIRE(same_shape(query, *out));
+  return for_heads(query, key, value, first_keys, *log_sums, soft_cap,
+                   [&](const AttentionHead& head) { head.forward(out->typed_data(), log_sums->typed_data()); });
+}
+
+ffi::Error attention_gradients(BatchedHeads query, BatchedHeads key, BatchedHeads value, IndexTable first_keys,
+                               BatchedHeads out, Heads log_sums, BatchedHeads d_out, float soft_cap,
+                               Result<BatchedHeads> d_query, Result<BatchedHeads> d_key, Result<BatchedHeads> d_value) {
+  for (const BatchedHeads& each : {out, d_out, *d_query, *d_key, *d_value}) REQUIRE(same_shape(query, each));
+  return for_heads(query, key, value, first_keys, log_sums, soft_cap, [&](const AttentionHead& head) {
+    head.backward(out.typed_data(), log_sums.typed_data(), d_out.typed_data(), d_query->typed_data(),
+                  d_key->typed_data(), d_value->typed_data());
+  });
+}
+
+}  // namespace
+
+EXPORT void meshwright_start(int num_threads) { Threads::shared().start(num_threads); }
+EXPORT int meshwright_panel_width() { return kPanel; }
+
+// clang-format off
+HANDLER(matmul,
+        .Arg<Matrix>().Arg<Matrix>()
+        .Attr<bool>("left_transposed").Attr<bool>("right_transposed")
+        .Ret<Matrix>())
+HANDLER(add_outer_products,
+        .Arg<Matrix>().Arg<Matrix>().Arg<Matrix>()
+        .Ret<Matrix>())
+HANDLER(cross_entropy,
+        .Arg<Matrix>().Arg<IndexList>().Arg<FloatList>()
+        .Attr<int64_t>("vocab_size").Attr<float>("soft_cap").Attr<float>("z_weight").Attr<bool>("below_top")
+        .Ret<Matrix>().Ret<FloatList>().Ret<FloatList>())
+HANDLER(adam,
+        .Arg<AnyFloats>().Arg<AnyFloats>().Arg<AnyFloats>().Arg<AnyFloats>().Arg<FloatList>()
+        .Ret<AnyFloats>().Ret<AnyFloats>().Ret<AnyFloats>())
+HANDLER(packed_product,
+        .Arg<Matrix>().Arg<PackedWords>().Arg<PackedWords>()
+        .Attr<int64_t>("bits")
+        .Ret<Matrix>())
+HANDLER(paged_attention,
+        .Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Any>().Arg<Any>()
+        .Arg<IndexList>().Arg<IndexList>().Arg<IndexTable>().Arg<Matrix>()
+        .Attr<int64_t>("window").Attr<float>("soft_cap")
+        .Ret<Heads>().Ret<Any>().Ret<Any>())
+HANDLER(attention,
+        .Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<IndexTable>()
+        .Attr<float>("soft_cap")
+        .Ret<BatchedHeads>().Ret<Heads>())
+HANDLER(attention_gradients,
+        .Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<IndexTable>()
+        .Arg<BatchedHeads>().Arg<Heads>().Arg<BatchedHeads>()
+        .Attr<float>("soft_cap")
+        .Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>())
+// clang-format on
+
+}  // namespace meshwright

@@ -1,0 +1,71 @@
+"""A matrix in the form that generating reads fastest: outputs first, perhaps quantised, and on a CPU packed."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from meshwright.kernels.packed import pack, times_packed, unpacked_rows
+from meshwright.kernels.products import times_transposed
+from meshwright.kernels.quantised import GROUP, quantise, restored, whole_groups
+from meshwright.nn.weights import Weight, module, static
+from meshwright.parallel.sharding import Axis, Execution
+
+_PACKED_TYPES = {32: jnp.float32, 16: jnp.bfloat16, 8: jnp.int8, 4: jnp.int8}
+
+
+@module
+class Matrix:
+    values: Any
+    scales: Any  # Only where it is quantised.
+    shape: tuple[int, int] = static()  # Outputs and inputs.
+    bits: int | None = static()  # Of a quantised or packed weight.
+    packed: bool = static(default=False)
+
+    @classmethod
+    def blueprint(cls, outputs: Axis, inputs: Axis, bits: int | None) -> Self:
+        shape = (outputs.size, inputs.size)
+        if bits is None:
+            return cls(Weight((outputs, inputs)), None, shape, None)
+        groups = Axis(inputs.name, -(-inputs.size // GROUP))
+        steps = Weight((outputs, groups._replace(width=GROUP * bits // 8)), dtype="int8")
+        return cls(steps, Weight((outputs, groups), dtype="bfloat16"), shape, bits)
+
+    def packing(self, floats: np.ndarray, execution: Execution) -> Self:
+        """This blueprint, filled for the native kernels from an array that is outputs first.
+
+        They widen bfloat16 exactly, so weights that were stored in it are kept in it, and take half as long to read.
+        """
+        if self.bits:
+            bits = self.bits
+            steps, scales = jax.device_get(quantise(floats, bits))
+            panels = pack(steps, 1), pack(scales, 2)
+        else:
+            bits = 16 if jnp.bfloat16 in (floats.dtype, execution.dtype) else 32
+            panels = pack(floats.astype(_PACKED_TYPES[bits], copy=False), GROUP), None  # type: ignore[assignment]
+        values, scales = jax.device_put(panels, execution.sharding())
+        return dataclasses.replace(self, values=values, scales=scales, bits=bits, packed=True)
+
+    def times(self, rows: Float[Array, "rows inputs"], execution: Execution) -> Float[Array, "rows outputs"]:
+        """In float32."""
+        if self.bits is None:
+            return times_transposed(rows, self.values, execution)
+        if self.packed:
+            return times_packed(rows, self.values, self.scales, self.bits, self.shape[0])
+        matrix = restored(self.values, self.scales, self.bits).astype(rows.dtype)
+        return times_transposed(whole_groups(rows), matrix, execution)
+
+    def __getitem__(self, outputs: Int[Array, "..."]) -> Float[Array, "... inputs"]:
+        """Looks up rows, as in an embedding."""
+        if self.bits is None:
+            return self.values[outputs]
+        if not self.packed:
+            return restored(self.values[outputs], self.scales[outputs], self.bits)[..., : self.shape[1]]
+        rows = unpacked_rows(self.values, outputs, _PACKED_TYPES[self.bits])
+        if self.scales is not None:
+            scales = unpacked_rows(self.scales, outputs, jnp.bfloat16)
+            rows = restored(rows, scales[..., : -(-self.shape[1] // GROUP)], self.bits)
+        return rows[..., : self.shape[1]]
