@@ -96,7 +96,7 @@ def test_a_short_request_does_not_wait_for_a_long_one_and_leaving_frees_the_cach
 
 def test_the_engine_outlives_an_interrupted_step(llama, monkeypatch):
     engine, request = engine_for(llama), Request(TOKENS[:20], 9, ignore_stop_tokens=True)
-    bystander, real = engine.stream([request]), engine.runner._run_stage
+    bystander, real = engine.stream([request]), engine.runner.start
     next(bystander)
 
     def interrupted(*arguments):
@@ -104,7 +104,7 @@ def test_the_engine_outlives_an_interrupted_step(llama, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine.runner, "_run_stage", interrupted)
+        patch.setattr(engine.runner, "start", interrupted)
         engine.step()
     with pytest.raises(MeshwrightError, match="interrupted"):
         list(bystander)
@@ -113,9 +113,9 @@ def test_the_engine_outlives_an_interrupted_step(llama, monkeypatch):
 
 def test_a_step_updates_the_cache_in_place_and_does_no_work_for_its_size(llama):
     """By the compiler's own account."""
-    placement = deployed(llama).placement
+    deployment = deployed(llama)
     small, large = (
-        compile_step(placement.blueprint, placement.execution, shapes, 1)[1].memory_analysis()
+        compile_step(deployment.blueprint, deployment.placement.execution, shapes, 1).whole_step.memory_analysis()
         for shapes in (dataclasses.replace(engine_for(llama).shapes, num_pages=each) for each in (100, 100_000))
     )
     assert large.alias_size_in_bytes == 1000 * small.alias_size_in_bytes > 0

@@ -87,7 +87,7 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_it(server):
 
 def test_a_failed_step_is_reported_and_the_server_goes_on(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(server.worker.engine.runner, "step", lambda *_: 1 / 0)
+        patch.setattr(server.worker.engine.runner, "start", lambda *_: 1 / 0)
         assert answer(send(server.url, LONG))[0] == 500
         assert "server_error" in answer(send(server.url, LONG | {"stream": True}))[1]
     assert answer(send(server.url, LONG))[0] == 200

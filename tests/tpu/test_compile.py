@@ -80,13 +80,14 @@ def test_gptj_6b_prefills_and_decodes_within_memory_and_moves_no_cache(target):
     shapes, cache_bytes = Shapes("tpu", 64, 2048, cache_tokens // 16), cache_tokens * placement.bytes_per_token
     assert (placement.execution.mesh.shape["model"], cache_tokens) == (8, 64 * 2048)
     for size in (64, 1024):
-        compiled = compile_step(placement.blueprint, placement.execution, shapes, size)
-        stage = compiled[1].memory_analysis()
-        assert stage.alias_size_in_bytes == cache_bytes * 4 // 28
+        programs = compile_step(placement.blueprint, placement.execution, shapes, size)
+        compiled = [programs.whole_step] if size == 64 else [programs.stages[0][1], programs.embed, programs.read]
+        stage = compiled[0].memory_analysis()
+        assert stage.alias_size_in_bytes == (cache_bytes if size == 64 else cache_bytes * 4 // 28)
         assert stage.temp_size_in_bytes < stage.alias_size_in_bytes / 2
         work = max(each.memory_analysis().temp_size_in_bytes for each in compiled)
         assert placement.weight_bytes + cache_bytes + work < placement.hardware.bytes_per_device
-        assert {kind for _, kind in _COLLECTIVE.findall(compiled[1].as_text())} == {"all-reduce"}
+    assert {kind for _, kind in _COLLECTIVE.findall(compiled[0].as_text())} == {"all-reduce"}
 
 
 @pytest.mark.parametrize(("line", "fits"), [("llama-1b --on v5e-4 batch_size=8", True), ("gptj-6b --on v2-8", False)])

@@ -1,5 +1,6 @@
 """The `meshwright` command: finds the subcommand, and turns every failure into one message."""
 
+import gc
 import importlib
 import os
 import sys
@@ -112,6 +113,7 @@ def main() -> None:
     command = next((word for word in sys.argv[1:] if word in _COMMANDS), None)
     if command in _COMPUTING and not {"-h", "--help"} & set(sys.argv):
         restart_with_huge_pages()
+        gc.set_threshold(50_000)  # By default, importing JAX and tracing spend a tenth of their time in collections.
     if command in _ON_HOSTS:  # Gloo prints to standard output, which is for the result alone.
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
         os.dup2(2, 1)

@@ -50,6 +50,7 @@ class DataConfig(DataSection):
     weights: Annotated[list[Positive] | None, BeforeValidator(split_commas)] = None
     seq_len: Annotated[int, Field(ge=2, le=2**20)] | None = None
     validation_fraction: Share = 0.05
+    validation_limit: Whole | None = None
     columns: Columns = Columns()
     ignore: Annotated[list[str], BeforeValidator(split_commas)] = []
     chat: bool | None = None

@@ -20,6 +20,7 @@ PATH_KEYS = (
 FREE_KEYS = (
     *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
     *("data.columns.", "data.views", "data.reading", "data.splits", "data.labels", "data.ignore", "data.quoted"),
+    "data.validation_limit",
     *PATH_KEYS,
 )
 

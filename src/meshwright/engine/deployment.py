@@ -9,11 +9,11 @@ from meshwright.engine.placement import Placement
 from meshwright.engine.prompts import Prompt, PromptEncoder, Variables
 from meshwright.engine.request import Request
 from meshwright.errors import InputError
-from meshwright.io.terminal import warn
+from meshwright.io.terminal import warn, working
 from meshwright.models.decoder.family import DecoderModel
-from meshwright.models.decoder.forms import load_packed
+from meshwright.models.decoder.forms import load_packed, packed
 from meshwright.models.decoder.model import Decoder
-from meshwright.nn.weights import fill, named
+from meshwright.nn.weights import abstract, fill, named
 from meshwright.parallel import hosts
 from meshwright.parallel.devices import Hardware
 from meshwright.text.messages import Chat
@@ -48,25 +48,37 @@ class Deployment:
             with hosts.together():
                 fingerprint = model.weights.fingerprint()[:12]
             hosts.agree({"the model's fingerprint": fingerprint, "the placement": self.placement.description})
+        self._decoder: Decoder | None = None
         self._shared: Engine | None = None
         self._shared_tokens = 0
         self._making = threading.Lock()
 
     @functools.cached_property
-    def _decoder(self) -> Decoder:
-        """Weights are read at first use, so that a bad prompt is refused at once."""
-        blueprint = self.placement.blueprint
+    def blueprint(self) -> Decoder:
+        """The model as it is held. The native kernels widen bfloat16 exactly, so what is stored in it stays so."""
         execution = self.placement.execution
-        if execution.native_products:
-            return load_packed(self.model.weights, blueprint, execution)
-        return fill(blueprint, self.model.load(named(blueprint), execution.mesh, execution.dtype))
+        in_bfloat16 = self.model.weights.in_bfloat16() or execution.dtype == "bfloat16"  # This downloads the weights.
+        return packed(self.placement.blueprint, in_bfloat16) if execution.native_products else self.placement.blueprint
+
+    def _load(self) -> Decoder:
+        """Weights are read at first use, so that a bad prompt is refused at once."""
+        blueprint = self.blueprint
+        execution = self.placement.execution
+        with self._making, working("Loading", "the weights"):
+            if self._decoder is None and execution.native_products:
+                self._decoder = load_packed(self.model.weights, blueprint, execution)
+            if self._decoder is None:
+                self._decoder = fill(blueprint, self.model.load(named(blueprint), execution.mesh, execution.dtype))
+            return self._decoder
 
     def encode(self, prompt: Prompt | Chat, context: int | None = None, variables: Variables = None) -> list[int]:
         """`variables` are for the chat template."""
         return self._encoder(prompt, context or self.config.max_positions, variables)
 
     def new_engine(self, max_batch: int, cache_tokens: int) -> Engine:
-        return Engine(self._decoder, self.tokenizer, self.placement.execution, max_batch, cache_tokens)
+        execution = self.placement.execution
+        shapes = fill(self.blueprint, abstract(named(self.blueprint), execution.mesh, execution.dtype))
+        return Engine(shapes, self._load, self.tokenizer, execution, max_batch, cache_tokens)
 
     def engine(self, longest: int, count: int) -> Engine:
         """One for `count` sequences of up to `longest` tokens. Its cache grows with need, and outlasts the call."""
@@ -75,7 +87,7 @@ class Deployment:
         max_batch = placement.default_max_batch
         wanted = max(_LEAST_CACHE_TOKENS, 1 << (longest * min(count, max_batch) - 1).bit_length())
         wanted = min(wanted, placement.default_cache_tokens(max_batch))
-        with self._making:  # Or threads that come together would each load the weights.
+        with self._making:  # Or threads that come together would each make one.
             if self._shared is None or wanted > self._shared_tokens:
                 self._shared = self.new_engine(max_batch, wanted)
                 self._shared_tokens = wanted

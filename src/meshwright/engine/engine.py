@@ -31,13 +31,20 @@ class Engine:
     """Any thread may submit, cancel and step."""
 
     def __init__(
-        self, model: Decoder, tokenizer: Tokenizer, execution: Execution, max_batch: int, cache_tokens: int
+        self,
+        model: Decoder,
+        load: Callable[[], Decoder],
+        tokenizer: Tokenizer,
+        execution: Execution,
+        max_batch: int,
+        cache_tokens: int,
     ) -> None:
+        """`model` has the shapes and shardings of the weights that `load` gives."""
         num_pages = -(-cache_tokens // PAGE_TOKENS)
         # One sequence always fits, so the oldest can always go on.
         self.context = min(model.config.max_positions, num_pages * PAGE_TOKENS)
         self.shapes = Shapes(execution.platform, max_batch, self.context, num_pages)
-        self.runner = Runner(model, execution, self.shapes, tokenizer.vocab_size)
+        self.runner = Runner(model, execution, self.shapes, tokenizer.vocab_size, load)
         self.tokenizer = tokenizer
         self.pool = PagePool(num_pages)
         self.running: list[SequenceState] = []  # The oldest first.
@@ -117,6 +124,9 @@ class Engine:
             )
             logit_positions.append(sequence.logit_positions(count, place))
             place += count
+        # While the prompts' programs compile, so can the one that will decode their replies.
+        replying = sum(sequence.request.max_tokens > 1 for sequence in self.running)
+        self.runner.expect(size, *([self.shapes.size_for(replying, replying)] if replying else []))
         wait = self.runner.start(chunks, size, list(itertools.chain(*logit_positions)))
         return _Step(counts, list(map(len, logit_positions)), wait)
 

@@ -7,7 +7,7 @@ stage serves many, and compiling takes a fraction of the time.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from meshwright.engine.sampling import Chosen, choose
-from meshwright.engine.shapes import MAX_BATCH
+from meshwright.engine.sampling import Chosen, Settings, choose
+from meshwright.engine.shapes import MAX_BATCH, Shapes
 from meshwright.kernels.attention.paged import PAGE_TOKENS, Paging
+from meshwright.kernels.compiling import compile_program, is_ours
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
 from meshwright.models.decoder.model import Block, Decoder, block_calls
@@ -121,9 +122,7 @@ class Programs:
         ids = jnp.pad(chosen.ids, (0, MAX_BATCH - len(logits)))
         return jax.lax.with_sharding_constraint(Read(chosen, logits, ids), self.execution.sharding())
 
-    def whole_step(
-        self, caches: Sequence[Any], model: Decoder, feed: Feed, reading: Reading
-    ) -> tuple[list[Any], Read]:
+    def whole_step(self, caches: Sequence[Any], model: Decoder, feed: Feed, reading: Reading) -> tuple[list[Any], Read]:
         blocks = model.unstacked().blocks
         assert isinstance(blocks, tuple)
         x, paging = self.embed(model, feed)
@@ -131,9 +130,54 @@ class Programs:
         return updated, self.read(model, x, reading)
 
 
-@functools.lru_cache(maxsize=256)
-def compiled(programs: Programs, name: str, *static: Any) -> Callable[..., Any]:
-    """One of the programs, with its first arguments fixed. Those that take caches update them in place."""
-    options = dict(TUNING[programs.execution.platform].decoding_options) or None
-    donated = (0,) if name in ("stage", "whole_step") else ()
-    return jax.jit(functools.partial(getattr(programs, name), *static), donate_argnums=donated, compiler_options=options)
+@dataclass(frozen=True)
+class CompiledSize:
+    """The programs for steps of one size: either `whole_step`, or all the others."""
+
+    whole_step: Any = None
+    embed: Any = None
+    stages: tuple[tuple[slice, Any], ...] = ()
+    read: Any = None
+
+
+def compile_size(programs: Programs, model: Decoder, shapes: Shapes, size: int) -> CompiledSize:
+    """`model` need only have the shapes and shardings of its weights. Caches are updated in place."""
+    config = programs.config
+    execution = programs.execution
+    whole = execution.sharding()
+
+    def stand_in(*shape: int, dtype: Any = jnp.int32) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=whole)
+
+    def build(name: str, *arguments: Any, fixed: tuple = ()) -> Any:
+        parts = [part for spec in config.layers for part in (spec.mixer, spec.feed_forward)]
+        return compile_program(
+            functools.partial(getattr(programs, name), *fixed),
+            arguments,
+            execution,
+            identity=(name, programs, fixed) if is_ours(*parts) else None,
+            options=TUNING[execution.platform].decoding_options,
+            donate_argnums=(0,) if name in ("stage", "whole_step") else (),
+        )
+
+    tokens, paging = jax.tree.map(lambda each: stand_in(*each.shape), shapes.lay_out([], size))
+    feed = Feed(tokens, paging, stand_in(MAX_BATCH))
+    num_rows = shapes.rows(size)
+    settings = stand_in(len(Settings._fields), num_rows, dtype=jnp.float32)
+    reading = Reading(stand_in(num_rows), settings, stand_in(num_rows, shapes.context))
+    caches = abstract_caches(config.layers, shapes.num_pages, execution)
+    if size == num_rows or model.stacks:  # Stacks come only from a run that has no room to take them apart.
+        return CompiledSize(whole_step=build("whole_step", caches, model, feed, reading))
+
+    assert isinstance(model.blocks, tuple)
+    ends = without_blocks(model)
+    x = stand_in(1, size, config.hidden_size, dtype=execution.dtype)
+    by_specs: dict[tuple[LayerSpec, ...], Any] = {}
+    staged = []
+    for layers in (slice(each.start, each.stop) for each in stages(config)):
+        specs = config.layers[layers]
+        if specs not in by_specs:
+            inputs = caches[layers], model.blocks[layers], x, paging, model.relative_embedding
+            by_specs[specs] = build("stage", *inputs, fixed=(specs,))
+        staged.append((layers, by_specs[specs]))
+    return CompiledSize(embed=build("embed", ends, feed), stages=tuple(staged), read=build("read", ends, x, reading))

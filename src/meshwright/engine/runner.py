@@ -2,17 +2,29 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshwright.engine.programs import Feed, Programs, Read, Reading, abstract_caches, compiled, stages, without_blocks
+from meshwright.engine.programs import (
+    CompiledSize,
+    Feed,
+    Programs,
+    Read,
+    Reading,
+    abstract_caches,
+    compile_size,
+    without_blocks,
+)
 from meshwright.engine.request import GREEDY, Request, Sampling, Token
 from meshwright.engine.sampling import Settings
 from meshwright.engine.shapes import MAX_BATCH, Chunk, Shapes
 from meshwright.errors import MeshwrightError
+from meshwright.io.terminal import working
+from meshwright.kernels.compiling import in_background
 from meshwright.models.decoder.model import Decoder
 from meshwright.parallel import debugging, hosts
 from meshwright.parallel.sharding import Execution
@@ -33,22 +45,22 @@ class LogitPosition(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Decoder, execution: Execution, shapes: Shapes, num_spelled: int) -> None:
+    def __init__(
+        self, model: Decoder, execution: Execution, shapes: Shapes, num_spelled: int, load: Callable[[], Decoder]
+    ) -> None:
+        """`model` has the shapes and shardings of what `load` gives, so programs can compile while weights load."""
         self.shapes = shapes
-        self._model = model.unstacked()
-        self._ends = without_blocks(model)
-        self._config = config = model.config
+        self._config = model.config
         self._execution = execution
-        programs = Programs(config, execution, num_spelled)
-        self._embed = compiled(programs, "embed")
-        self._stages = [
-            (slice(each.start, each.stop), compiled(programs, "stage", config.layers[each.start : each.stop]))
-            for each in stages(config)
-        ]
-        self._read = compiled(programs, "read")
-        self._whole_step = compiled(programs, "whole_step")
+        self._compile = functools.partial(compile_size, Programs(model.config, execution, num_spelled), model, shapes)
+        self._compiling: dict[int, Future[CompiledSize]] = {}
+        self._load = load
         self._no_history = functools.cache(lambda num_rows: self._on_devices(self._blank_history(num_rows)))
         self.clear()
+
+    @functools.cached_property
+    def _model(self) -> Decoder:
+        return self._load()
 
     def clear(self) -> None:
         self._caches: list[Any] = []
@@ -59,41 +71,57 @@ class Runner:
 
     def _empty_caches(self) -> list[Any]:
         caches = abstract_caches(self._config.layers, self.shapes.num_pages, self._execution)
-        return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype, device=each.sharding), caches)
+        return jax.tree.map(lambda each: _zeros(each.shape, each.dtype, each.sharding)(), caches)
+
+    def expect(self, *sizes: int) -> None:
+        """Begins to compile the programs for steps of these sizes."""
+        for size in sizes:
+            if size not in self._compiling:
+                self._compiling[size] = in_background(self._compile, size)
+
+    def _programs(self, size: int) -> CompiledSize:
+        """Waits for all that are expected, so that a reply does not stall after its first token."""
+        if not all(each.done() for each in self._compiling.values()):
+            with working("Compiling", "the model's steps"):
+                wait(self._compiling.values())
+        if self._compiling[size].exception():
+            return self._compiling.pop(size).result()  # It raises, and the next step tries again.
+        return self._compiling[size].result()
 
     def start(
         self, chunks: Sequence[Chunk], size: int, logit_positions: Sequence[LogitPosition]
     ) -> Callable[[], list[Token]]:
         """Queues a step, and gives the function that waits for its tokens."""
-        debugging.before_step()
+        self.expect(size)
+        model = self._model
         self._caches = self._caches or self._empty_caches()
-        feed = Feed(*self.shapes.lay_out(chunks, size), self._earlier)
+        programs = self._programs(size)
+        debugging.before_step()
+        laid_out: Any = self.shapes.lay_out(chunks, size)
+        feed = Feed._make((*laid_out, self._earlier))
         num_rows = self.shapes.rows(size)
         parts = [logit_positions[at : at + num_rows] for at in range(0, len(logit_positions), num_rows)]
-        if size == num_rows:
+        if programs.whole_step:
             reading = self._reading(logit_positions, num_rows)
-            self._caches, read = self._whole_step(self._caches, self._model, feed, reading)
+            self._caches, read = programs.whole_step(self._caches, model, feed, reading)
             reads = [read]
             last = read.ids
         else:
-            last = self._run_stages(feed)
-            reads = [self._read(self._ends, last, self._reading(part, num_rows)) for part in parts]
+            assert isinstance(model.blocks, tuple)
+            ends = without_blocks(model)
+            last, paging = programs.embed(ends, feed)
+            for layers, stage in programs.stages:
+                inputs = model.blocks[layers], last, paging, model.relative_embedding
+                self._caches[layers], last = stage(self._caches[layers], *inputs)
+            reads = [programs.read(ends, last, self._reading(part, num_rows)) for part in parts]
         if reads:
             self._earlier = reads[0].ids
 
-        def wait() -> list[Token]:
+        def tokens() -> list[Token]:
             last.block_until_ready()  # Or a long prompt would queue all its steps ahead of a cancellation.
             return [token for read, part in zip(reads, parts, strict=False) for token in self._tokens(read, part)]
 
-        return wait
-
-    def _run_stages(self, feed: Feed) -> jax.Array:
-        blocks = self._model.blocks
-        assert isinstance(blocks, tuple)
-        x, paging = self._embed(self._ends, feed)
-        for layers, run in self._stages:
-            self._caches[layers], x = run(self._caches[layers], blocks[layers], x, paging, self._ends.relative_embedding)
-        return x
+        return tokens
 
     def _blank_history(self, num_rows: int) -> np.ndarray:
         return np.full((num_rows, self.shapes.context), self._config.padded_vocab_size, np.int32)
@@ -132,7 +160,15 @@ class Runner:
         return tokens
 
     def warm_up(self, done: Callable[[int], None]) -> None:
-        """Runs every program at every size, on padding, so that no request will wait for the compiler."""
+        """Compiles every program, so that no request will wait for the compiler, and runs the smallest on padding."""
+        self.expect(*self.shapes.sizes)
+        _ = self._model
         for count, size in enumerate(self.shapes.sizes, 1):
-            self.start([], size, [LogitPosition(0, Request([0], 1))])()
+            self._compiling[size].result()
             done(count)
+        self.start([], self.shapes.sizes[0], [])()
+
+
+@functools.lru_cache(maxsize=16)
+def _zeros(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Callable[[], jax.Array]:
+    return jax.jit(functools.partial(jnp.zeros, shape, dtype), out_shardings=sharding)

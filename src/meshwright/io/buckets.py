@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from meshwright.errors import InputError, at_place, first_line, require_extra
-from meshwright.io.files import cache_key, cached_folder
+from meshwright.io.cache import cache_key, cached_folder
 
 # The extra, its client, and how to sign in.
 _SERVICES = {

@@ -1,29 +1,20 @@
-"""Where Meshwright keeps files, and how it writes them so that a crash leaves no half of one."""
+"""Reads small files, and writes files so that a crash leaves no half of one."""
 
 import collections
 import contextlib
-import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
-import platformdirs
 
 from meshwright.errors import InputError
 
 _SCRATCH_MARK = "meshwright-scratch"
-
-
-def cache_folder(name: str) -> Path:
-    """A folder of things that can be made again. `MESHWRIGHT_CACHE` moves all of them."""
-    folder = Path(os.environ.get("MESHWRIGHT_CACHE") or platformdirs.user_cache_dir("meshwright")) / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def read_text(path: Path) -> str:
@@ -111,21 +102,3 @@ def sweep_scratch(parent: Path) -> None:
             with filelock.FileLock(mark.with_name("lock"), blocking=False):
                 pass
             shutil.rmtree(mark.parent)
-
-
-def cache_key(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
-
-
-def cached_folder(
-    kind: str, key: str, build: Callable[[Path], None], is_whole: Callable[[Path], bool] = Path.exists
-) -> Path:
-    """The folder that `build` fills for this key. One that is damaged is built again."""
-    folder = cache_folder(kind) / key[:32]
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not is_whole(folder):
-            with scratch_folder(folder.parent, folder.name) as staging:
-                build(staging)
-                shutil.rmtree(folder, ignore_errors=True)
-                staging.rename(folder)
-    return folder

@@ -21,7 +21,8 @@ from meshwright.io.buckets import (
     open_binary,
     reaching,
 )
-from meshwright.io.files import cache_folder, read_cached_json, scratch_folder, sweep_scratch, write_json
+from meshwright.io.cache import cache_folder
+from meshwright.io.files import read_cached_json, scratch_folder, sweep_scratch, write_json
 from meshwright.io.terminal import listed, warn
 
 FORMAT_VERSION = 1

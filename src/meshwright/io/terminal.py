@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 MAX_LISTED = 5
 _PLAIN_INTERVAL_S = 10
 _PATIENCE_S = 2  # Work that is done sooner needs no word.
+_stages: list[object] = []
 
 
 def printable(text: str) -> str:
@@ -42,50 +43,74 @@ def warn(text: str) -> None:
     log.warning(f"{'Note':<11}{text}")
 
 
+def _draws_bars() -> bool:
+    return console.is_terminal and log.isEnabledFor(logging.INFO)
+
+
+def _bar(lasting: bool) -> Progress:
+    label = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+    return Progress(BarColumn(None), label, console=console, transient=not lasting, refresh_per_second=2)
+
+
 @contextlib.contextmanager
-def progress(topic: str, total: float | None, *, announce: bool = False) -> Iterator[Callable[[float, str], None]]:
+def _innermost() -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells whether no stage that began later is still going on."""
+    stage = object()
+    _stages.append(stage)
+    try:
+        yield lambda: _stages[-1:] == [stage]
+    finally:
+        _stages.remove(stage)
+
+
+@contextlib.contextmanager
+def progress(topic: str, total: float, *, announce: bool = False) -> Iterator[Callable[[float, str], None]]:
     """Yields `update(done, text)`, which moves a bar on a terminal, and elsewhere prints a line now and then.
 
     With `announce`, the first and last of those lines are always printed.
     """
-    if console.is_terminal and log.isEnabledFor(logging.INFO):
-        label = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
-        with Progress(BarColumn(None), label, console=console, transient=not announce, refresh_per_second=2) as bar:
-            task = bar.add_task(topic, total=total)
-            yield lambda done, text: bar.update(task, completed=done, description=text)
-        return
-    due = time.monotonic() + (0 if announce or total is None else _PATIENCE_S)
+    due = time.monotonic() + (0 if announce else _PATIENCE_S)
 
     def update(done: float, text: str) -> None:
         nonlocal due
-        if time.monotonic() >= due or (announce and total is not None and done >= total):
+        if time.monotonic() >= due or (announce and done >= total):
             due = time.monotonic() + _PLAIN_INTERVAL_S
             say(topic, text)
 
-    yield update
+    with _innermost():
+        if not _draws_bars():
+            yield update
+            return
+        with _bar(lasting=announce) as bar:
+            task = bar.add_task(topic, total=total)
+            yield lambda done, text: bar.update(task, completed=done, description=text)
 
 
 @contextlib.contextmanager
 def working(topic: str, text: str) -> Iterator[None]:
     """For work of unknown length. If it lasts, a terminal shows a moving bar, and elsewhere a line is printed."""
-    done = threading.Event()
     start = time.monotonic()
+    done = threading.Event()
+    with contextlib.ExitStack() as stack:
+        is_innermost = stack.enter_context(_innermost())
+        bar = stack.enter_context(_bar(lasting=False)) if _draws_bars() else None
+        task = bar.add_task(topic, total=None, visible=False) if bar else TaskID(0)
 
-    def show() -> None:
-        if done.wait(_PATIENCE_S):
-            return
-        with progress(topic, None) as update:
-            while not done.is_set():
-                update(0, f"{text} ({duration(time.monotonic() - start)})")
-                done.wait(0.5)
+        def watch() -> None:
+            pause_s: float = _PATIENCE_S
+            while not done.wait(pause_s):
+                status = f"{text} ({duration(time.monotonic() - start)})"
+                if bar:
+                    bar.update(task, description=f"{topic} {status}", visible=is_innermost())
+                elif is_innermost():
+                    say(topic, status)
+                pause_s = 0.5 if bar else _PLAIN_INTERVAL_S
 
-    watcher = threading.Thread(target=show, daemon=True)
-    watcher.start()
-    try:
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        stack.callback(watcher.join)
+        stack.callback(done.set)
         yield
-    finally:
-        done.set()
-        watcher.join()
 
 
 def counted(number: int, noun: str) -> str:

@@ -61,6 +61,13 @@ def _num_threads() -> int:
     return min(limits)
 
 
+def library_name() -> str:
+    """It changes with the processor, the compiler and jaxlib."""
+    library = _library()
+    assert library
+    return Path(library._name).name
+
+
 def panel_width() -> int:
     """How many outputs of a packed matrix lie side by side."""
     library = _library()

@@ -11,6 +11,11 @@ from meshwright.kernels.quantised import whole_groups
 Panels = UInt32[Array, "panels words width"]
 
 
+def packed_shape(num_outputs: int, num_words: int) -> tuple[int, int, int]:
+    width = native.panel_width()
+    return -(-num_outputs // width), num_words, width
+
+
 def pack(matrix: np.ndarray, multiple: int) -> np.ndarray:
     """The 32-bit words of a matrix of any type, whose rows are outputs and are padded to a `multiple` of entries."""
     width = native.panel_width()

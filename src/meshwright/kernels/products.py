@@ -39,7 +39,9 @@ def add_outer_products(
 
 def _call_matmul(left: jax.Array, right: jax.Array, left_transposed: bool, right_transposed: bool) -> jax.Array:
     product = jax.ShapeDtypeStruct((left.shape[left_transposed], right.shape[not right_transposed]), jnp.float32)
-    return native.call("matmul", product, left, right, left_transposed=left_transposed, right_transposed=right_transposed)
+    return native.call(
+        "matmul", product, left, right, left_transposed=left_transposed, right_transposed=right_transposed
+    )
 
 
 def _forward(left: jax.Array, right: jax.Array, *transposed: bool) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:

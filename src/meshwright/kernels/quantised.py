@@ -1,4 +1,7 @@
-"""Weights in 8 or 4 bits. Each group of 32 neighbouring inputs has a bfloat16 scale, and 4-bit steps go two to a byte."""
+"""Weights in 8 or 4 bits. Each group of 32 neighbouring inputs has a bfloat16 scale. Two 4-bit steps share a byte.
+
+A LoRA run on an int4 base stores only its adapters, and rounds the base again. So that rounding must not change.
+"""
 
 import functools
 

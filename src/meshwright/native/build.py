@@ -14,7 +14,7 @@ from pathlib import Path
 import filelock
 
 from meshwright.errors import InputError, first_line
-from meshwright.io.files import cache_folder
+from meshwright.io.cache import cache_folder, mark_used
 from meshwright.io.terminal import working
 
 SWITCH = "MESHWRIGHT_KERNELS"
@@ -80,6 +80,7 @@ class Build:
     def compile(self) -> Path:
         """Of processes that start together, one compiles and the others wait."""
         if self.library.exists():
+            mark_used(self.library)
             return self.library
         log = self.library.with_suffix(".log")
         with (

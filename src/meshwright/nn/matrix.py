@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from meshwright.kernels.packed import pack, times_packed, unpacked_rows
+from meshwright.kernels.packed import pack, packed_shape, times_packed, unpacked_rows
 from meshwright.kernels.products import times_transposed
 from meshwright.kernels.quantised import GROUP, quantise, restored, whole_groups
 from meshwright.nn.weights import Weight, module, static
@@ -34,20 +34,34 @@ class Matrix:
         steps = Weight((outputs, groups._replace(width=GROUP * bits // 8)), dtype="int8")
         return cls(steps, Weight((outputs, groups), dtype="bfloat16"), shape, bits)
 
-    def packing(self, floats: np.ndarray, execution: Execution) -> Self:
-        """This blueprint, filled for the native kernels from an array that is outputs first.
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
 
-        They widen bfloat16 exactly, so weights that were stored in it are kept in it, and take half as long to read.
-        """
-        if self.bits:
-            bits = self.bits
-            steps, scales = jax.device_get(quantise(floats, bits))
+    def as_packed(self, float_bits: int) -> Self:
+        """This blueprint as the native kernels hold it. Unless it is quantised, that is in float32 or bfloat16."""
+        outputs, inputs = self.shape
+        num_groups = -(-inputs // GROUP)
+
+        def panels(num_words: int) -> Weight:
+            sizes = packed_shape(outputs, num_words)
+            return Weight(tuple(map(Axis, ("panels", "words", "width"), sizes)), dtype="uint32")
+
+        bits = self.bits or float_bits
+        scales = panels(-(-num_groups // 2)) if self.bits else None
+        return dataclasses.replace(self, values=panels(num_groups * bits), scales=scales, bits=bits, packed=True)
+
+    def packing(self, floats: np.ndarray, execution: Execution) -> Self:
+        """This packed blueprint, filled from an array that is outputs first."""
+        assert self.packed and self.bits
+        panels: Any
+        if self.scales:
+            steps, scales = jax.device_get(quantise(floats, self.bits))
             panels = pack(steps, 1), pack(scales, 2)
         else:
-            bits = 16 if jnp.bfloat16 in (floats.dtype, execution.dtype) else 32
-            panels = pack(floats.astype(_PACKED_TYPES[bits], copy=False), GROUP), None  # type: ignore[assignment]
+            panels = pack(floats.astype(_PACKED_TYPES[self.bits], copy=False), GROUP), None
         values, scales = jax.device_put(panels, execution.sharding())
-        return dataclasses.replace(self, values=values, scales=scales, bits=bits, packed=True)
+        return dataclasses.replace(self, values=values, scales=scales)
 
     def times(self, rows: Float[Array, "rows inputs"], execution: Execution) -> Float[Array, "rows outputs"]:
         """In float32."""

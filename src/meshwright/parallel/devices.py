@@ -18,7 +18,7 @@ import psutil
 
 from meshwright.diagnose.machine import Machine
 from meshwright.errors import InputError, MeshwrightError, first_line, suggest
-from meshwright.io.files import cache_folder
+from meshwright.io.cache import cache_folder, trim
 from meshwright.io.terminal import counted, log, memory_size
 from meshwright.parallel import hosts
 
@@ -179,6 +179,9 @@ def _host_bytes() -> int:
 def _use_compile_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)  # Short ones add up.
+        trim()
 
 
 def published_flops(kind: str) -> float | None:
@@ -198,8 +201,8 @@ def measure_matmul_flops(hardware: Hardware, dtype: str) -> float:
     size = 2048 if hardware.platform == "cpu" else 8192
     matrix = jnp.ones((size, size), dtype, device=jax.local_devices(backend=hardware.platform)[0])
     multiply = functools.partial(jax.jit(jnp.matmul), matrix, matrix)
-    times = []
-    for _ in range(7):
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 7 and sum(times) < 0.25):
         start = time.perf_counter()
         multiply().block_until_ready()
         times.append(time.perf_counter() - start)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from meshwright.io.buckets import check_writable, copy_file, is_url, locate, names_in, reaching
-from meshwright.io.files import cache_folder
+from meshwright.io.cache import cache_folder
 from meshwright.io.ownership import MANIFEST
 from meshwright.store.checkpoints import Checkpoints
 from meshwright.store.run_folder import MODEL_FILES, RunFolder

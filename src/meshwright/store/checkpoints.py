@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.errors import InputError, MeshwrightError, first_line
-from meshwright.io.terminal import warn
+from meshwright.io.terminal import warn, working
 from meshwright.kernels.tuning import TUNING
 from meshwright.parallel import hosts
 from meshwright.store.step_folders import StepFolders
@@ -58,7 +58,7 @@ class Checkpoints:
         writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
         path = str(self._folder.absolute() / str(step))
         checked = {"checksum": _checksum(state), "step": step}
-        with self._writing():
+        with self._writing(), working("Saving", "the checkpoint"):
             writer.save(path, args=ocp.args.PyTreeSave(state), custom_metadata=checked)
         self._writer = writer
         policies = [ocp.checkpoint_managers.LatestN(keep)]
@@ -71,7 +71,7 @@ class Checkpoints:
         self._writer = None
         if writer is None:
             return
-        with self._writing():
+        with self._writing(), working("Saving", "the checkpoint"):
             writer.wait_until_finished()
             writer.close()
         if not hosts.is_leader():
@@ -142,7 +142,7 @@ class Checkpoints:
         import orbax.checkpoint as ocp
 
         total = 0
-        with self._reading(step) as path:
+        with self._reading(step) as path, working("Checking", f"the checkpoint of step {step:,}"):
             handler = ocp.PyTreeCheckpointHandler()
             for part in _in_parts(handler.metadata(path).tree):
                 on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), part)
@@ -235,15 +235,14 @@ def _tells_of_orbax_failing(record: logging.LogRecord) -> bool:
 
 
 def _checksum(state: Any) -> int:
-    return int(jax.device_get(_summer()(state)))
+    """The sum of a state's words modulo 2**32, which is the same on any mesh."""
+    return sum(int(_summer()(array)) for array in jax.tree.leaves(state)) % 2**32
 
 
 @functools.cache
 def _summer() -> Any:
-    """Sums a state's words modulo 2**32, which is the same on any mesh. Row by row is fastest on a CPU."""
-
-    def total(state: Any) -> jax.Array:
-        words = [jax.lax.bitcast_convert_type(jnp.atleast_1d(each), jnp.uint32) for each in jax.tree.leaves(state)]
-        return jnp.stack([jax.lax.optimization_barrier(each.sum(-1)).sum() for each in words]).sum()
+    def total(array: jax.Array) -> jax.Array:
+        words = jax.lax.bitcast_convert_type(jnp.atleast_1d(array), jnp.uint32)
+        return jax.lax.optimization_barrier(words.sum(-1)).sum()  # Row by row is fastest on a CPU.
 
     return jax.jit(total, compiler_options=dict(TUNING[jax.default_backend()].checksum_options) or None)

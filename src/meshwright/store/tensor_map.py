@@ -136,6 +136,9 @@ class SafetensorsWeights(WeightSource):
         """A few rows of every tensor."""
         return b"".join(self._parts[name][1].sample() for name in self._order)
 
+    def in_bfloat16(self) -> bool:
+        return all(stored.dtype == "BF16" for _, stored in self._parts.values() if len(stored.shape) > 1)
+
     def fingerprint(self) -> str:
         return hashlib.sha256(self.sample).hexdigest()
 

@@ -20,6 +20,10 @@ class WeightSource(Protocol):
     stacked: bool = False  # Whether reading one layer of a weight costs as much as reading them all.
     checked_early: bool = False  # Whether a fingerprint is a cheap check of local files, worth making first.
 
+    def in_bfloat16(self) -> bool:
+        """Whether every matrix is stored in that type, and so loses nothing in it."""
+        return False
+
     def fingerprint(self) -> str:
         """Quick on any size of model, and changed by any training. It may download the weights."""
 

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from meshwright.errors import MeshwrightError
 from meshwright.io.signals import on_stop_signals
-from meshwright.io.terminal import duration, per_second, progress, say
-from meshwright.nn.weights import Arrays
+from meshwright.io.terminal import counted, duration, per_second, progress, say, working
+from meshwright.nn.weights import Arrays, Weights
 from meshwright.parallel import debugging, hosts
 from meshwright.parallel.feed import prefetched
 from meshwright.parallel.host_memory import release_freed_memory
@@ -31,10 +32,14 @@ from meshwright.training.stopping import SavePolicy
 
 _REPORT_INTERVAL_S = 60  # The report reads the whole log, so not every checkpoint renews it.
 _MOST_GALLERIES = 10
+_sum = jax.jit(jnp.sum)
 
 
 class Loop:
-    def __init__(self, setup: RunSetup, compiled: CompiledStep, run: RunFolder, peak_flops: float) -> None:
+    def __init__(
+        self, setup: RunSetup, compiled: CompiledStep, run: RunFolder, peak_flops: float, loaded: Arrays
+    ) -> None:
+        """It takes over the starting weights that are `loaded` already, and loads the others."""
         task = setup.task
         config = task.config
         assert config.steps and config.batch_size
@@ -55,14 +60,21 @@ class Loop:
         self._reassure_watchdog: Callable[[], None] = lambda: None
 
         execution = self._program.execution
-        self._frozen = task.load(task.frozen, execution.mesh, execution.dtype)
+
+        def load(weights: Weights, dtype: DTypeLike) -> Arrays:
+            ready = {name: loaded.pop(name) for name in weights if name in loaded}
+            with working("Loading", "the weights"):
+                return ready or task.load(weights, execution.mesh, dtype)
+
+        self._frozen = load(task.frozen, execution.dtype)
         self._state: State
         self.done = config.first_step
         if run.checkpoints.latest():
-            self.done, self._state = run.checkpoints.restore_newest(self._program.abstract_state())
+            with working("Loading", "the newest checkpoint"):
+                self.done, self._state = run.checkpoints.restore_newest(self._program.abstract_state())
             say("Resuming", f"from step {self.done:,}")
         else:
-            weights = task.load({**task.trained, **task.buffers}, execution.mesh, jnp.float32)
+            weights = load({**task.trained, **task.buffers}, jnp.float32)
             moments = setup.first_moments(execution.mesh) if setup.first_moments else None
             self._state = self._program.first_state(weights, config.seed, moments, self.done)
 
@@ -207,8 +219,8 @@ class Loop:
         )
 
     def _save(self, log: MetricsLog) -> None:
-        finite = jax.device_get(_all_finite(self._state["weights"]))
-        self._require_finite("The weights are no longer finite", bool(finite))
+        sums = [jax.device_get(_sum(each)) for each in self._state["weights"].values()]
+        self._require_finite("The weights are no longer finite", bool(np.isfinite(sums).all()))
         log.sync()
         if time.monotonic() >= self._report_due:
             write_report(self._run)
@@ -259,8 +271,9 @@ class Loop:
             return program.place(self._setup.batches.validation, wanted, program.micro_batches_per_loss)
 
         weights = self._model_weights
-        sums = [program.validate(weights, each) for each in prefetched(batch, positions[::size])]
-        return np.array(jax.device_get(sums), np.float64).sum(0)
+        with working("Validating", f"on {counted(len(positions), 'held-out example')}"):
+            sums = [program.validate(weights, each) for each in prefetched(batch, positions[::size])]
+            return np.array(jax.device_get(sums), np.float64).sum(0)
 
     def _held_out_text(self, values: Record) -> str:
         return ", ".join(f"{name} {values[f'validation_{name}']:.4f}" for name in ("loss", *self._task.scores))
@@ -269,7 +282,8 @@ class Loop:
         """The report keeps a few from all through the run, and is written anew so that they can be watched."""
         if not self._setup.progress_gallery:
             return
-        gallery = self._setup.progress_gallery(self._model_weights, self._program.execution, f"Step {self.done:,}")
+        with working("Sampling", "for the report"):
+            gallery = self._setup.progress_gallery(self._model_weights, self._program.execution, f"Step {self.done:,}")
         self._reassure_watchdog()
         if gallery:
             earlier = [each for each in self._run.read_summary().get("during", []) if each["step"] < self.done]
@@ -281,14 +295,10 @@ class Loop:
     def _samples_and_figures(self, trained: bool) -> dict[str, list[Record]]:
         setup = self._setup
         execution = self._program.execution
-        samples = setup.samples(self._model_weights, execution) if setup.samples else []
-        figures = setup.figures(self._model_weights, execution, trained) if setup.figures else []
+        with working("Sampling", "for the report"):
+            samples = setup.samples(self._model_weights, execution) if setup.samples else []
+            figures = setup.figures(self._model_weights, execution, trained) if setup.figures else []
         return {
             "samples": [{"prompt": prompt, "text": text} for prompt, text in samples],
             "exhibits": [dataclasses.asdict(figure) for figure in figures],
         }
-
-
-@jax.jit
-def _all_finite(weights: Arrays) -> jax.Array:
-    return jnp.isfinite(sum(each.sum() for each in weights.values()))

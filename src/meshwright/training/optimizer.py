@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from meshwright.config.run import OptimizerConfig
 from meshwright.kernels import native
@@ -53,8 +52,16 @@ class Optimizer:
             f"{field}.{name}": each for name, spec in weights.items() for field, each in moments[spec].items()
         }
 
+    @property
+    def identity(self) -> Any:
+        """All that `update` reads beside its arguments. The schedule is no part of it."""
+        schedule = {"lr", "schedule", "warmup_steps", "warmup_fraction", "final_lr_ratio"}
+        return self._config.model_dump_json(exclude=schedule), tuple(self._weights.items()), self._earlier_steps
+
     def _scaling(self, share: float = 1.0) -> Any:
         """Adam treats a share of the gradient as it treats the whole, but for epsilon."""
+        import optax  # Only training pays for this import.
+
         config = self._config
         if config.name != "adafactor":
             return optax.scale_by_adam(config.beta1, config.beta2, config.epsilon / share)

@@ -168,7 +168,7 @@ class Planner:
             if debugging.runs_stepwise():
                 return CompiledStep(layout, program, program.stepwise, self._estimates[layout])
             try:
-                executable = program.lower().compile(dict(self._tuning.training_options))
+                executable = program.compile()
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise

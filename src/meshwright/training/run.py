@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from meshwright.config.load import flattened
 from meshwright.config.run import PATH_KEYS, RunConfig
 from meshwright.errors import MeshwrightError, first_line
 from meshwright.io.buckets import is_url
 from meshwright.io.ownership import staged
-from meshwright.io.terminal import counted, duration, memory_size, say, warn
+from meshwright.io.terminal import counted, duration, memory_size, say, warn, working
+from meshwright.kernels.compiling import in_background
+from meshwright.nn.weights import Arrays
 from meshwright.parallel import hosts
 from meshwright.parallel.cluster import job_id
 from meshwright.parallel.devices import Hardware, peak_flops
@@ -89,7 +92,7 @@ def run_training(setup: RunSetup, hardware: Hardware, run: RunFolder, overwrite:
     peak = peak_flops(hardware, planner.dtype)
     say("Compiling", "the training step")
     start = time.perf_counter()
-    compiled = planner.compile()
+    compiled, loaded = _compile_and_load(planner, setup.task, resuming)
     release_freed_memory()
     facts["Mesh"] = f"{compiled.layout}; {memory_size(compiled.bytes_per_device)} a device"
     say("Mesh", f"{facts['Mesh']} (compiled in {duration(time.perf_counter() - start)})")
@@ -109,13 +112,27 @@ def run_training(setup: RunSetup, hardware: Hardware, run: RunFolder, overwrite:
         _report(run, facts=facts, notes=notes, after=None, ending=None)
 
     try:
-        Loop(setup, compiled, run, peak).train()
+        Loop(setup, compiled, run, peak, loaded).train()
     except BaseException as error:
         with contextlib.suppress(OSError):  # On a full disk, the first error is the one to tell.
             _report(run, ending=_ending(error))
         raise
     _report(run)
     return _result(run)
+
+
+def _compile_and_load(planner: Planner, task: Task, resuming: bool) -> tuple[CompiledStep, Arrays]:
+    """Where the layout is all but certain, the starting weights are loaded meanwhile."""
+    likely = planner.candidates[0]
+    execution = planner.program(likely).execution
+    loaded: Arrays = {}
+    with working("Compiling", "the training step"):
+        compiling = in_background(planner.compile)
+        if planner.surely_fits(likely) and hosts.count() == 1:
+            loaded = task.load(task.frozen, execution.mesh, execution.dtype)
+            loaded |= {} if resuming else task.load({**task.trained, **task.buffers}, execution.mesh, jnp.float32)
+        compiled = compiling.result()
+    return compiled, loaded if compiled.layout.mesh == likely.mesh else {}
 
 
 def _warn_of_layout(task: Task, layout: Layout) -> list[str]:

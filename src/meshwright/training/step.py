@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from meshwright.kernels.compiling import compile_program
+from meshwright.kernels.tuning import TUNING
 from meshwright.nn.weights import Arrays, abstract, initialise
 from meshwright.parallel.feed import HostBatch, place
 from meshwright.parallel.hosts import everywhere
@@ -94,23 +96,42 @@ class Program:
         grid = positions.start + np.arange(num_micro_batches * self.micro_batch_size).reshape(num_micro_batches, -1)
         return place(read_padded, grid, self.batch_sharding)
 
-    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+    def _abstract_batch(self, num_micro_batches: int) -> dict[str, Any]:
+        shape = (num_micro_batches, self.micro_batch_size)
+        return {
+            name: jax.ShapeDtypeStruct((*shape, *blank.shape[1:]), blank.dtype, sharding=self.batch_sharding)
+            for name, blank in self.task.blank(0).items()
+        }
+
+    def _abstract_frozen(self) -> dict[str, Any]:
+        return abstract(self.task.frozen, self.execution.mesh, self.execution.dtype)
+
+    def _step_signature(self) -> tuple[tuple, dict[str, Any]]:
+        """The step's arguments, and its options for `jax.jit`."""
+        state = self.abstract_state()
+        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.execution.sharding())
+        placement = (jax.tree.map(lambda leaf: leaf.sharding, state), self.execution.sharding())
+        arguments = state, self._abstract_frozen(), self._abstract_batch(self.num_micro_batches), rate
+        return arguments, {"donate_argnums": 0, "out_shardings": placement}
+
+    def _compiled(self, function: Callable[..., Any], arguments: tuple, *reads: Any, **jit_options: Any) -> Any:
+        identity = self.task.identity and (function.__name__, self.task.identity, *reads)
+        options = TUNING[self.execution.platform].training_options
+        return compile_program(function, arguments, self.execution, identity=identity, options=options, **jit_options)
+
+    def compile(self) -> Any:
         """`step(state, frozen, batch, learning_rate) -> (state, metrics)`, which reuses the old state's memory.
 
         The rate is an argument so that runs which differ only in schedule or length share one cached program.
         """
-        state = self.abstract_state()
-        shape = (self.num_micro_batches, self.micro_batch_size)
-        batch = {
-            name: jax.ShapeDtypeStruct((*shape, *blank.shape[1:]), blank.dtype, sharding=self.batch_sharding)
-            for name, blank in self.task.blank(0).items()
-        }
-        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.execution.sharding())
-        placement = (jax.tree.map(lambda leaf: leaf.sharding, state), self.execution.sharding())
-        step = jax.jit(self._step, donate_argnums=0, out_shardings=placement)
-        frozen = abstract(self.task.frozen, self.execution.mesh, self.execution.dtype)
+        arguments, jit_options = self._step_signature()
+        return self._compiled(self._step, arguments, self.optimizer.identity, self.accumulator, **jit_options)
+
+    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
+        """That step, for a platform that need not be here."""
+        arguments, jit_options = self._step_signature()
         with self.execution.precision():
-            traced = step.trace(state, frozen, batch, rate)
+            traced = jax.jit(self._step, **jit_options).trace(*arguments)
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def stepwise(self, *inputs: Any) -> tuple[State, Arrays]:
@@ -209,4 +230,6 @@ class Program:
                 terms = self._terms(weights, self._for_one_loss(batch), jnp.float32(1), None)
             return terms["loss"], self.task.count(batch), *(terms[name] for name in self.task.scores)
 
-        return jax.jit(validate)
+        state = self.abstract_state()
+        weights = state["weights"] | state.get("buffers", {}) | self._abstract_frozen()
+        return self._compiled(validate, (weights, self._abstract_batch(self.micro_batches_per_loss)))

@@ -84,6 +84,11 @@ class Task(abc.ABC):
         stored = {name: spec for name, spec in weights.items() if name not in new}
         return initialise(new, mesh, self.config.seed) | (self.model.load(stored, mesh, dtype) if stored else {})
 
+    @property
+    def identity(self) -> Any:
+        """All that `loss` reads beside its arguments. If a task gives this, its compiled step is kept untraced."""
+        return None
+
     @abc.abstractmethod
     def blank(self, num_examples: int) -> HostBatch:
         """Examples that count for nothing, to pad a batch with. They also give a batch's shapes."""

@@ -10,7 +10,8 @@ from meshwright.compat.mtj.config import refuse_v2
 from meshwright.data.archives import open_archive
 from meshwright.errors import InputError
 from meshwright.io.buckets import locate, names_in, reaching
-from meshwright.io.files import cache_folder, cache_key, cached_folder, read_json
+from meshwright.io.cache import cache_folder, cache_key, cached_folder
+from meshwright.io.files import read_json
 from meshwright.io.terminal import memory_size, progress, say
 from meshwright.store.model_files import TOKENIZER_FILES
 

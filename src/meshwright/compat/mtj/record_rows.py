@@ -17,7 +17,7 @@ from meshwright.data import tfrecords
 from meshwright.data.text.packing import STARTS, TRAINED
 from meshwright.errors import InputError
 from meshwright.io.buckets import open_binary, reaching
-from meshwright.io.files import cache_key, cached_folder
+from meshwright.io.cache import cache_key, cached_folder
 from meshwright.io.terminal import counted, progress
 
 FORMAT_VERSION = 1

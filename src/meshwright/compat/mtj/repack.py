@@ -23,7 +23,8 @@ from meshwright.data.text.packing import batched
 from meshwright.errors import InputError
 from meshwright.io.account import Account
 from meshwright.io.buckets import check_writable, copy_file, is_url, names_in, reaching
-from meshwright.io.files import cache_folder, scratch_folder
+from meshwright.io.cache import cache_folder
+from meshwright.io.files import scratch_folder
 from meshwright.io.ownership import checksum, set_aside
 from meshwright.io.terminal import abbreviated, counted, progress, say
 from meshwright.text.blocks import cut_between_words, in_blocks

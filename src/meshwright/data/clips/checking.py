@@ -10,7 +10,8 @@ from meshwright.data.clips.media import Recording, examine
 from meshwright.data.clips.subtitles import Cue, read_cues
 from meshwright.data.images.checking import each_of
 from meshwright.errors import Unreadable
-from meshwright.io.files import cache_folder, read_cached_json, write_json
+from meshwright.io.cache import cache_folder
+from meshwright.io.files import read_cached_json, write_json
 from meshwright.io.terminal import counted, progress
 
 FORMAT_VERSION = 1

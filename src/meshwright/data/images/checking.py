@@ -12,7 +12,8 @@ from meshwright.data.images.decoding import DAMAGED_EXIF
 from meshwright.data.images.stored_image import StoredImage, decode
 from meshwright.errors import InputError, Unreadable
 from meshwright.io.account import Account
-from meshwright.io.files import cache_folder, read_cached_json, write_json
+from meshwright.io.cache import cache_folder
+from meshwright.io.files import read_cached_json, write_json
 from meshwright.io.terminal import counted, progress
 
 FORMAT_VERSION = 2

@@ -20,7 +20,8 @@ from meshwright.data.splits import marked_split
 from meshwright.data.tables.records import UNREAD
 from meshwright.errors import InputError, first_line
 from meshwright.io.account import Account
-from meshwright.io.files import cache_key, cached_folder, read_cached_json, read_json, write_json
+from meshwright.io.cache import cache_key, cached_folder
+from meshwright.io.files import read_cached_json, read_json, write_json
 
 _MAX_NOTE_BYTES = 2**20  # Of a label, or of a sample's JSON.
 

@@ -20,8 +20,9 @@ from meshwright.data.text.sources import TextSource
 from meshwright.data.v1 import text as v1
 from meshwright.errors import InputError
 from meshwright.io.account import Account
+from meshwright.io.cache import cached_folder
 from meshwright.io.file_types import format_of
-from meshwright.io.files import cached_folder, read_json, write_json
+from meshwright.io.files import read_json, write_json
 from meshwright.io.terminal import abbreviated, progress
 from meshwright.text.tokenizer import Tokenizer
 

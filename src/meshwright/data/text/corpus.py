@@ -61,6 +61,13 @@ class Corpus:
     def training_sequences(self, positions: np.ndarray) -> np.ndarray:
         return self._stacked([part.sequences[sequence] for part, sequence in self.locate(positions)])
 
+    def limit_validation(self, most: int) -> None:
+        """Validates on no more than this many, spread evenly. The others stay out of training."""
+        count = self.num_validation_sequences
+        if count > most:
+            self._validation = [self.validation_sequences(np.arange(most) * count // most)]
+            self.num_validation_sequences = most
+
     def validation_sequences(self, positions: np.ndarray) -> np.ndarray:
         starts = np.cumsum([0, *map(len, self._validation)])
         sources = np.searchsorted(starts, positions, side="right") - 1

@@ -41,7 +41,9 @@ def _forward(
         jax.ShapeDtypeStruct(query.shape, jnp.float32),
         jax.ShapeDtypeStruct((batch, num_heads, seq), jnp.float32),
     )
-    out, log_sums = native.call("attention", results, *_widened(query, key, value), first, soft_cap=np.float32(soft_cap))
+    out, log_sums = native.call(
+        "attention", results, *_widened(query, key, value), first, soft_cap=np.float32(soft_cap)
+    )
     out, log_sums = checkpoint_name((out.astype(query.dtype), log_sums), "attention")
     return out, (query, key, value, first, out, log_sums)
 

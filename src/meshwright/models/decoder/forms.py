@@ -3,10 +3,8 @@
 It changes a few at a time, so that a model which fits only when quantised is never held whole in floats.
 """
 
-import dataclasses
-import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,7 +12,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from meshwright.io.terminal import progress
 from meshwright.kernels.quantised import GROUP, quantise
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.model import Decoder
@@ -56,8 +53,13 @@ def _converted(name: str, spec: Weight, floats: jax.Array, wanted: Weights) -> A
     return {f"{name}.values": steps, f"{name}.scales": scales}
 
 
+def packed(blueprint: Decoder, in_bfloat16: bool) -> Decoder:
+    """A blueprint that is `for_generating`, as the native kernels hold it."""
+    bits = 16 if in_bfloat16 else 32
+    return jax.tree.map(lambda part: part.as_packed(bits) if _is_matrix(part) else part, blueprint, is_leaf=_is_matrix)
+
+
 def load_packed(source: WeightSource, blueprint: Decoder, execution: Execution) -> Decoder:
-    """For the native kernels, from a blueprint that is `for_generating`."""
     stored = named(Decoder.blueprint(blueprint.config))
     parts = named(blueprint, is_leaf=_is_matrix)
     matrices = {name: stored[name] for name, part in parts.items() if _is_matrix(part)}
@@ -73,13 +75,10 @@ def _is_matrix(part: Any) -> bool:
     return isinstance(part, Matrix)
 
 
-def _groups(source: WeightSource, weights: Weights) -> Iterator[Weights]:
+def _groups(source: WeightSource, weights: Weights) -> Iterable[Weights]:
     """A layer at a time; or, where layers are stacked, a weight of every layer."""
     groups: dict[str, dict[str, Weight]] = defaultdict(dict)
     for name, spec in weights.items():
         by_weight = source.stacked or spec.stacked or spec.table
         groups[without_layer(name) if by_weight else name.split(".")[1]][name] = spec
-    with progress("Loading", len(groups)) as update:
-        for done, group in enumerate(groups.values()):
-            update(done, f"the weights, part {done + 1} of {len(groups)}")
-            yield group
+    return groups.values()

@@ -140,7 +140,8 @@ class DecoderRunWeights(RunWeights):
                 steps, scale = quantize(array)
                 rounded = steps.astype(jnp.float32) * scale[..., None, :]
             elif f"{without_layer(name)}.values" in quantised:
-                rounded = restored(*quantise(array.mT, 4), 4)[..., : spec.shape[-2]].mT
+                steps, scales = quantise(array.mT, 4)
+                rounded = restored(steps, scales, 4)[..., : spec.shape[-2]].mT
             arrays[name] = jax.device_put(rounded.astype(dtype), array.sharding)
         return arrays
 

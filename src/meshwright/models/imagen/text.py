@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from meshwright.errors import InputError
-from meshwright.io.files import cache_folder
+from meshwright.io.cache import cache_folder
 from meshwright.io.terminal import counted, progress
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.t5.hub import T5Files

@@ -1,12 +1,19 @@
 """The texts that a language model's report shows from before and after training."""
 
+import dataclasses
+import math
+from typing import Any
+
+import jax
 import numpy as np
 
 from meshwright.config.language import DEFAULT_TEMPERATURE
 from meshwright.data.text.packing import ID_BITS, STARTS, TRAINED
 from meshwright.engine.engine import Engine
 from meshwright.engine.request import Request, Sampling
-from meshwright.nn.weights import Arrays, fill
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import Arrays, bytes_per_device, fill, named
+from meshwright.parallel import hosts
 from meshwright.parallel.sharding import Execution
 from meshwright.tasks.next_token.batches import PackedSequences
 from meshwright.tasks.next_token.task import NextToken
@@ -15,19 +22,41 @@ from meshwright.tasks.next_token.task import NextToken
 def generate_samples(
     task: NextToken, corpus: PackedSequences, weights: Arrays, execution: Execution
 ) -> list[tuple[str, str]]:
-    model = fill(task.blueprint, weights)
+    context = task.model.config.max_positions
     tokenizer = task.model.tokenizer
     max_tokens = task.config.samples.max_tokens
-    prompts = [each for each in _prompts(task, corpus) if 0 < len(each) < model.config.max_positions]
+    prompts = [each for each in _prompts(task, corpus) if 0 < len(each) < context]
     if not (prompts and max_tokens):
         return []
-    longest = min(max(map(len, prompts)) + max_tokens, model.config.max_positions)
-    engine = Engine(model, tokenizer, execution, max_batch=4, cache_tokens=2 * longest)
+    longest = min(max(map(len, prompts)) + max_tokens, context)
+    model = _for_engine(task.blueprint, weights, execution)
+    shapes = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding), model)
+    engine = Engine(shapes, lambda: model, tokenizer, execution, max_batch=4, cache_tokens=2 * longest)
     requests = [Request(prompt, max_tokens, Sampling(DEFAULT_TEMPERATURE), task.config.seed) for prompt in prompts]
     return [
         (tokenizer.decode(prompt[1:] if prompt[:1] == tokenizer.prefix else prompt), reply.text)
         for prompt, reply in zip(prompts, engine.complete(requests), strict=True)
     ]
+
+
+def _for_engine(blueprint: Decoder, weights: Arrays, execution: Execution) -> Decoder:
+    """Stacked layers are taken apart once, in the compute type, unless the devices have no room for that copy."""
+    if not blueprint.stacks:
+        return fill(blueprint, weights)
+    specs = {name: spec for name, spec in named(blueprint).items() if spec.stacked}
+    memory = execution.mesh.local_devices[0].memory_stats() or {}
+    free = memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0)
+    if not all(hosts.gather(1.5 * bytes_per_device(specs, execution.mesh.shape, execution.dtype) < free)):
+        return fill(blueprint, weights)
+
+    @jax.jit
+    def separate_blocks(weights: Arrays) -> Any:
+        cast = [name for name, spec in specs.items() if spec.is_matrix and spec.dtype is None]
+        return (
+            fill(blueprint, weights | {name: weights[name].astype(execution.dtype) for name in cast}).unstacked().blocks
+        )
+
+    return dataclasses.replace(fill(blueprint, weights), blocks=separate_blocks(weights), stacks=())
 
 
 def _prompts(task: NextToken, corpus: PackedSequences) -> list[list[int]]:

@@ -11,7 +11,7 @@ from meshwright.errors import InputError
 from meshwright.io.terminal import counted
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.loader import ModelLoader
-from meshwright.store.run_folder import TRAINING_SET
+from meshwright.store.run_folder import TRAINING_SET, RunFolder
 from meshwright.tasks.next_token.batches import TokenBatches
 from meshwright.tasks.next_token.choices import open_decoder, with_model_choices
 from meshwright.tasks.next_token.samples import generate_samples
@@ -21,9 +21,12 @@ from meshwright.training.setup import RunSetup, pinned, schedule_text, scheduled
 
 _SHORTEST_SEQ_LEN = 64
 _FEW_SEQUENCES = 16
+_FEWEST_SCORED = 4
 
 
-def prepare(task_class: type[NextToken], config: LanguageConfig, loader: ModelLoader, scan: bool) -> RunSetup:
+def prepare(
+    task_class: type[NextToken], config: LanguageConfig, loader: ModelLoader, run: RunFolder | None, scan: bool
+) -> RunSetup:
     name = config.model.path or "from scratch"
     model = open_decoder(config, loader)
     sources, validation_sources = _find_sources(config.data)
@@ -45,12 +48,16 @@ def prepare(task_class: type[NextToken], config: LanguageConfig, loader: ModelLo
         lr=6e-4 if config.model.path is None else 2e-4 if config.lora.rank else 5e-5,
         longest_validation_gap=1000,
     )
+    limit = _validation_limit(config, run, users_own=bool(validation_sources or own_validation))
+    config = revised(config, {"data.validation_limit": limit})
+    corpus.limit_validation(limit or num_held_out)
+    num_scored = corpus.num_validation_sequences
     task = task_class(model, config)
     batches = TokenBatches(
         corpus,
         model.tokenizer,
         {"data": corpus.fingerprint, TRAINING_SET: str(count)},
-        {"validation_loss": range(num_held_out)} if num_held_out else {},
+        {"validation_loss": range(num_scored)} if num_held_out else {},
     )
     facts = {
         "Model": f"{name}: {model.name}, {task.describe_weights()}",
@@ -62,7 +69,22 @@ def prepare(task_class: type[NextToken], config: LanguageConfig, loader: ModelLo
     notes = model.notes + [note for part in corpus.parts for note in part.notes()]
     if config.data.validation_fraction and not num_held_out:
         notes.append(NOTHING_HELD_OUT)
+    if num_scored < num_held_out:
+        notes.append(
+            f"The held-out loss is that of {num_scored:,} of the {num_held_out:,} held-out sequences, to keep it quick "
+            "beside the training. data.validation_limit=0 scores them all."
+        )
     return RunSetup(task, batches, facts, notes, samples=functools.partial(generate_samples, task, corpus))
+
+
+def _validation_limit(config: LanguageConfig, run: RunFolder | None, users_own: bool) -> int:
+    """A run keeps its first choice, so that its losses can be compared. The user's own set is scored whole."""
+    assert config.steps and config.batch_size
+    if config.data.validation_limit is not None:
+        return config.data.validation_limit
+    if run and run.has_begun():
+        return getattr(run.read()[0].data, "validation_limit", None) or 0
+    return 0 if users_own else max(_FEWEST_SCORED, config.steps * config.batch_size // 8)
 
 
 def _find_sources(data: DataConfig) -> tuple[list[TextSource], list[TextSource]]:

@@ -11,6 +11,7 @@ from meshwright.config.load import revised
 from meshwright.data.text.packing import unpack
 from meshwright.io.terminal import abbreviated
 from meshwright.kernels.attention import choose_kernel
+from meshwright.kernels.compiling import is_ours
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.decoder.model import Decoder
@@ -75,7 +76,7 @@ class NextToken(Task):
     def prepare(cls, config: LanguageConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
         from meshwright.tasks.next_token.setup import prepare
 
-        return prepare(cls, config, loader, scan)
+        return prepare(cls, config, loader, run, scan)
 
     def describe_weights(self) -> str:
         trained = sum(spec.size for spec in self.trained.values())
@@ -84,6 +85,13 @@ class NextToken(Task):
         method = f"LoRA of rank {rank} trains {abbreviated(trained)}" if rank else "all trained"
         base = f" on an {self.config.model.quantize} base" if self.config.model.quantize else ""
         return f"{abbreviated(total)} parameters, {method}{base}"
+
+    @property
+    def identity(self) -> Any:
+        parts = [part for spec in self.model.config.layers for part in (spec.mixer, spec.feed_forward)]
+        if type(self) is not NextToken or not is_ours(*parts):
+            return None
+        return jax.tree.structure(self.blueprint), self.config.dropout, self.z_loss
 
     def blank(self, num_examples: int) -> HostBatch:
         return unpack(np.zeros((num_examples, self.seq_len + 1), np.uint32))
