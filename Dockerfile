@@ -25,6 +25,8 @@ WORKDIR /home/meshwright
 
 FROM base AS cpu
 ENV JAX_PLATFORMS=cpu
+# The CPU kernels are compiled at first use, for the processor that the container runs on.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir -c requirements.lock ".[serve,eval,gcs]"
 USER 1000
 WORKDIR /home/meshwright

@@ -1,12 +1,17 @@
 """Runs a command, and measures it from outside."""
 
 import os
+import pydoc_data.topics
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+from meshwright.native import build
 
 
 class Measured(NamedTuple):
@@ -15,6 +20,18 @@ class Measured(NamedTuple):
     peak_gib: float  # Resident memory of the largest process.
     output: str
     status: int
+
+
+def processor() -> str:
+    """Under Linux."""
+    facts = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
+    name = f"{facts.get('model name')} (family {facts.get('cpu family')}, model {facts.get('model')})"
+    return f"{len(os.sched_getaffinity(0))} cores of {name}; CPU kernels: {build.describe()}"
+
+
+def manual() -> str:
+    """Python's own manual as one line of ASCII: English that every machine has."""
+    return " ".join(" ".join(pydoc_data.topics.topics.values()).encode("ascii", "ignore").decode().split())
 
 
 def measure(command: Sequence[object], environment: Mapping[str, str], statuses: Sequence[int] = (0,)) -> Measured:

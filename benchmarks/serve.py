@@ -12,7 +12,6 @@ import argparse
 import contextlib
 import functools
 import os
-import pydoc_data.topics
 import random
 import statistics
 import sys
@@ -26,8 +25,16 @@ from typing import Any
 import servers
 import torch
 import transformers
+from measure import manual, processor
 
 NUM_CLIENTS = 16
+PEERS = {
+    "Meshwright": "llama.cpp",
+    "Meshwright, int8": "llama.cpp, Q8_0",
+    "Meshwright, int4": "llama.cpp, Q4_0",
+}
+# The bits of a weight in the layers and in the head, with their share of a scale.
+BITS = {"bfloat16 file": (16, 16), "int8": (8.5, 8.5), "Q8_0": (8.5, 8.5), "int4": (4.5, 8.5), "Q4_0": (4.5, 8.5)}
 Asked = tuple[list[int], int]
 # Takes each client's requests, and gives the time to each request's first token.
 Contender = Callable[[list[list[Asked]]], list[float]]
@@ -83,24 +90,36 @@ def bandwidth(device: str) -> float:
     return values.nbytes / min(times)
 
 
-def least_traffic(model: Any, clients: list[list[Asked]]) -> float:
+def least_traffic(name: str, model: Any, clients: list[list[Asked]]) -> float:
     """The weights once for each token of every client at once, and each text's keys and values for each token."""
     config, asked = model.config, [each for own in clients for each in own]
     cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    weights = model.num_parameters() * sum(reply for _, reply in asked) / len(clients)
-    return model.dtype.itemsize * (weights + cached * sum(reply * (len(prompt) + reply / 2) for prompt, reply in asked))
+    cached *= 2 if name.startswith("llama.cpp") else model.dtype.itemsize
+    layer_bits, head_bits = BITS.get(name.partition(", ")[2], [8 * model.dtype.itemsize] * 2)
+    head = config.vocab_size * config.hidden_size
+    weights = (layer_bits * model.num_parameters(exclude_embeddings=True) + head_bits * head) / 8
+    num_steps = sum(reply for _, reply in asked) / len(clients)
+    return weights * num_steps + cached * sum(reply * (len(prompt) + reply / 2) for prompt, reply in asked)
 
 
 def start(stack: contextlib.ExitStack, model: Any, tokenizer: Any, options: argparse.Namespace) -> dict[str, Contender]:
-    serve = [sys.executable, "-m", "meshwright", "serve", options.model, "--platform", options.platform]
+    # From a bfloat16 file, Meshwright would read half as many bytes as the others do. That gets a row of its own.
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    serve = [sys.executable, "-m", "meshwright", "serve", "--platform", options.platform]
     serve += ["--dtype", options.dtype, "--cache-tokens", 16384]
-    commands = {"Meshwright": serve} | ({"Meshwright, int8": [*serve, "--quantize", "int8"]} if options.int8 else {})
+    commands = {"Meshwright": [*serve, folder]}
+    if options.platform == "cpu" and transformers.AutoConfig.from_pretrained(options.model).dtype == torch.bfloat16:
+        commands["Meshwright, bfloat16 file"] = [*serve, options.model]
+    for bits in ("int8", "int4") if options.int8 else ():
+        commands[f"Meshwright, {bits}"] = [*serve, folder, "--quantize", bits]
     if options.llama_server:
         from to_gguf import write_gguf
 
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for name in ("llama.cpp", "llama.cpp, Q8_0")[: 1 + options.int8]:
-            weights = write_gguf(model, tokenizer, folder / f"{len(name)}.gguf", "Q8_0" in name)
+        for name in (PEERS[ours] for ours in PEERS if ours in commands):
+            layers = name.partition(", ")[2] or "F32"
+            weights = write_gguf(model, tokenizer, folder / f"{layers}.gguf", layers)
             commands[name] = [options.llama_server, "-m", weights, "-np", NUM_CLIENTS, "-c", 16384, "--offline"]
             commands[name] += ["--cache-ram", 0, "-t", len(os.sched_getaffinity(0))]
     contenders: dict[str, Contender] = {"transformers": functools.partial(batched, model)}
@@ -123,17 +142,25 @@ def compare(case: str, contenders: dict[str, Contender], model: Any, text: list[
             waits[name] += run(clients)
             seconds = time.perf_counter() - started
             speeds[name].append(sum(reply for own in clients for _, reply in own) / seconds)
-            shares[name].append(least_traffic(model, clients) / limit / seconds)
+            shares[name].append(least_traffic(name, model, clients) / limit / seconds)
             print(case, name, f"{speeds[name][-1]:.1f} tokens/s, {limit / 1e9:.1f} GB/s", file=sys.stderr)
     print(f"\n{'One stream' if case == 'one' else f'{NUM_CLIENTS} clients, {case} requests each'}\n")
-    print("| | Tokens/s | Against transformers | First token, s | Share of the bandwidth limit |\n" + "|---" * 5 + "|")
+    print("| | Tokens/s | Against transformers | Against llama.cpp | First token, s | Share of the bandwidth limit |")
+    print("|---" * 6 + "|")
+
+    def against(name: str, peer: str | None) -> str:
+        if peer not in speeds or peer == name:
+            return ""
+        ratios = [ours / theirs for ours, theirs in zip(speeds[name], speeds[peer], strict=True)]
+        return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
     for name in contenders:
-        ratios = [ours / theirs for ours, theirs in zip(speeds[name], speeds["transformers"], strict=True)]
         cells = [
             f"{statistics.median(speeds[name]):,.1f}",
-            f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+            against(name, "transformers"),
+            against(name, PEERS.get(name)),
             f"{statistics.median(waits[name]):.2f}",
-            "" if "," in name else f"{statistics.median(shares[name]):.0%}",
+            f"{statistics.median(shares[name]):.0%}",
         ]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
@@ -144,7 +171,7 @@ def main() -> None:
     parser.add_argument("--platform", default="cpu", choices=("cpu", "gpu"))
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--llama-server", help="the program's path; conda-forge's llama.cpp package has it")
-    parser.add_argument("--int8", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--int8", action=argparse.BooleanOptionalAction, default=True, help="and int4")
     parser.add_argument(
         "--cases",
         nargs="+",
@@ -156,8 +183,8 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
     model.to("cuda" if options.platform == "gpu" else "cpu")
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    prose = " ".join(" ".join(pydoc_data.topics.topics.values()).encode("ascii", "ignore").decode().split())
-    text = tokenizer.backend_tokenizer.encode(prose).ids
+    text = tokenizer.backend_tokenizer.encode(manual()).ids
+    print(f"On {torch.cuda.get_device_name() if options.platform == 'gpu' else processor()}.")
     with contextlib.ExitStack() as stack:
         contenders = start(stack, model, tokenizer, options)
         for run in contenders.values():

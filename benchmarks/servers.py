@@ -46,7 +46,7 @@ def running(command: Sequence[Any]) -> Iterator[Running]:
                 if process.poll() is not None:
                     log.seek(0)
                     raise SystemExit(f"{command} failed:\n{log.read()}")
-                time.sleep(0.2)
+                time.sleep(0.05)
             yield Running(port, process.pid, time.perf_counter() - started)
         finally:
             process.terminate()

@@ -7,7 +7,8 @@ from typing import Any
 import gguf
 
 
-def write_gguf(model: Any, tokenizer: Any, path: Path, int8: bool) -> Path:
+def write_gguf(model: Any, tokenizer: Any, path: Path, layers: str) -> Path:
+    """`layers` is F32, Q8_0 or Q4_0. With Q4_0 the embedding is in Q8_0, as `llama-quantize` leaves SmolLM2's."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -29,8 +30,8 @@ def write_gguf(model: Any, tokenizer: Any, path: Path, int8: bool) -> Path:
         values, kind = parameter.detach().float().cpu().numpy(), None
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp turns neighbouring features together.
             values = values.reshape(-1, 2, config.head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        if int8 and values.ndim == 2:
-            kind = gguf.GGMLQuantizationType.Q8_0
+        if layers != "F32" and values.ndim == 2:
+            kind = gguf.GGMLQuantizationType[layers if "layers" in name else "Q8_0"]
             values = gguf.quantize(values, kind)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values, raw_dtype=kind)
     writer.write_header_to_file()

@@ -1,7 +1,8 @@
 """Meshwright's `finetune` command against transformers on torch, side by side. Prints a Markdown table.
 
-The contenders take turns. Those that compile run twice: with empty compile caches, then with them warm.
-A speed is the median of every step but each run's first. Needs the `peers` extra.
+On a CPU the contenders take turns a step at a time, each stopped while another runs, as a shared machine's speed drifts
+within a minute. On a GPU they take turns a run at a time. Compile caches start empty. A speed is the median of every
+step but the first. Needs the `peers` extra.
 
     python benchmarks/train.py
     python benchmarks/train.py --platform gpu --dtype bfloat16 --tokens 16384 --steps 20
@@ -9,16 +10,21 @@ A speed is the median of every step but each run's first. Needs the `peers` extr
 """
 
 import argparse
+import contextlib
 import itertools
 import json
+import os
 import random
+import signal
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from measure import Measured, measure
+from measure import processor
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M")
 QUIET = ("samples.max_tokens=0", "data.validation_fraction=0")
@@ -39,67 +45,96 @@ class Trial(NamedTuple):
     records: list[dict[str, Any]]
 
 
-def trial(measured: Measured, records: list[dict[str, Any]], tokens: int) -> Trial:
-    times = [each["time"] for each in records]
-    on_device = json.loads(measured.output.splitlines()[-1]).get("peak_device_bytes")
-    speeds = [tokens / (after - before) for before, after in itertools.pairwise(times)]
-    return Trial(speeds, times[0] - measured.started, on_device / 2**30 if on_device else measured.peak_gib, records)
+class Contender:
+    """A process that writes a line of JSON as each step ends: to `log`, or else to its standard output."""
+
+    def __init__(self, command: list[Any], environment: dict[str, str], scratch: Path, log: Path | None = None) -> None:
+        self._output = Path(tempfile.mkstemp(dir=scratch)[1])
+        self._errors = self._output.with_suffix(".errors")
+        self._log = log or self._output
+        self._started = time.time()
+        with self._output.open("w") as output, self._errors.open("w") as errors:
+            arguments = list(map(str, command))
+            self.process = subprocess.Popen(arguments, env=os.environ | environment, stdout=output, stderr=errors)
+        self._pauses: list[tuple[float, float]] = []
+        self._stop()
+
+    def _stop(self) -> None:
+        self.process.send_signal(signal.SIGSTOP)
+        self._stopped = time.time()
+
+    def _resume(self) -> None:
+        self._pauses.append((self._stopped, time.time()))
+        self.process.send_signal(signal.SIGCONT)
+
+    def run_until(self, step: int) -> None:
+        self._resume()
+        while not (self._log.exists() and self._log.read_text().count("\n") >= step):
+            if self.process.poll() is not None:
+                raise SystemExit(f"{self.process.args} failed:\n{self._errors.read_text()}")
+            time.sleep(0.05)
+        self._stop()
+
+    def finish(self, tokens: int) -> Trial:
+        self._resume()
+        _, status, usage = os.wait4(self.process.pid, 0)
+        self.process.returncode = os.waitstatus_to_exitcode(status)
+        if self.process.returncode:
+            raise SystemExit(f"{self.process.args} failed:\n{self._errors.read_text()}")
+        records = list(map(json.loads, self._log.read_text().splitlines()))
+        times = [self._running_time(each["time"]) for each in records]
+        on_device = json.loads(self._output.read_text().splitlines()[-1]).get("peak_device_bytes")
+        speeds = [tokens / (after - before) for before, after in itertools.pairwise(times)]
+        return Trial(speeds, times[0], (on_device or usage.ru_maxrss * 1024) / 2**30, records)
+
+    def _running_time(self, moment: float) -> float:
+        return moment - self._started - sum(end - start for start, end in self._pauses if end <= moment)
 
 
-def ours(start: list[Any], seq_len: int, options: argparse.Namespace, scratch: Path) -> Trial:
+def ours(start: list[Any], seq_len: int, options: argparse.Namespace, scratch: Path) -> Contender:
     settings = [*QUIET, f"steps={options.steps}", f"batch_size={options.tokens // seq_len}", f"data.seq_len={seq_len}"]
     settings.append(f"compute.dtype={options.dtype}")
     if start[0] == "finetune":
         settings = [f"--set={each}" for each in settings]
     program = ["-c", ON_GPU] if options.platform == "gpu" else ["-m", "meshwright"]
-    flags = ["--out", scratch / "run", "--overwrite", "--json", "--platform", options.platform]
-    measured = measure(
-        [sys.executable, *program, *start, *settings, *flags], {"MESHWRIGHT_CACHE": str(scratch / "ours")}
-    )
-    lines = (scratch / "run/metrics.jsonl").read_text().splitlines()
-    return trial(measured, list(map(json.loads, lines)), options.tokens)
+    flags = ["--out", scratch / "run", "--json", "--platform", options.platform]
+    command = [sys.executable, *program, *start, *settings, *flags]
+    return Contender(command, {"MESHWRIGHT_CACHE": str(scratch / "ours")}, scratch, scratch / "run/metrics.jsonl")
 
 
-def theirs(model: str, rank: int, seq_len: int, mode: str, options: argparse.Namespace, scratch: Path) -> Trial:
+def theirs(model: str, rank: int, seq_len: int, mode: str, options: argparse.Namespace, scratch: Path) -> Contender:
     arguments = [model, options.tokens // seq_len, seq_len, options.steps, rank, options.dtype, mode]
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "theirs"), "TRITON_CACHE_DIR": str(scratch / "triton")}
     if options.platform == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    measured = measure([sys.executable, Path(__file__).with_name("train_transformers.py"), *arguments], environment)
-    return trial(measured, list(map(json.loads, measured.output.splitlines())), options.tokens)
+    return Contender(
+        [sys.executable, Path(__file__).with_name("train_transformers.py"), *arguments], environment, scratch
+    )
 
 
-def speed(trials: list[Trial]) -> float:
-    return statistics.median(each for one in trials for each in one.speeds)
-
-
-def share_of_peak(trials: list[Trial]) -> float:
-    """Against the peak that the command itself published or measured, in the same minutes."""
-    return statistics.median(each["share_of_peak"] for one in trials for each in one.records[1:])
-
-
-def compare(model: str, rank: int, seq_len: int, text: Path, options: argparse.Namespace) -> str:
-    trials: dict[str, list[Trial]] = {"ours": [], "eager": [], "compile": []}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("ours", "compile", "eager", "ours", "compile"):
-            trials[name].append(
-                ours(["finetune", model, text, "--lora", rank], seq_len, options, Path(folder))
-                if name == "ours"
-                else theirs(model, rank, seq_len, name, options, Path(folder))
-            )
-            print(model, rank, seq_len, name, [round(each) for each in trials[name][-1].speeds], file=sys.stderr)
-    speeds = {name: speed(each) for name, each in trials.items()}
-    # Our larger run against their smaller.
-    memory = [(max if name == "ours" else min)(one.peak_gib for one in each) for name, each in trials.items()]
+def compare(model: str, rank: int, seq_len: int, text: Path, options: argparse.Namespace) -> tuple[str, float]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as afterwards:
+        contenders = [
+            ours(["finetune", model, text, "--lora", rank], seq_len, options, Path(folder)),
+            *(theirs(model, rank, seq_len, mode, options, Path(folder)) for mode in ("eager", "compile")),
+        ]
+        for each in contenders:
+            afterwards.callback(each.process.kill)
+        for step in range(1, options.steps) if options.platform == "cpu" else ():
+            for each in contenders:
+                each.run_until(step)
+        trials = [each.finish(options.tokens) for each in contenders]
+    print(model, rank, seq_len, [[round(speed) for speed in each.speeds] for each in trials], file=sys.stderr)
+    speeds = [statistics.median(each.speeds) for each in trials]
+    ratio = speeds[0] / max(speeds[1:])
     cells = [
         f"{model.rpartition('/')[2]}, {'LoRA' if rank else 'full'}, {seq_len}",
-        " / ".join(f"{each:,.0f}" for each in speeds.values()),
-        f"{speeds['ours'] / max(speeds['eager'], speeds['compile']):.2f}x",
-        " / ".join(f"{each:.2f}" for each in memory),
-        *(" / ".join(f"{each[run].first_step_s:.0f}" for each in trials.values()) for run in (0, -1)),
-        f"{share_of_peak(trials['ours']):.0%}",
+        " / ".join(f"{each:,.0f}" for each in speeds),
+        f"{ratio:.2f}x",
+        " / ".join(f"{each.peak_gib:.2f}" for each in trials),
+        " / ".join(f"{each.first_step_s:.0f}" for each in trials),
     ]
-    return f"| {' | '.join(cells)} |"
+    return f"| {' | '.join(cells)} |", ratio
 
 
 def main() -> None:
@@ -110,7 +145,7 @@ def main() -> None:
     parser.add_argument("--ranks", nargs="+", type=int, default=(0, 16), help="0 is full tuning")
     parser.add_argument("--seq-lens", nargs="+", type=int, default=(256, 1024))
     parser.add_argument("--tokens", type=int, default=1024, help="tokens a step")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--preset", help="measure this preset alone, from random weights, at 2,048 tokens a row")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -118,14 +153,20 @@ def main() -> None:
         words = ["lamp", "keeper", "north", "the", "of", "water", "rang", "bell", "grey", "until"]
         text.write_text(" ".join(random.Random(0).choices(words, k=50 * options.tokens)))
         if options.preset:
-            trials = [ours(["train", options.preset, f"data.path={text}"], 2048, options, Path(folder))]
-            print(f"{options.preset}: {speed(trials):,.0f} tokens/s, {share_of_peak(trials):.1%} of peak")
+            trial = ours(["train", options.preset, f"data.path={text}"], 2048, options, Path(folder)).finish(
+                options.tokens
+            )
+            share = statistics.median(each["share_of_peak"] for each in trial.records[1:])
+            print(f"{options.preset}: {statistics.median(trial.speeds):,.0f} tokens/s, {share:.1%} of peak")
             return
-        print("Triples are Meshwright / eager / torch.compile.\n")
-        print("| Case | Tokens/s | Against the faster | Peak GiB | First step, cold, s | Warm, s | Share of peak |")
-        print("|---" * 7 + "|")
+        print(f"On {processor()}. Triples are Meshwright / eager / torch.compile.\n")
+        print("| Case | Tokens/s | Against the faster | Peak GiB | First step, s |\n" + "|---" * 5 + "|")
+        ratios = []
         for model, rank, seq_len in itertools.product(options.models, options.ranks, options.seq_lens):
-            print(compare(model, rank, seq_len, text, options), flush=True)
+            row, ratio = compare(model, rank, seq_len, text, options)
+            print(row, flush=True)
+            ratios.append(ratio)
+        print(f"\nThe geometric mean is {statistics.geometric_mean(ratios):.2f}x.")
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def test_show_batch_marks_the_trained_tokens_and_makes_no_run(command, tmp_path)
         ("train decoder-tiny --out run", "lacks data.path"),
         ("generate MODEL a --top-p 0", "top-p"),
         ("generate MODEL", "one source of prompts"),
-        ("generate MODEL a --quantize int4", "--quantize int8"),
+        ("generate MODEL a --quantize int3", "--quantize int8"),
         ("generate MODEL --prompts absent.txt", "no file absent.txt"),
         ("finetune MODEL STORY --out run --quantize int8", "add --lora"),
         ("eval MODEL", "nothing to evaluate"),

@@ -94,6 +94,33 @@ def test_a_short_request_does_not_wait_for_a_long_one_and_leaving_frees_the_cach
     assert (engine.busy, engine.cache_use) == (False, 0)
 
 
+def test_the_next_step_is_queued_before_the_last_ones_token_is_read(llama, monkeypatch):
+    engine, events = engine_for(llama), []
+
+    def start(*step, real=engine.runner.start):
+        events.append("start")
+        wait = real(*step)
+        return lambda: events.append("wait") or wait()
+
+    monkeypatch.setattr(engine.runner, "start", start)
+    request = Request(TOKENS[:14], 4, Sampling(1), seed=0, ignore_stop_tokens=True)
+    assert_right(llama, request, *engine.complete([request]))
+    assert events == ["start", *["start", "wait"] * 3, "wait"]
+
+
+def test_a_token_fed_after_a_stop_spoils_neither_a_neighbour_nor_a_later_reply(llama):
+    engine = engine_for(llama)
+    long = Request(TOKENS[:10], 40, Sampling(1), seed=1, ignore_stop_tokens=True)
+    (whole,) = engine.complete([long])
+    for token in [each for each in whole.tokens[2:24] if each.text]:
+        stopping = dataclasses.replace(long, stop=[token.text])
+        cut, beside = engine.complete([stopping, long])
+        assert (cut.finish_reason, ids(beside)) == ("stop", ids(whole))
+        again = Request([*long.prompt, *ids(whole)], 2, ignore_stop_tokens=True)
+        assert_right(llama, again, *engine.complete([again]))
+    assert (engine.busy, engine.cache_use) == (False, 0)
+
+
 def test_the_engine_outlives_an_interrupted_step(llama, monkeypatch):
     engine, request = engine_for(llama), Request(TOKENS[:20], 9, ignore_stop_tokens=True)
     bystander, real = engine.stream([request]), engine.runner.start

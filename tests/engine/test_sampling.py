@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,18 +6,23 @@ from hypothesis import strategies as st
 
 from meshwright import InputError
 from meshwright.engine.request import Request, Sampling
-from meshwright.engine.sampling import choose, penalise
+from meshwright.engine.sampling import Settings, choose, penalise
 from tests.support.references import require
 
 ROWS, WIDTH, SPELLED = 400, 384, 300
+CHOOSE = jax.jit(choose, static_argnums=3)
 EVENLY = (np.arange(ROWS) + np.e - 2) / ROWS  # Irrational, so that none falls on an edge between equal chances.
 
 
 def samples(logits, temperature, top_k=0, top_p=1.0, min_p=0.0, uniform=EVENLY, filter_first=False):
     """A row for each random number. The ids without text have the highest logits."""
     rows = np.tile(np.concatenate([logits, np.full(WIDTH - SPELLED, 50)]).astype(np.float32), (ROWS, 1))
-    settings = np.array(np.broadcast_arrays(temperature, top_k, top_p, min_p, uniform, -1, 0, filter_first), np.float32)
-    return np.asarray(choose(rows, rows, settings, SPELLED, True).ids)
+    settings = np.broadcast_arrays(temperature, top_k, top_p, min_p, uniform, -1, 0, filter_first, 1, 0, 0, 0)
+    return np.asarray(CHOOSE(rows, np.array(settings, np.float32), np.full((ROWS, 1), WIDTH), SPELLED).ids)
+
+
+def penalties(*repetition_presence_frequency, prompt_length):
+    return Settings(*np.array([*[0] * 8, *repetition_presence_frequency, prompt_length], np.float32)[:, None])
 
 
 def by_sorting(logits, temperature, top_k, top_p, min_p):
@@ -77,14 +83,14 @@ def test_filters_and_the_repetition_penalty_match_transformers():
             transformers.MinPLogitsWarper(0.2),
         ]
     )(torch.tensor(history), torch.tensor(logits))
-    penalised = penalise(logits, history, np.array([100]), np.array([[1.4, 0, 0]], np.float32))
+    penalised = penalise(logits, history, penalties(1.4, 0, 0, prompt_length=100))
     shares = np.bincount(samples(np.asarray(penalised)[0], 0.6, 40, 0.8, 0.2), minlength=SPELLED) / ROWS
     np.testing.assert_allclose(shares, expected.softmax(-1)[0], atol=1.01 / ROWS)
 
 
 def test_presence_and_frequency_count_the_reply_alone():
     logits, history = np.array([[4, -4, 4, 4]], np.float32), np.array([[0, 1, 2, 2, 1, 4]])
-    penalised = penalise(logits, history, np.array([2]), np.array([[2, 0.5, 0.25]], np.float32))
+    penalised = penalise(logits, history, penalties(2, 0.5, 0.25, prompt_length=2))
     assert penalised.tolist() == [[2, -8.75, 1, 4]]
 
 

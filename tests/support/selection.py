@@ -7,7 +7,7 @@ import pytest
 # What no machine can install: hardware, rights, downloads that are refused, and references that are not published.
 _UNAVOIDABLE = re.compile(
     "needs an NVIDIA GPU|needs libtpu|has an accelerator|the right to make namespaces|hub did not serve it"
-    "|in the folder MESHWRIGHT_TEST_SHARED"
+    "|in the folder MESHWRIGHT_TEST_SHARED|needs JAX 0.12"
 )
 
 

@@ -59,6 +59,7 @@ def _lines(checkup: "Checkup", with_variables: bool) -> list[tuple[str, str]]:
         ("Machine", checkup.system and f"{checkup.system}; {checkup.hardware}"),
         ("Packages", ", ".join(f"{name} {version}" for name, version in checkup.packages.items())),
         ("Computed", checkup.computed and f"a sharded matmul and all-reduce on {checkup.computed}"),
+        ("Kernels", checkup.cpu_kernels and f"on the CPU, {checkup.cpu_kernels}"),
         *(("Variable", f"{name}={value}") for name, value in checkup.variables.items() if with_variables),
         *(("Note", note) for note in checkup.notes),
     ]

@@ -20,6 +20,7 @@ from meshwright.diagnose.package_checks import JAX_LIBRARIES, OTHER_FRAMEWORKS, 
 from meshwright.diagnose.probing import run_probe
 from meshwright.diagnose.secrets import redactor
 from meshwright.errors import InputError
+from meshwright.native import build
 
 _MODULES = ("jax", "jaxlib", "numpy", "pip", *JAX_LIBRARIES, *OTHER_FRAMEWORKS)
 _SUDO_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -37,6 +38,7 @@ class Checkup:
     packages: dict[str, str] = dataclasses.field(default_factory=dict)
     variables: dict[str, str] = dataclasses.field(default_factory=dict)
     computed: str | None = None  # On what the matmul and all-reduce ran.
+    cpu_kernels: str | None = None  # Only of the environment that Meshwright runs in.
     notes: list[str] = dataclasses.field(default_factory=list)
     findings: list[Fault] = dataclasses.field(default_factory=list)  # The likeliest root first.
 
@@ -90,6 +92,7 @@ def examine(python: str, limit_s: float, machine: Machine, variables: Mapping[st
         variables={name: value for name, value in sorted(variables.items()) if _RELEVANT.fullmatch(name)},
         computed=devices
         and f"{devices['count']} x {devices['kind']}" + (" (simulated)" if devices["platform"] == "cpu" else ""),  # type: ignore[arg-type]
+        cpu_kernels=build.describe() if python == sys.executable and "jaxlib" in environment.versions else None,
         notes=[*notes, *_python_notes(environment)],
         findings=_merged([*faults, *of_sudo], live),
     )

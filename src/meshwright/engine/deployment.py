@@ -43,6 +43,7 @@ class Deployment:
             self.placement = Placement.choose(model.config, hardware.local(), mesh, dtype, quantize)
         except InputError:
             self.placement = Placement.choose(model.config, hardware, mesh, dtype, quantize)
+        self.placement = self.placement.tried()
         self.num_copies = hardware.num_hosts // self.placement.hardware.num_hosts
         if hardware.num_hosts > 1:
             with hosts.together():

@@ -19,7 +19,7 @@ from meshwright.parallel.sharding import Execution
 from meshwright.text.tokenizer import Tokenizer
 
 
-class _Step(NamedTuple):
+class _QueuedStep(NamedTuple):
     """One that the device is working on."""
 
     counts: dict[SequenceState, int]  # The tokens that each sequence feeds.
@@ -50,7 +50,7 @@ class Engine:
         self.running: list[SequenceState] = []  # The oldest first.
         self.waiting: deque[SequenceState] = deque()
         self._arrived: deque[SequenceState] = deque()
-        self._ahead: _Step | None = None
+        self._ahead: _QueuedStep | None = None
         self._stepping = threading.Lock()
 
     @property
@@ -101,7 +101,7 @@ class Engine:
         if not self.running:
             self._ahead = None
 
-    def _start(self) -> _Step | None:
+    def _start(self) -> _QueuedStep | None:
         while self._arrived:
             self.waiting.append(self._arrived.popleft())
             self.waiting[-1].finish_if_done()
@@ -128,9 +128,9 @@ class Engine:
         replying = sum(sequence.request.max_tokens > 1 for sequence in self.running)
         self.runner.expect(size, *([self.shapes.size_for(replying, replying)] if replying else []))
         wait = self.runner.start(chunks, size, list(itertools.chain(*logit_positions)))
-        return _Step(counts, list(map(len, logit_positions)), wait)
+        return _QueuedStep(counts, list(map(len, logit_positions)), wait)
 
-    def _start_after(self, step: _Step) -> _Step | None:
+    def _start_after(self, step: _QueuedStep) -> _QueuedStep | None:
         """Queues the next step before this one's tokens are known, if it has nothing to do but feed them.
 
         A sequence that turns out to have stopped is fed one token too many, into a page that nobody reads.
@@ -150,7 +150,7 @@ class Engine:
         chunks = [Chunk([-1 - row], len(each.tokens), each.pages) for row, each in enumerate(step.counts)]
         logit_positions = [each.next_logit_position(row) for row, each in enumerate(step.counts)]
         wait = self.runner.start(chunks, self.shapes.size_for(len(chunks), len(chunks)), logit_positions)
-        return _Step(dict.fromkeys(step.counts, 1), step.num_read, wait)
+        return _QueuedStep(dict.fromkeys(step.counts, 1), step.num_read, wait)
 
     def _retire(self) -> None:
         for sequence in [each for each in self.running if each.over]:

@@ -1,10 +1,12 @@
 """Where a model that is in use lives: its mesh, the form of its weights, and the room for its cache."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Self
 
 import jax.numpy as jnp
 
+from meshwright.engine.paged_kernel import fitting_kernel, works
 from meshwright.engine.programs import cache_bytes_per_token
 from meshwright.errors import InputError
 from meshwright.io.terminal import memory_size
@@ -14,6 +16,7 @@ from meshwright.kernels.tuning import TUNING
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import bytes_per_device, named
+from meshwright.parallel import hosts
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.parallel.sharding import Execution
@@ -53,8 +56,19 @@ class Placement:
         shape = fitting[0]
         devices = build_mesh(shape, hardware.devices[: shape.num_devices])
         execution = Execution(devices, jnp.dtype(dtype), hardware.platform, native=native.in_use(hardware.platform))
+        execution = dataclasses.replace(
+            execution, paged_attention=fitting_kernel(config, execution, hardware.generation)
+        )
         description = f"{hardware}; {shape}; {dtype}{f' on {quantize} weights' if quantize else ''}"
         return cls(hardware, blueprint, execution, sizes[shape], description)
+
+    def tried(self) -> Self:
+        """With the plain attention kernel, if the fused one fails on any host's devices."""
+        if self.execution.paged_attention == "loop":
+            return self
+        if all(hosts.gather(works(self.blueprint.config, self.execution))):
+            return self
+        return dataclasses.replace(self, execution=dataclasses.replace(self.execution, paged_attention="loop"))
 
     @property
     def default_max_batch(self) -> int:

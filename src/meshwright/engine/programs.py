@@ -140,14 +140,27 @@ class CompiledSize:
     read: Any = None
 
 
+def _stand_in(execution: Execution, *shape: int, dtype: Any = jnp.int32) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=execution.sharding())
+
+
+def step_arguments(programs: Programs, shapes: Shapes, size: int) -> tuple[list[Any], Feed, Reading]:
+    """The shapes and shardings of the caches, and of a step's inputs."""
+    stand_in = functools.partial(_stand_in, programs.execution)
+    tokens, paging = jax.tree.map(lambda each: stand_in(*each.shape), shapes.lay_out([], size))
+    num_rows = shapes.rows(size)
+    settings = stand_in(len(Settings._fields), num_rows, dtype=jnp.float32)
+    return (
+        abstract_caches(programs.config.layers, shapes.num_pages, programs.execution),
+        Feed(tokens, paging, stand_in(MAX_BATCH)),
+        Reading(stand_in(num_rows), settings, stand_in(num_rows, shapes.context)),
+    )
+
+
 def compile_size(programs: Programs, model: Decoder, shapes: Shapes, size: int) -> CompiledSize:
     """`model` need only have the shapes and shardings of its weights. Caches are updated in place."""
     config = programs.config
     execution = programs.execution
-    whole = execution.sharding()
-
-    def stand_in(*shape: int, dtype: Any = jnp.int32) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=whole)
 
     def build(name: str, *arguments: Any, fixed: tuple = ()) -> Any:
         parts = [part for spec in config.layers for part in (spec.mixer, spec.feed_forward)]
@@ -160,24 +173,19 @@ def compile_size(programs: Programs, model: Decoder, shapes: Shapes, size: int) 
             donate_argnums=(0,) if name in ("stage", "whole_step") else (),
         )
 
-    tokens, paging = jax.tree.map(lambda each: stand_in(*each.shape), shapes.lay_out([], size))
-    feed = Feed(tokens, paging, stand_in(MAX_BATCH))
-    num_rows = shapes.rows(size)
-    settings = stand_in(len(Settings._fields), num_rows, dtype=jnp.float32)
-    reading = Reading(stand_in(num_rows), settings, stand_in(num_rows, shapes.context))
-    caches = abstract_caches(config.layers, shapes.num_pages, execution)
-    if size == num_rows or model.stacks:  # Stacks come only from a run that has no room to take them apart.
+    caches, feed, reading = step_arguments(programs, shapes, size)
+    if size == shapes.rows(size) or model.stacks:  # Stacks come only from a run that has no room to take them apart.
         return CompiledSize(whole_step=build("whole_step", caches, model, feed, reading))
 
     assert isinstance(model.blocks, tuple)
     ends = without_blocks(model)
-    x = stand_in(1, size, config.hidden_size, dtype=execution.dtype)
+    x = _stand_in(execution, 1, size, config.hidden_size, dtype=execution.dtype)
     by_specs: dict[tuple[LayerSpec, ...], Any] = {}
     staged = []
     for layers in (slice(each.start, each.stop) for each in stages(config)):
         specs = config.layers[layers]
         if specs not in by_specs:
-            inputs = caches[layers], model.blocks[layers], x, paging, model.relative_embedding
+            inputs = caches[layers], model.blocks[layers], x, feed.paging, model.relative_embedding
             by_specs[specs] = build("stage", *inputs, fixed=(specs,))
         staged.append((layers, by_specs[specs]))
     return CompiledSize(embed=build("embed", ends, feed), stages=tuple(staged), read=build("read", ends, x, reading))

@@ -39,7 +39,7 @@ class Chosen(NamedTuple):
     top_logprobs: Float[Array, "rows alternatives"]
 
 
-def _penalise(logits: Logits, history: Int[Array, "rows context"], wanted: Settings) -> Logits:
+def penalise(logits: Logits, history: Int[Array, "rows context"], wanted: Settings) -> Logits:
     """Repetition counts the prompt, as in transformers; presence and frequency do not, as in OpenAI's API."""
     repetition = wanted.repetition_penalty[:, None]
     in_reply = jnp.arange(history.shape[1])[None] >= wanted.prompt_length.astype(jnp.int32)[:, None]
@@ -59,7 +59,7 @@ def choose(
     """
     wanted = Settings(*settings)
     has_penalties = (history[:, 0] < logits.shape[1]).any()
-    scores = jax.lax.cond(has_penalties, lambda: _penalise(logits, history, wanted), lambda: logits)
+    scores = jax.lax.cond(has_penalties, lambda: penalise(logits, history, wanted), lambda: logits)
     scores = jnp.where(jnp.arange(logits.shape[1])[None] < num_spelled, scores, -jnp.inf)
     likeliest = _likeliest(scores)
     samples = wanted.temperature > 0

@@ -30,9 +30,12 @@ _EVICTED = {
 }
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("MESHWRIGHT_CACHE") or platformdirs.user_cache_dir("meshwright"))
+
+
 def cache_folder(name: str) -> Path:
-    """`MESHWRIGHT_CACHE` moves them all."""
-    folder = Path(os.environ.get("MESHWRIGHT_CACHE") or platformdirs.user_cache_dir("meshwright")) / name
+    folder = cache_root() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -84,7 +87,7 @@ def _oldest_user_s() -> float:
     return min(starts)
 
 
-class _Entry(NamedTuple):
+class _CacheEntry(NamedTuple):
     used_s: float
     num_bytes: int
     path: Path
@@ -103,11 +106,11 @@ def trim() -> None:
     limit = _limit_bytes()
     entries = []
     for kind, pattern in _EVICTED.items():
-        for path in cache_folder("").glob(f"{kind}/*"):
+        for path in cache_root().glob(f"{kind}/*"):
             with contextlib.suppress(OSError):
                 if re.fullmatch(pattern, path.name) and not path.is_symlink():
                     size = sum(each.lstat().st_size for each in (path, *path.rglob("*")))
-                    entries.append(_Entry(path.stat().st_mtime, size, path))
+                    entries.append(_CacheEntry(path.stat().st_mtime, size, path))
     excess = sum(entry.num_bytes for entry in entries) - limit
     in_use_since = _oldest_user_s()
     for entry in sorted(entries):
@@ -118,7 +121,7 @@ def trim() -> None:
             excess -= entry.num_bytes
 
 
-def _evict(entry: _Entry) -> None:
+def _evict(entry: _CacheEntry) -> None:
     if not entry.path.is_dir():
         entry.path.unlink()
         return

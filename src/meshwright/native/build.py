@@ -14,7 +14,7 @@ from pathlib import Path
 import filelock
 
 from meshwright.errors import InputError, first_line
-from meshwright.io.cache import cache_folder, mark_used
+from meshwright.io.cache import cache_root, mark_used
 from meshwright.io.terminal import working
 
 SWITCH = "MESHWRIGHT_KERNELS"
@@ -75,13 +75,14 @@ class Build:
     def library(self) -> Path:
         sources = [file.read_text() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cc")]
         facts = [*self.command, *sorted(self.macros.splitlines()), importlib.metadata.version("jaxlib"), *sources]
-        return cache_folder("kernels") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.so"
+        return cache_root() / "kernels" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.so"
 
     def compile(self) -> Path:
         """Of processes that start together, one compiles and the others wait."""
         if self.library.exists():
             mark_used(self.library)
             return self.library
+        self.library.parent.mkdir(parents=True, exist_ok=True)
         log = self.library.with_suffix(".log")
         with (
             working("Compiling", f"the CPU kernels for {self.instructions}; this is done once"),
@@ -97,6 +98,22 @@ class Build:
                     raise NoKernels(f"{self.command[0]} could not compile them", f"Its messages are in {log}.")
                 partial.replace(self.library)
         return self.library
+
+
+def describe() -> str:
+    """Which path a model takes on this machine's CPU, and why. It compiles nothing."""
+    if not wanted():
+        return f"plain XLA, as {SWITCH} asks"
+    try:
+        build = Build.find()
+    except NoKernels as error:
+        return f"plain XLA, which is slower, as {error.reason}. {error.fix}"
+    log = build.library.with_suffix(".log")
+    if build.library.exists():
+        return f"native, for {build.instructions}"
+    if log.exists():
+        return f"plain XLA, which is slower, as {build.command[0]} could not compile the native ones; see {log}"
+    return f"native, for {build.instructions}; {build.command[0]} compiles them at first use"
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str]:

@@ -45,7 +45,7 @@ class Attention:
 
     def cache(self, num_pages: int, execution: Execution) -> KvCache:
         axes = Axis("pages", num_pages), Axis("heads", self.num_kv_heads), Axis("dim", self.head_dim)
-        return KvCache(*(weight(*each) for each in paged.cache_axes(*axes, execution)))
+        return KvCache._make(each and weight(*each) for each in paged.cache_axes(*axes, execution))
 
     def costs(self, hidden_size: int, seq_len: int, model_shards: int) -> Costs:
         heads = per_shard(self.num_heads, model_shards)

@@ -61,6 +61,7 @@ def sharding_for(axes: Sequence[Axis], mesh: Mesh) -> NamedSharding:
 # What the backward pass computes again, beyond elementwise work: nothing, the MLP, or the whole block.
 Remat = Literal["none", "mlp", "full"]
 AttentionKernel = Literal["plain", "blockwise", "cudnn", "splash"]
+PagedKernel = Literal["loop", "hopper", "ragged"]
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Execution:
     attention: AttentionKernel = "blockwise"
     remat: Remat = "none"
     native: bool = False  # Whether the CPU's compiled kernels are used.
+    paged_attention: PagedKernel = "loop"  # On a CPU, `native` takes the loop's place.
 
     @property
     def native_products(self) -> bool:

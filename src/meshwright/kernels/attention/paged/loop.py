@@ -7,6 +7,7 @@ it costs the sum of the sequences' lengths, whatever the size of the cache.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -37,11 +38,16 @@ def attend(
     bias: DistanceBias | None,
     pattern: Pattern,
     blocking: Blocking,
+    attend_singles: Callable[..., jax.Array] | None = None,
 ) -> tuple[jax.Array, KvCache]:
+    """`attend_singles` is a kernel for the tokens that decode, which leaves only prompts to the loop."""
     cache = stored(cache, key, value, paging)
     num_singles = len(paging.single_blocks)
-    singly = Blocking(1, blocking.kv_block, min(blocking.group, 4 * num_singles))
-    mixed = _attend_blocks(query[:num_singles], cache, paging, paging.single_blocks, bias, pattern, singly)
+    if attend_singles:
+        mixed = attend_singles(query[:num_singles], cache, paging, pattern)
+    else:
+        singly = Blocking(1, blocking.kv_block, min(blocking.group, 4 * num_singles))
+        mixed = _attend_blocks(query[:num_singles], cache, paging, paging.single_blocks, bias, pattern, singly)
     if paging.tile_blocks is not None:
         tiled = blocking._replace(tile=min(blocking.tile, len(query)))
         tiled = tiled._replace(group=min(blocking.group, max(2, len(query) // tiled.tile)))

@@ -10,7 +10,7 @@ PAGE_TOKENS = 16
 
 
 class KvCache(NamedTuple):
-    """One layer's keys and values."""
+    """One layer's keys and values, as the plain kernel lays them out. `cache_axes` tells how the others do."""
 
     keys: Float[Array, "pages kv_heads page dim"]
     values: Float[Array, "pages kv_heads page dim"]

@@ -1,0 +1,83 @@
+"""Chooses an accelerator's paged-attention kernel, and tries it against the plain one before a reply depends on it."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshwright.engine.shapes import Chunk, Shapes
+from meshwright.errors import first_line
+from meshwright.io.terminal import warn, working
+from meshwright.kernels.attention import paged
+from meshwright.kernels.attention.paged import hopper, ragged
+from meshwright.kernels.attention.plain import Pattern
+from meshwright.models.decoder.config import DecoderConfig
+from meshwright.native import build
+from meshwright.nn.attention import Attention
+from meshwright.nn.sublayers import per_shard
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution, PagedKernel
+
+_TOLERANCE = 0.05  # For sums of values near 1, in bfloat16.
+
+
+def fitting_kernel(config: DecoderConfig, execution: Execution, generation: float) -> PagedKernel:
+    if config.relative_position_heads or not build.wanted():
+        return "loop"
+    dtype = jnp.dtype(execution.dtype)
+    layers = _on_one_device(config, execution)
+    if execution.platform == "tpu" and all(ragged.fits(generation, dtype, each.num_kv_heads) for each in layers):
+        return "ragged"
+    shapes = [(each.num_heads // each.num_kv_heads, each.head_dim) for each in layers]
+    if execution.platform == "gpu" and all(hopper.fits(generation, dtype, *each) for each in shapes):
+        return "hopper"
+    return "loop"
+
+
+def _on_one_device(config: DecoderConfig, execution: Execution) -> list[Attention]:
+    layers = []
+    for layer in dict.fromkeys(config.attentions):
+        num_kv_heads = per_shard(layer.num_kv_heads, execution.mesh.shape["model"])
+        num_heads = layer.num_heads // layer.num_kv_heads * num_kv_heads
+        layers.append(dataclasses.replace(layer, num_heads=num_heads, num_kv_heads=num_kv_heads))
+    return layers
+
+
+def works(config: DecoderConfig, execution: Execution) -> bool:
+    """Whether the execution's kernel compiles on this host, and agrees with the loop."""
+    alone = dataclasses.replace(execution, mesh=build_mesh(MeshShape(), execution.mesh.local_devices[:1]))
+    try:
+        with working("Checking", "the attention kernel"):
+            for layer in _on_one_device(config, execution):
+                expected = _trial(layer, dataclasses.replace(alone, paged_attention="loop"))
+                if not np.abs(_trial(layer, alone) - expected).max() < _TOLERANCE:
+                    raise ArithmeticError("it disagrees with the plain one")
+    except Exception as error:  # Pallas raises many kinds.
+        warn(f"The fused attention kernel is not in use, so generating is slower: {first_line(error)}")
+        return False
+    return True
+
+
+def _trial(layer: Attention, execution: Execution) -> np.ndarray:
+    """Feeds two prompts, and then decodes a token of each."""
+    shapes = Shapes(execution.platform, max_batch=2, context=256, num_pages=32)
+    pages = range(31, 15, -1), range(16)
+    prompts = [Chunk([0] * 200, 0, pages[0]), Chunk([0] * 5, 0, pages[1])]
+    replies = [Chunk([0], len(each.tokens), each.pages) for each in prompts]
+    place = functools.partial(jnp.asarray, dtype=execution.dtype, device=execution.sharding())
+    cache = jax.tree.map(lambda spec: place(np.zeros(spec.shape)), layer.cache(shapes.num_pages, execution))
+    attend = jax.jit(paged.attend, static_argnums=(5, 6))
+    random = np.random.default_rng(0)
+    results = []
+    for chunks, size in ((prompts, 256), (replies, 16)):
+        query, key, value = (
+            random.standard_normal((size, num_heads, layer.head_dim))
+            for num_heads in (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads)
+        )
+        _, paging = shapes.lay_out(chunks, size)
+        inputs = place(query * layer.head_dim**-0.5), place(key), place(value)
+        mixed, cache = attend(*inputs, cache, paging, Pattern(layer.window, layer.soft_cap), execution)
+        results.append(np.asarray(mixed, np.float32)[paging.slots >= 0])
+    return np.concatenate(results)

@@ -1,0 +1,142 @@
+// Runs the kernels against their definitions without Python, so that other processors' builds can be emulated.
+// Every array has exactly its size, for the sanitizers' sake.
+
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+
+#include "attention.h"
+#include "cross_entropy.h"
+#include "packed.h"
+#include "paged.h"
+
+using namespace meshwright;
+using Values = std::vector<float>;
+
+std::mt19937 chance(0);
+
+Index up_to(Index most) { return 1 + chance() % most; }
+
+Values noise(Index count) {
+  Values values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(chance);
+  return values;
+}
+
+void expect(const char* what, double got, double wanted, double tolerance = 2e-4) {
+  if (std::abs(got - wanted) <= tolerance) return;
+  std::printf("%s: %g, not %g\n", what, got, wanted);
+  std::exit(1);
+}
+
+void check_matmul() {
+  const Index height = up_to(70), depth = up_to(900), width = up_to(70);
+  const Values a = noise(height * depth), b = noise(depth * width);
+  const Input left = chance() % 2 ? Input{a.data(), depth} : Input{a.data(), 1, height};
+  const Input right = chance() % 2 ? Input{b.data(), width} : Input{b.data(), 1, depth};
+  Values out(height * width);
+  multiply(left, right, {out.data(), width}, height, depth, width, false);
+  for (Index at = 0; at < height * width; ++at) {
+    double sum = 0;
+    for (Index step = 0; step < depth; ++step) sum += left(at / width, step) * right(step, at % width);
+    expect("matmul", out[at], sum, 1e-3);
+  }
+}
+
+template <int Bits>
+void check_packed() {
+  const Index num_rows = up_to(20), num_groups = up_to(5), num_outputs = up_to(200), num_inputs = num_groups * kGroup;
+  const Index num_panels = divide_up(num_outputs, kPanel), num_words = num_groups * Bits, per_word = 32 / Bits;
+  const Index num_pairs = divide_up(num_groups, 2);
+  const Values rows = noise(num_rows * num_inputs);
+  Values weights = noise(num_outputs * num_inputs), out(num_rows * num_outputs);
+  std::vector<uint32_t> words(num_panels * num_words * kPanel), scales(num_panels * num_pairs * kPanel);
+  for (Index at = 0; at < num_outputs * num_inputs; ++at) {
+    const Index output = at / num_inputs, input = at % num_inputs, panel = output / kPanel, group = input / kGroup;
+    uint32_t field = load<uint32_t>(&weights[at]) >> (32 - Bits);
+    const uint32_t whole = field << (32 - Bits);
+    weights[at] = load<float>(&whole);
+    if constexpr (Bits <= 8) {
+      const float scale = float((output + group) % 7 - 3) / (1 << Bits);
+      scales[(panel * num_pairs + group / 2) * kPanel + output % kPanel] |= load<uint32_t>(&scale) >> (group % 2 ? 0 : 16);
+      field = chance() >> (32 - Bits);
+      weights[at] = (int32_t(field << (32 - Bits)) >> (32 - Bits)) * scale;
+    }
+    words[(panel * num_words + input / per_word) * kPanel + output % kPanel] |= field << (input % per_word * Bits);
+  }
+  multiply_packed<Bits>({rows.data(), words.data(), scales.data(), out.data(), num_rows, num_inputs, num_outputs});
+  for (Index at = 0; at < num_rows * num_outputs; ++at) {
+    const float *row = &rows[at / num_outputs * num_inputs], *column = &weights[at % num_outputs * num_inputs];
+    expect("packed", out[at], std::inner_product(row, row + num_inputs, column, 0.0), 3e-3);
+  }
+}
+
+// Both kinds of attention give the definition's values. The gradients are held to one of their consequences: scaling
+// the queries changes the output as scaling the keys does.
+void check_attention() {
+  const Index seq = up_to(110), num_heads = up_to(3), dim = up_to(20), window = up_to(120);
+  const Index num_pages = divide_up(seq, kPageTokens), size = seq * num_heads * dim;
+  const Values query = noise(size), key = noise(seq * dim), value = noise(seq * dim), pull = noise(size);
+  std::vector<int32_t> first(seq), positions(seq), slots(seq), table(num_pages);
+  for (Index at = 0; at < seq; ++at) first[at] = std::max<Index>(0, (positions[at] = at) - window + 1);
+  std::iota(table.rbegin(), table.rend(), 0);
+
+  Values out(size), log_sums(seq * num_heads), d_query(size), d_key(size), d_value(size), paged(size);
+  const AttentionCall call{query.data(), key.data(), value.data(), first.data(), 1, seq, num_heads, 1, dim, 5};
+  in_parallel(num_heads, [&](Index head) {
+    AttentionHead(call, head).forward(out.data(), log_sums.data());
+    AttentionHead(call, head).backward(out.data(), log_sums.data(), pull.data(), d_query.data(), d_key.data(),
+                                       d_value.data());
+  });
+  Values keys(num_pages * kPageTokens * round_up(dim, kPageTokens)), values(keys.size());
+  const PagedStep step{query.data(), key.data(), value.data(), positions.data(), slots.data(), {table.data(), num_pages},
+                       {nullptr, 0}, paged.data(), seq, num_heads, 1, dim, 0, window, 5};
+  PagedAttention(step, keys.data(), values.data()).run();
+
+  double by_queries = 0, by_keys = 0, by_values = 0;
+  for (Index at = 0; at < size; ++at) {
+    const Index token = at / dim / num_heads, feature = at % dim;
+    const float* own = &query[at - feature];
+    double total = 0, mixed = 0;
+    for (Index seen = first[token]; seen <= token; ++seen) {
+      const double weight = std::exp(5 * std::tanh(std::inner_product(own, own + dim, &key[seen * dim], 0.0) / 5));
+      total += weight;
+      mixed += weight * value[seen * dim + feature];
+    }
+    expect("attention", out[at], mixed / total);
+    expect("paged attention", paged[at], mixed / total);
+    by_queries += d_query[at] * query[at];
+    by_keys += d_key[at] * key[token * dim + feature];
+    by_values += d_value[at] * value[token * dim + feature] - pull[at] * out[at];
+  }
+  expect("the keys' gradient", by_keys, by_queries, 1e-2);
+  expect("the values' gradient", by_values, 0, 1e-2);
+}
+
+void check_loss() {
+  const Index width = 128 * up_to(20), vocab_size = up_to(width), target = up_to(vocab_size) - 1;
+  const Values logits = noise(width);
+  Values gradient = logits;
+  const float loss = CrossEntropy{width, vocab_size, 0, 0, false}(gradient.data(), target, 1).first;
+  double sum = 0;
+  for (Index at = 0; at < vocab_size; ++at) sum += std::exp(logits[at]);
+  expect("loss", loss, std::log(sum) - logits[target]);
+  for (Index at = 0; at < width; ++at) {
+    expect("the loss's gradient", gradient[at], (at < vocab_size) * std::exp(logits[at]) / sum - (at == target), 1e-6);
+  }
+}
+
+int main() {
+  Threads::shared().start(3);
+  for (int round = 0; round < 12; ++round) {
+    check_matmul();
+    check_packed<32>();
+    check_packed<16>();
+    check_packed<8>();
+    check_packed<4>();
+    check_attention();
+    check_loss();
+  }
+  std::printf("%d lanes\n", kLanes);
+}
