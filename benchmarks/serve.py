@@ -82,10 +82,11 @@ def batched(model: Any, clients: list[list[Asked]]) -> list[float]:
 
 def bandwidth(device: str) -> float:
     """Bytes a second, reading an array far larger than any cache: the best of several passes."""
-    values, times = torch.ones(2**28, device=device), []
-    for _ in range(10):
+    values, times = torch.ones(16, 2**24, device=device), []
+    # Some processors read faster from several places at once.
+    for read in [values.sum, lambda: values.view(-1, 4096) @ values[0, :4096]] * 5:
         started = time.perf_counter()
-        values.sum().item()
+        read().sum().item()
         times.append(time.perf_counter() - started)
     return values.nbytes / min(times)
 

@@ -118,6 +118,7 @@ def as_if_on_a_tpu(monkeypatch):
 
     namespace = tpu.get_tpu_info.__wrapped__.__globals__
     monkeypatch.setitem(namespace, "get_device_kind", lambda: "TPU v5 lite")
+    monkeypatch.setitem(namespace, "get_num_device_cores", lambda: 1)
     yield
 
 

@@ -25,6 +25,7 @@ from meshwright.training.optimizer import Optimizer
 from tests.support.native import executions
 
 PATTERNS = st.builds(Pattern, st.sampled_from([None, 1, 7, 50]), st.sampled_from([None, 1.5, 30.0]))
+REFUSALS = (jax.errors.JaxRuntimeError, ValueError)  # By whether JAX has called that program before.
 FEW = settings(max_examples=12)
 
 
@@ -212,7 +213,7 @@ def call_paged(positions=(20,), slots=(0,), table=((1, 0),), keys=(2, 1, 16, 16)
 def test_paged_attention_refuses_what_would_lead_outside_its_arrays(fault):
     executions()
     assert np.isfinite(call_paged()[0]).all()
-    with pytest.raises(jax.errors.JaxRuntimeError, match="requires"):
+    with pytest.raises(REFUSALS, match="requires"):
         call_paged(**fault)
 
 
@@ -233,5 +234,5 @@ def test_the_other_kernels_refuse_wrong_shapes_and_indices():
         ("adam", [ones(4)] * 3, [*[ones(4)] * 3, ones(3), ones(11)], {"in_place": {0: 0, 1: 1, 2: 2}}),
     ]  # fmt: skip
     for name, results, arrays, options in calls:
-        with pytest.raises(jax.errors.JaxRuntimeError, match="requires"):
+        with pytest.raises(REFUSALS, match="requires"):
             jax.block_until_ready(native.call(name, results, *arrays, **options))

@@ -128,7 +128,8 @@ def test_products_are_computed_again_only_as_asked(attention, seq_len):
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             text = plan.program(plan.candidates[0]).lower().as_text()
         return sum(
-            "dot_general" in line and line.endswith(f"-> tensor<{2 * seq_len}x24xf32>") for line in text.splitlines()
+            ("dot_general" in line or "meshwright_matmul" in line) and line.endswith(f"-> tensor<{2 * seq_len}x24xf32>")
+            for line in text.splitlines()
         )
 
     assert (count("none"), count("full")) == (2, 4)  # The key and value projections.

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from meshwright.engine.sampling import Chosen, Settings, choose
+from meshwright.engine.sampling import Settings, choose
 from meshwright.engine.shapes import MAX_BATCH, Shapes
 from meshwright.kernels.attention.paged import PAGE_TOKENS, Paging
 from meshwright.kernels.compiling import compile_program, is_ours
@@ -76,7 +77,7 @@ class Reading(NamedTuple):
 
 
 class Read(NamedTuple):
-    chosen: Chosen
+    chosen: Float[Array, "rows fields"]  # The fields of a `Chosen` side by side, to reach the host in one transfer.
     logits: Float[Array, "rows vocab"]
     ids: Int[Array, " max_batch"]  # For the next step's `earlier`.
 
@@ -120,7 +121,8 @@ class Programs:
         logits = jax.lax.with_sharding_constraint(logits, self.execution.sharding())
         chosen = choose(logits, reading.settings, reading.history, self.num_spelled)
         ids = jnp.pad(chosen.ids, (0, MAX_BATCH - len(logits)))
-        return jax.lax.with_sharding_constraint(Read(chosen, logits, ids), self.execution.sharding())
+        table = jnp.column_stack([each.astype(jnp.float32) for each in chosen])
+        return jax.lax.with_sharding_constraint(Read(table, logits, ids), self.execution.sharding())
 
     def whole_step(self, caches: Sequence[Any], model: Decoder, feed: Feed, reading: Reading) -> tuple[list[Any], Read]:
         blocks = model.unstacked().blocks
@@ -128,6 +130,34 @@ class Programs:
         x, paging = self.embed(model, feed)
         updated, x = self.stage(self.config.layers, caches, blocks, x, paging, model.relative_embedding)
         return updated, self.read(model, x, reading)
+
+    def bundled_step(
+        self,
+        structure: Any,
+        shapes: Shapes,
+        size: int,
+        caches: Sequence[Any],
+        weights: Sequence[jax.Array],
+        words: Int[Array, " words"],
+        earlier: jax.Array,
+        history: jax.Array,
+    ) -> tuple[list[Any], Read]:
+        """`whole_step`, cheaper to call: the model as its leaves, and all that the host sends as one `bundle`."""
+        _, feed, reading = step_arguments(self, shapes, size)
+        sent, layout = jax.tree.flatten(_sent(feed, reading))
+        parts = jnp.split(words, np.cumsum([each.size for each in sent[:-1]]))
+        arrays = [part.view(each.dtype).reshape(each.shape) for part, each in zip(parts, sent, strict=True)]
+        tokens, paging, places, settings = jax.tree.unflatten(layout, arrays)
+        model = jax.tree.unflatten(structure, weights)
+        return self.whole_step(caches, model, Feed(tokens, paging, earlier), Reading(places, settings, history))
+
+
+def _sent(feed: Feed, reading: Reading) -> tuple:
+    return feed.tokens, feed.paging, reading.places, reading.settings
+
+
+def bundle(feed: Feed, reading: Reading) -> np.ndarray:
+    return np.concatenate([each.ravel().view(np.int32) for each in jax.tree.leaves(_sent(feed, reading))])
 
 
 @dataclass(frozen=True)
@@ -170,12 +200,15 @@ def compile_size(programs: Programs, model: Decoder, shapes: Shapes, size: int) 
             execution,
             identity=(name, programs, fixed) if is_ours(*parts) else None,
             options=TUNING[execution.platform].decoding_options,
-            donate_argnums=(0,) if name in ("stage", "whole_step") else (),
+            donate_argnums=(0,) if name in ("stage", "bundled_step") else (),
         )
 
     caches, feed, reading = step_arguments(programs, shapes, size)
     if size == shapes.rows(size) or model.stacks:  # Stacks come only from a run that has no room to take them apart.
-        return CompiledSize(whole_step=build("whole_step", caches, model, feed, reading))
+        weights, structure = jax.tree.flatten(model)
+        words = _stand_in(execution, sum(each.size for each in jax.tree.leaves(_sent(feed, reading))))
+        arguments = caches, weights, words, feed.earlier, reading.history
+        return CompiledSize(whole_step=build("bundled_step", *arguments, fixed=(structure, shapes, size)))
 
     assert isinstance(model.blocks, tuple)
     ends = without_blocks(model)

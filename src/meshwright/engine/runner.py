@@ -16,10 +16,11 @@ from meshwright.engine.programs import (
     Read,
     Reading,
     abstract_caches,
+    bundle,
     compile_size,
     without_blocks,
 )
-from meshwright.engine.request import GREEDY, Request, Sampling, Token
+from meshwright.engine.request import GREEDY, MAX_ALTERNATIVES, Request, Sampling, Token
 from meshwright.engine.sampling import Settings
 from meshwright.engine.shapes import MAX_BATCH, Chunk, Shapes
 from meshwright.errors import MeshwrightError
@@ -62,6 +63,10 @@ class Runner:
     def _model(self) -> Decoder:
         return self._load()
 
+    @functools.cached_property
+    def _weights(self) -> list[jax.Array]:
+        return jax.tree.leaves(self._model)
+
     def clear(self) -> None:
         self._caches: list[Any] = []
         self._earlier = self._on_devices(np.zeros(MAX_BATCH, np.int32))
@@ -103,9 +108,11 @@ class Runner:
         parts = [logit_positions[at : at + num_rows] for at in range(0, len(logit_positions), num_rows)]
         if programs.whole_step:
             reading = self._reading(logit_positions, num_rows)
-            self._caches, read = programs.whole_step(self._caches, model, feed, reading)
+            self._caches, read = programs.whole_step(
+                self._caches, self._weights, bundle(feed, reading), feed.earlier, reading.history
+            )
             reads = [read]
-            last = read.ids
+            last = read.chosen
         else:
             assert isinstance(model.blocks, tuple)
             ends = without_blocks(model)
@@ -146,7 +153,10 @@ class Runner:
 
     def _tokens(self, read: Read, logit_positions: Sequence[LogitPosition]) -> list[Token]:
         vocab_size = self._config.vocab_size
-        ids, logprobs, log_totals, top_ids, top_logprobs = jax.device_get(read.chosen)
+        table = np.asarray(read.chosen)
+        ids, logprobs, log_totals = table[:, :3].T
+        top_ids = table[:, 3:-MAX_ALTERNATIVES].astype(int)
+        top_logprobs = table[:, -MAX_ALTERNATIVES:]
         if not np.isfinite(logprobs[: len(logit_positions)]).all():
             raise MeshwrightError(
                 "The model's output is not finite.", "Its weights are damaged; fetch or train them again."

@@ -11,7 +11,10 @@ from jaxtyping import Array, Float, Int8
 
 GROUP = 32
 # A group's largest weight is tried at these shares of the last step. Past 1, it is clipped.
-_REACHES = {8: (1.0, 0.99, 0.98, 0.97), 4: (0.88, 0.94, 1.0, 1.06)}
+_REACHES = {8: (1.0, 0.992, 0.984, 0.976), 4: (0.88, 0.94, 1.0, 1.06)}
+
+
+_in_bfloat16 = functools.partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_bits=7)
 
 
 def whole_groups(x: jax.Array) -> jax.Array:
@@ -37,18 +40,20 @@ def quantise(
     importance = jnp.square(shares)
 
     def fitted(reach: float) -> tuple[jax.Array, jax.Array]:
-        """By weighted least squares: the scale, and how much it takes off the error."""
-        steps = jnp.round(shares * (lowest * reach)).clip(lowest, -lowest - 1)
-        agreement = (importance * steps * shares).sum(-1, keepdims=True)
-        scale = agreement / jnp.maximum((importance * steps * steps).sum(-1, keepdims=True), 1.0)
-        return scale, (importance * jnp.square(steps * scale - shares)).sum(-1, keepdims=True)
+        """A scale, and its error."""
+        scale = _in_bfloat16(largest / (lowest * reach))
+        steps = jnp.round(shares * (largest / scale)).clip(lowest, -lowest - 1)
+        if bits == 4:  # By least squares. At 8 bits, that would move the scale by less than bfloat16 can tell.
+            agreement = (importance * steps * shares).sum(-1, keepdims=True)
+            length = (importance * steps * steps).sum(-1, keepdims=True)
+            scale = _in_bfloat16(largest * agreement / jnp.maximum(length, 1.0))
+        return scale, (importance * jnp.square(steps * (scale / largest) - shares)).sum(-1, keepdims=True)
 
-    best, least = fitted(_REACHES[bits][0])
+    scales, least = fitted(_REACHES[bits][0])
     for reach in _REACHES[bits][1:]:
         scale, error = fitted(reach)
-        best = jnp.where(error < least, scale, best)
+        scales = jnp.where(error < least, scale, scales)
         least = jnp.minimum(error, least)
-    scales = jax.lax.reduce_precision(best * largest, exponent_bits=8, mantissa_bits=7)
     steps = jnp.round(groups / jnp.where(scales == 0, 1.0, scales)).clip(lowest, -lowest - 1)
     steps = steps.astype(jnp.int8).reshape(*matrix.shape[:-1], -1)
     if bits == 4:

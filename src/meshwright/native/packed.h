@@ -14,44 +14,16 @@ namespace meshwright {
 
 constexpr Index kGroup = 32;
 
-// Asks for weights before they are needed. The tiles of a panel share the fetching of the next one, so that memory is
-// read all the while that they compute.
-class Prefetcher {
- public:
-  Prefetcher(const uint32_t* panel, Index num_words, Index row, Index height, Index num_rows)
-      : address_(uintptr_t(panel)), stride_(4 * kPanel * height / num_rows) {
-    const Index bytes = 4 * kPanel * num_words;
-    address_ += height == num_rows ? 2048 : bytes + bytes * row / num_rows;
-  }
-
-  INLINE void step() {
-    UNROLLED for (int line = 0; line < 4 * kPanel; line += 64) __builtin_prefetch((void*)(address_ + line));
-    address_ += stride_;
-  }
-
- private:
-  uintptr_t address_, stride_;
+struct PackedProduct {
+  const float* rows;
+  const uint32_t* words;
+  const uint32_t* scales;
+  float* out;
+  Index num_rows, num_inputs, num_outputs;  // The inputs are whole groups.
 };
 
-template <int Rows, int Bits>
-NOINLINE void float_tile(const Input& rows, const uint32_t* panel, Index num_words, Prefetcher ahead, const Output& out, Index num_columns) {
-  Tile<Rows> tile;
-  Input left{rows.data, rows.row_stride};
-  for (Index word = 0; word < num_words; ++word, panel += kPanel) {
-    ahead.step();
-    if constexpr (Bits == 32) {
-      tile.add(left, word, [&](int v) { return load(panel + v * kLanes); });
-    } else {
-      tile.add(left, 2 * word, [&](int v) { return half_of(load<Words>(panel + v * kLanes), 0); });
-      asm("" ::: "memory");  // Reading the words again is cheaper than keeping them in registers.
-      tile.add(left, 2 * word + 1, [&](int v) { return half_of(load<Words>(panel + v * kLanes), 1); });
-    }
-  }
-  tile.write(out, num_columns, false);
-}
-
 // Rounds a row to 16 bits, as activations have outliers that 8 cannot hold, and gives the size of a step. The numbers
-// are paired as `integer_tile` meets their weights: one from each half of a word.
+// are paired as `add_integers` meets their weights: one from each half of a word.
 template <int Bits>
 float round_row(const float* row, Index size, uint32_t* pairs) {
   constexpr int kFields = 16 / Bits;
@@ -76,90 +48,160 @@ float round_row(const float* row, Index size, uint32_t* pairs) {
   return step + sum_of(zeros);
 }
 
-template <int Rows, int Bits>
-NOINLINE void integer_tile(const Strided<uint32_t>& pairs, const float* steps, const uint32_t* panel, const uint32_t* scales,
-                  Index num_groups, Prefetcher ahead, const Output& out, Index num_columns) {
-  constexpr int kFields = 16 / Bits;
-  Tile<Rows> tile;
-  const uint32_t* pair = pairs.data;
-  for (Index group = 0; group < num_groups; ++group) {
-    Ints sums[Rows][kVectors] = {};
-    UNROLLED for (int word = 0; word < Bits; ++word, panel += kPanel) {
-      ahead.step();
-      UNROLLED for (int field = 0; field < kFields; ++field, ++pair) {
-        Shorts weights[kVectors];
-        UNROLLED for (int v = 0; v < kVectors; ++v) {
-          weights[v] = Shorts(load<UnsignedShorts>(panel + v * kLanes) << (16 - Bits * (field + 1))) >> (16 - Bits);
-        }
-        UNROLLED for (int row = 0; row < Rows; ++row) {
-          Shorts both = Shorts(pair[row * pairs.row_stride] + Words{});
-          UNROLLED for (int v = 0; v < kVectors; ++v) sums[row][v] = add_pair_products(sums[row][v], weights[v], both);
-        }
-      }
-    }
-    UNROLLED for (int v = 0; v < kVectors; ++v) {
-      Floats scale = half_of(load<Words>(scales + group / 2 * kPanel + v * kLanes), group % 2);
-      UNROLLED for (int row = 0; row < Rows; ++row) {
-        tile.sums[row][v] += __builtin_convertvector(sums[row][v], Floats) * scale;
-      }
-    }
-  }
-  UNROLLED for (int row = 0; row < Rows; ++row) {
-    UNROLLED for (int v = 0; v < kVectors; ++v) tile.sums[row][v] *= steps[row];
-  }
-  tile.write(out, num_columns, false);
-}
+template <int Bits>
+class PackedMultiplier : PackedProduct {
+ public:
+  explicit PackedMultiplier(const PackedProduct& product) : PackedProduct(product) {}
 
-struct PackedProduct {
-  const float* rows;
-  const uint32_t* words;
-  const uint32_t* scales;
-  float* out;
-  Index num_rows, num_inputs, num_outputs;  // The inputs are whole groups.
+  void run() {
+    if constexpr (Bits <= 8) round_rows();
+    // Each part restarts the prefetching, so parts are long; but every thread gets one that is worth handing over.
+    const Index num_panels = divide_up(num_outputs, kPanel), panel_work = num_words_ * kPanel * num_rows;
+    const Index share = std::max(num_panels / Threads::shared().count(), divide_up(1 << 12, panel_work));
+    in_parts(num_panels, std::min(share, divide_up(1 << 19, panel_work)), [&](Index begin, Index end) {
+      if constexpr (Bits > 4) {  // At 4 bits, arithmetic is the limit.
+        if (num_rows == 1) begin = in_streams<1, 2>(in_streams<1, 4>(begin, end), end);
+        if (num_rows == 2) begin = in_streams<2, 2>(begin, end);
+      }
+      for (Index panel = begin; panel < end; ++panel) {
+        for_tiles<Bits <= 8 ? std::min(kTileRows, 4) : kTileRows>(
+            num_rows, [&](Index row, auto height) { multiply<height(), 1>(row, panel, 0); });
+      }
+    });
+  }
+
+ private:
+  void round_rows() {
+    static thread_local Scratch step_memory, pair_memory;
+    steps_ = step_memory.floats(num_rows);
+    pairs_ = reinterpret_cast<uint32_t*>(pair_memory.floats(num_rows * num_inputs / 2));
+    in_parts(num_rows, 8, [&](Index begin, Index end) {
+      for (Index row = begin; row < end; ++row) {
+        steps_[row] = round_row<Bits>(rows + row * num_inputs, num_inputs, pairs_ + row * num_inputs / 2);
+      }
+    });
+  }
+
+  // A core reads memory faster from several places at once than from one. Gives the first panel that is left over.
+  template <int Rows, int Streams>
+  Index in_streams(Index begin, Index end) const {
+    const Index gap = (end - begin) / Streams;
+    for (Index panel = begin; panel < begin + gap; ++panel) multiply<Rows, Streams>(0, panel, gap);
+    return begin + gap * Streams;
+  }
+
+  // Reads panels that are some way apart, a word of each at a time, and asks for later words before they are needed.
+  template <int Streams>
+  struct Reader {
+    const uint32_t* words;
+    Index gap;
+    uintptr_t ahead, pace;
+
+    INLINE const uint32_t* at(int stream, int v) const { return words + stream * gap + v * kLanes; }
+
+    INLINE void advance() {
+      UNROLLED for (int line = 0; line < Streams * kPanel; line += 16) {
+        __builtin_prefetch(reinterpret_cast<const uint32_t*>(ahead) + line / kPanel * gap + line % kPanel);
+      }
+      words += kPanel;
+      ahead += pace;
+    }
+  };
+
+  template <int Rows, int Streams>
+  NOINLINE void multiply(Index row, Index panel, Index gap) const {
+    // The tiles of a panel share the fetching of the next one, so that memory is read all the while that they compute.
+    const Index size = num_words_ * kPanel, lead = Rows == num_rows ? 512 / Streams : size + size * row / num_rows;
+    const uint32_t* first = words + panel * size;
+    const Reader<Streams> reader{first, gap * size, uintptr_t(first) + 4 * lead, uintptr_t(4 * kPanel * Rows / num_rows)};
+    Tile<Rows> tiles[Streams];
+    if constexpr (Bits <= 8) {
+      add_integers(tiles, reader, row, panel, gap);
+    } else {
+      add_floats(tiles, reader, row);
+    }
+    UNROLLED for (int stream = 0; stream < Streams; ++stream) {
+      const Index column = (panel + stream * gap) * kPanel;
+      tiles[stream].write({out + row * num_outputs + column, num_outputs}, num_outputs - column, false);
+    }
+  }
+
+  template <int Rows, int Streams>
+  INLINE void add_floats(Tile<Rows> (&tiles)[Streams], Reader<Streams> reader, Index row) const {
+    Input left{rows + row * num_inputs, num_inputs};
+    for (Index word = num_words_; word > 0; --word, left.data += 32 / Bits, reader.advance()) {
+      UNROLLED for (int half = 0; half < 32 / Bits; ++half) {
+        UNROLLED for (int stream = 0; stream < Streams; ++stream) {
+          tiles[stream].add(left, half, [&](int v) {
+            return Bits == 32 ? load(reader.at(stream, v)) : half_of(load<Words>(reader.at(stream, v)), half);
+          });
+        }
+        if (Bits < 32 && Rows > 2) asm volatile("" : "+r"(reader.words));  // Reading the words again spares two registers.
+      }
+    }
+  }
+
+  template <int Rows, int Streams>
+  INLINE void add_integers(Tile<Rows> (&tiles)[Streams], Reader<Streams> reader, Index first_row, Index panel,
+                           Index gap) const {
+    constexpr int kFields = 16 / Bits;
+    const Index num_groups = num_inputs / kGroup, num_scales = divide_up(num_groups, 2) * kPanel;
+    const Index num_pairs = num_inputs / 2;
+    const uint32_t* pair = pairs_ + first_row * num_pairs;
+    for (Index group = 0; group < num_groups; ++group) {
+      Ints sums[Streams][Rows][kVectors] = {};
+      UNROLLED for (int word = 0; word < Bits; ++word, reader.advance()) {
+        UNROLLED for (int field = 0; field < kFields; ++field, ++pair) {
+          UNROLLED for (int stream = 0; stream < Streams; ++stream) {
+            add_field(sums[stream], reader.at(stream, 0), field, pair, num_pairs);
+          }
+        }
+      }
+      UNROLLED for (int stream = 0; stream < Streams; ++stream) {
+        const uint32_t* own = scales + (panel + stream * gap) * num_scales + group / 2 * kPanel;
+        __builtin_prefetch(own + 4 * kPanel);
+        add_scaled(tiles[stream], sums[stream], own, group % 2);
+      }
+    }
+    UNROLLED for (int stream = 0; stream < Streams; ++stream) {
+      UNROLLED for (int row = 0; row < Rows; ++row) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) tiles[stream].sums[row][v] *= steps_[first_row + row];
+      }
+    }
+  }
+
+  // One weight from each half of each word, times the pair of inputs that they belong to.
+  template <int Rows>
+  static INLINE void add_field(Ints (&sums)[Rows][kVectors], const uint32_t* words, int field, const uint32_t* pair,
+                               Index row_stride) {
+    Shorts weights[kVectors];
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      weights[v] = Shorts(load<UnsignedShorts>(words + v * kLanes) << (16 - Bits * (field + 1))) >> (16 - Bits);
+    }
+    UNROLLED for (int row = 0; row < Rows; ++row) {
+      const Shorts both = Shorts(pair[row * row_stride] + Words{});
+      UNROLLED for (int v = 0; v < kVectors; ++v) sums[row][v] = add_pair_products(sums[row][v], weights[v], both);
+    }
+  }
+
+  template <int Rows>
+  static INLINE void add_scaled(Tile<Rows>& tile, const Ints (&sums)[Rows][kVectors], const uint32_t* scales, int half) {
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      const Floats scale = half_of(load<Words>(scales + v * kLanes), half);
+      UNROLLED for (int row = 0; row < Rows; ++row) {
+        tile.sums[row][v] = multiply_add(__builtin_convertvector(sums[row][v], Floats), scale, tile.sums[row][v]);
+      }
+    }
+  }
+
+  const Index num_words_ = num_inputs * Bits / 32;
+  float* steps_ = nullptr;
+  uint32_t* pairs_ = nullptr;
 };
 
 template <int Bits>
 void multiply_packed(const PackedProduct& product) {
-  const Index num_rows = product.num_rows, num_inputs = product.num_inputs, num_outputs = product.num_outputs;
-  const Index num_words = num_inputs * Bits / 32, num_groups = num_inputs / kGroup;
-  const Input rows{product.rows, num_inputs};
-  const Output out{product.out, num_outputs};
-
-  static thread_local Scratch step_memory, pair_memory;
-  float* steps = nullptr;
-  Strided<uint32_t> pairs{nullptr, num_inputs / 2};
-  if constexpr (Bits <= 8) {
-    steps = step_memory.floats(num_rows);
-    pairs.data = reinterpret_cast<uint32_t*>(pair_memory.floats(num_rows * num_inputs / 2));
-    in_parts(num_rows, 8, [&](Index begin, Index end) {
-      for (Index row = begin; row < end; ++row) steps[row] = round_row<Bits>(&rows(row, 0), num_inputs, &pairs(row, 0));
-    });
-  }
-
-  const Index num_panels = divide_up(num_outputs, kPanel);
-  // Each part restarts the prefetching, so parts are long; but every thread gets one that is worth handing over.
-  const Index panel_work = num_words * kPanel * num_rows;
-  const Index share = std::max(num_panels / Threads::shared().count(), divide_up(1 << 12, panel_work));
-  in_parts(num_panels, std::min(share, divide_up(1 << 18, panel_work)), [&](Index begin, Index end) {
-    for (Index panel = begin; panel < end; ++panel) {
-      const uint32_t* words = product.words + panel * num_words * kPanel;
-      const Index column = panel * kPanel;
-      if constexpr (Bits <= 8) {
-        const uint32_t* scales = product.scales + panel * divide_up(num_groups, 2) * kPanel;
-        for_tiles<std::min(kTileRows, 4)>(num_rows, [&](Index row, auto height) {
-          const Prefetcher ahead(words, num_words, row, height, num_rows);
-          integer_tile<height(), Bits>(pairs.from(row, 0), steps + row, words, scales, num_groups, ahead,
-                                       out.from(row, column), num_outputs - column);
-        });
-      } else {
-        for_tiles(num_rows, [&](Index row, auto height) {
-          const Prefetcher ahead(words, num_words, row, height, num_rows);
-          float_tile<height(), Bits>(rows.from(row, 0), words, num_words, ahead, out.from(row, column),
-                                     num_outputs - column);
-        });
-      }
-    }
-  });
+  PackedMultiplier<Bits>(product).run();
 }
 
 }  // namespace meshwright

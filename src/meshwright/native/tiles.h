@@ -35,8 +35,8 @@ struct Tile {
     Floats right[Vectors];
     UNROLLED for (int v = 0; v < Vectors; ++v) right[v] = read(v);
     UNROLLED for (int row = 0; row < Rows; ++row) {
-      float factor = left(row, column);
-      UNROLLED for (int v = 0; v < Vectors; ++v) sums[row][v] += factor * right[v];
+      const Floats factor = broadcast(left(row, column));
+      UNROLLED for (int v = 0; v < Vectors; ++v) sums[row][v] = multiply_add(factor, right[v], sums[row][v]);
     }
   }
 

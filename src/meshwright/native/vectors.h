@@ -1,5 +1,5 @@
-// Vectors as wide as the processor's, in the notation that GCC and Clang share. Only `add_pair_products` and the
-// sizes below depend on the instruction set.
+// Vectors as wide as the processor's, in the notation that GCC and Clang share. All that depends on the
+// instruction set is in this file.
 #pragma once
 
 #include <algorithm>
@@ -55,6 +55,20 @@ INLINE Vector load(const void* from) {
 
 INLINE void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
 INLINE Floats broadcast(float value) { return value - Floats{}; }
+
+// Spelled out, as a compiler would fuse some of these and not others, and a row's result would depend on its tile.
+INLINE Floats multiply_add(Floats a, Floats b, Floats sums) {
+#if defined(__AVX512BW__)
+  return _mm512_fmadd_ps(a, b, sums);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, sums);
+#elif defined(__aarch64__)
+  return Floats(vfmaq_f32(float32x4_t(sums), float32x4_t(a), float32x4_t(b)));
+#else
+  return a * b + sums;
+#endif
+}
+
 INLINE Floats select(Ints mask, Floats yes, Floats no) { return Floats((mask & Ints(yes)) | (~mask & Ints(no))); }
 INLINE Floats larger(Floats a, Floats b) { return select(a > b, a, b); }
 
