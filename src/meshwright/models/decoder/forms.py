@@ -3,12 +3,15 @@
 It changes a few at a time, so that a model which fits only when quantised is never held whole in floats.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -65,9 +68,17 @@ def load_packed(source: WeightSource, blueprint: Decoder, execution: Execution) 
     matrices = {name: stored[name] for name, part in parts.items() if _is_matrix(part)}
     others = {name: spec for name, spec in stored.items() if name not in matrices}
     loaded: dict[str, Any] = source.load(others, execution.mesh, execution.dtype)
-    for group in _groups(source, matrices):
-        for name, floats in source.on_host(group).items():
-            loaded[name] = parts[name].packing(floats if group[name].table else floats.T, execution)
+
+    def pack(name: str, floats: np.ndarray) -> tuple[str, Matrix]:
+        return name, parts[name].packing(floats if stored[name].table else floats.T, execution)
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        packing: Iterable[tuple[str, Matrix]] = ()
+        for group in _groups(source, matrices):
+            read = source.on_host(group)  # While the group before it is packed.
+            loaded.update(packing)
+            packing = threads.map(pack, read, read.values())
+        loaded.update(packing)
     return fill(blueprint, loaded, is_leaf=_is_matrix)
 
 
