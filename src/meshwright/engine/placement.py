@@ -63,12 +63,12 @@ class Placement:
         return cls(hardware, blueprint, execution, sizes[shape], description)
 
     def tried(self) -> Self:
-        """With the plain attention kernel, if the fused one fails on any host's devices."""
-        if self.execution.paged_attention == "loop":
+        """With the plain kernels, if any host lacks the fast ones or they fail there."""
+        execution = self.execution
+        is_fast = execution.native or (execution.paged_attention != "loop" and works(self.blueprint.config, execution))
+        if all(hosts.gather(is_fast)):
             return self
-        if all(hosts.gather(works(self.blueprint.config, self.execution))):
-            return self
-        return dataclasses.replace(self, execution=dataclasses.replace(self.execution, paged_attention="loop"))
+        return dataclasses.replace(self, execution=dataclasses.replace(execution, native=False, paged_attention="loop"))
 
     @property
     def default_max_batch(self) -> int:

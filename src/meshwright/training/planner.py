@@ -3,6 +3,7 @@
 Arithmetic ranks the choices and rules out the hopeless ones; the compiler then has the last word.
 """
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from meshwright.errors import InputError, first_line
 from meshwright.io.terminal import memory_size, warn
 from meshwright.kernels import native
 from meshwright.kernels.tuning import TUNING
-from meshwright.parallel import debugging
+from meshwright.parallel import debugging, hosts
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.parallel.sharding import Execution, Remat
@@ -141,11 +142,15 @@ class Planner:
             f"{self._task.memory_advice}, leave --mesh and compute.* to be chosen, or use more devices.",
         )
 
+    @functools.cached_property
+    def _native(self) -> bool:
+        """Hosts must run one program, so one without a compiler decides for all."""
+        return all(hosts.gather(native.in_use(self._hardware.platform)))
+
     def program(self, layout: Layout) -> Program:
         mesh = build_mesh(layout.mesh, self._hardware.devices)
-        platform = self._hardware.platform
         dtype = jnp.dtype(self.dtype)
-        execution = Execution(mesh, dtype, platform, self.attention, layout.remat, native.in_use(platform))
+        execution = Execution(mesh, dtype, self._hardware.platform, self.attention, layout.remat, self._native)
         return Program(
             self._task,
             self._optimizer,
