@@ -60,8 +60,10 @@ class Preference(NextToken):
 
     @classmethod
     def prepare(cls, config: LanguageConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
-        if config.dropout or config.z_loss or config.data.weights or config.data.validation_path:
-            raise InputError("DPO takes no dropout, z_loss, data.weights or data.validation_path.", "Leave them out.")
+        data = config.data
+        if config.dropout or config.z_loss or data.weights or data.validation_path or data.validation_limit:
+            unused = "dropout, z_loss, data.weights, data.validation_path or data.validation_limit"
+            raise InputError(f"DPO takes no {unused}.", "Leave them out.")
         model = open_decoder(config, loader)
         choices = {
             "model.path": model.weights.reference,

@@ -40,7 +40,7 @@ WITH_COMMANDS = [page for page in PAGES if commands(page) and page.stem not in (
 
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.stem)
 def test_every_command_is_one_that_the_program_takes(page):
-    app = typer.main.get_command(main._app(main._COMMANDS))
+    app = typer.main.get_command(main._app(main.COMMANDS))
     for name, *arguments in commands(page):
         assert app.commands[name].make_context(name, arguments).args == []
 

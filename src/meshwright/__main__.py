@@ -1,3 +1,3 @@
-from meshwright.cli.main import main
+from meshwright.cli.entry import main
 
 main()

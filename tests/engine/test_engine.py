@@ -1,6 +1,8 @@
 """The engine against the uncached forward pass, whatever else is in the batch or the KV cache."""
 
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -173,3 +175,16 @@ def test_a_gpu_follows_the_uncached_model(tmp_path, dtype, quantize, tolerance):
     ]
     for request, delta in zip(requests, engine.complete(requests), strict=True):
         assert_right(llama, request, delta, tolerance)
+
+
+def test_a_model_that_is_dropped_frees_its_cache_and_weights_at_once(llama):
+    deployment = deploy(llama)
+    engine = deployment.engine(20, 1)
+    list(engine.complete([Request([5], 3)]))
+    held = [weakref.ref(each) for each in (engine.runner._caches[0].keys, engine.runner._weights[0])]
+    gc.disable()
+    try:
+        del deployment, engine
+        assert [each() is None for each in held] == [True, True]
+    finally:
+        gc.enable()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import meshwright
 from meshwright.kernels.quantised import quantise, restored
-from meshwright.nn.linear import quantize
+from meshwright.nn.linear import quantise_by_output
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs
 from tests.support.references import TOKENS, require
@@ -16,7 +16,7 @@ from tests.support.references import TOKENS, require
 def test_an_int8_base_is_rounded_to_the_nearest_step_of_each_output(seed):
     matrix = np.random.default_rng(seed).standard_normal((40, 24), np.float32)
     matrix[:, 0] = 0
-    steps, scale = jax.device_get(quantize(matrix))
+    steps, scale = jax.device_get(quantise_by_output(matrix))
     assert (np.abs(steps * scale - matrix) <= 0.5001 * scale).all()
     assert np.abs(steps).max(0).tolist() == [0, *[127] * 23]
 

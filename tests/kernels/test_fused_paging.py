@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meshwright.engine import paged_kernel
 from meshwright.engine.placement import Placement
 from meshwright.engine.programs import Programs, step_arguments
 from meshwright.engine.shapes import Chunk, Shapes
 from meshwright.kernels.attention import paged
 from meshwright.kernels.attention.paged import hopper, ragged
 from meshwright.kernels.attention.plain import Pattern
+from meshwright.kernels.tuning import TUNING
 from meshwright.nn.attention import Attention
 from meshwright.nn.weights import abstract, fill, named
 from meshwright.parallel.devices import Hardware
@@ -139,6 +139,6 @@ def test_a_kernel_is_tried_before_it_is_trusted(fault, monkeypatch, capsys):
 
     if fault != "does not compile":  # The real one cannot, on a CPU.
         monkeypatch.setattr(hopper, "attend_singles", stand_in)
-    monkeypatch.setattr(paged_kernel.paged, "attend", lambda *inputs, real=paged.attend: real(*inputs))
-    assert placed("hopper", monkeypatch).tried().execution.paged_attention == ("loop" if fault else "hopper")
+    monkeypatch.setitem(TUNING, "gpu", dataclasses.replace(TUNING["gpu"], decoding_options={}))
+    assert placed("hopper", monkeypatch).tried(False).execution.paged_attention == ("loop" if fault else "hopper")
     assert ("is not in use" in capsys.readouterr().err) == bool(fault)

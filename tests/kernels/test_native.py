@@ -119,7 +119,8 @@ def paged_steps(layer, lengths, execution, bias=None):
     """Feeds several texts in pieces, into scattered pages of a cache that is full of rubbish."""
     shapes = Shapes("cpu", 4, 128, 32)
     pages = np.random.default_rng(0).permutation(32).reshape(4, 8)
-    cache = jax.tree.map(lambda spec: jnp.full(spec.shape, 99, execution.dtype), layer.cache(32, execution))
+    rubbish = np.nan if execution.native else 99
+    cache = jax.tree.map(lambda spec: jnp.full(spec.shape, rubbish, execution.dtype), layer.cache(32, execution))
     step = jax.jit(paged.attend, static_argnums=(5, 6))
     starts = np.zeros(4, int)
     results = []

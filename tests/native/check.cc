@@ -59,7 +59,8 @@ void check_packed() {
     weights[at] = load<float>(&whole);
     if constexpr (Bits <= 8) {
       const float scale = float((output + group) % 7 - 3) / (1 << Bits);
-      scales[(panel * num_pairs + group / 2) * kPanel + output % kPanel] |= load<uint32_t>(&scale) >> (group % 2 ? 0 : 16);
+      scales[(panel * num_pairs + group / 2) * kPanel + output % kPanel] |=
+          load<uint32_t>(&scale) >> (group % 2 ? 0 : 16);
       field = chance() >> (32 - Bits);
       weights[at] = (int32_t(field << (32 - Bits)) >> (32 - Bits)) * scale;
     }
@@ -86,12 +87,25 @@ void check_attention() {
   const AttentionCall call{query.data(), key.data(), value.data(), first.data(), 1, seq, num_heads, 1, dim, 5};
   in_parallel(num_heads, [&](Index head) {
     AttentionHead(call, head).forward(out.data(), log_sums.data());
-    AttentionHead(call, head).backward(out.data(), log_sums.data(), pull.data(), d_query.data(), d_key.data(),
-                                       d_value.data());
+    AttentionHead(call, head)
+        .backward(out.data(), log_sums.data(), pull.data(), d_query.data(), d_key.data(), d_value.data());
   });
   Values keys(num_pages * kPageTokens * round_up(dim, kPageTokens)), values(keys.size());
-  const PagedStep step{query.data(), key.data(), value.data(), positions.data(), slots.data(), {table.data(), num_pages},
-                       {nullptr, 0}, paged.data(), seq, num_heads, 1, dim, 0, window, 5};
+  const PagedStep step{query.data(),
+                       key.data(),
+                       value.data(),
+                       positions.data(),
+                       slots.data(),
+                       {table.data(), num_pages},
+                       {nullptr, 0},
+                       paged.data(),
+                       seq,
+                       num_heads,
+                       1,
+                       dim,
+                       0,
+                       window,
+                       5};
   PagedAttention(step, keys.data(), values.data()).run();
 
   double by_queries = 0, by_keys = 0, by_values = 0;

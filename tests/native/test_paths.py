@@ -1,5 +1,6 @@
 """The native and the plain path, and how a machine comes to take one."""
 
+import collections
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import meshwright
 from meshwright import InputError
-from meshwright.kernels import native
+from meshwright.kernels import compiling, native
 from meshwright.native import build
 from meshwright.registry import deploy
 from tests.support import tiny
@@ -30,8 +31,8 @@ def unloaded(monkeypatch, tmp_path):
     [
         ("PATH", "", "there is no C++ compiler"),
         ("CXX", "no-such-compiler", "no-such-compiler does not run"),
-        ("CXXFLAGS", "-march=abacus", "does not work"),
-        ("CXXFLAGS", "-Wfatal-errors -DkLanes=", "could not compile"),
+        ("MESHWRIGHT_CXXFLAGS", "-march=abacus", "does not work"),
+        ("MESHWRIGHT_CXXFLAGS", "-march=native -Wfatal-errors -ffast-math", "could not compile"),
     ],
 )
 def test_without_a_working_compiler_there_is_a_note_and_doctor_agrees(
@@ -46,6 +47,8 @@ def test_without_a_working_compiler_there_is_a_note_and_doctor_agrees(
 
 def test_describing_writes_nothing_and_the_switch_is_checked(unloaded, tmp_path, monkeypatch):
     assert build.describe().endswith("at first use") and not (tmp_path / "cache").exists()
+    monkeypatch.setenv("CXXFLAGS", "-march=nocona")
+    assert build.describe().startswith("native")
     monkeypatch.setenv(build.SWITCH, "Plain")
     assert not native.in_use("cpu") and "asks" in build.describe()
     monkeypatch.setenv(build.SWITCH, "fast")
@@ -109,10 +112,22 @@ print(meshwright.load({str(llama)!r}).generate({TOKENS[:40]}, temperature=0, max
     assert (run(), run()) == ((True, reply), (False, reply))
 
 
-def test_programs_that_differ_in_one_setting_are_not_taken_for_each_other(llama, story, tmp_path):
+def test_programs_that_differ_in_one_setting_are_not_taken_for_each_other(llama, story, tmp_path, monkeypatch):
+    executions()
+    monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiling, "_stores", lambda execution: True)
+    monkeypatch.setattr(compiling, "_remembered", collections.OrderedDict())
     changes = [{}, {"dropout": 0.5}, {"z_loss": 0.1}, {"optimizer.beta1": 0.1}, {"lora.alpha": 64}]
     results = [
         tiny.finetune(llama, story, tmp_path / str(index), each | {"samples.max_tokens": 0}, lora=2, lr=1e-2).loss
         for index, each in enumerate(changes)
     ]
-    assert len(set(results)) == len(changes)
+    assert len(set(results)) == len(list((tmp_path / "programs").iterdir())) == len(changes)
+
+
+def test_source_that_changes_under_a_process_names_no_program(tmp_path, monkeypatch):
+    assert compiling._source_digest.__wrapped__()
+    monkeypatch.setattr(compiling, "_PACKAGE", tmp_path)
+    assert compiling._source_digest.__wrapped__() is None
+    (tmp_path / "new.py").touch()
+    assert compiling._source_digest.__wrapped__() is None

@@ -32,8 +32,12 @@ def checked(tmp_path, compiler, flags, launcher=()):
 @pytest.mark.parametrize(
     ("compiler", "flags", "launcher"),
     [
-        ("g++", "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all", ()),
-        ("g++", "-O1 -fsanitize=thread", ("setarch", "-R")),  # It cannot run in every randomised address space.
+        ("g++", "-march=native -O1 -fsanitize=address,undefined -fno-sanitize-recover=all", ()),
+        (
+            "g++",
+            "-march=native -O1 -fsanitize=thread",
+            ("setarch", "-R"),
+        ),  # It cannot run in every randomised address space.
         ("clang++", "-march=native", ()),
     ],
 )
@@ -49,7 +53,7 @@ def test_neon_emulated(tmp_path):
 def test_vnni_compiles(processor, instructions, monkeypatch, tmp_path):
     if platform.machine() != "x86_64":
         pytest.skip("needs an x86 processor")
-    monkeypatch.setenv("CXXFLAGS", f"-march={processor}")
+    monkeypatch.setenv("MESHWRIGHT_CXXFLAGS", f"-march={processor}")
     build = Build.find()
     assert build.instructions == f"{instructions} with VNNI"
     assembly = subprocess.run([*build.command, "-S", "-I", SOURCES, CHECK, "-o", "-"], capture_output=True, check=True)
@@ -64,7 +68,7 @@ def test_the_property_tests_run_clean_under_address_sanitizer():
     ]
     sanitized = {
         "CXX": "g++",
-        "CXXFLAGS": "-march=native -O1 -fsanitize=address",
+        "MESHWRIGHT_CXXFLAGS": "-march=native -O1 -fsanitize=address",
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",  # Python frees little at its exit.
     }

@@ -59,7 +59,7 @@ def describe_command(name, command):
 
 
 def test_flags(check_kept):
-    commands = typer.main.get_command(main._app(main._COMMANDS)).commands
+    commands = typer.main.get_command(main._app(main.COMMANDS)).commands
     lines = [line for name, command in commands.items() for line in describe_command(name, command)]
     early = [option for option in commands["train"].params if option.name in switches._DEBUGGING | switches._HOSTS]
     lines += [f"before JAX starts: {flag}" for option in early for flag in option.opts]

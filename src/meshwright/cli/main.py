@@ -1,6 +1,5 @@
 """The `meshwright` command: finds the subcommand, and turns every failure into one message."""
 
-import gc
 import importlib
 import os
 import sys
@@ -13,15 +12,13 @@ import typer
 from rich.text import Text
 
 from meshwright import __version__
+from meshwright.cli.entry import COMMANDS, COMPUTING, prepare_process
 from meshwright.cli.output import Failed, print_json
 from meshwright.cli.switches import with_switches
 from meshwright.errors import MeshwrightError, first_line
 from meshwright.io.terminal import console, printable
 from meshwright.launch.parent_pipe import PARENT_PIPE, end_with_launcher
-from meshwright.parallel.host_memory import restart_with_huge_pages
 
-_COMPUTING = ("demo", "finetune", "train", "generate", "serve", "eval", "predict")
-_COMMANDS = (*_COMPUTING, "launch", "export", "tokenize", "doctor", "explain", "plan")
 _ON_HOSTS = ("finetune", "train", "eval")
 _LINGER_S = 5
 _EPILOG = "Every command takes --json, --debug, --platform, --cpu-devices and --mesh."
@@ -54,7 +51,7 @@ def _app(commands: Sequence[str]) -> typer.Typer:
     for command in commands:
         name = "evaluate" if command == "eval" else command
         function = getattr(importlib.import_module(f"meshwright.cli.{name}"), name)
-        app.command(command)(with_switches(function, computes=command in _COMPUTING, on_hosts=command in _ON_HOSTS))
+        app.command(command)(with_switches(function, computes=command in COMPUTING, on_hosts=command in _ON_HOSTS))
     return app
 
 
@@ -84,12 +81,12 @@ def _explained(error: Exception) -> MeshwrightError:
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line in this process, and gives its exit status."""
     # Options may stand before the subcommand as well as after it.
-    place = next((index for index, word in enumerate(arguments) if word in _COMMANDS), 0)
+    place = next((index for index, word in enumerate(arguments) if word in COMMANDS), 0)
     arguments = [*arguments[place : place + 1], *arguments[:place], *arguments[place + 1 :]]
     options = arguments[: arguments.index("--")] if "--" in arguments else arguments
     try:
-        named = [word for word in arguments[:1] if word in _COMMANDS]
-        _app(named or _COMMANDS)(arguments, prog_name="meshwright")
+        named = [word for word in arguments[:1] if word in COMMANDS]
+        _app(named or COMMANDS)(arguments, prog_name="meshwright")
     except SystemExit as done:
         if done.code and "--json" in options:
             problem = "The command line is not valid." if done.code == 2 else "Interrupted."
@@ -110,10 +107,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    command = next((word for word in sys.argv[1:] if word in _COMMANDS), None)
-    if command in _COMPUTING and not {"-h", "--help"} & set(sys.argv):
-        restart_with_huge_pages()
-        gc.set_threshold(50_000)  # By default, importing JAX and tracing spend a tenth of their time in collections.
+    command = prepare_process()
     if command in _ON_HOSTS:  # Gloo prints to standard output, which is for the result alone.
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
         os.dup2(2, 1)

@@ -13,12 +13,35 @@ from meshwright.io.terminal import warn, working
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.decoder.forms import load_packed, packed
 from meshwright.models.decoder.model import Decoder
-from meshwright.nn.weights import abstract, fill, named
+from meshwright.nn.weights import abstract, bytes_per_device, fill, named
 from meshwright.parallel import hosts
 from meshwright.parallel.devices import Hardware
+from meshwright.parallel.sharding import Execution
 from meshwright.text.messages import Chat
 
 _LEAST_CACHE_TOKENS = 2048
+
+
+class _LazyWeights:
+    """Read at first use, so that a bad prompt is refused at once, and programs compile meanwhile."""
+
+    def __init__(self, model: DecoderModel, blueprint: Decoder, execution: Execution) -> None:
+        self._model = model
+        self._blueprint = blueprint
+        self._execution = execution
+        self._decoder: Decoder | None = None
+        self._loading = threading.Lock()
+
+    def __call__(self) -> Decoder:
+        with self._loading, working("Loading", "the weights"):
+            self._decoder = self._decoder or self._load()
+            return self._decoder
+
+    def _load(self) -> Decoder:
+        execution = self._execution
+        if execution.native_products:
+            return load_packed(self._model.weights, self._blueprint, execution)
+        return fill(self._blueprint, self._model.load(named(self._blueprint), execution.mesh, execution.dtype))
 
 
 class Deployment:
@@ -43,13 +66,12 @@ class Deployment:
             self.placement = Placement.choose(model.config, hardware.local(), mesh, dtype, quantize)
         except InputError:
             self.placement = Placement.choose(model.config, hardware, mesh, dtype, quantize)
-        self.placement = self.placement.tried()
+        self.placement = self.placement.tried(on_all_hosts=hardware.num_hosts > 1)
         self.num_copies = hardware.num_hosts // self.placement.hardware.num_hosts
         if hardware.num_hosts > 1:
             with hosts.together():
                 fingerprint = model.weights.fingerprint()[:12]
             hosts.agree({"the model's fingerprint": fingerprint, "the placement": self.placement.description})
-        self._decoder: Decoder | None = None
         self._shared: Engine | None = None
         self._shared_tokens = 0
         self._making = threading.Lock()
@@ -61,16 +83,15 @@ class Deployment:
         in_bfloat16 = self.model.weights.in_bfloat16() or execution.dtype == "bfloat16"  # This downloads the weights.
         return packed(self.placement.blueprint, in_bfloat16) if execution.native_products else self.placement.blueprint
 
-    def _load(self) -> Decoder:
-        """Weights are read at first use, so that a bad prompt is refused at once."""
-        blueprint = self.blueprint
+    @functools.cached_property
+    def _weights(self) -> _LazyWeights:
+        return _LazyWeights(self.model, self.blueprint, self.placement.execution)
+
+    @property
+    def weight_bytes(self) -> int:
+        """On each device."""
         execution = self.placement.execution
-        with self._making, working("Loading", "the weights"):
-            if self._decoder is None and execution.native_products:
-                self._decoder = load_packed(self.model.weights, blueprint, execution)
-            if self._decoder is None:
-                self._decoder = fill(blueprint, self.model.load(named(blueprint), execution.mesh, execution.dtype))
-            return self._decoder
+        return bytes_per_device(named(self.blueprint), execution.mesh.shape, execution.dtype)
 
     def encode(self, prompt: Prompt | Chat, context: int | None = None, variables: Variables = None) -> list[int]:
         """`variables` are for the chat template."""
@@ -79,7 +100,7 @@ class Deployment:
     def new_engine(self, max_batch: int, cache_tokens: int) -> Engine:
         execution = self.placement.execution
         shapes = fill(self.blueprint, abstract(named(self.blueprint), execution.mesh, execution.dtype))
-        return Engine(shapes, self._load, self.tokenizer, execution, max_batch, cache_tokens)
+        return Engine(shapes, self._weights, self.tokenizer, execution, max_batch, cache_tokens)
 
     def engine(self, longest: int, count: int) -> Engine:
         """One for `count` sequences of up to `longest` tokens. Its cache grows with need, and outlasts the call."""

@@ -62,11 +62,11 @@ class Placement:
         description = f"{hardware}; {shape}; {dtype}{f' on {quantize} weights' if quantize else ''}"
         return cls(hardware, blueprint, execution, sizes[shape], description)
 
-    def tried(self) -> Self:
-        """With the plain kernels, if any host lacks the fast ones or they fail there."""
+    def tried(self, on_all_hosts: bool) -> Self:
+        """With the plain kernels, if a host lacks the fast ones or they fail there."""
         execution = self.execution
         is_fast = execution.native or (execution.paged_attention != "loop" and works(self.blueprint.config, execution))
-        if all(hosts.gather(is_fast)):
+        if all(hosts.gather(is_fast)) if on_all_hosts else is_fast:
             return self
         return dataclasses.replace(self, execution=dataclasses.replace(execution, native=False, paged_attention="loop"))
 

@@ -193,12 +193,11 @@ def compile_size(programs: Programs, model: Decoder, shapes: Shapes, size: int) 
     execution = programs.execution
 
     def build(name: str, *arguments: Any, fixed: tuple = ()) -> Any:
-        parts = [part for spec in config.layers for part in (spec.mixer, spec.feed_forward)]
         return compile_program(
             functools.partial(getattr(programs, name), *fixed),
             arguments,
             execution,
-            identity=(name, programs, fixed) if is_ours(*parts) else None,
+            identity=(name, programs, fixed) if is_ours(*config.sublayers) else None,
             options=TUNING[execution.platform].decoding_options,
             donate_argnums=(0,) if name in ("stage", "bundled_step") else (),
         )

@@ -25,6 +25,8 @@ from meshwright.engine.sampling import Settings
 from meshwright.engine.shapes import MAX_BATCH, Chunk, Shapes
 from meshwright.errors import MeshwrightError
 from meshwright.io.terminal import working
+from meshwright.kernels import native
+from meshwright.kernels.attention.paged import KvCache
 from meshwright.kernels.compiling import in_background
 from meshwright.models.decoder.model import Decoder
 from meshwright.parallel import debugging, hosts
@@ -56,7 +58,7 @@ class Runner:
         self._compile = functools.partial(compile_size, Programs(model.config, execution, num_spelled), model, shapes)
         self._compiling: dict[int, Future[CompiledSize]] = {}
         self._load = load
-        self._no_history = functools.cache(lambda num_rows: self._on_devices(self._blank_history(num_rows)))
+        self._no_history: dict[int, jax.Array] = {}  # By the number of rows.
         self.clear()
 
     @functools.cached_property
@@ -76,7 +78,12 @@ class Runner:
 
     def _empty_caches(self) -> list[Any]:
         caches = abstract_caches(self._config.layers, self.shapes.num_pages, self._execution)
-        return jax.tree.map(lambda each: _zeros(each.shape, each.dtype, each.sharding)(), caches)
+
+        def empty(cache: Any) -> Any:
+            zeroed = not (self._execution.native_products and isinstance(cache, KvCache))
+            return jax.tree.map(lambda each: _allocator(each, zeroed)(), cache)
+
+        return list(map(empty, caches))
 
     def expect(self, *sizes: int) -> None:
         """Begins to compile the programs for steps of these sizes."""
@@ -148,7 +155,9 @@ class Runner:
             if how.penalises:
                 history = self._blank_history(num_rows) if history is None else history
                 history[row, : len(each.history)] = each.history
-        arrays: Any = places, settings, self._no_history(num_rows) if history is None else self._on_devices(history)
+        if num_rows not in self._no_history:
+            self._no_history[num_rows] = self._on_devices(self._blank_history(num_rows))
+        arrays: Any = places, settings, self._no_history[num_rows] if history is None else self._on_devices(history)
         return Reading(*arrays)
 
     def _tokens(self, read: Read, logit_positions: Sequence[LogitPosition]) -> list[Token]:
@@ -172,13 +181,19 @@ class Runner:
     def warm_up(self, done: Callable[[int], None]) -> None:
         """Compiles every program, so that no request will wait for the compiler, and runs the smallest on padding."""
         self.expect(*self.shapes.sizes)
-        _ = self._model
-        for count, size in enumerate(self.shapes.sizes, 1):
-            self._compiling[size].result()
-            done(count)
+        try:
+            _ = self._model
+            for count, size in enumerate(self.shapes.sizes, 1):
+                self._compiling[size].result()
+                done(count)
+        finally:  # Or a process that has failed would compile the rest before it could exit.
+            self._compiling = {size: each for size, each in self._compiling.items() if not each.cancel()}
         self.start([], self.shapes.sizes[0], [])()
 
 
 @functools.lru_cache(maxsize=16)
-def _zeros(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Callable[[], jax.Array]:
-    return jax.jit(functools.partial(jnp.zeros, shape, dtype), out_shardings=sharding)
+def _allocator(like: jax.ShapeDtypeStruct, zeroed: bool) -> Callable[[], jax.Array]:
+    def allocate() -> jax.Array:
+        return jnp.zeros(like.shape, like.dtype) if zeroed else native.call("allocate", like)
+
+    return jax.jit(allocate, out_shardings=like.sharding)

@@ -77,7 +77,7 @@ def _presence(folder: Path) -> filelock.BaseFileLock:
 
 def _oldest_user_s() -> float:
     starts = [float("inf")]
-    for file in cache_folder("users").iterdir():
+    for file in cache_root().glob("users/*"):
         if match := re.fullmatch(rf"(\d+)-{_KEY}\.lock", file.name):
             try:
                 with filelock.FileLock(file, blocking=False):

@@ -20,9 +20,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
+import psutil
 from jax.experimental import serialize_executable
 
-from meshwright.io.cache import cache_folder, cache_key, mark_used
+from meshwright.io.cache import cache_folder, cache_key, cache_root, mark_used
 from meshwright.io.files import replacing
 from meshwright.kernels import native
 from meshwright.parallel import debugging
@@ -81,22 +83,27 @@ def compile_program(
 
 def _stores(execution: Execution) -> bool:
     """Whoever names a folder for JAX's cache wants the programs there."""
-    is_default = jax.config.values["jax_compilation_cache_dir"] == str(cache_folder("compiled"))
-    return execution.native_products and jax.process_count() == 1 and is_default
+    is_default = jax.config.values["jax_compilation_cache_dir"] == str(cache_root() / "compiled")
+    return execution.native_products and jax.process_count() == 1 and is_default and _source_digest() is not None
 
 
 @functools.cache
-def _source_digest() -> str:
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py")))).hexdigest()
+def _source_digest() -> str | None:
+    """None if the files may not be the code that runs, as when the package was upgraded under this process."""
+    files = sorted(_PACKAGE.rglob("*.py"))
+    digest = hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+    started = psutil.Process().create_time()
+    return digest if files and all(file.stat().st_ctime < started for file in files) else None
 
 
 def _stored(facts: Any, build: Callable[[str], Any], execution: Execution) -> Any:
     """The file is as much code as the compiled kernels beside it are. Its checksum only guards against damage."""
     versions = [importlib.metadata.version(name) for name in ("jax", "optax", "numpy")]
     settings = [os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items()), sys.version]
-    key = cache_key(repr(facts), _source_digest(), native.library_name(), versions, settings)
-    file = cache_folder("programs") / key[:32]
-    with contextlib.suppress(OSError):
+    processor = np.show_config(mode="dicts")["SIMD Extensions"]
+    key = cache_key(repr(facts), _source_digest(), native.library_name(), processor, versions, settings)
+    file = cache_root() / "programs" / key[:32]
+    with contextlib.suppress(Exception):  # Whatever keeps it from loading, it can be made again.
         content = file.read_bytes()
         if hashlib.sha256(content[32:]).digest() == content[:32]:
             mark_used(file)
@@ -107,6 +114,6 @@ def _stored(facts: Any, build: Callable[[str], Any], execution: Execution) -> An
     # A program that came from JAX's cache loses its machine code when it is saved again. A new name rules that out.
     program = build(f"program_{uuid.uuid4().hex}")
     content = pickle.dumps(serialize_executable.serialize(program))
-    with contextlib.suppress(OSError), replacing(file) as stream:
+    with contextlib.suppress(OSError), replacing(cache_folder("programs") / file.name) as stream:
         stream.write(hashlib.sha256(content).digest() + content)
     return program

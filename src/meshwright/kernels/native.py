@@ -22,6 +22,7 @@ _HANDLERS = (
     "cross_entropy",
     "adam",
     "packed_product",
+    "allocate",
     "paged_attention",
     "attention",
     "attention_gradients",

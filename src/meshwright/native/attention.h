@@ -66,7 +66,8 @@ class AttentionHead : AttentionCall {
       multiply_block(d_out.from(row, 0), values_across.from(0, start), d_scores, height, dim, padded_width, false);
       for (Index at = 0; at < height; ++at) {
         float mean_pull = 0;
-        for (Index feature = 0; feature < dim; ++feature) mean_pull += out(row + at, feature) * d_out(row + at, feature);
+        for (Index feature = 0; feature < dim; ++feature)
+          mean_pull += out(row + at, feature) * d_out(row + at, feature);
         through_softmax(&weights(at, 0), &d_scores(at, 0), padded_width, log_sums[row + at], mean_pull);
       }
       multiply_block(d_scores, keys.from(start, 0), d_query.from(row, 0), height, width, dim, false);

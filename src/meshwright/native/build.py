@@ -56,20 +56,22 @@ class Build:
 
     @classmethod
     def find(cls) -> "Build":
-        """`CXX` names the compiler, and `CXXFLAGS` takes the place of the flag that chooses this processor."""
+        """The usual `CXXFLAGS` is left alone, as conda sets it for the oldest processors."""
         compiler = shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
         if not compiler:
             raise NoKernels("there is no C++ compiler", _INSTALL)
         this_processor = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-        command = (*compiler, *FLAGS, *shlex.split(os.environ.get("CXXFLAGS") or this_processor))
+        command = (*compiler, *FLAGS, *shlex.split(os.environ.get("MESHWRIGHT_CXXFLAGS") or this_processor))
         asked = _run([*command, "-x", "c++", "-dM", "-E", os.devnull])
         if asked.returncode:
             raise NoKernels(f"{compiler[0]} does not work ({first_line(asked.stderr)})", _INSTALL)
+        if not any(macro in asked.stdout for macro in _INSTRUCTIONS):
+            raise NoKernels(f"{compiler[0]} finds neither AVX2 nor NEON", f"Set {SWITCH}=plain to hide this note.")
         return cls(command, asked.stdout)
 
     @property
     def instructions(self) -> str:
-        return next((name for macro, name in _INSTRUCTIONS.items() if macro in self.macros), "128-bit vectors")
+        return next(name for macro, name in _INSTRUCTIONS.items() if macro in self.macros)
 
     @functools.cached_property
     def library(self) -> Path:
@@ -77,13 +79,19 @@ class Build:
         facts = [*self.command, *sorted(self.macros.splitlines()), importlib.metadata.version("jaxlib"), *sources]
         return cache_root() / "kernels" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.so"
 
+    def check_has_not_failed(self) -> None:
+        log = self.library.with_suffix(".log")
+        if log.exists() and not self.library.exists():
+            fix = f"Its messages are in {log}. Delete that file to try again."
+            raise NoKernels(f"{self.command[0]} could not compile the kernels", fix)
+
     def compile(self) -> Path:
         """Of processes that start together, one compiles and the others wait."""
         if self.library.exists():
             mark_used(self.library)
             return self.library
         self.library.parent.mkdir(parents=True, exist_ok=True)
-        log = self.library.with_suffix(".log")
+        self.check_has_not_failed()
         with (
             working("Compiling", f"the CPU kernels for {self.instructions}; this is done once"),
             filelock.FileLock(self.library.with_suffix(".lock")),
@@ -94,8 +102,8 @@ class Build:
                 files = ["-isystem", str(headers), str(SOURCES / "handlers.cc"), "-o", str(partial)]
                 compiled = _run([*self.command, "-shared", "-fPIC", *files])
                 if compiled.returncode:
-                    log.write_text(compiled.stderr)
-                    raise NoKernels(f"{self.command[0]} could not compile them", f"Its messages are in {log}.")
+                    self.library.with_suffix(".log").write_text(compiled.stderr)
+                    self.check_has_not_failed()
                 partial.replace(self.library)
         return self.library
 
@@ -106,13 +114,11 @@ def describe() -> str:
         return f"plain XLA, as {SWITCH} asks"
     try:
         build = Build.find()
+        build.check_has_not_failed()
     except NoKernels as error:
         return f"plain XLA, which is slower, as {error.reason}. {error.fix}"
-    log = build.library.with_suffix(".log")
     if build.library.exists():
         return f"native, for {build.instructions}"
-    if log.exists():
-        return f"plain XLA, which is slower, as {build.command[0]} could not compile the native ones; see {log}"
     return f"native, for {build.instructions}; {build.command[0]} compiles them at first use"
 
 

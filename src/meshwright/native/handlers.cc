@@ -14,10 +14,10 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define REQUIRE(condition) \
   if (!(condition)) return ffi::Error::InvalidArgument(std::string(__func__) + " requires " #condition)
-#define HANDLER(name, binding)                                    \
-  EXPORT XLA_FFI_Error* meshwright_##name(XLA_FFI_CallFrame* frame) { \
+#define HANDLER(name, binding)                                          \
+  EXPORT XLA_FFI_Error* meshwright_##name(XLA_FFI_CallFrame* frame) {   \
     static auto* handler = ffi::Ffi::Bind() binding.To(name).release(); \
-    return handler->Call(frame);                                  \
+    return handler->Call(frame);                                        \
   }
 
 namespace meshwright {
@@ -129,6 +129,9 @@ ffi::Error packed_product(Matrix rows, PackedWords words, PackedWords scales, in
   return ffi::Error::Success();
 }
 
+// An array that nobody has written to, and that so takes neither time nor memory until somebody does.
+ffi::Error allocate(Result<Any>) { return ffi::Error::Success(); }
+
 ffi::Error check_pages(const PagedStep& step, Index num_slots, Index num_pages) {
   for (Index token = 0; token < step.num_tokens; ++token) {
     const Index slot = step.slots[token], position = step.positions[token];
@@ -194,8 +197,16 @@ ffi::Error for_heads(BatchedHeads query, BatchedHeads key, BatchedHeads value, I
     const Index first_key = first_keys.typed_data()[token];
     REQUIRE(first_key >= 0 && first_key <= token % seq);
   }
-  const AttentionCall call{query.typed_data(), key.typed_data(), value.typed_data(), first_keys.typed_data(), batch, seq,
-                           num_heads,          num_kv_heads,     dim,                soft_cap};
+  const AttentionCall call{query.typed_data(),
+                           key.typed_data(),
+                           value.typed_data(),
+                           first_keys.typed_data(),
+                           batch,
+                           seq,
+                           num_heads,
+                           num_kv_heads,
+                           dim,
+                           soft_cap};
   in_parallel(batch * num_heads, [&](Index index) { pass(AttentionHead(call, index)); });
   return ffi::Error::Success();
 }
@@ -241,6 +252,7 @@ HANDLER(packed_product,
         .Arg<Matrix>().Arg<PackedWords>().Arg<PackedWords>()
         .Attr<int64_t>("bits")
         .Ret<Matrix>())
+HANDLER(allocate, .Ret<Any>())
 HANDLER(paged_attention,
         .Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Any>().Arg<Any>()
         .Arg<IndexList>().Arg<IndexList>().Arg<IndexTable>().Arg<Matrix>()

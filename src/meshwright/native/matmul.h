@@ -72,7 +72,8 @@ void multiply_rows(const Rows& rows_from, Panels right, Output out, Index height
     const Input left = rows_from(row);
     with_rows<kTileRows>(std::min<Index>(kTileRows, height - row), [&](auto rows) {
       for (Index column = 0; column < width; column += kPanel) {
-        multiply_tile<rows()>(left, right.from(0, column).data, depth, out.from(row, column), width - column, accumulate);
+        multiply_tile<rows()>(left, right.from(0, column).data, depth, out.from(row, column), width - column,
+                              accumulate);
       }
     });
   }

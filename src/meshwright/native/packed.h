@@ -113,7 +113,8 @@ class PackedMultiplier : PackedProduct {
     // The tiles of a panel share the fetching of the next one, so that memory is read all the while that they compute.
     const Index size = num_words_ * kPanel, lead = Rows == num_rows ? 512 / Streams : size + size * row / num_rows;
     const uint32_t* first = words + panel * size;
-    const Reader<Streams> reader{first, gap * size, uintptr_t(first) + 4 * lead, uintptr_t(4 * kPanel * Rows / num_rows)};
+    const Reader<Streams> reader{first, gap * size, uintptr_t(first) + 4 * lead,
+                                 uintptr_t(4 * kPanel * Rows / num_rows)};
     Tile<Rows> tiles[Streams];
     if constexpr (Bits <= 8) {
       add_integers(tiles, reader, row, panel, gap);
@@ -136,7 +137,8 @@ class PackedMultiplier : PackedProduct {
             return Bits == 32 ? load(reader.at(stream, v)) : half_of(load<Words>(reader.at(stream, v)), half);
           });
         }
-        if (Bits < 32 && Rows > 2) asm volatile("" : "+r"(reader.words));  // Reading the words again spares two registers.
+        if (Bits < 32 && Rows > 2)
+          asm volatile("" : "+r"(reader.words));  // Reading the words again spares two registers.
       }
     }
   }
@@ -185,7 +187,8 @@ class PackedMultiplier : PackedProduct {
   }
 
   template <int Rows>
-  static INLINE void add_scaled(Tile<Rows>& tile, const Ints (&sums)[Rows][kVectors], const uint32_t* scales, int half) {
+  static INLINE void add_scaled(Tile<Rows>& tile, const Ints (&sums)[Rows][kVectors], const uint32_t* scales,
+                                int half) {
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       const Floats scale = half_of(load<Words>(scales + v * kLanes), half);
       UNROLLED for (int row = 0; row < Rows; ++row) {

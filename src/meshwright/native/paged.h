@@ -1,7 +1,7 @@
 // Paged attention, which writes and reads the pages where they lie.
 //
 // A page holds one head's keys as [dim][token], and its values as [token][dim], so each is a panel of its product.
-// There, `dim` is padded to a multiple of 16.
+// There, `dim` is padded to a multiple of 16. No result depends on a part of a page that was never written.
 #pragma once
 
 #include "threads.h"

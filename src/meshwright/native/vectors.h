@@ -10,10 +10,14 @@
 #include <utility>
 #include <vector>
 
-#if defined(__SSE2__)
+#if defined(__FAST_MATH__)
+#error "The kernels depend on exact rounding, and on infinities."
+#elif defined(__AVX2__) && defined(__FMA__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#else
+#error "The kernels need AVX2 with FMA, or NEON."
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -29,10 +33,8 @@ using Index = int64_t;
 constexpr int kLanes = 16, kPanel = 32, kTileRows = 8;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kPanel = 16, kTileRows = 6;
-#elif defined(__aarch64__)
-constexpr int kLanes = 4, kPanel = 16, kTileRows = 5;
 #else
-constexpr int kLanes = 4, kPanel = 16, kTileRows = 3;
+constexpr int kLanes = 4, kPanel = 16, kTileRows = 5;
 #endif
 constexpr int kVectors = kPanel / kLanes;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -60,12 +62,10 @@ INLINE Floats broadcast(float value) { return value - Floats{}; }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sums) {
 #if defined(__AVX512BW__)
   return _mm512_fmadd_ps(a, b, sums);
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, sums);
-#elif defined(__aarch64__)
-  return Floats(vfmaq_f32(float32x4_t(sums), float32x4_t(a), float32x4_t(b)));
 #else
-  return a * b + sums;
+  return Floats(vfmaq_f32(float32x4_t(sums), float32x4_t(a), float32x4_t(b)));
 #endif
 }
 
@@ -99,14 +99,9 @@ INLINE Ints add_pair_products(Ints sums, Shorts a, Shorts b) {
   Ints products;  // Given intrinsics, GCC regroups a tile's sums, and runs out of registers.
   asm("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
   return sums;
-#elif defined(__SSE2__)
-  return sums + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
-#elif defined(__aarch64__)
+#else
   int16x8_t x = int16x8_t(a), y = int16x8_t(b);
   return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
-#else
-  for (int lane = 0; lane < kLanes; ++lane) sums[lane] += a[2 * lane] * b[2 * lane] + a[2 * lane + 1] * b[2 * lane + 1];
-  return sums;
 #endif
 }
 

@@ -73,7 +73,7 @@ def is_adapter(name: str) -> bool:
 
 
 @jax.jit
-def quantize(
+def quantise_by_output(
     matrix: Float[Array, "*layers inputs outputs"],
 ) -> tuple[Int8[Array, "*layers inputs outputs"], Float[Array, "*layers outputs"]]:
     """Rounds each output's weights to 255 even steps, and gives the size of a step."""

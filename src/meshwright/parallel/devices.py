@@ -181,7 +181,7 @@ def _use_compile_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)  # Short ones add up.
-        trim()
+    trim()
 
 
 def published_flops(kind: str) -> float | None:

@@ -63,7 +63,7 @@ class Server:
         if not (is_loopback(address) or settings.api_key):
             warn(f"Anyone who can reach {address} can use this server. To prevent that, pass --api-key.")
 
-        say("Model", f"{settings.name}: {memory_size(placement.weight_bytes)} of weights a device")
+        say("Model", f"{settings.name}: {memory_size(deployment.weight_bytes)} of weights a device")
         say("Devices", placement.description)
         start = time.perf_counter()
         engine = deployment.new_engine(max_batch, cache_tokens)

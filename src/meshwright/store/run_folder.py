@@ -86,8 +86,10 @@ class RunFolder:
         if self.config_file.exists() and not self.exists():
             self.config_file.rename(self.path / _KEPT_CONFIG)
             warn(f"The config.json that was in {self.location} is now {_KEPT_CONFIG}, as the run needs that name.")
-        # Without a `method`, releases from before that key can still open the run.
+        # Without these keys, releases from before them can still open the run.
         settings = config.model_dump(exclude=None if config.method else {"method"})
+        if settings["data"].get("validation_limit") is None:
+            settings["data"].pop("validation_limit", None)
         write_json(self.config_file, {"format_version": FORMAT_VERSION, **settings, "origin": origin})
 
     def _check_usable(self, foreign_run_marker: str | None) -> None:

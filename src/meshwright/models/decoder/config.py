@@ -57,6 +57,11 @@ class DecoderConfig:
         return -(-self.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
 
     @property
+    def sublayers(self) -> list[Mixer | FeedForward]:
+        """Of each kind of layer."""
+        return [part for spec in dict.fromkeys(self.layers) for part in (spec.mixer, spec.feed_forward)]
+
+    @property
     def attentions(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 

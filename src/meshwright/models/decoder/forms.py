@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from meshwright.kernels.quantised import GROUP, quantise
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.model import Decoder
-from meshwright.nn.linear import quantize
+from meshwright.nn.linear import quantise_by_output
 from meshwright.nn.matrix import Matrix
 from meshwright.nn.weights import Arrays, Weight, Weights, fill, named, without_layer
 from meshwright.parallel.sharding import Execution, sharding_for
@@ -46,7 +46,7 @@ def load_in_form(source: WeightSource, config: DecoderConfig, wanted: Weights, m
 
 def _converted(name: str, spec: Weight, floats: jax.Array, wanted: Weights) -> Arrays:
     if name in wanted:
-        steps, scale = quantize(floats)
+        steps, scale = quantise_by_output(floats)
         return {name: steps, name.removesuffix("weight") + "int8_scale": scale}
     outputs_first = floats if spec.table else floats.mT
     values = wanted[f"{name}.values"]

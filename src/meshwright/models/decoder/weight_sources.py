@@ -17,7 +17,7 @@ from meshwright.kernels.quantised import quantise, restored
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.hub_config import hub_family
 from meshwright.models.decoder.model import Decoder
-from meshwright.nn.linear import quantize
+from meshwright.nn.linear import quantise_by_output
 from meshwright.nn.weights import Arrays, Weights, named, without_layer
 from meshwright.parallel.sharding import Axis
 from meshwright.store.location import Location
@@ -137,7 +137,7 @@ class DecoderRunWeights(RunWeights):
         for name, spec in weights.items():
             array = rounded = self.base.load({name: spec}, mesh)[name]
             if without_layer(name) in quantised:
-                steps, scale = quantize(array)
+                steps, scale = quantise_by_output(array)
                 rounded = steps.astype(jnp.float32) * scale[..., None, :]
             elif f"{without_layer(name)}.values" in quantised:
                 steps, scales = quantise(array.mT, 4)

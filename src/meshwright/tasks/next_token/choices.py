@@ -44,8 +44,7 @@ def with_model_choices(config: LanguageConfig, decoder: DecoderConfig, scan: boo
 
 
 def _lora_targets(lora: LoraConfig, decoder: DecoderConfig) -> list[str]:
-    sublayers = [part for spec in dict.fromkeys(decoder.layers) for part in (spec.mixer, spec.feed_forward)]
-    blueprints = [part.blueprint(decoder.stream) for part in sublayers]
+    blueprints = [part.blueprint(decoder.stream) for part in decoder.sublayers]
     linear = [name for blueprint in blueprints for name, part in blueprint.items() if isinstance(part, Linear)]
     # Stored runs list the usual ones in this order.
     available = [name for name in dict.fromkeys([*_PEFT_NAMES.values(), *linear]) if name in linear]

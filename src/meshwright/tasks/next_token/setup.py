@@ -48,7 +48,7 @@ def prepare(
         lr=6e-4 if config.model.path is None else 2e-4 if config.lora.rank else 5e-5,
         longest_validation_gap=1000,
     )
-    limit = _validation_limit(config, run, users_own=bool(validation_sources or own_validation))
+    limit = _validation_limit(config, run, 0 if validation_sources or own_validation else num_held_out)
     config = revised(config, {"data.validation_limit": limit})
     corpus.limit_validation(limit or num_held_out)
     num_scored = corpus.num_validation_sequences
@@ -77,14 +77,15 @@ def prepare(
     return RunSetup(task, batches, facts, notes, samples=functools.partial(generate_samples, task, corpus))
 
 
-def _validation_limit(config: LanguageConfig, run: RunFolder | None, users_own: bool) -> int:
-    """A run keeps its first choice, so that its losses can be compared. The user's own set is scored whole."""
+def _validation_limit(config: LanguageConfig, run: RunFolder | None, num_drawn: int) -> int | None:
+    """A run keeps its first choice, so that its losses can be compared. Only a set that we drew is cut short."""
     assert config.steps and config.batch_size
     if config.data.validation_limit is not None:
         return config.data.validation_limit
     if run and run.has_begun():
-        return getattr(run.read()[0].data, "validation_limit", None) or 0
-    return 0 if users_own else max(_FEWEST_SCORED, config.steps * config.batch_size // 8)
+        return getattr(run.read()[0].data, "validation_limit", None)
+    in_proportion = max(_FEWEST_SCORED, config.steps * config.batch_size // 8)
+    return in_proportion if in_proportion < num_drawn else None
 
 
 def _find_sources(data: DataConfig) -> tuple[list[TextSource], list[TextSource]]:

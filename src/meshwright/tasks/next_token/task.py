@@ -88,8 +88,7 @@ class NextToken(Task):
 
     @property
     def identity(self) -> Any:
-        parts = [part for spec in self.model.config.layers for part in (spec.mixer, spec.feed_forward)]
-        if type(self) is not NextToken or not is_ours(*parts):
+        if type(self) is not NextToken or not is_ours(*self.model.config.sublayers):
             return None
         return jax.tree.structure(self.blueprint), self.config.dropout, self.z_loss
 
