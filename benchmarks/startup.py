@@ -59,6 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", type=Path)
     parser.add_argument("--rounds", type=int, default=3, help="the fine-tune runs once")
+    parser.add_argument("--finetune", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     print(f"On {processor()}.\n\n| Seconds | This checkout | The other | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
@@ -75,7 +76,7 @@ def main() -> None:
             ]
             for name, checkout in (("this", Path(__file__).parents[1]), ("other", options.other))
         ]
-        for case in (import_jax, first_token, server_ready, short_finetune):
+        for case in (import_jax, first_token, server_ready, short_finetune)[: 3 + options.finetune]:
             num_rounds = 1 + (1 if case is short_finetune else options.rounds)
             rounds = [[case(command, scratch) for command in commands] for _ in range(num_rounds)][1:]
             (name,) = rounds[0][0]

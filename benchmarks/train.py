@@ -145,7 +145,7 @@ def main() -> None:
     parser.add_argument("--ranks", nargs="+", type=int, default=(0, 16), help="0 is full tuning")
     parser.add_argument("--seq-lens", nargs="+", type=int, default=(256, 1024))
     parser.add_argument("--tokens", type=int, default=1024, help="tokens a step")
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--preset", help="measure this preset alone, from random weights, at 2,048 tokens a row")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

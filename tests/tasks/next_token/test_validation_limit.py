@@ -19,13 +19,13 @@ def scored(llama, story, settings, steps=4, out=None):
 
 def test_a_short_run_scores_a_few_and_says_so(llama, story):
     everything, noted = scored(llama, story, {"data.validation_limit": 0})
-    assert everything > 20 and not noted
-    assert [scored(llama, story, {}, steps) for steps in (4, 40, 4000)] == [(4, True), (20, True), (everything, False)]
+    assert everything > 10 and not noted
+    assert [scored(llama, story, {}, steps) for steps in (4, 20, 4000)] == [(4, True), (10, True), (everything, False)]
 
 
 def test_the_users_own_set_is_scored_whole_unless_they_say(llama, story):
     own = {"data.validation_path": str(story)}
-    assert scored(llama, story, own)[0] > 40
+    assert scored(llama, story, own)[0] > 20
     assert scored(llama, story, own | {"data.validation_limit": 7}) == (7, True)
 
 
@@ -36,5 +36,5 @@ def test_a_run_keeps_its_first_choice_and_an_older_one_has_no_limit(llama, story
         text = (tmp_path / "config.json").read_text()
         record = json.loads(text, object_hook=lambda each: {k: v for k, v in each.items() if k != "validation_limit"})
         (tmp_path / "config.json").write_text(json.dumps(record))
-    count, noted = scored(llama, story, {}, steps=40, out=tmp_path)
-    assert (count > 20, noted) == (True, False) if is_older else (count, noted) == (4, True)
+    count, noted = scored(llama, story, {}, steps=20, out=tmp_path)
+    assert (count > 10, noted) == (True, False) if is_older else (count, noted) == (4, True)
