@@ -50,7 +50,7 @@ _CPU = Tuning(
     training_options=_IN_ORDER,
     # Without the tree of partial sums that only floats need, a CPU takes a fifth of the time.
     checksum_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"},
-    step_sizes=(1, 4, 8, 16, 32, 64, 128),
+    step_sizes=(1, 4, 8, 12, 16, 32, 64, 128),
     wide_step_sizes=(256,),
     step_slack=12,
     default_max_batch=16,
