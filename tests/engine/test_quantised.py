@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import meshwright
-from meshwright.kernels.quantised import quantise, restored
+from meshwright.kernels.quantised import quantise, restored, times_in_integers
 from meshwright.nn.linear import quantise_by_output
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs
@@ -32,6 +32,17 @@ def test_groups_keep_the_large_weights_better_than_llama_cpps(bits, kind):
     errors = [np.square(matrix * (each - matrix)).sum() for each in (ours, theirs)]
     assert errors[0] < errors[1]
     np.testing.assert_allclose(ours[:3], matrix[:3], atol=4e-3)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("outlier", [0, 1000])
+def test_outliers_do_not_drown_a_plain_integer_product(bits, outlier):
+    random = np.random.default_rng(0)
+    matrix, row = random.standard_normal((24, 40), np.float32), random.standard_normal((1, 40), np.float32)
+    row[0, 0] = outlier
+    weights = np.asarray(restored(*quantise(matrix, bits), bits))[:, :40]
+    error = np.abs(np.asarray(times_in_integers(row, *quantise(matrix, bits), bits)) - row @ weights.T)
+    assert (error <= np.abs(row).max() * np.abs(weights).sum(1) / 60_000).all()
 
 
 def test_an_int4_base_is_rounded_as_stored_runs_expect():

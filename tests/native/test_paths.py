@@ -2,6 +2,7 @@
 
 import collections
 import os
+import shutil
 import subprocess
 import sys
 
@@ -43,6 +44,24 @@ def test_without_a_working_compiler_there_is_a_note_and_doctor_agrees(
     assert not native.in_use("cpu")
     assert reason in capsys.readouterr().err
     assert build.describe().startswith("plain XLA") and reason in build.describe()
+
+
+def test_a_damaged_library_is_not_taken_for_a_compiled_one(monkeypatch, tmp_path):
+    executions()
+    shutil.copytree(build.Build.find().compile().parent, tmp_path / "kernels")
+    monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path))
+    found = build.Build.find()
+    assert found.is_compiled()
+    found.library.write_bytes(found.library.read_bytes()[:100_000])
+    assert not found.is_compiled() and build.describe().endswith("at first use")
+
+
+def test_flags_for_another_processor_or_with_an_open_quote_are_refused(unloaded, monkeypatch):
+    monkeypatch.setenv("MESHWRIGHT_CXXFLAGS", "-D__AVX512VNNI__ -D__aarch64__")
+    assert "this processor does not have" in build.describe()
+    monkeypatch.setenv("MESHWRIGHT_CXXFLAGS", '"-O2')
+    with pytest.raises(InputError, match="MESHWRIGHT_CXXFLAGS"):
+        build.describe()
 
 
 def test_describing_writes_nothing_and_the_switch_is_checked(unloaded, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from meshwright.native.build import FLAGS, SOURCES, Build
+from meshwright.native.build import FLAGS, SOURCES
 
 pytestmark = pytest.mark.slow
 CHECK = Path(__file__).with_name("check.cc")
@@ -49,14 +49,14 @@ def test_neon_emulated(tmp_path):
     assert checked(tmp_path, "aarch64-linux-gnu-g++", "-static", ["qemu-aarch64"]) == "4 lanes\n"
 
 
-@pytest.mark.parametrize(("processor", "instructions"), [("cascadelake", "AVX-512"), ("alderlake", "AVX2")])
-def test_vnni_compiles(processor, instructions, monkeypatch, tmp_path):
+@pytest.mark.parametrize("processor", ["cascadelake", "alderlake"])
+def test_vnni_compiles(processor):
     if platform.machine() != "x86_64":
         pytest.skip("needs an x86 processor")
-    monkeypatch.setenv("MESHWRIGHT_CXXFLAGS", f"-march={processor}")
-    build = Build.find()
-    assert build.instructions == f"{instructions} with VNNI"
-    assembly = subprocess.run([*build.command, "-S", "-I", SOURCES, CHECK, "-o", "-"], capture_output=True, check=True)
+    require("g++")
+    assembly = subprocess.run(
+        ["g++", *FLAGS, f"-march={processor}", "-S", "-I", SOURCES, CHECK, "-o", "-"], capture_output=True, check=True
+    )
     assert b"vpdpwssd" in assembly.stdout
 
 

@@ -25,7 +25,7 @@ _KEY = "[0-9a-f]{32}"
 _EVICTED = {
     **dict.fromkeys(("tokens", "records", "pictures", "buckets"), _KEY),
     "programs": _KEY,
-    "kernels": rf"{_KEY}\.(so|log)",
+    "kernels": rf"{_KEY}\.(so|sum|log)",
     "compiled": r".+-[0-9a-f]{64}-cache",
 }
 

@@ -61,9 +61,31 @@ def quantise(
     return steps, scales[..., 0].astype(jnp.bfloat16)
 
 
-def restored(steps: Int8[Array, "*outputs bytes"], scales: Float[Array, "*outputs groups"], bits: int) -> jax.Array:
-    """The weights in float32, in whole groups."""
+def _grouped(steps: jax.Array, scales: jax.Array, bits: int) -> jax.Array:
     if bits == 4:
         steps = jnp.stack([(steps << 4) >> 4, steps >> 4], axis=-1)
-    groups = steps.reshape(*scales.shape, GROUP).astype(jnp.float32) * scales.astype(jnp.float32)[..., None]
+    return steps.reshape(*scales.shape, GROUP)
+
+
+def times_in_integers(
+    rows: Float[Array, "rows inputs"], steps: jax.Array, scales: jax.Array, bits: int
+) -> Float[Array, "rows outputs"]:
+    """For one row on a CPU, where widening the matrix would cost more than the product.
+
+    XLA multiplies int8 only by int8. Activations have outliers that 8 bits cannot hold, so each is written as two
+    digits, which keep 15 bits.
+    """
+    rows = whole_groups(rows.astype(jnp.float32))
+    unit = jnp.maximum(jnp.abs(rows).max(-1, keepdims=True), 1e-30) / 127
+    high = jnp.round(rows / unit)
+    digits = jnp.concatenate([high, jnp.round((rows / unit - high) * 254)]).astype(jnp.int8)
+    digits = digits.reshape(len(digits), -1, GROUP)
+    sums = jnp.einsum("rgi,ogi->gro", digits, _grouped(steps, scales, bits), preferred_element_type=jnp.int32)
+    upper, lower = jnp.split((sums.astype(jnp.float32) * scales.T.astype(jnp.float32)[:, None]).sum(0), 2)
+    return (upper + lower / 254) * unit
+
+
+def restored(steps: Int8[Array, "*outputs bytes"], scales: Float[Array, "*outputs groups"], bits: int) -> jax.Array:
+    """The weights in float32, in whole groups."""
+    groups = _grouped(steps, scales, bits).astype(jnp.float32) * scales.astype(jnp.float32)[..., None]
     return groups.reshape(*scales.shape[:-1], -1)

@@ -1,5 +1,6 @@
 """Compiles the CPU kernels once, for this processor and the installed jaxlib, into the cache."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -18,6 +19,7 @@ from meshwright.io.cache import cache_root, mark_used
 from meshwright.io.terminal import working
 
 SWITCH = "MESHWRIGHT_KERNELS"
+_OWN_FLAGS = "MESHWRIGHT_CXXFLAGS"
 SOURCES = Path(__file__).parent
 FLAGS = (
     *("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno"),
@@ -57,16 +59,25 @@ class Build:
     @classmethod
     def find(cls) -> "Build":
         """The usual `CXXFLAGS` is left alone, as conda sets it for the oldest processors."""
-        compiler = shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
+        compiler = _words("CXX") or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
         if not compiler:
             raise NoKernels("there is no C++ compiler", _INSTALL)
         this_processor = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-        command = (*compiler, *FLAGS, *shlex.split(os.environ.get("MESHWRIGHT_CXXFLAGS") or this_processor))
+        usual = cls._asked((*compiler, *FLAGS, this_processor), _INSTALL)
+        if not _words(_OWN_FLAGS):
+            return usual
+        own = cls._asked((*usual.command, *_words(_OWN_FLAGS)), f"Check {_OWN_FLAGS}.")
+        if any(macro in own.macros and macro not in usual.macros for macro in _INSTRUCTIONS):
+            raise NoKernels(f"this processor does not have {own.instructions}", f"Check {_OWN_FLAGS}.")
+        return own
+
+    @classmethod
+    def _asked(cls, command: tuple[str, ...], fix: str) -> "Build":
         asked = _run([*command, "-x", "c++", "-dM", "-E", os.devnull])
-        if asked.returncode:
-            raise NoKernels(f"{compiler[0]} does not work ({first_line(asked.stderr)})", _INSTALL)
+        if asked.returncode or not asked.stdout:
+            raise NoKernels(f"{command[0]} does not work ({first_line(asked.stderr) or 'it prints nothing'})", fix)
         if not any(macro in asked.stdout for macro in _INSTRUCTIONS):
-            raise NoKernels(f"{compiler[0]} finds neither AVX2 nor NEON", f"Set {SWITCH}=plain to hide this note.")
+            raise NoKernels(f"{command[0]} finds neither AVX2 nor NEON", f"Set {SWITCH}=plain to hide this note.")
         return cls(command, asked.stdout)
 
     @property
@@ -79,16 +90,23 @@ class Build:
         facts = [*self.command, *sorted(self.macros.splitlines()), importlib.metadata.version("jaxlib"), *sources]
         return cache_root() / "kernels" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.so"
 
+    def is_compiled(self) -> bool:
+        """Loading a damaged library would kill the process, so it has a checksum beside it."""
+        with contextlib.suppress(OSError):
+            return hashlib.sha256(self.library.read_bytes()).digest() == self.library.with_suffix(".sum").read_bytes()
+        return False
+
     def check_has_not_failed(self) -> None:
         log = self.library.with_suffix(".log")
-        if log.exists() and not self.library.exists():
+        if log.exists() and not self.is_compiled():
             fix = f"Its messages are in {log}. Delete that file to try again."
             raise NoKernels(f"{self.command[0]} could not compile the kernels", fix)
 
     def compile(self) -> Path:
         """Of processes that start together, one compiles and the others wait."""
-        if self.library.exists():
+        if self.is_compiled():
             mark_used(self.library)
+            mark_used(self.library.with_suffix(".sum"))
             return self.library
         self.library.parent.mkdir(parents=True, exist_ok=True)
         self.check_has_not_failed()
@@ -96,7 +114,7 @@ class Build:
             working("Compiling", f"the CPU kernels for {self.instructions}; this is done once"),
             filelock.FileLock(self.library.with_suffix(".lock")),
         ):
-            if not self.library.exists():
+            if not self.is_compiled():
                 headers = importlib.metadata.distribution("jaxlib").locate_file("jaxlib/include")
                 partial = self.library.with_suffix(".partial")
                 files = ["-isystem", str(headers), str(SOURCES / "handlers.cc"), "-o", str(partial)]
@@ -104,6 +122,7 @@ class Build:
                 if compiled.returncode:
                     self.library.with_suffix(".log").write_text(compiled.stderr)
                     self.check_has_not_failed()
+                self.library.with_suffix(".sum").write_bytes(hashlib.sha256(partial.read_bytes()).digest())
                 partial.replace(self.library)
         return self.library
 
@@ -117,9 +136,16 @@ def describe() -> str:
         build.check_has_not_failed()
     except NoKernels as error:
         return f"plain XLA, which is slower, as {error.reason}. {error.fix}"
-    if build.library.exists():
+    if build.is_compiled():
         return f"native, for {build.instructions}"
     return f"native, for {build.instructions}; {build.command[0]} compiles them at first use"
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise InputError(f"{variable} cannot be read ({error}).", "Check its quotes.") from error
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[str]:

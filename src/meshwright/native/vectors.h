@@ -63,7 +63,8 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sums) {
 #if defined(__AVX512BW__)
   return _mm512_fmadd_ps(a, b, sums);
 #elif defined(__AVX2__)
-  return _mm256_fmadd_ps(a, b, sums);
+  asm("vfmadd231ps %1, %2, %0" : "+x"(sums) : "x"(a), "x"(b));  // Given the intrinsic, GCC runs out of registers.
+  return sums;
 #else
   return Floats(vfmaq_f32(float32x4_t(sums), float32x4_t(a), float32x4_t(b)));
 #endif

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from meshwright.kernels.packed import pack, packed_shape, times_packed, unpacked_rows
 from meshwright.kernels.products import times_transposed
-from meshwright.kernels.quantised import GROUP, quantise, restored, whole_groups
+from meshwright.kernels.quantised import GROUP, quantise, restored, times_in_integers, whole_groups
 from meshwright.nn.weights import Weight, module, static
 from meshwright.parallel.sharding import Axis, Execution
 
@@ -69,6 +69,8 @@ class Matrix:
             return times_transposed(rows, self.values, execution)
         if self.packed:
             return times_packed(rows, self.values, self.scales, self.bits, self.shape[0])
+        if execution.platform == "cpu" and len(rows) == 1:  # One token: a training step, with its gradient, has more.
+            return times_in_integers(rows, self.values, self.scales, self.bits)
         matrix = restored(self.values, self.scales, self.bits).astype(rows.dtype)
         return times_transposed(whole_groups(rows), matrix, execution)
 
