@@ -1,6 +1,8 @@
+import gc
 import os
 import shlex
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +48,16 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_unconfigure():
     _CACHE.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def few_memory_maps():
+    """Each compiled program holds memory maps, and XLA crashes when a process reaches the system's limit."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_runtest_setup(item):

@@ -80,7 +80,8 @@ class Runner:
         caches = abstract_caches(self._config.layers, self.shapes.num_pages, self._execution)
 
         def empty(cache: Any) -> Any:
-            zeroed = not (self._execution.native_products and isinstance(cache, KvCache))
+            # The native kernel ignores what it has not written, but --debug-nans does not.
+            zeroed = debugging.runs_stepwise() or not (self._execution.native_products and isinstance(cache, KvCache))
             return jax.tree.map(lambda each: _allocator(each, zeroed)(), cache)
 
         return list(map(empty, caches))

@@ -32,7 +32,7 @@ from meshwright.parallel.sharding import Execution
 
 T = TypeVar("T")
 _PACKAGE = Path(__file__).parents[1]
-_MOST_REMEMBERED = 256
+_MOST_REMEMBERED = 16  # A CPU program holds many memory maps, and Linux limits those of a process.
 _remembered: collections.OrderedDict[Any, Any] = collections.OrderedDict()
 _threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "compiler")
 
