@@ -15,7 +15,7 @@ from pathlib import Path
 import filelock
 
 from meshwright.errors import InputError, first_line
-from meshwright.io.cache import cache_root, mark_used
+from meshwright.io.cache import cache_key, cache_root, mark_used
 from meshwright.io.terminal import working
 
 SWITCH = "MESHWRIGHT_KERNELS"
@@ -87,8 +87,8 @@ class Build:
     @functools.cached_property
     def library(self) -> Path:
         sources = [file.read_text() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cc")]
-        facts = [*self.command, *sorted(self.macros.splitlines()), importlib.metadata.version("jaxlib"), *sources]
-        return cache_root() / "kernels" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.so"
+        key = cache_key(self.command, sorted(self.macros.splitlines()), importlib.metadata.version("jaxlib"), sources)
+        return cache_root() / "kernels" / f"{key[:32]}.so"
 
     def is_compiled(self) -> bool:
         """Loading a damaged library would kill the process, so it has a checksum beside it."""
