@@ -64,3 +64,10 @@ def test_a_limit_that_is_no_number_is_refused(limit, monkeypatch):
     monkeypatch.setenv("MESHWRIGHT_CACHE_GIB", limit)
     with pytest.raises(InputError, match="MESHWRIGHT_CACHE_GIB"):
         trim()
+
+
+def test_a_cache_that_is_a_file_is_named(tmp_path, monkeypatch):
+    (tmp_path / "cache").touch()
+    monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(InputError, match="is a file"):
+        cache_folder("tokens")

@@ -36,7 +36,10 @@ def cache_root() -> Path:
 
 def cache_folder(name: str) -> Path:
     folder = cache_root() / name
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except NotADirectoryError as error:
+        raise InputError(f"The cache {cache_root()} is a file.", "Set MESHWRIGHT_CACHE to a folder.") from error
     return folder
 
 
