@@ -34,10 +34,20 @@ def mtj_example(fixture, folder):
     return mtj.CONFIG | {"train_set": str(folder / "data/train.index"), "total_steps": 2}
 
 
+def pretrained_example(fixture, name, data):
+    return {
+        "recipe": "classify",
+        "model": {"path": str(fixture("vit_folder")(name))},
+        "data": {"path": str(fixture(data))},
+    }
+
+
 EXAMPLES = {
     "DecoderModel": decoder_example,
     "MtjModel": mtj_example,
     "CoAtNetModel": lambda fixture, folder: images.config(fixture("colours")),
+    "VitModel": lambda fixture, folder: pretrained_example(fixture, "dinov2", "colours"),
+    "DualEncoderModel": lambda fixture, folder: pretrained_example(fixture, "clip", "painted") | {"recipe": "pairs"},
     "VattModel": lambda fixture, folder: clips.config(fixture("walls")),
     "ImagenModel": lambda fixture, folder: captions.config(fixture("painted"), fixture("t5"), 1),
 }
@@ -65,7 +75,8 @@ def run(config, tmp_path_factory):
 
 
 def test_every_task_trains_a_family_of_the_registry():
-    assert {task.family for task in (*registry.TASKS.values(), MtjTask)} <= set(registry.FAMILIES)
+    for task in (*registry.TASKS.values(), MtjTask):
+        assert any(issubclass(family, task.family) for family in registry.FAMILIES)
     assert {family.recipe for family in registry.FAMILIES} == {task.family.recipe for task in registry.TASKS.values()}
 
 
@@ -106,7 +117,7 @@ def test_its_run_is_a_model_of_the_family_and_of_no_other(family, setup, run):
     weights = named(model.blueprint())
     assert weights == named(setup.task.model.blueprint())
     assert model.origin()["model"] != setup.origin()["model"]
-    first, last = (jax.device_get(each.load(weights, one_device_mesh())) for each in (setup.task.model, model))
+    first, last = (jax.device_get(each.load(weights, one_device_mesh(), np.float32)) for each in (setup.task, model))
     moved = [np.abs(last[name] - first[name]).max() for name in setup.task.trained]
     assert 0 < max(moved) < 0.1
     for other in registry.FAMILIES:

@@ -11,11 +11,14 @@ from meshwright.errors import InputError, MeshwrightError
 
 if TYPE_CHECKING:
     from meshwright.api import (
+        DiffusionModel,
         Drawing,
         Embeddings,
         Evaluation,
         Generation,
         LanguageModel,
+        Match,
+        MediaModel,
         Prediction,
         TrainResult,
         draw,
@@ -30,12 +33,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "DiffusionModel",
     "Drawing",
     "Embeddings",
     "Evaluation",
     "Generation",
     "InputError",
     "LanguageModel",
+    "Match",
+    "MediaModel",
     "MeshwrightError",
     "Prediction",
     "TrainResult",

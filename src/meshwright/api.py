@@ -15,28 +15,34 @@ from meshwright.engine.language_model import Generation, LanguageModel
 from meshwright.errors import InputError, require_extra
 from meshwright.evaluation.plan import Evaluation
 from meshwright.io.buckets import locate
-from meshwright.models.batched import InferenceRequest, Prediction
-from meshwright.models.decoder.export import ExportRequest
-from meshwright.models.decoder.family import DecoderModel
+from meshwright.models.batched import InferenceRequest
 from meshwright.models.imagen.drawing import Drawing
-from meshwright.models.vatt.embeddings import Embeddings
+from meshwright.models.imagen.opened import DiffusionModel, sampling_settings
+from meshwright.models.media.embeddings import Embeddings, Match
+from meshwright.models.media.labelling import Prediction
+from meshwright.models.media.opened import MediaModel
 from meshwright.parallel.devices import find_hardware, use_cpu_only
 from meshwright.parallel.topology import find_target
 from meshwright.registry import LOADER
+from meshwright.store.export_folder import ExportRequest
 from meshwright.store.run_folder import RunFolder
 from meshwright.training.plan import RunPlan, plan_run
 from meshwright.training.run import TrainResult
 from meshwright.training.start import prepare, start
 
 if TYPE_CHECKING:
+    from meshwright.models.media.jobs import Jobs
     from meshwright.serve.server import Server
 
 __all__ = [
+    "DiffusionModel",
     "Drawing",
     "Embeddings",
     "Evaluation",
     "Generation",
     "LanguageModel",
+    "Match",
+    "MediaModel",
     "Prediction",
     "TrainResult",
     "draw",
@@ -120,24 +126,26 @@ def load(
     platform: str | None = None,
     cpu_devices: int | None = None,
     allow_special_tokens: bool = False,
-) -> LanguageModel:
-    """Opens a hub id, a Hugging Face folder or a run's latest checkpoint, to generate and score text.
+    settings: Mapping[str, Any] | None = None,
+) -> Any:
+    """Opens a hub id, a folder or a run's latest checkpoint, and keeps it on the devices.
 
-    With `allow_special_tokens`, the text of a special token in a chat's message becomes that token.
+    It gives a `LanguageModel`, a `MediaModel` for images or clips, or a `DiffusionModel`. Only the last two take
+    `settings`. With `allow_special_tokens`, the text of a special token in a chat's message becomes that token.
     """
-    return LanguageModel(
-        registry.deploy(
-            model,
-            config=config,
-            tokenizer=tokenizer,
-            dtype=dtype,
-            quantize=quantize,
-            mesh=mesh,
-            platform=platform,
-            cpu_devices=cpu_devices,
-            allow_special_tokens=allow_special_tokens,
-        )
-    )
+    devices: Any = {"dtype": dtype, "mesh": mesh, "platform": platform, "cpu_devices": cpu_devices}
+    language: Any = {"config": config, "tokenizer": tokenizer, "quantize": quantize}
+    language["allow_special_tokens"] = allow_special_tokens
+    if not (registry.takes_media(model) or registry.makes_images(model)):
+        _refuse(model, {"settings": settings})
+        return load_language_model(model, **language, **devices)
+    _refuse(model, language)
+    request = InferenceRequest(LOADER, model, (), settings or {}, **devices)
+    if registry.makes_images(model):
+        return DiffusionModel(registry.cascade(request, hold=True))
+    jobs = registry.media_jobs(request, announce=False)
+    _ = jobs.encoder.network
+    return MediaModel(jobs)
 
 
 def evaluate(
@@ -153,6 +161,7 @@ def evaluate(
     limit: int | None = None,
     chat: bool = False,
     classifier: str | Path | None = None,
+    template: str | None = None,
     config: str | Path | Mapping[str, Any] | None = None,
     tokenizer: str | Path | None = None,
     dtype: str | None = None,
@@ -164,8 +173,9 @@ def evaluate(
     """Measures perplexity on `data`, scores on lm-evaluation-harness's `tasks`, or both.
 
     `settings` names the data's fields, as in `{"data.columns.text": "body"}`. Of a classifier, this measures
-    accuracy, and of a pretrained VATT, retrieval. Of a diffusion run it measures the loss, and with a `classifier`
-    the Fréchet distance of `limit` images.
+    accuracy. Of a model that reads text it measures retrieval, or on labelled data its accuracy with each label put
+    into the `template`. Of a diffusion run it measures the loss, and with a `classifier` the Fréchet distance of
+    `limit` images.
     """
     options = {
         "window": window,
@@ -176,6 +186,7 @@ def evaluate(
         "limit": limit,
         "chat": chat or None,
         "classifier": classifier,
+        "template": template,
         "config": config,
         "tokenizer": tokenizer,
         "quantize": quantize,
@@ -187,25 +198,26 @@ def evaluate(
 
 def predict(
     model: str | Path,
-    data: str | Path | Sequence[str | Path],
+    data: Any,
     *,
     top: int = 3,
+    labels: str | Sequence[str] | None = None,
+    template: str | None = None,
     settings: Mapping[str, Any] | None = None,
     dtype: str | None = None,
     mesh: str | None = None,
     platform: str | None = None,
     cpu_devices: int | None = None,
 ) -> list[Prediction]:
-    """Labels every image or clip in `data` with a classifier: a run, or one of timm's CoAtNets."""
-    if top < 1:
-        raise InputError(f"--top is {top}.", "Ask for one or more.")
-    request = InferenceRequest(LOADER, model, _listed(data), settings or {}, dtype, mesh, platform, cpu_devices)
-    return registry.classifier(request).predict(top)
+    """Labels every image or clip in `data`: with a classifier, or with any `labels` if the model reads text."""
+    return (
+        media_jobs(model, settings, dtype, mesh, platform, cpu_devices).predict(data, top, labels, template).predictions
+    )
 
 
 def embed(
     model: str | Path,
-    data: str | Path | Sequence[str | Path] = (),
+    data: Any = (),
     *,
     sentences: str | Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
@@ -214,9 +226,8 @@ def embed(
     platform: str | None = None,
     cpu_devices: int | None = None,
 ) -> Embeddings:
-    """Embeds the clips in `data`, and `sentences`, with a pretrained VATT. A long file is cut into clips."""
-    request = InferenceRequest(LOADER, model, _listed(data), settings or {}, dtype, mesh, platform, cpu_devices)
-    return registry.clip_encoder(request).embed(_listed(sentences))
+    """Embeds the images or clips in `data`, and `sentences`. A long recording is cut into clips."""
+    return media_jobs(model, settings, dtype, mesh, platform, cpu_devices).embed(data, sentences).embeddings
 
 
 def draw(
@@ -240,8 +251,7 @@ def draw(
 
     `guidance` and `steps` are one value, or one for each stage. By default each stage samples as its run did.
     """
-    flags = {"guidance": guidance, "steps": steps, "sampler": sampler, "negative": negative}
-    given = {f"samples.{key}": value for key, value in flags.items() if value is not None} | dict(settings or {})
+    given = sampling_settings(guidance=guidance, steps=steps, sampler=sampler, negative=negative) | dict(settings or {})
     cascade = registry.cascade(InferenceRequest(LOADER, model, (), given, dtype, mesh, platform, cpu_devices))
     return cascade.draw(_listed(prompts), n, seed, None if out is None else Path(out).expanduser())
 
@@ -265,7 +275,7 @@ def export(
     path = locate(folder).resolve()
     format, dtype = registry.export_format(format, dtype, shards, slim)
     request = ExportRequest(path, format, dtype, shards, slim, tokenizer, overwrite)
-    registry.EXPORTERS[format](LOADER.open(DecoderModel, model, config), request)
+    registry.export(model, config, request)
     return path
 
 
@@ -273,7 +283,17 @@ def config_for(
     model: str | Path, data: Sequence[str], flags: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> RunConfig:
     """The config that fine-tunes `model`, whatever its family."""
-    return finetune_config(model, data, flags, settings, registry.family_of(model).recipe)
+    return finetune_config(model, data, flags, settings, registry.recipe_for(model, data, settings))
+
+
+def load_language_model(model: str | Path, **options: Any) -> LanguageModel:
+    """Refuses any other kind."""
+    return LanguageModel(registry.deploy(model, **options))
+
+
+def media_jobs(model: str | Path, settings: Mapping[str, Any] | None, *devices: Any) -> "Jobs":
+    """`devices` are the dtype, the mesh, the platform and the number of CPU devices."""
+    return registry.media_jobs(InferenceRequest(LOADER, model, (), settings or {}, *devices))
 
 
 def run_config(
@@ -308,12 +328,30 @@ def plan(source: str, settings: Mapping[str, Any], target: str, ask_compiler: bo
     return plan_run(registry.task_for(config), config, LOADER, find_target(target), ask_compiler)
 
 
-def open_server(model: str, server_options: Mapping[str, Any], **model_options: Any) -> "Server":
+def open_server(
+    model: str, server_options: Mapping[str, Any], language: Mapping[str, Any], devices: Mapping[str, Any]
+) -> "Server":
     """A server that has claimed its port and compiled its programs, and does not yet listen."""
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
-    from meshwright.serve.server import Server, ServerSettings
+    from meshwright.serve.server import ServerSettings
 
-    return Server(registry.deploy(model, **model_options), ServerSettings(**server_options), registry.server_routes())
+    settings = ServerSettings(**server_options)
+    if not registry.takes_media(model):
+        from meshwright.serve.language import LanguageServer
+
+        return LanguageServer(registry.deploy(model, **language, **devices), settings, registry.server_routes())
+    _refuse(model, {**language, "cache_tokens": settings.cache_tokens})
+    require_extra("serve", "python_multipart")
+    jobs = registry.media_jobs(InferenceRequest(LOADER, model, (), {}, **devices))
+    from meshwright.serve.media.server import MediaServer
+
+    return MediaServer(jobs, settings)
+
+
+def _refuse(model: str | Path, options: Mapping[str, Any]) -> None:
+    """These are for another kind of model."""
+    if given := next((name for name, value in options.items() if value), None):
+        raise InputError(f"{model} is {registry.family_of(model).what}, and takes no {given}.", "Leave it out.")
 
 
 def _listed(given: str | Path | Sequence[str | Path]) -> list[str]:

@@ -3,8 +3,7 @@ The code that reads images and video needs an extra, so it is imported where it 
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,36 +13,52 @@ from meshwright.compat.mtj.model import MtjModel
 from meshwright.compat.mtj.settings import named_in_config
 from meshwright.compat.mtj.task import MtjTask
 from meshwright.config.language import LanguageConfig
-from meshwright.config.load import read_mtj_config
+from meshwright.config.load import finetune_config, read_mtj_config
+from meshwright.config.pairs import PairsConfig
 from meshwright.config.run import RunConfig
 from meshwright.engine.deployment import Deployment
 from meshwright.errors import InputError, require_extra, suggest
 from meshwright.evaluation.plan import Evaluation, LanguageEvaluation
+from meshwright.io.terminal import warn
 from meshwright.models.batched import InferenceRequest
+from meshwright.models.coatnet.export import export_timm
 from meshwright.models.coatnet.family import CoAtNetModel
-from meshwright.models.decoder.export import ExportRequest, export_hf, export_peft
+from meshwright.models.decoder.export import export_hf, export_peft
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.family import ModelFamily
 from meshwright.models.imagen.family import ImagenModel
 from meshwright.models.loader import ModelLoader
+from meshwright.models.media.export import export_onnx
+from meshwright.models.media.family import MediaFamily
 from meshwright.models.vatt.family import VattModel
+from meshwright.models.vit.export import export_transformers
+from meshwright.models.vit.family import DualEncoderModel, VitFamily, VitModel
 from meshwright.parallel import hosts
 from meshwright.parallel.devices import find_hardware
+from meshwright.store.export_folder import ExportRequest
 from meshwright.store.location import Location
 from meshwright.tasks.classify.task import Classification
 from meshwright.tasks.contrastive.task import Contrast
 from meshwright.tasks.denoise.task import Denoising
 from meshwright.tasks.next_token.task import NextToken
+from meshwright.tasks.pairs.task import PairMatching
 from meshwright.training.task import Task
 
 if TYPE_CHECKING:
-    from meshwright.models.coatnet.inference import ImageClassifier
     from meshwright.models.imagen.inference import Cascade
-    from meshwright.models.vatt.inference import ClipEncoder
+    from meshwright.models.media.jobs import Jobs
     from meshwright.serve.routes import AddRoutes
 
 # The first family that recognises a model opens it.
-FAMILIES: list[type[ModelFamily]] = [ImagenModel, VattModel, CoAtNetModel, MtjModel, DecoderModel]
+FAMILIES: list[type[ModelFamily]] = [
+    ImagenModel,
+    VattModel,
+    CoAtNetModel,
+    VitModel,
+    DualEncoderModel,
+    MtjModel,
+    DecoderModel,
+]
 LOADER = ModelLoader(FAMILIES)
 
 # By the config's `method`. The first that fits a family is its usual one.
@@ -51,14 +66,17 @@ TASKS: dict[str, type[Task]] = {
     "sft": NextToken,
     "classify": Classification,
     "contrastive": Contrast,  # For clips with labels it hands over to ClipClassification.
+    "pairs": PairMatching,
     "denoise": Denoising,
 }
 
-# By `export --format`.
-EXPORTERS: dict[str, Callable[[DecoderModel, ExportRequest], None]] = {
-    "hf": export_hf,
-    "mtj": export_mtj,
-    "peft": export_peft,
+# By `export --format`, and then by the families that have that format.
+EXPORTERS: dict[str, dict[type, Callable[[Any, ExportRequest], None]]] = {
+    "hf": {DecoderModel: export_hf, VitFamily: export_transformers, CoAtNetModel: export_timm},
+    "mtj": {DecoderModel: export_mtj},
+    "peft": {DecoderModel: export_peft},
+    "timm": {CoAtNetModel: export_timm},
+    "onnx": {MediaFamily: export_onnx},
 }
 
 # The options of `eval` that a family takes, beside the data, `--set`, `--dtype` and the devices.
@@ -66,6 +84,7 @@ _LANGUAGE_OPTIONS = ("window", "stride", "tasks", "include_path", "num_fewshot",
 _EVALUATION_OPTIONS: Mapping[type[ModelFamily], tuple[str, ...]] = {
     DecoderModel: (*_LANGUAGE_OPTIONS, "config", "tokenizer", "quantize"),
     ImagenModel: ("classifier", "limit"),
+    DualEncoderModel: ("template",),
 }
 _DTYPES = ("float32", "bfloat16", "float16")
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -99,8 +118,26 @@ def makes_images(model: str | Path) -> bool:
     return family_of(model) is ImagenModel
 
 
-def gives_embeddings(model: str | Path) -> bool:
-    return family_of(model) is VattModel and Location(model).description.get("task") == "pretrain"
+def recipe_for(model: str | Path, data: Sequence[str], settings: Mapping[str, Any]) -> str:
+    """The family's own. But CLIP and SigLIP learn pairs only from captioned images, and from others to classify."""
+    family = family_of(model)
+    if family is not DualEncoderModel or not data:
+        return family.recipe
+    if "recipe" in settings:
+        return "classify" if str(settings["recipe"]).strip().lower() == "classify" else family.recipe
+    opened = LOADER.open(DualEncoderModel, model)
+    if opened.medium == "clip":
+        return family.recipe
+    opened.require_extra()
+    from meshwright.data.images.captioned import has_captions
+
+    reading = {
+        key: value for key, value in settings.items() if key.startswith(("data.columns.", "data.splits", "data.quoted"))
+    }
+    config = finetune_config(model, data, {}, reading, family.recipe)
+    assert isinstance(config, PairsConfig)
+    is_paired = not config.data.columns.label and has_captions(data, config.data.as_captioned())
+    return family.recipe if is_paired else "classify"
 
 
 def deploy(
@@ -128,29 +165,44 @@ def server_routes() -> list["AddRoutes"]:
     return [add_mtj_routes]
 
 
-def image_classifier(request: InferenceRequest) -> "ImageClassifier":
-    require_extra(*CoAtNetModel.extra)
-    from meshwright.models.coatnet.inference import ImageClassifier
-
-    return ImageClassifier(request)
+def takes_media(model: str | Path) -> bool:
+    """Whether it is a model of images or clips."""
+    return issubclass(family_of(model), MediaFamily)
 
 
-def clip_encoder(request: InferenceRequest) -> "ClipEncoder":
-    require_extra(*VattModel.extra)
-    from meshwright.models.vatt.inference import ClipEncoder
+def media_jobs(request: InferenceRequest, announce: bool = True) -> "Jobs":
+    """Of a model of images or clips. Its weights are not yet loaded."""
+    family: Any = family_of(request.model) if takes_media(request.model) else CoAtNetModel  # Which says what is wrong.
+    model, config = request.open(family, [f"data.{key}" for key in family.settings])
+    model = model.for_run(config)
+    for note in model.notes:
+        warn(note)
+    encoder = model.encoder(request.fastest_execution(model.head_dims), config.data)
+    from meshwright.models.media.jobs import Jobs
 
-    return ClipEncoder(request)
+    return Jobs(encoder, config.data.multi_label, request.announce if announce else lambda _: None)
 
 
-def cascade(request: InferenceRequest) -> "Cascade":
+def cascade(request: InferenceRequest, hold: bool = False) -> "Cascade":
     require_extra(*ImagenModel.extra)
     from meshwright.models.imagen.inference import Cascade
 
-    return Cascade(request)
+    return Cascade(request, hold)
 
 
-def classifier(request: InferenceRequest) -> "ImageClassifier | ClipEncoder":
-    return clip_encoder(request) if family_of(request.model) is VattModel else image_classifier(request)
+def export(model: str | Path, config: MtjSettings | None, request: ExportRequest) -> None:
+    family = family_of(model)
+    formats = {
+        name: write for name, each in EXPORTERS.items() for kind, write in each.items() if issubclass(family, kind)
+    }
+    if request.format not in formats:
+        if family is DecoderModel:
+            LOADER.open(DecoderModel, model, config)  # It may be no model at all.
+        fix = f"Choose --format from: {', '.join(formats)}." if formats else f"It works with {family.commands}."
+        raise InputError(f"{model} is {family.what}, which has no export in the format {request.format}.", fix)
+    if config is not None and family is not DecoderModel:
+        raise InputError(f"{model} is {family.what}, and takes no --config.", "Leave it out.")
+    formats[request.format](LOADER.open(family, model, config), request)
 
 
 def evaluate(request: InferenceRequest, options: Mapping[str, Any]) -> Evaluation:
@@ -164,7 +216,10 @@ def evaluate(request: InferenceRequest, options: Mapping[str, Any]) -> Evaluatio
         return _evaluate_language_model(request, options)
     if family is ImagenModel:
         return _evaluate_cascade(request, options["classifier"], options["limit"])
-    return Evaluation(**classifier(request).evaluate())
+    jobs = media_jobs(request)
+    from meshwright.models.media.evaluation import evaluate as evaluate_media
+
+    return Evaluation(**evaluate_media(request, jobs.encoder, options["template"], jobs.multi_label))
 
 
 def _evaluate_language_model(request: InferenceRequest, options: Mapping[str, Any]) -> Evaluation:
@@ -195,11 +250,9 @@ def _evaluate_cascade(request: InferenceRequest, classifier: str | Path | None, 
     stages = cascade(request)
     if classifier is None:
         return Evaluation(**stages.evaluate())
-    from meshwright.models.coatnet.scoring import features_of
-
     with hosts.together():
         judge = LOADER.open(CoAtNetModel, classifier)
-    return Evaluation(**stages.evaluate(functools.partial(features_of, judge), limit))
+    return Evaluation(**stages.evaluate(judge.features_of, limit))
 
 
 def export_format(name: str, dtype: str | None, shards: int | None, slim: bool) -> tuple[str, str]:

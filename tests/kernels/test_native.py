@@ -225,12 +225,13 @@ def test_the_other_kernels_refuse_wrong_shapes_and_indices():
     heads = ones((1, 2, 1, 4))
     loss = {"vocab_size": np.int64(30), "soft_cap": np.float32(0), "z_weight": np.float32(0), "below_top": False}
     loss["in_place"] = {0: 0}
+    attention = {"soft_cap": np.float32(0), "causal": True}
     calls = [
         ("matmul", ones((2, 4)), [ones((2, 3)), ones((5, 4))], {"left_transposed": False, "right_transposed": False}),
         ("add_outer_products", ones((3, 4)), [ones((3, 4)), ones((2, 3)), ones((5, 4))], {"in_place": {0: 0}}),
         ("packed_product", ones((1, 4)), [ones((1, 64)), words, words], {"bits": np.int64(8)}),
         ("packed_product", ones((1, 4)), [ones((1, 32)), words, words], {"bits": np.int64(8)}),
-        ("attention", [heads, ones((1, 1, 2))], [*[heads] * 3, np.int32([[0, 2]])], {"soft_cap": np.float32(0)}),
+        ("attention", [heads, ones((1, 1, 2))], [*[heads] * 3, np.int32([[0, 2]])], attention),
         ("cross_entropy", [ones((1, 32)), *[ones(1)] * 2], [ones((1, 32)), np.int32([30]), ones(1)], loss),
         ("adam", [ones(4)] * 3, [*[ones(4)] * 3, ones(3), ones(11)], {"in_place": {0: 0, 1: 1, 2: 2}}),
     ]  # fmt: skip

@@ -1,18 +1,39 @@
 import contextlib
+import shutil
 import threading
 
 import openai
 import pytest
 
 from meshwright.registry import server_routes
-from meshwright.serve.server import Server, ServerSettings
+from meshwright.serve.language import LanguageServer
+from meshwright.serve.server import ServerSettings
 from tests.support.engines import deployed, scripted
+from tests.support.references import require
+
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright, program = require("playwright.sync_api"), shutil.which("chromium")
+    if program is None:
+        pytest.skip("needs chromium on PATH")
+    with (
+        playwright.sync_playwright() as driver,
+        driver.chromium.launch(executable_path=program, args=_QUIET) as launched,
+    ):
+        yield launched
+
+
+def serving(folder, api_key=None, origins=()):
+    settings = ServerSettings("tiny", "127.0.0.1", 0, api_key, 4, 4, 160, 10, origins)
+    return running(LanguageServer(deployed(folder), settings, server_routes()))
 
 
 @contextlib.contextmanager
-def serving(folder, api_key=None, origins=()):
-    settings = ServerSettings("tiny", "127.0.0.1", 0, api_key, 4, 4, 160, 10, origins)
-    server = Server(deployed(folder), settings, server_routes())
+def running(server):
+    api_key = server.access.api_key
     ready = threading.Event()
     thread = threading.Thread(target=server.run, args=(ready.set,))
     thread.start()
@@ -28,14 +49,14 @@ def serving(folder, api_key=None, origins=()):
 
 @pytest.fixture(scope="session")
 def server(llama):
-    with serving(llama) as running:
-        yield running
+    with serving(llama) as server:
+        yield server
 
 
 @pytest.fixture
 def own_server(llama):
-    with serving(llama) as running:
-        yield running
+    with serving(llama) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
@@ -48,5 +69,5 @@ def locked(tmp_path_factory, script):
     """Has the key `sesame`, and answers everything with the script."""
     with serving(
         scripted(tmp_path_factory.mktemp("scripted"), script), "sesame", ("https://friend.example",)
-    ) as running:
-        yield running
+    ) as server:
+        yield server

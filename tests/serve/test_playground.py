@@ -1,22 +1,4 @@
-import shutil
-
 import pytest
-
-from tests.support.references import require
-
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright, program = require("playwright.sync_api"), shutil.which("chromium")
-    if program is None:
-        pytest.skip("needs chromium on PATH")
-    with (
-        playwright.sync_playwright() as driver,
-        driver.chromium.launch(executable_path=program, args=_QUIET) as running,
-    ):
-        yield running
 
 
 @pytest.mark.parametrize("mode", ["text", "chat"])

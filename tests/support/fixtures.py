@@ -1,9 +1,33 @@
 """Small data sets and runs that tests in several folders share."""
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from meshwright.text.tokenizer import Tokenizer
-from tests.support import captions, clips, images, tiny
+from tests.support import captions, clips, images, tiny, vits
+
+
+@pytest.fixture(scope="session")
+def vit_folder(tmp_path_factory):
+    """Gives the folder of any of `vits.MODELS`."""
+    return vits.saver(tmp_path_factory.mktemp("vits"))
+
+
+@pytest.fixture(scope="session")
+def mixed_media(tmp_path_factory):
+    """Images and clips of odd sizes, in which every part differs from every other."""
+    root = tmp_path_factory.mktemp("mixed")
+    random = np.random.default_rng(0)
+
+    def blotches(size):
+        return Image.fromarray(random.integers(0, 256, (6, 6, 3), np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+    for index, size in enumerate([(71, 50), (33, 90), (128, 128)]):
+        blotches(size).save(root / f"{index}.jpg")
+    for index, size in enumerate([(64, 48), (50, 70)]):
+        clips.write(root / f"{index}.mp4", np.stack([blotches(size) for _ in range(11 + index)]))
+    return {"image": sorted(root.glob("*.jpg")), "clip": sorted(root.glob("*.mp4"))}
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 import meshwright
 from meshwright.models.decoder.hub_config import hub_family, read_config
-from meshwright.models.decoder.hub_export import write_weights
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import named
+from meshwright.store.safetensors_writing import write_weights
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"  # A real one.
 VOCAB_SIZE = 331  # A prime, so that it divides by no mesh.

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from meshwright import Evaluation
 
 _TASKS = "lm-evaluation-harness"
+_MOST_CLASSES = 20
+_MOST_MISTAKES = 5
+_RATIOS = ("precision", "recall", "f1")
 
 
 def evaluate(
@@ -42,6 +45,7 @@ def evaluate(
         str | None,
         Option(metavar="MODEL", help="Of a diffusion run, measure the Fréchet distance in this one's features."),
     ] = None,
+    template: options.Template = None,
     config: options.MtjConfig = None,
     tokenizer: options.Tokenizer = None,
     dtype: options.Dtype = None,
@@ -67,6 +71,7 @@ def evaluate(
         limit=limit,
         chat=chat,
         classifier=classifier,
+        template=template,
         dtype=dtype,
         quantize=quantize,
         mesh=mesh,
@@ -81,6 +86,26 @@ def evaluate(
         print_json({key: value for key, value in dataclasses.asdict(result).items() if value is not None})
     else:
         _print(result)
+
+
+def _print_classes(result: "Evaluation") -> None:
+    if result.mean_average_precision is not None:
+        print_text(f"Mean average precision  {result.mean_average_precision:.2%}")
+    classes = sorted((result.classes or {}).items(), key=lambda each: each[1]["f1"] or 0)
+    width = min(40, max(5, *(len(name) for name, _ in classes[:_MOST_CLASSES])))
+    print_text((f"\n{'Class':<{width}}  Examples  Precision  Recall      F1  Most often taken for", "bold"))
+    for name, figures in classes[:_MOST_CLASSES]:
+        precision, recall, f1 = ("none" if figures[key] is None else f"{figures[key]:.1%}" for key in _RATIOS)
+        wrong = {guess: count for guess, count in (result.confusion or {}).get(name, {}).items() if guess != name}
+        usual = max(wrong, key=wrong.__getitem__, default=None)
+        row = f"{name[:width]:<{width}}  {figures['examples']:>8,}  {precision:>9}  {recall:>6}  {f1:>6}"
+        print_text(row, (f"  {usual} ({wrong[usual]:,})" if usual else "", "dim"))
+    if len(classes) > _MOST_CLASSES:
+        print_text(f"Those are the weakest of {len(classes):,} classes. --json has them all.")
+    if result.mistakes:
+        print_text(("\nThe worst mistakes", "bold"))
+    for mistake in (result.mistakes or [])[:_MOST_MISTAKES]:
+        print_text(f"{mistake['file']}  ", (f"{mistake['label']}, taken for {mistake['guess']}", "dim"))
 
 
 def _print(result: "Evaluation") -> None:
@@ -100,6 +125,8 @@ def _print(result: "Evaluation") -> None:
         print_text((f"Top 1  {result.top1:.2%}", "bold"))
         print_text(f"Top 5  {result.top5:.2%}")
         print_text(f"Loss   {result.loss:.4f} nats, over {counted(result.examples or 0, 'example')}")
+    if result.classes:
+        _print_classes(result)
     if result.tokens:
         print_text((f"Perplexity     {result.perplexity:,.3f}", "bold"))
         if result.bits_per_byte is not None:

@@ -14,7 +14,11 @@ def export(
     model: options.Model,
     folder: Annotated[str, Argument(metavar="DIR", help="A new folder.")],
     format: Annotated[
-        str, Option(metavar="hf|mtj|peft", help="For transformers or mesh-transformer-jax, or a LoRA run's adapters.")
+        str,
+        Option(
+            metavar="hf|peft|mtj|timm|onnx",
+            help="For transformers, PEFT or mesh-transformer-jax. An image or clip model also has timm or onnx.",
+        ),
     ] = "hf",
     dtype: Annotated[
         str | None, Option(metavar="TYPE", help="float32, bfloat16 or float16. By default float32, unless --slim.")
@@ -32,7 +36,7 @@ def export(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Write a folder that transformers, PEFT or mesh-transformer-jax loads. This runs on the CPU, with no mesh."""
+    """Write a folder that another library loads. This runs on the CPU, with no mesh."""
     from meshwright import registry
     from meshwright.parallel.devices import find_hardware
 

@@ -28,7 +28,7 @@ def finetune(
     ] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in a sequence. By default 512.")] = None,
     lr: Annotated[
-        float | None, Option(help="Peak learning rate. By default 5e-5; 2e-4 with LoRA, 1e-4 on images.")
+        float | None, Option(help="Peak learning rate. For text, by default 5e-5, or 2e-4 with LoRA.")
     ] = None,
     lora: Annotated[
         int | None, Option(metavar="RANK", help="Train adapters of this rank, not the whole model.")
@@ -50,7 +50,7 @@ def finetune(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Fine-tune a language model on your text, prompts or chats, or a classifier on your images or clips."""
+    """Fine-tune a language model on your text, prompts or chats, or another model on your images or clips."""
     from meshwright import api
 
     flags = {

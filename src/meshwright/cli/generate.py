@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
-import meshwright
 from meshwright.cli import options
 from meshwright.cli.chat import converse
 from meshwright.cli.generate_images import draw
@@ -130,7 +129,9 @@ def generate(
         "top_logprobs": top_logprobs,
         "chat_template_kwargs": _variables(chat_template_kwargs),
     }
-    loaded = meshwright.load(
+    from meshwright.api import load_language_model
+
+    loaded = load_language_model(
         model,
         config=config,
         tokenizer=tokenizer,

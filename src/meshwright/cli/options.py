@@ -36,6 +36,9 @@ OptionalModel = Annotated[
 MtjConfig = Annotated[str | None, Option("--config", metavar="FILE", help="A mesh-transformer-jax config.")]
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this model's tokenizer.")]
 Dtype = Annotated[str | None, Option(metavar="float32|bfloat16", help="By default, the faster here.")]
+Template = Annotated[
+    str | None, Option(metavar="TEXT", help="The sentence for a zero-shot label, such as 'a photo of a {}'.")
+]
 Quantize = Annotated[str | None, Option(metavar="int8|int4", help="Hold the weights in 8 or 4 bits.")]
 
 

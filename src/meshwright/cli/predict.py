@@ -2,30 +2,41 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-import meshwright
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
 from meshwright.config.overrides import parse_overrides
+from meshwright.errors import InputError
+from meshwright.io.terminal import counted
 
-_VATT = "A pretrained VATT"
+if TYPE_CHECKING:
+    from meshwright.models.media.jobs import Jobs
+
+_WITH_TEXT = "A model that reads text: CLIP, SigLIP, X-CLIP or VATT"
 
 
 def predict(
-    model: Annotated[str, Argument(metavar="MODEL", help="A classifier's or VATT's run, or one of timm's CoAtNets.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A model of images or clips: a hub id, a folder or a run.")],
     data: Annotated[
-        list[str] | None, Argument(metavar="FILE...", help="Images, clips, folders, or any data that train takes.")
+        list[str] | None,
+        Argument(metavar="FILE...", help="Images, clips, folders or any data that train takes; or saved embeddings."),
     ] = None,
-    top: Annotated[int, Option(help="Classes to give for each file, or clips for each sentence.")] = 3,
+    top: Annotated[int, Option(help="Classes to give for each file, or matches for each sentence.")] = 3,
+    labels: Annotated[
+        str | None, Option(metavar="A,B,...", help="Choose among these, with no training.", rich_help_panel=_WITH_TEXT)
+    ] = None,
+    template: options.Template = None,
     text: Annotated[
         list[str] | None,
-        Option(metavar="SENTENCE", help="Find the clips that match. Repeatable.", rich_help_panel=_VATT),
+        Option(metavar="SENTENCE", help="Find what matches. Repeatable.", rich_help_panel=_WITH_TEXT),
     ] = None,
-    out: Annotated[Path | None, Option(metavar="FILE.npz", help="Write the embeddings.", rich_help_panel=_VATT)] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.", rich_help_panel=_VATT)] = False,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the results as .csv, .jsonl or .html, or embeddings as .npz.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as data.image_size=384.")
     ] = None,
@@ -36,25 +47,87 @@ def predict(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Label images or clips with a classifier, or embed and search clips with a pretrained VATT."""
-    from meshwright.cli.embedding_output import check_destination, show
-    from meshwright.registry import gives_embeddings
+    """Label, search or embed images or clips."""
+    from meshwright import api
+    from meshwright.cli.prediction_files import check_destination
 
-    given: Any = {"settings": parse_overrides(settings or []), "dtype": dtype, "mesh": mesh}
-    given |= {"platform": platform, "cpu_devices": cpu_devices}
-    if (text or out or gives_embeddings(model)) and top > 0:
-        if out:
-            check_destination(out, overwrite)
-        show(meshwright.embed(model, data or (), sentences=text or (), **given), top, out, json)
-        return
-    predictions = meshwright.predict(model, data or (), top=top, **given)
+    is_labelling = labels is not None or template is not None
+    saves_embeddings = bool(out and out.suffix.lower() == ".npz")
+    if is_labelling and (text or saves_embeddings):
+        raise InputError("--labels and --template go with neither --text nor an .npz file.", "Run the two apart.")
+    if out:
+        check_destination(out, overwrite)
+    jobs = api.media_jobs(model, parse_overrides(settings or []), dtype, mesh, platform, cpu_devices)
+    paths = data or []
+    if text and paths:
+        result = _search(jobs, paths, text, top, out, json)
+    elif text or saves_embeddings or not (is_labelling or out or jobs.encoder.model.classes):
+        result = _embed(jobs, paths, text or [], out, json)
+    else:
+        result = _label(jobs, paths, top, labels, template, out, json)
     if json:
-        print_json({"predictions": [dataclasses.asdict(each) for each in predictions]})
-        return
-    for each in predictions:
-        best, *others = [f"{name} {probability:.1%}" for name, probability in each.top.items()] or [
-            f"unreadable: {each.error}"
-        ]
-        print_text(
-            f"{each.file}  ", (best, "red" if each.error else "bold"), ("".join(f", {one}" for one in others), "dim")
-        )
+        print_json(result | ({"out": out} if out else {}))
+
+
+def _label(
+    jobs: "Jobs", paths: list[str], top: int, labels: str | None, template: str | None, out: Path | None, quiet: bool
+) -> dict[str, Any]:
+    from meshwright.cli.prediction_files import write_predictions
+
+    found = jobs.predict(paths, top, labels, template)
+    if out:
+        write_predictions(out, found, jobs.encoder)
+    if out and not quiet:
+        print_text(f"Wrote {counted(len(found.predictions), 'prediction')} to {out}")
+    for each in () if out or quiet else found.predictions:
+        shown = [f"{name} {probability:.1%}" for name, probability in each.top.items()] or [f"unreadable: {each.error}"]
+        count = 1 if each.labels is None else len(each.labels)
+        sure = ", ".join(shown[:count]) or "none"
+        others = "".join(f", {one}" for one in shown[count:])
+        print_text(f"{each.file}  ", (sure, "red" if each.error else "bold"), (others, "dim"))
+    return {"predictions": [dataclasses.asdict(each) for each in found.predictions]}
+
+
+def _search(jobs: "Jobs", paths: list[str], text: list[str], top: int, out: Path | None, quiet: bool) -> dict[str, Any]:
+    from meshwright.cli.prediction_files import write_matches
+    from meshwright.models.media.embeddings import is_saved
+
+    if out and is_saved(out):
+        embeddings = jobs.embed(paths, text).embeddings
+        embeddings.save(out)
+        found = jobs.search(embeddings, text, top)
+    else:
+        found = jobs.search(paths, text, top)
+        if out:
+            write_matches(out, found, jobs.encoder)
+    for sentence, matches in () if quiet else found.matches.items():
+        print_text((sentence, "bold"))
+        for each in matches:
+            times = "" if each.start is None else f"  {each.start:.1f}-{each.end:.1f} s"
+            print_text(f"  {each.score:6.3f}  {each.file}", (times, "dim"))
+    if out and not quiet:
+        print_text(f"Wrote the {'embeddings' if is_saved(out) else 'matches'} to {out}")
+    return {
+        "unreadable": {name: reason for each in found.embeddings for name, reason in each.unreadable.items()},
+        "matches": {sentence: list(map(dataclasses.asdict, each)) for sentence, each in found.matches.items()},
+    }
+
+
+def _embed(jobs: "Jobs", paths: list[str], text: list[str], out: Path | None, quiet: bool) -> dict[str, Any]:
+    import numpy as np
+
+    from meshwright.models.media.embeddings import arrays_of, is_saved
+
+    model = jobs.encoder.model
+    if out and not is_saved(out):
+        raise InputError(f"There are no {model.medium}s to search.", "Name files or folders after the model.")
+    embeddings = jobs.embed(paths, text).embeddings
+    count = counted(len(embeddings.files), model.medium) + (f" and {counted(len(text), 'sentence')}" if text else "")
+    if out:
+        embeddings.save(out)
+    if not quiet:
+        more = ', --text "..." to search, or --labels a,b to classify' if model.reads_text else ""
+        advice = f"Embedded {count}. Add --out FILE.npz or --json to keep the vectors{more}."
+        print_text(f"Wrote the embeddings of {count} to {out}" if out else advice)
+    arrays = {name: np.asarray(each).tolist() for name, each in arrays_of(embeddings).items() if quiet and not out}
+    return {"unreadable": embeddings.unreadable, "matches": {}, **arrays}

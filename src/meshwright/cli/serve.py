@@ -18,9 +18,9 @@ def serve(
     ] = None,
     name: Annotated[str | None, Option(help="The model's name in replies. By default, MODEL.")] = None,
     max_batch: Annotated[
-        int | None, Option(min=1, help="Sequences at once. By default 16 on a CPU, or else 64.")
+        int | None, Option(min=1, help="Inputs at once. Of text, by default 16 on a CPU, or else 64.")
     ] = None,
-    max_queue: Annotated[int, Option(min=0, help="Sequences that may wait; more get status 429.")] = 256,
+    max_queue: Annotated[int, Option(min=0, help="Inputs that may wait; more get status 429.")] = 256,
     cache_tokens: Annotated[int | None, Option(min=16, help="Tokens that all running sequences may hold.")] = None,
     drain_seconds: Annotated[int, Option(min=0, help="How long replies may take to finish after SIGTERM.")] = 120,
     cors: Annotated[
@@ -37,7 +37,7 @@ def serve(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Serve a model through OpenAI's API and mesh-transformer-jax's, with a playground in the browser."""
+    """Serve a model through OpenAI's API, with a page to try it in the browser."""
     from meshwright import api
 
     model = model_name(model, config)
@@ -52,16 +52,12 @@ def serve(
         "drain_s": drain_seconds,
         "origins": tuple(cors or ()),
     }
-    server = api.open_server(
-        model,
-        settings,
-        config=config,
-        tokenizer=tokenizer,
-        dtype=dtype,
-        quantize=quantize,
-        mesh=mesh,
-        platform=platform,
-        cpu_devices=cpu_devices,
-        allow_special_tokens=allow_special_tokens,
-    )
+    language = {
+        "config": config,
+        "tokenizer": tokenizer,
+        "quantize": quantize,
+        "allow_special_tokens": allow_special_tokens,
+    }
+    devices = {"dtype": dtype, "mesh": mesh, "platform": platform, "cpu_devices": cpu_devices}
+    server = api.open_server(model, settings, language, devices)
     server.run(lambda: print_json({"url": server.url, "model": name or model, **server.limits}) if json else None)

@@ -1,11 +1,11 @@
 """The settings of an image classifier's run."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from meshwright.config.fields import ANY_CASE, NUMBER, DataSection, NonNegative, Section, Share, split_commas
-from meshwright.config.run import ModelOrigin, RunConfig
+from meshwright.config.fields import ANY_CASE, NUMBER, DataSection, NonNegative, Positive, Section, Share, split_commas
+from meshwright.config.run import LoraConfig, ModelOrigin, RunConfig
 
 
 def _per_channel(values: list[float]) -> list[float]:
@@ -20,6 +20,15 @@ def _above_zero(values: list[float]) -> list[float]:
     return values
 
 
+def _balanced_or_by_name(value: Any) -> Any:
+    if value is None or isinstance(value, dict):
+        return value
+    if str(value).strip().lower() != "balanced":
+        raise ValueError("should be balanced, or a weight for each class that needs one, as in class_weights.cat=2")
+    return "balanced"
+
+
+ClassWeights = Annotated[dict[str, Positive] | Literal["balanced"] | None, BeforeValidator(_balanced_or_by_name)]
 Chance = Annotated[float, Field(ge=0, le=1), NUMBER]
 Part = Annotated[float, Field(ge=0.01, le=1), NUMBER]
 Side = Annotated[int, Field(ge=2, le=2048), NUMBER]
@@ -38,6 +47,19 @@ class Preprocessing(Section):
     interpolation: Interpolation = "bicubic"
     mean: Mean = [0.485, 0.456, 0.406]
     std: Deviation = [0.229, 0.224, 0.225]
+    # By default a square is cut from the centre with timm's rounding. `centre` has transformers' rounding, `whole`
+    # stretches the image to a square, and `aspect` keeps its shape in as many patches as the square has.
+    framing: Literal["centre", "whole", "aspect"] | None = None
+    patch_size: Side | None = None  # For `aspect`.
+
+    @property
+    def short_side(self) -> int:
+        """Before the square is cut out."""
+        exact = self.image_size / self.crop
+        return int(exact) if self.framing is None else round(exact)
+
+
+PREPROCESSING_SETTINGS = ("image_size", "crop", "interpolation", "mean", "std")  # Those that `data` can change.
 
 
 class ClassifierSettings(ModelOrigin):
@@ -45,6 +67,7 @@ class ClassifierSettings(ModelOrigin):
     stochastic_depth: Share = 0.0
     freeze_backbone: bool = False
     freeze_norms: bool = False
+    head_lr_scale: Positive | None = None
 
     @model_validator(mode="after")
     def _freezes_trained_weights(self) -> Self:
@@ -63,6 +86,7 @@ class ImageData(DataSection):
     columns: ImageColumns = ImageColumns()
     labels: LabelsFrom = None
     class_names: Annotated[list[str] | None, BeforeValidator(split_commas)] = None
+    multi_label: bool | None = None
     image_size: Side | None = None
     crop: Part | None = None
     interpolation: Interpolation | None = None
@@ -88,3 +112,10 @@ class ClassifyConfig(RunConfig):
     loss: Annotated[Literal["softmax", "bce"], ANY_CASE] = "softmax"
     label_smoothing: Share = 0.0
     bce_threshold: Share | None = None
+    class_weights: ClassWeights = None
+    lora: LoraConfig = LoraConfig()
+
+    @model_validator(mode="after")
+    def _adapts_trained_weights(self) -> Self:
+        self.lora.check_for_encoder(self.model)
+        return self

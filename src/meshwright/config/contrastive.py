@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from meshwright.config.classify import Chance, LabelsFrom, NumClasses, Part, Side
+from meshwright.config.classify import Chance, ClassWeights, LabelsFrom, NumClasses, Part, Side
 from meshwright.config.fields import ANY_CASE, NUMBER, DataSection, NonNegative, Positive, Section, Share
 from meshwright.config.run import ModelOrigin, RunConfig
 
@@ -38,8 +38,13 @@ class VattSettings(ModelOrigin):
     drop_tokens: Annotated[float, Field(ge=0, le=0.99), NUMBER] | None = None
     dropout: Share = 0.1
     freeze_backbone: bool = False
+    video_from: str | None = None
+    text_from: str | None = None
+    video_lr_scale: Positive | None = None
 
     def model_post_init(self, _: Any) -> None:
+        if self.path and (self.video_from or self.text_from):
+            raise ValueError("has a path, whose towers cannot be replaced; give it an architecture's name instead")
         if self.freeze_backbone and not self.path:
             raise ValueError("freezes weights that are still random; give it a path to trained ones")
 
@@ -56,6 +61,8 @@ class ClipData(DataSection):
     validation_fraction: Share = 0.05
     columns: ClipColumns = ClipColumns()
     labels: LabelsFrom = None
+    multi_label: bool | None = None
+    cache: bool | None = None
     subtitles: str | None = None
     narrations: Few = 5
     views: Few = 4
@@ -87,3 +94,4 @@ class ContrastiveConfig(RunConfig):
     temperature: Positive = 0.07
     text_weight: NonNegative = 1.0
     label_smoothing: Share = 0.1
+    class_weights: ClassWeights = None

@@ -7,7 +7,6 @@ from pydantic import BeforeValidator, Field, model_validator
 from meshwright.compat.mtj.config import MtjConfig, MtjStart
 from meshwright.config.fields import (
     ANY_CASE,
-    NUMBER,
     DataSection,
     NonNegative,
     Positive,
@@ -17,7 +16,7 @@ from meshwright.config.fields import (
     Whole,
     split_commas,
 )
-from meshwright.config.run import RunConfig
+from meshwright.config.run import LoraConfig, RunConfig
 
 # Of generating, on the command line, from Python, and for a run's samples.
 DEFAULT_MAX_TOKENS = 64
@@ -81,12 +80,6 @@ EXAMPLE_SETTINGS = (
 )
 
 
-class LoraConfig(Section):
-    rank: Annotated[int, Field(ge=0, le=4096), NUMBER] = 0
-    alpha: Positive | None = None
-    targets: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(split_commas)] = None
-
-
 class SamplesConfig(Section):
     prompts: Texts | None = None
     max_tokens: Whole = 40
@@ -119,6 +112,5 @@ class LanguageConfig(RunConfig):
             raise ValueError("sets start.*, which is only for a mesh-transformer-jax config")
         if self.model.quantize and not self.lora.rank:
             raise ValueError("quantises the weights, which can then train only through adapters; add --lora RANK")
-        if not self.lora.rank and (self.lora.alpha or self.lora.targets):
-            raise ValueError("sets lora.alpha or lora.targets without lora.rank")
+        self.lora.check_has_rank()
         return self

@@ -17,6 +17,7 @@ from meshwright.config.classify import ClassifyConfig
 from meshwright.config.contrastive import ContrastiveConfig
 from meshwright.config.diffusion import DiffusionConfig
 from meshwright.config.language import LanguageConfig
+from meshwright.config.pairs import PairsConfig
 from meshwright.config.run import RunConfig
 from meshwright.errors import InputError, suggest
 from meshwright.io.buckets import locate
@@ -24,7 +25,7 @@ from meshwright.io.files import read_text, without_repeats
 
 Model = TypeVar("Model", bound=BaseModel)
 Settings = TypeVar("Settings", bound=RunConfig)
-AnyConfig = LanguageConfig | ClassifyConfig | ContrastiveConfig | DiffusionConfig
+AnyConfig = LanguageConfig | ClassifyConfig | ContrastiveConfig | PairsConfig | DiffusionConfig
 
 _RECIPES: dict[str, type[AnyConfig]] = {each.model_fields["recipe"].default: each for each in get_args(AnyConfig)}
 # For a config without a `recipe`, by the start of a name such as vatt-base.
@@ -136,9 +137,8 @@ def finetune_config(
     known = set(_keys(_RECIPES[recipe]))
     for flag, key in _FLAG_KEYS.items():
         if flags.get(flag) is not None and key not in known:
-            raise InputError(
-                f"--{flag.replace('_', '-')} is for language models, and {model} is not one.", "Leave it out."
-            )
+            takers = "language models and pretrained encoders" if flag == "lora" else "language models"
+            raise InputError(f"--{flag.replace('_', '-')} is for {takers}, and {model} is not one.", "Leave it out.")
     values = {"recipe": recipe, "model": {"path": str(model)}, "data": {"path": list(paths)}}
     return build_config(values, {**settings_of(flags), **settings}, "The command")
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from meshwright.config.fields import ANY_CASE, NUMBER, Count, NonNegative, Positive, Section, Share, Whole
+from meshwright.config.fields import ANY_CASE, NUMBER, Count, NonNegative, Positive, Section, Share, Whole, split_commas
 
 # Files may move, and may lie in different places on different hosts. What they hold is compared instead.
 PATH_KEYS = (
@@ -12,6 +12,8 @@ PATH_KEYS = (
     "model.config",
     "model.tokenizer",
     "model.encoder",
+    "model.video_from",
+    "model.text_from",
     "data.path",
     "data.validation_path",
     "data.chat_template",
@@ -63,6 +65,23 @@ class ModelOrigin(Section):
         if self.path and self.architecture:
             raise ValueError("has a path, whose architecture cannot be changed")
         return self
+
+
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=0, le=4096), NUMBER] = 0
+    alpha: Positive | None = None
+    targets: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(split_commas)] = None
+
+    def check_has_rank(self) -> None:
+        if not self.rank and (self.alpha or self.targets):
+            raise ValueError("sets lora.alpha or lora.targets without lora.rank")
+
+    def check_for_encoder(self, model: Any) -> None:
+        self.check_has_rank()
+        if self.rank and not model.path:
+            raise ValueError("has a lora.rank, and adapts weights that are still random; give it a model.path")
+        if self.rank and model.freeze_backbone:
+            raise ValueError("has both a lora.rank and model.freeze_backbone, which trains the head alone; keep one")
 
 
 class ComputeConfig(Section):

@@ -1,6 +1,7 @@
 """The columns of a table that lists files: which is which, their labels, and where the files are."""
 
 import functools
+import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from meshwright.data.tables.records import read_records
 from meshwright.errors import InputError
 from meshwright.io.account import Account, is_missing
 
+_TICKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False, "": False}
+
 
 class NoColumn(InputError):
     """In a folder, such a table is taken to be about something else."""
@@ -23,8 +26,9 @@ class NoColumn(InputError):
 class TableRules:
     """The parts of reading a table that have changed between releases. data/v1 has the earlier ones."""
 
-    splits: bool | None = None  # These two are the settings.
+    splits: bool | None = None  # These three are the settings.
     quoted: bool | None = None
+    multi_label: bool | None = None
     version = 2
 
     def records(self, path: Path, columns: Collection[str], account: Account) -> Records:
@@ -59,9 +63,19 @@ class TableRules:
         return re.sub(r"^(\d+)[.,](?!000$)0+$", r"\1", text)
 
     def label(self, value: Any, place: str) -> str | None:
-        if isinstance(value, list | dict):
-            raise InputError(f"{place}: the label is {str(value)[:60]}, and an example has one class.", "Keep one.")
-        return None if self.is_missing(value) else self.whole(str(value).strip()) or None
+        """A list of labels comes as its JSON."""
+        parts = value if isinstance(value, list) else [value]
+        if any(isinstance(each, list | dict) for each in parts):
+            raise InputError(f"{place}: the label is {str(value)[:60]}.", "Give a class's name, or a list of names.")
+        labels = list(filter(None, (self.whole(str(each).strip()) for each in parts if not self.is_missing(each))))
+        if isinstance(value, list) and len(labels) != 1:
+            return json.dumps(labels, ensure_ascii=False)
+        return labels[0] if labels else None
+
+    def ticked(self, record: Mapping[Any, Any], used: Collection[str | None]) -> dict[str, bool]:
+        """With `multi_label`, a table may have a column for each class, in which 1 marks its examples."""
+        cells = {name: self.whole(str(value).strip().lower()) for name, value in record.items() if name not in used}
+        return {str(name).strip(): _TICKS[cell] for name, cell in cells.items() if self.multi_label and cell in _TICKS}
 
 
 def spellings(named: str | None, usual: Sequence[str]) -> list[str]:

@@ -20,7 +20,9 @@ class Evaluation:
     `loss` is the mean in nats over the `tokens` that were scored, which spell `bytes` of UTF-8.
     `tasks` holds each task's metrics by name.
     A classifier's `loss`, and its fractions `top1` and `top5`, are over the `examples` that were not `unreadable`.
-    `retrieval` has, for `text_to_video` and `audio_to_video`, the recalls and the median rank among `examples` clips.
+    `classes` has each one's precision, recall and F1; `confusion[label][guess]` counts examples; and `mistakes` are the
+    worst. Where an example may have several classes, `mean_average_precision` stands in for `confusion`.
+    `retrieval` has, for each direction such as `text_to_video`, the recalls and the median rank among the `examples`.
     A cascade's `loss` is the first of its `stage_losses`. Its `frechet_distance` is over `drawn` images.
     """
 
@@ -41,6 +43,10 @@ class Evaluation:
     stage_losses: dict[str, float] | None = None
     frechet_distance: float | None = None
     drawn: int | None = None
+    classes: dict[str, dict[str, float | None]] | None = None
+    confusion: dict[str, dict[str, int]] | None = None
+    mistakes: list[dict[str, Any]] | None = None
+    mean_average_precision: float | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -89,7 +89,11 @@ def mirror(files: Sequence[Any]) -> Path:
 
 def _version(file: Any) -> list[str]:
     with reaching(file):
-        facts = file.fs.info(file.path)
+        return version_in(file.fs.info(file.path))
+
+
+def version_in(facts: Mapping[str, Any]) -> list[str]:
+    """What changes when an object does."""
     return [str(facts.get(key)) for key in ("size", "ETag", "generation", "md5Hash")]
 
 

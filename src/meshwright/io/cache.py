@@ -23,7 +23,7 @@ _DEFAULT_GIB = 20
 _KEY = "[0-9a-f]{32}"
 # What may be deleted: for each folder, the names that we give its entries.
 _EVICTED = {
-    **dict.fromkeys(("tokens", "records", "pictures", "buckets"), _KEY),
+    **dict.fromkeys(("tokens", "records", "pictures", "buckets", "frames", "embeddings", "recordings"), _KEY),
     "programs": _KEY,
     "kernels": rf"{_KEY}\.(so|sum|log)",
     "compiled": r".+-[0-9a-f]{64}-cache",
@@ -96,7 +96,7 @@ class _CacheEntry(NamedTuple):
     path: Path
 
 
-def _limit_bytes() -> float:
+def cache_limit_bytes() -> float:
     text = os.environ.get("MESHWRIGHT_CACHE_GIB") or str(_DEFAULT_GIB)
     with contextlib.suppress(ValueError):
         if float(text) >= 0:
@@ -106,7 +106,7 @@ def _limit_bytes() -> float:
 
 def trim() -> None:
     """Deletes the entries that were used longest ago, until the rest are within the limit or may be in use."""
-    limit = _limit_bytes()
+    limit = cache_limit_bytes()
     entries = []
     for kind, pattern in _EVICTED.items():
         for path in cache_root().glob(f"{kind}/*"):

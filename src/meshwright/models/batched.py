@@ -1,5 +1,6 @@
 """Runs a trained model over examples, each exactly once, on any mesh."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ import numpy as np
 from meshwright.config.load import finetune_config
 from meshwright.errors import InputError
 from meshwright.io.terminal import counted, progress, say, warn
+from meshwright.kernels import native
+from meshwright.kernels.attention.bidirectional import choose_encoder_kernel
 from meshwright.models.loader import Family, ModelLoader
 from meshwright.nn.weights import Arrays
 from meshwright.parallel import hosts
@@ -40,13 +43,16 @@ class InferenceRequest:
     def hardware(self) -> Hardware:
         return find_hardware(self.platform, self.cpu_devices, self.join)
 
-    def open(self, family: type[Family], known_settings: Collection[str]) -> tuple[Family, Any]:
-        """The model, and the settings as a config of its recipe."""
+    def config(self, family: type[Family], known_settings: Collection[str]) -> Any:
+        """The settings, as a config of the family's recipe."""
         if others := [key for key in self.settings if key not in known_settings]:
             raise InputError(
                 f"A trained model has no setting {others[0]!r}.", f"It takes: {', '.join(known_settings)}."
             )
-        config = finetune_config(self.model, self.paths or ["none"], {}, self.settings, family.recipe)
+        return finetune_config(self.model, ["none"], {}, self.settings, family.recipe)
+
+    def open(self, family: type[Family], known_settings: Collection[str]) -> tuple[Family, Any]:
+        config = self.config(family, known_settings)
         _ = self.execution  # A bad type or mesh is refused before anything is read.
         with hosts.together():
             return self.loader.open(family, self.model), config
@@ -60,27 +66,19 @@ class InferenceRequest:
         dtype = jnp.dtype(hardware.compute_dtype(self.dtype))
         return Execution(build_mesh(shape, hardware.devices), dtype, hardware.platform, "plain")
 
+    def fastest_execution(self, head_dims: Collection[int]) -> Execution:
+        """With the kernels that an encoder with such heads can use. One host without a compiler decides for all."""
+        hardware = self.hardware
+        attention = choose_encoder_kernel(None, hardware, hardware.compute_dtype(self.dtype), head_dims)
+        is_native = all(hosts.gather(native.in_use(hardware.platform)))
+        return dataclasses.replace(self.execution, attention=attention, native=is_native)
+
     def announce(self, data: str | None = None, notes: Iterable[str] = ()) -> None:
         if data:
             say("Data", data)
         for note in notes:
             warn(note)
         say("Devices", f"{self.hardware}; {MeshShape(**self.execution.mesh.shape)}; {self.execution.dtype}")
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """`top` has the likeliest classes' probabilities, best first. An unreadable file has only its `error`."""
-
-    file: str
-    label: str | None
-    probability: float | None
-    top: dict[str, float]
-    error: str | None
-
-
-def prediction(file: str, best: Sequence[tuple[str, float]], error: str | None) -> Prediction:
-    return Prediction(file, None, None, {}, error) if error else Prediction(file, *best[0], dict(best), None)
 
 
 def require_finite(*outputs: np.ndarray) -> None:

@@ -16,13 +16,14 @@ from jax.typing import DTypeLike
 
 from meshwright.config.fields import Section
 from meshwright.config.load import validated, with_changes
-from meshwright.errors import InputError
 from meshwright.io.files import read_json, write_json
+from meshwright.nn.adapters import with_adapters
+from meshwright.nn.linear import is_adapter
 from meshwright.nn.weights import Arrays, Weights, fill, named
 from meshwright.parallel.hosts import everywhere
 from meshwright.parallel.sharding import sharding_for
 from meshwright.store.location import Location
-from meshwright.store.run_weights import RunWeights
+from meshwright.store.run_weights import MergedWeights, RunWeights
 from meshwright.store.weight_source import WeightSource, one_device_mesh
 
 if TYPE_CHECKING:
@@ -76,6 +77,11 @@ class ModelFamily(abc.ABC):
     def blueprint(self) -> Any:
         """The module that does its arithmetic, with a `Weight` in the place of each array."""
 
+    @property
+    def head_dims(self) -> list[int]:
+        """Of those of an encoder's attention layers that a fused kernel could take."""
+        return []
+
     def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
         return self.weights.load(weights, mesh, dtype)
 
@@ -114,6 +120,14 @@ class ModelDescription(Section):
         """The weights that a run with this `model` section saves, and does not train."""
         return {}
 
+    def for_training(self, config: Any) -> tuple[Any, Weights]:
+        """The blueprint that a run trains, with any adapters, and those of its weights that stay as they are."""
+        lora = getattr(config, "lora", None)
+        if not (lora and lora.rank):
+            return self.blueprint(), self.untrained(config.model)
+        blueprint = with_adapters(self.blueprint(), lora.targets, lora.rank, lora.alpha)
+        return blueprint, self.untrained(config.model.model_copy(update={"freeze_backbone": True}))
+
 
 @dataclass(frozen=True)
 class DescribedModel(ModelFamily, Generic[Description]):
@@ -130,9 +144,10 @@ class DescribedModel(ModelFamily, Generic[Description]):
     def from_run(cls, location: Location, described_by: type[Description], **fields: Any) -> Self:
         file = location.run.model_folder / "config.json"
         description = validated(described_by, read_json(file), str(file))
-        buffers = description.untrained(location.record[0].model)
-        weights = RunWeights(location, named(description.blueprint()), description.probe_weight, buffers)
-        return cls(description, weights, description, **fields)
+        blueprint, buffers = description.for_training(location.record[0])
+        held = named(blueprint)
+        source = MergedWeights if any(map(is_adapter, held)) else RunWeights
+        return cls(description, source(location, held, description.probe_weight, buffers), description, **fields)
 
     @property
     def name(self) -> str:
@@ -147,16 +162,6 @@ class DescribedModel(ModelFamily, Generic[Description]):
         values = with_changes(self.description.model_dump(), changes)
         return dataclasses.replace(self, description=validated(type(self.description), values, self.name))
 
-    def with_classes(self, names: list[str], stated: int | None) -> Self:
-        """It keeps its head if that has these very classes. `stated` is the config's `model.num_classes`."""
-        if stated not in (None, len(names)):
-            raise InputError(
-                f"model.num_classes is {stated:,}, and the data has {len(names):,}.",
-                "Leave it out. For images, data.class_names can list classes that the data lacks.",
-            )
-        new_head = getattr(self.description, "class_names", None) != names
-        return dataclasses.replace(self.changed(num_classes=len(names), class_names=names), new_head=new_head)
-
     def blueprint(self) -> Any:
         return self.description.blueprint()
 
@@ -165,16 +170,20 @@ class DescribedModel(ModelFamily, Generic[Description]):
         resized = {name: stored[name] for name, spec in weights.items() if spec.shape != stored[name].shape}
         arrays = self.weights.load({name: spec for name, spec in weights.items() if name not in resized}, mesh, dtype)
         for name, table in self.weights.load(resized, one_device_mesh(), dtype).items():
-            values = jax.image.resize(table, weights[name].shape, self.interpolation, antialias=False)
-            arrays[name] = everywhere(np.asarray(values), sharding_for(weights[name].axes, mesh))
+            values = self.resized(name, np.asarray(table, np.float32), weights[name].shape)
+            arrays[name] = everywhere(values.astype(table.dtype), sharding_for(weights[name].axes, mesh))
         return arrays
+
+    def resized(self, name: str, table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """A table of positions, for inputs of another size."""
+        return np.asarray(jax.image.resize(table, shape, self.interpolation, antialias=False))
 
     def on_devices(self, mesh: Mesh) -> Any:
         blueprint = self.blueprint()
         return fill(blueprint, self.load(named(blueprint), mesh))
 
     def lacks(self, name: str) -> bool:
-        return self.new_head and name.startswith("head.")
+        return is_adapter(name) or (self.new_head and name.startswith("head."))
 
     def origin(self) -> dict[str, str]:
         words, identity = self.description.identity()

@@ -1,4 +1,4 @@
-// Causal attention for training, a block of queries at a time. The backward pass computes the scores again from each
+// Attention within whole sequences, a block of queries at a time. The backward pass computes the scores again from each
 // query's log-sum-exp (Dao et al. 2022).
 #pragma once
 
@@ -10,9 +10,10 @@ namespace meshwright {
 
 struct AttentionCall {
   const float *query, *key, *value;  // [batch][seq][heads][dim]
-  const int32_t* first_keys;         // Each query sees the keys from this one to its own.
+  const int32_t* first_keys;         // Each query sees the keys from this one to its own, or if not causal to the last.
   Index batch, seq, num_heads, num_kv_heads, dim;
   float soft_cap;
+  bool causal;
 };
 
 // One query head of one sequence.
@@ -110,7 +111,7 @@ class AttentionHead : AttentionCall {
   Block score(Index row, Panels keys, Output scores) const {
     const Index height = std::min(kBlock, seq - row);
     const Index start = *std::min_element(first_keys + row, first_keys + row + height) / kPanel * kPanel;
-    const Index width = row + height - start, padded_width = round_up(width, kPanel);
+    const Index width = (causal ? row + height : seq) - start, padded_width = round_up(width, kPanel);
     multiply_block(own(query).from(row, 0), keys.from(0, start), scores, height, dim, padded_width, false);
     for (Index at = 0; at < height; ++at) {
       float* line = &scores(at, 0);
@@ -118,7 +119,7 @@ class AttentionHead : AttentionCall {
         for (Index key = 0; key < width; key += kLanes) store(line + key, soft_capped(load(line + key), soft_cap));
       }
       std::fill(line, line + (first_keys[row + at] - start), -kInfinity);
-      std::fill(line + (row + at + 1 - start), line + padded_width, -kInfinity);
+      std::fill(line + (causal ? row + at + 1 - start : width), line + padded_width, -kInfinity);
     }
     return {height, start, width, padded_width};
   }

@@ -187,7 +187,7 @@ ffi::Error paged_attention(Heads query, Heads key, Heads value, Any old_keys, An
 // Checks what both passes take, and calls `pass` on each head.
 template <class Pass>
 ffi::Error for_heads(BatchedHeads query, BatchedHeads key, BatchedHeads value, IndexTable first_keys, Heads log_sums,
-                     float soft_cap, const Pass& pass) {
+                     float soft_cap, bool causal, const Pass& pass) {
   const Index batch = size_of(query, 0), seq = size_of(query, 1), num_heads = size_of(query, 2);
   const Index dim = size_of(query, 3), num_kv_heads = size_of(key, 2);
   REQUIRE(num_kv_heads > 0 && num_heads % num_kv_heads == 0);
@@ -206,23 +206,24 @@ ffi::Error for_heads(BatchedHeads query, BatchedHeads key, BatchedHeads value, I
                            num_heads,
                            num_kv_heads,
                            dim,
-                           soft_cap};
+                           soft_cap,
+                           causal};
   in_parallel(batch * num_heads, [&](Index index) { pass(AttentionHead(call, index)); });
   return ffi::Error::Success();
 }
 
 ffi::Error attention(BatchedHeads query, BatchedHeads key, BatchedHeads value, IndexTable first_keys, float soft_cap,
-                     Result<BatchedHeads> out, Result<Heads> log_sums) {
+                     bool causal, Result<BatchedHeads> out, Result<Heads> log_sums) {
   REQUIRE(same_shape(query, *out));
-  return for_heads(query, key, value, first_keys, *log_sums, soft_cap,
+  return for_heads(query, key, value, first_keys, *log_sums, soft_cap, causal,
                    [&](const AttentionHead& head) { head.forward(out->typed_data(), log_sums->typed_data()); });
 }
 
 ffi::Error attention_gradients(BatchedHeads query, BatchedHeads key, BatchedHeads value, IndexTable first_keys,
-                               BatchedHeads out, Heads log_sums, BatchedHeads d_out, float soft_cap,
+                               BatchedHeads out, Heads log_sums, BatchedHeads d_out, float soft_cap, bool causal,
                                Result<BatchedHeads> d_query, Result<BatchedHeads> d_key, Result<BatchedHeads> d_value) {
   for (const BatchedHeads& each : {out, d_out, *d_query, *d_key, *d_value}) REQUIRE(same_shape(query, each));
-  return for_heads(query, key, value, first_keys, log_sums, soft_cap, [&](const AttentionHead& head) {
+  return for_heads(query, key, value, first_keys, log_sums, soft_cap, causal, [&](const AttentionHead& head) {
     head.backward(out.typed_data(), log_sums.typed_data(), d_out.typed_data(), d_query->typed_data(),
                   d_key->typed_data(), d_value->typed_data());
   });
@@ -260,12 +261,12 @@ HANDLER(paged_attention,
         .Ret<Heads>().Ret<Any>().Ret<Any>())
 HANDLER(attention,
         .Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<IndexTable>()
-        .Attr<float>("soft_cap")
+        .Attr<float>("soft_cap").Attr<bool>("causal")
         .Ret<BatchedHeads>().Ret<Heads>())
 HANDLER(attention_gradients,
         .Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<IndexTable>()
         .Arg<BatchedHeads>().Arg<Heads>().Arg<BatchedHeads>()
-        .Attr<float>("soft_cap")
+        .Attr<float>("soft_cap").Attr<bool>("causal")
         .Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>())
 // clang-format on
 

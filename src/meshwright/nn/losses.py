@@ -1,4 +1,4 @@
-"""Losses that several models share: a classifier's cross-entropy, and noise-contrastive estimation."""
+"""Losses that several models share: a classifier's cross-entropies, and the contrastive ones."""
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +39,61 @@ def nce(
     return jnp.where(valid, terms, 0).sum() / jnp.maximum(valid.sum(dtype=jnp.float32), 1)
 
 
-def classification_scores(logits: Float[ArrayLike, "batch classes"], labels: Int[ArrayLike, " batch"]) -> Arrays:
+def pair_losses(
+    logits: Float[Array, "batch batch"],
+    matching: Bool[Array, "batch batch"],
+    present: Bool[Array, " batch"],
+    sigmoid: bool,
+) -> Float[Array, " batch"]:
+    """Between images, in the rows, and their texts: CLIP's softmax in both directions, or SigLIP's sigmoid.
+
+    Every pair that is `matching` is a positive, so that two images with one caption are not pushed apart.
+    """
+    both = present[:, None] & present[None]
+    if sigmoid:
+        return jnp.where(both, jax.nn.softplus(jnp.where(matching, -logits, logits)), 0).sum(1)
+
+    def one_way(scores: jax.Array, positive: jax.Array) -> jax.Array:
+        surprise = -jax.nn.log_softmax(jnp.where(both, scores, _ABSENT))
+        return jnp.where(positive, surprise, 0).sum(1) / jnp.maximum(positive.sum(1, dtype=jnp.float32), 1)
+
+    return (one_way(logits, matching & both) + one_way(logits.T, matching.T & both)) / 2
+
+
+def classifier_losses(
+    logits: Float[Array, "batch classes"],
+    targets: Float[Array, "batch classes"],
+    binary: bool,
+    smoothing: float,
+    class_weights: Float[ArrayLike, " classes"] | None,
+) -> Float[Array, " batch"]:
+    """The cross-entropy over all classes, or the mean of each one's `binary` one. A weight is on a class's presence."""
+    targets = (1 - smoothing) * targets + smoothing / logits.shape[1]
+    weighted = targets if class_weights is None else targets * jnp.asarray(class_weights)[None]
+    if binary:
+        return (weighted * jax.nn.softplus(-logits) + (1 - targets) * jax.nn.softplus(logits)).mean(1)
+    return -(weighted * jax.nn.log_softmax(logits)).sum(1)
+
+
+def _multi_label_scores(logits: jax.Array, present: jax.Array) -> Arrays:
+    """A guess is right if it is any of the example's labels. An example without labels wants no guess."""
+    best = jnp.where(present, logits, -jnp.inf).max(1, keepdims=True)
+    rank = (~present & ~(logits < best)).sum(1)
+    is_rightly_empty = ~present.any(1) & (logits < 0).all(1)
+    return {
+        "loss": classifier_losses(logits, present.astype(jnp.float32), True, 0.0, None),
+        "top1": ((present.any(1) & (rank < 1)) | is_rightly_empty).astype(jnp.float32),
+        "top5": ((present.any(1) & (rank < 5)) | is_rightly_empty).astype(jnp.float32),
+    }
+
+
+def classification_scores(
+    logits: Float[ArrayLike, "batch classes"], labels: Int[ArrayLike, " batch"] | Bool[ArrayLike, "batch classes"]
+) -> Arrays:
     """Each example's cross-entropy, and whether it is right. Of equal logits the first wins, and NaN never does."""
     logits = jnp.asarray(logits)
+    if jnp.ndim(labels) == 2:
+        return _multi_label_scores(logits, jnp.asarray(labels))
     label = jnp.asarray(labels)[:, None]
     own = jnp.take_along_axis(logits, label, 1)
     is_earlier = jnp.arange(logits.shape[1])[None] < label

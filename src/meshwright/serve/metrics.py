@@ -1,5 +1,7 @@
 """What the server counts, for Prometheus."""
 
+from collections.abc import Callable
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from meshwright.engine.engine import Engine
@@ -8,17 +10,28 @@ _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics:
+    """Every server's."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.responses = self.counter("http_responses", "Responses of the API, by HTTP status.", "status")
+
+    def counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(name, meaning, labels, "meshwright", registry=self.registry)
+
+    def histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(name, meaning, namespace="meshwright", registry=self.registry, buckets=_SECONDS)
+
+    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        Gauge(name, meaning, namespace="meshwright", registry=self.registry).set_function(read)
+
+
+class EngineMetrics(Metrics):
     def __init__(self, engine: Engine) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, "meshwright", registry=registry)
-
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(name, meaning, namespace="meshwright", registry=registry, buckets=_SECONDS)
-
-        self.responses = counter("http_responses", "Responses of the API, by HTTP status.", "status")
+        super().__init__()
+        counter = self.counter
+        histogram = self.histogram
         self.texts = counter(
             "texts", "Sequences that have ended, by reason: stop, length, cancelled or error.", "reason"
         )
@@ -27,9 +40,6 @@ class Metrics:
         self.generated_tokens = counter("generated_tokens", "Tokens that have been generated.")
         self.first_token = histogram("first_token_seconds", "From a sequence's arrival to its first token.")
         self.duration = histogram("text_seconds", "From a sequence's arrival to its last token.")
-        for name, meaning, read in (
-            ("running_texts", "Sequences in the batch.", lambda: len(engine.running)),
-            ("waiting_texts", "Sequences in the queue.", lambda: engine.num_waiting),
-            ("cache_use_ratio", "Share of the KV cache that running sequences hold.", lambda: engine.cache_use),
-        ):
-            Gauge(name, meaning, namespace="meshwright", registry=registry).set_function(read)
+        self.gauge("running_texts", "Sequences in the batch.", lambda: len(engine.running))
+        self.gauge("waiting_texts", "Sequences in the queue.", lambda: engine.num_waiting)
+        self.gauge("cache_use_ratio", "Share of the KV cache that running sequences hold.", lambda: engine.cache_use)

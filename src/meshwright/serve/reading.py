@@ -19,7 +19,10 @@ def max_body_bytes(context: int) -> int:
 
 
 async def read_object(request: Request, context: int) -> dict[str, Any]:
-    limit = max_body_bytes(context)
+    return parse_object(await read_body(request, max_body_bytes(context)))
+
+
+async def read_body(request: Request, limit: int) -> bytearray:
     raw = bytearray()
     too_large = Refusal(413, f"The body is over the limit of {limit:,} bytes.", "request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -34,6 +37,10 @@ async def read_object(request: Request, context: int) -> dict[str, Any]:
         raise Refusal(408, f"The body did not arrive within {_BODY_TIMEOUT_S} seconds.") from error
     except ClientDisconnect as error:
         raise Refusal(CLIENT_LEFT, "The client left.") from error
+    return raw
+
+
+def parse_object(raw: bytes | bytearray) -> dict[str, Any]:
     try:
         given = from_json(raw.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:

@@ -1,32 +1,21 @@
-"""The routes."""
+"""The routes of a language model."""
 
 import asyncio
 import json
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from pathlib import Path
-from typing import Any
 
-import prometheus_client
 from fastapi import FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, StreamingResponse
-from starlette.exceptions import HTTPException
+from fastapi.responses import StreamingResponse
 
 from meshwright.engine.deployment import Deployment
 from meshwright.errors import InputError
+from meshwright.serve.app import base_app
 from meshwright.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
-from meshwright.serve.guard import Access, Guard
+from meshwright.serve.guard import Access
 from meshwright.serve.reading import CLIENT_LEFT, read_object, until_gone
 from meshwright.serve.refusal import Refusal
 from meshwright.serve.replies import ChatReply, CompletionReply, Reply
 from meshwright.serve.worker import RequestHandle, Worker
-
-_PLAYGROUND = Path(__file__).with_name("playground")
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
-)
-
 
 # Adds routes to the app. The semaphore bounds how many requests are tokenised at once.
 AddRoutes = Callable[[FastAPI, Deployment, Worker, asyncio.Semaphore], None]
@@ -35,31 +24,12 @@ AddRoutes = Callable[[FastAPI, Deployment, Worker, asyncio.Semaphore], None]
 def build_app(
     deployment: Deployment, worker: Worker, name: str, access: Access, more_routes: Sequence[AddRoutes]
 ) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    app.add_middleware(Guard, access=access, metrics=worker.metrics)
-    if access.origins:  # Added last, it comes first: a browser's preflight carries no key.
-        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    facts = {"max_model_len": worker.engine.context, "chat": deployment.tokenizer.template_source is not None}
+    app = base_app(name, facts, "POST /v1/completions, POST /v1/chat/completions", "language", access, worker.metrics)
     tokenising = asyncio.Semaphore(2)  # A long text takes a hundred times its size in memory.
     completions = _Completions(deployment, worker, name, tokenising)
     for add_routes in more_routes:
         add_routes(app, deployment, worker, tokenising)
-    card = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "meshwright",
-        "max_model_len": worker.engine.context,
-        "chat": deployment.tokenizer.template_source is not None,
-    }
-
-    @app.exception_handler(Refusal)
-    async def refuse(_: Request, refusal: Refusal) -> Response:
-        return refusal.response()
-
-    @app.exception_handler(HTTPException)
-    async def refuse_route(request: Request, error: HTTPException) -> Response:
-        routes = "POST /v1/completions, POST /v1/chat/completions and GET /v1/models"
-        return Refusal(error.status_code, f"{error.detail}. The API has {routes}.").response()
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
@@ -69,31 +39,6 @@ def build_app(
     async def chat(request: Request) -> Response:
         return await completions.answer(request, ChatBody, ChatReply)
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
-
-    @app.get("/v1/models/{wanted:path}")
-    async def model(wanted: str) -> dict[str, Any]:
-        if wanted != name:
-            raise Refusal(404, f"This server has only the model {name!r}.", "model_not_found", "model")
-        return card
-
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        text = prometheus_client.generate_latest(worker.metrics.registry)
-        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
-
-    def add_page(path: str, file: str) -> None:
-        app.get(path)(lambda: FileResponse(_PLAYGROUND / file, headers={"Content-Security-Policy": _POLICY}))
-
-    add_page("/", "index.html")
-    add_page("/playground.js", "playground.js")
-    add_page("/playground.css", "playground.css")
     return app
 
 

@@ -4,25 +4,20 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import uvicorn
 from fastapi import FastAPI
 
-from meshwright.engine.deployment import Deployment
-from meshwright.engine.shapes import MAX_BATCH
 from meshwright.errors import InputError
 from meshwright.io.signals import on_stop_signals
-from meshwright.io.terminal import duration, memory_size, progress, say, warn
+from meshwright.io.terminal import duration, say, warn
 from meshwright.parallel.host_memory import release_freed_memory
 from meshwright.serve.connections import ACCEPTED_AT_ONCE, Connections
 from meshwright.serve.guard import Access, is_loopback, read_origin
-from meshwright.serve.reading import max_body_bytes
 from meshwright.serve.refusal import Refusal
-from meshwright.serve.routes import AddRoutes, build_app
-from meshwright.serve.worker import Worker
 
 _BACKLOG = 2048
 
@@ -40,18 +35,20 @@ class ServerSettings:
     origins: tuple[str, ...] = ()
 
 
+class Working(Protocol):
+    """Whatever runs the model."""
+
+    def running(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def refuse_all(self, refusal: Refusal) -> None: ...
+
+
 class Server:
-    def __init__(self, deployment: Deployment, settings: ServerSettings, more_routes: Sequence[AddRoutes] = ()) -> None:
-        placement = deployment.placement
-        max_batch = settings.max_batch or placement.default_max_batch
-        cache_tokens = settings.cache_tokens or placement.default_cache_tokens(max_batch)
-        if max_batch > MAX_BATCH:
-            raise InputError(f"--max-batch is {max_batch:,}.", f"Give at most {MAX_BATCH}.")
-        if cache_tokens > placement.most_cache_tokens:
-            raise InputError(
-                f"A KV cache of {cache_tokens:,} tokens takes {memory_size(cache_tokens * placement.bytes_per_token)}.",
-                f"Give --cache-tokens {placement.most_cache_tokens} or less.",
-            )
+    """A subclass checks its own settings, calls this constructor, gets its model ready, and calls `set_up`."""
+
+    limits: dict[str, int]
+
+    def __init__(self, settings: ServerSettings) -> None:
         if settings.api_key is not None and not (
             settings.api_key.isascii() and settings.api_key.split() == [settings.api_key]
         ):
@@ -62,37 +59,18 @@ class Server:
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         if not (is_loopback(address) or settings.api_key):
             warn(f"Anyone who can reach {address} can use this server. To prevent that, pass --api-key.")
+        self.access = Access(settings.api_key, is_loopback(address), origins)
+        self._drain_s = settings.drain_s
+        self._started = time.perf_counter()
 
-        say("Model", f"{settings.name}: {memory_size(deployment.weight_bytes)} of weights a device")
-        say("Devices", placement.description)
-        start = time.perf_counter()
-        engine = deployment.new_engine(max_batch, cache_tokens)
-        sizes = engine.shapes.sizes
-        with progress("Compiling", len(sizes), announce=True) as update:
-            update(0, f"steps of {', '.join(map(str, sizes))} tokens")
-            engine.runner.warm_up(lambda done: update(done, f"{done} of {len(sizes)} sizes"))
+    def set_up(self, app: FastAPI, worker: Working) -> None:
         release_freed_memory()
-        self.limits = {
-            "context": engine.context,
-            "max_batch": max_batch,
-            "max_queue": settings.max_queue,
-            "cache_tokens": cache_tokens,
-            "max_body_bytes": max_body_bytes(engine.context),
-        }
-        say(
-            "Limits",
-            f"{engine.context:,} tokens a sequence; {max_batch} at once and {settings.max_queue} waiting; "
-            f"{cache_tokens:,} tokens of KV cache ({memory_size(cache_tokens * placement.bytes_per_token)}); "
-            f"bodies of {memory_size(self.limits['max_body_bytes'])}",
-        )
-        self._startup_s = time.perf_counter() - start
-        self.worker = Worker(engine, settings.max_queue)
-        access = Access(settings.api_key, is_loopback(address), origins)
-        app = build_app(deployment, self.worker, settings.name, access, more_routes)
-        self._uvicorn = _Uvicorn(app, self.worker, settings.drain_s)
+        self._startup_s = time.perf_counter() - self._started
+        self._worker = worker
+        self._uvicorn = _Uvicorn(app, worker, self._drain_s)
 
     def run(self, ready: Callable[[], None]) -> None:
-        with self._socket, on_stop_signals(self.stop), self.worker.running():
+        with self._socket, on_stop_signals(self.stop), self._worker.running():
             self._socket.listen(_BACKLOG)
             say("Ready", f"{self.url} has the playground, and {self.url}/v1 the API ({duration(self._startup_s)})")
             ready()
@@ -106,7 +84,7 @@ class Server:
 
 
 class _Uvicorn(uvicorn.Server):
-    def __init__(self, app: FastAPI, worker: Worker, drain_s: int) -> None:
+    def __init__(self, app: FastAPI, worker: Working, drain_s: int) -> None:
         self.connections = Connections(app)
         config = uvicorn.Config(
             self.connections,
@@ -138,8 +116,8 @@ class _Uvicorn(uvicorn.Server):
         started = time.monotonic()
         while not (await asyncio.wait([closing], timeout=0.1))[0]:
             overdue_s = time.monotonic() - started - self.drain_s
-            for handle in list(self._worker.handles) if overdue_s > 0 else ():
-                handle.refuse(Refusal(503, "The server is stopping.", "shutting_down"))
+            if overdue_s > 0:
+                self._worker.refuse_all(Refusal(503, "The server is stopping.", "shutting_down"))
             self.force_exit = overdue_s > 1  # Whoever is still connected is not reading.
 
 

@@ -12,7 +12,7 @@ from meshwright.engine.engine import Engine
 from meshwright.engine.request import Delta, Request
 from meshwright.errors import first_line
 from meshwright.io.terminal import warn
-from meshwright.serve.metrics import Metrics
+from meshwright.serve.metrics import EngineMetrics
 from meshwright.serve.refusal import Refusal
 
 
@@ -20,7 +20,7 @@ class Worker:
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.engine = engine
         self.max_queue = max_queue
-        self.metrics = Metrics(engine)
+        self.metrics = EngineMetrics(engine)
         self.handles: set[RequestHandle] = (
             set()
         )  # Those with sequences running or waiting. Only the event loop touches it.
@@ -55,6 +55,10 @@ class Worker:
     @property
     def num_open(self) -> int:
         return sum(each.num_open for each in self.handles)
+
+    def refuse_all(self, refusal: Refusal) -> None:
+        for handle in list(self.handles):
+            handle.refuse(refusal)
 
     def check_room(self, count: int) -> None:
         if self.num_open + count > self.capacity:

@@ -2,19 +2,39 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.errors import InputError
 from meshwright.io.buckets import files_in, is_url, locate, names_in
 from meshwright.io.files import read_cached_json
-from meshwright.io.ownership import is_bookkeeping, own_files, recorded_files
+from meshwright.io.ownership import is_bookkeeping, own_files, recorded_files, staged
 from meshwright.io.terminal import counted, listed, warn
 from meshwright.store.location import Location
+from meshwright.store.model_files import PROCESSOR_FILES
 from meshwright.store.run_folder import MODEL_FILES
 
 # A file of such a name would be replaced by an export, or be loaded as a part of it.
-_WEIGHTS = re.compile(r"(model(-\d{5}-of-\d{5})?|adapter_model)\.safetensors|step_\d+/shard_\d+/\d+\.npz")
-_DESCRIPTIONS = (*MODEL_FILES, "adapter_config.json", "model.safetensors.index.json", "meta.json")
+_WEIGHTS = re.compile(
+    r"(model(-\d{5}-of-\d{5})?|adapter_model)\.safetensors|step_\d+/shard_\d+/\d+\.npz|(model|text|audio)\.onnx(\.data)?"
+)
+_DESCRIPTIONS = (*MODEL_FILES, *PROCESSOR_FILES, "adapter_config.json", "model.safetensors.index.json", "meta.json")
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    folder: Path
+    format: str
+    dtype: str
+    shards: int | None
+    slim: bool
+    tokenizer: str | Path | None
+    overwrite: bool
+
+    def staging(self, model: str, *read_too: str | Path | None) -> AbstractContextManager[Path]:
+        """Checks `folder` at once. Gives a folder to write into, which takes its place once it is whole."""
+        return staged(self.folder, *check_destination(self.folder, model, read_too, self.overwrite))
 
 
 def check_destination(

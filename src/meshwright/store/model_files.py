@@ -24,6 +24,8 @@ TOKENIZER_FILES = (
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _DESCRIBING = ("config.json", "generation_config.json", "adapter_config.json", _INDEX, *TOKENIZER_FILES)
+# Only an image model's are downloaded. The last is SigLIP's vocabulary, as transformers reads it.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "spiece.model")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class ModelFiles:
     def reference(self) -> str:
         """Names these very files from any working directory, and after the hub's branch has moved on."""
         return f"{self.repository}@{self.folder.name}" if self.repository else self.bucket or str(self.folder)
+
+    def fetch_processor(self) -> None:
+        if self.repository and not any((self.folder / name).exists() for name in PROCESSOR_FILES):
+            download(self.repository, self.folder.name, PROCESSOR_FILES, "model")
 
     def weight_files(self) -> list[Path]:
         """Downloads the weights if need be. They come last, so that a bad config costs no download."""
@@ -62,7 +68,8 @@ def find_model(reference: str) -> ModelFiles:
     """`reference` is a folder, here or in a bucket, or a hub id with an optional `@revision`."""
     if is_url(reference):
         folder = locate(reference)
-        names = [name for name in names_in(folder) if name in _DESCRIBING or name.endswith(".safetensors")]
+        wanted = (*_DESCRIBING, *PROCESSOR_FILES)
+        names = [name for name in names_in(folder) if name in wanted or name.endswith(".safetensors")]
         if not names:
             raise InputError(f"There is no model in {reference}.", "Name the folder that holds its config.json.")
         return ModelFiles(mirror([folder / name for name in names]), bucket=str(folder))

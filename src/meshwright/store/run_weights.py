@@ -66,3 +66,19 @@ class RunWeights(WeightSource):
         if self.config.optimizer.average_decay:
             return "average"
         return "buffers" if name in self._buffers else "weights"
+
+
+class MergedWeights(RunWeights):
+    """Of a LoRA run that holds its base too. Each layer comes with its adapter added in."""
+
+    def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
+        lora = self.config.lora  # type: ignore[union-attr]
+        layers = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+        adapted = [layer for layer in layers if f"{layer}.lora_a" in self._held]
+        factors = [f"{layer}.{factor}" for layer in adapted for factor in ("lora_a", "lora_b")]
+        arrays = self.read({**weights, **{name: self._held[name] for name in factors}}, mesh)
+        for layer in adapted:
+            base = arrays[f"{layer}.weight"]
+            change = jnp.matmul(arrays.pop(f"{layer}.lora_a"), arrays.pop(f"{layer}.lora_b"), precision="highest")
+            arrays[f"{layer}.weight"] = jax.device_put(base + change * ((lora.alpha or 0) / lora.rank), base.sharding)
+        return {name: array.astype(dtype) for name, array in arrays.items()}

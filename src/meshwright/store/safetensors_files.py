@@ -20,12 +20,13 @@ class StoredTensor(NamedTuple):
     dtype: str
 
     def read(self, index: Sequence[slice]) -> np.ndarray:
+        """Without an index, all of it."""
         # Opened for each read: while the file is mapped, every page read counts as our memory.
         with safe_open(self.file, "numpy") as file:
-            return file.get_slice(self.name)[tuple(index)]
+            return file.get_slice(self.name)[tuple(index)] if index else file.get_tensor(self.name)
 
     def sample(self) -> bytes:
-        return self.read([slice(max(0, self.shape[0] // 2 - 2), self.shape[0] // 2 + 1)]).tobytes()
+        return self.read([slice(max(0, rows // 2 - 2), rows // 2 + 1) for rows in self.shape[:1]]).tobytes()
 
 
 def headers(path: Path) -> list[StoredTensor]:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -31,8 +30,8 @@ class Tensor:
     shape: tuple[int, ...]  # Of one part, in our orientation, without the vocabulary's padding.
     transposed: bool = False
     run: int = 0
-    # Whether it may have any shape of the right size, as a torch convolution does that we hold as a matrix.
-    reshaped: bool = False
+    # Its shape in the file, where that differs in more than the order of the axes, as a convolution's does.
+    file_shape: tuple[int, ...] | None = None
 
     @property
     def joined_shape(self) -> tuple[int, ...]:
@@ -40,12 +39,24 @@ class Tensor:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
+        if self.file_shape is not None:
+            return self.file_shape
         return self.joined_shape[::-1] if self.transposed else self.joined_shape
 
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        """The file's axes, in our order. torch's convolutions have outputs, inputs, rows and columns."""
+        axes = tuple(range(len(self.stored_shape)))
+        if not self.transposed:
+            return axes
+        return (2, 3, 1, 0) if len(axes) == 4 else axes[::-1]
+
     def fits(self, stored: StoredTensor) -> bool:
-        if self.reshaped:
-            return stored.dtype in FLOATS and math.prod(stored.shape) == math.prod(self.stored_shape)
         return stored.dtype in FLOATS and stored.shape == self.stored_shape
+
+    def as_stored(self, joined: np.ndarray) -> np.ndarray:
+        in_our_order = [self.stored_shape[axis] for axis in self._axes]
+        return joined.reshape(in_our_order).transpose(np.argsort(self._axes).tolist())
 
     def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """Our arrays side by side, still in our orientation."""
@@ -64,10 +75,8 @@ class Tensor:
             columns = slice(last.start + place * self.shape[-1], last.stop + place * self.shape[-1])
         joined = (*leading, columns)
 
-        if self.reshaped:
-            whole = stored.read([slice(None)])
-            whole = whole.transpose(2, 3, 1, 0) if whole.ndim == 4 else whole.T
-            values = whole.reshape(self.joined_shape)[joined]
+        if self.file_shape is not None:
+            values = stored.read(()).transpose(self._axes).reshape(self.joined_shape)[joined]
         else:
             values = stored.read(joined[::-1]).T if self.transposed else stored.read(joined)
         if not self.run:

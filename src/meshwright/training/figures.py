@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_MOST_CLASSES = 20
-_THUMBNAIL_SIDE = 128
+_MOST_CLASSES = 30
+THUMBNAIL_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def gallery(title: str, pixels: Iterable[np.ndarray], captions: Iterable[str]) -
     thumbnails = []
     for each in pixels:
         image = Image.fromarray(each)
-        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
         file = io.BytesIO()
         image.save(file, "PNG")
         thumbnails.append(base64.b64encode(file.getvalue()).decode())
@@ -47,9 +47,15 @@ def gallery(title: str, pixels: Iterable[np.ndarray], captions: Iterable[str]) -
 
 
 def confusion(labels: np.ndarray, guesses: np.ndarray, classes: Sequence[str]) -> Confusion:
+    """Of every example. Where there are too many classes to show, the least confused share the last row and column."""
     wrong = labels != guesses
     mistakes = np.bincount(np.concatenate([labels[wrong], guesses[wrong]]), minlength=len(classes))
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES])
-    counts = [[int((guesses[labels == truth] == guess).sum()) for guess in shown] for truth in shown]
-    among = f", among the {len(shown)} most confused classes" if len(shown) < len(classes) else ""
-    return Confusion(f"Held-out guesses{among}", [classes[each] for each in shown], counts)
+    names = [classes[each] for each in shown]
+    if len(shown) < len(classes):
+        names.append(f"the other {len(classes) - len(shown):,}")
+    places = np.full(len(classes), len(shown))
+    places[shown] = np.arange(len(shown))
+    counts = np.zeros((len(names), len(names)), int)
+    np.add.at(counts, (places[labels], places[guesses]), 1)
+    return Confusion(f"Guesses for all {len(labels):,} held-out examples", names, counts.tolist())

@@ -1,6 +1,7 @@
 """What is optimised. A task is a model and its loss, without data: enough to compile a step for any hardware."""
 
 import abc
+import dataclasses
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -11,10 +12,11 @@ from jax.typing import DTypeLike
 
 from meshwright.config.run import FREE_KEYS, RunConfig
 from meshwright.errors import InputError
+from meshwright.kernels.attention.bidirectional import choose_encoder_kernel
 from meshwright.models.family import ModelFamily
 from meshwright.models.loader import ModelLoader
 from meshwright.nn.batch_norm import is_statistic
-from meshwright.nn.weights import Arrays, Weights, initialise
+from meshwright.nn.weights import Arrays, Copies, Weights, initialise
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
@@ -108,10 +110,7 @@ class Task(abc.ABC):
         """`loss` and any other terms, each summed over targets and times `scale`. Validation passes no key."""
 
     def attention_kernel(self, hardware: Hardware, dtype: str) -> AttentionKernel:
-        wanted = self.config.compute.attention
-        if wanted not in (None, "plain"):
-            raise InputError(f"compute.attention={wanted} is only for language models.", "Leave it to be chosen.")
-        return "plain"
+        return choose_encoder_kernel(self.config.compute.attention, hardware, dtype, self.model.head_dims)
 
     @abc.abstractmethod
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
@@ -120,6 +119,13 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def summed_values(self, remat: Remat) -> int:
         """How many activations of an example are summed over the `model` axis, forward and backward."""
+
+    def quickened(self, prefix: str, scale: float | None) -> Weights:
+        """The trained weights, of which those under this prefix learn at `scale` times the rate."""
+        return {
+            name: dataclasses.replace(spec, copies=Copies(pace=scale)) if scale and name.startswith(prefix) else spec
+            for name, spec in self.trained.items()
+        }
 
     @property
     def micro_batches_matter(self) -> bool:

@@ -16,6 +16,7 @@ from meshwright.data.clips.manifests import seconds_of
 from meshwright.data.clips.media import Recording
 from meshwright.data.clips.views import Viewer, window
 from meshwright.data.clips.words import Vocabulary, commonest
+from meshwright.data.columns import TableRules
 from meshwright.errors import InputError
 from tests.support import clips
 
@@ -41,7 +42,7 @@ def folder(recording, tmp_path):
 
 
 def read(path, language=None, narrations=5):
-    name, entries = take_split([ClipFinder(str(path), ClipColumns())], "all")
+    name, entries = take_split([ClipFinder(str(path), ClipColumns(), TableRules(), None, False)], "all")
     catalogue = Catalogue(entries, name, language)
     return [
         (each.start, round(each.end, 1), each.texts) for each in catalogue.cut(2, narrations, "pictures")

@@ -17,6 +17,7 @@ from PIL import Image
 from meshwright import InputError
 from meshwright.config.classify import Augment, ImageColumns, Preprocessing
 from meshwright.config.load import build_config
+from meshwright.data.columns import TableRules
 from meshwright.data.images.augment import OPERATIONS, augmented, mixed
 from meshwright.data.images.finding import ImageFinder
 from meshwright.data.images.labels import numbered
@@ -186,7 +187,7 @@ def test_a_row_without_an_image_is_counted(files, tmp_path):
     table = pyarrow.table({"image": [file.read_bytes() for file in files] + [None], "label": [*files.values(), "red"]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert "a.parquet, row 7" in dataset(tmp_path / "a.parquet").notes[0]
-    assert ImageFinder(str(tmp_path / "a.parquet"), ImageColumns()).first_of("train") is None
+    assert ImageFinder(str(tmp_path / "a.parquet"), ImageColumns(), TableRules(), None, True).first_of("train") is None
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from meshwright.config.load import load_config
 from meshwright.data.images.stored_image import centred
 from meshwright.kernels import convolution
 from meshwright.models.coatnet.family import CoAtNetModel
-from meshwright.models.coatnet.model import normalised
+from meshwright.models.media.family import normalised
 from meshwright.nn.batch_norm import BatchNorm
 from meshwright.nn.weights import fill, named
 from meshwright.parallel.mesh import MeshShape, build_mesh

@@ -13,9 +13,9 @@ from safetensors.numpy import load_file
 import meshwright
 from meshwright import InputError
 from meshwright.models.decoder.families import HUB_FAMILIES
-from meshwright.models.decoder.hub_export import write_weights
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import named
+from meshwright.store.safetensors_writing import write_weights
 from tests.support import tiny
 from tests.support.references import CONFIGS, TOKENS, require, torch_logprobs, torch_model
 

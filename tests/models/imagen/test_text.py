@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from meshwright.config.diffusion import CaptionColumns
+from meshwright.data.columns import TableRules
 from meshwright.data.images.captioned import read_captioned
 from meshwright.data.images.finding import ImageFinder
 from meshwright.errors import InputError
@@ -108,7 +109,7 @@ def write_parquet(folder, files):
 )
 def test_every_format_gives_the_same_captions_and_names_a_missing_one(tmp_path, write, others, missing):
     write(tmp_path, {name: png(seed) for seed, name in enumerate(TEXTS)} | {k: v.encode() for k, v in others.items()})
-    found = read_captioned([ImageFinder(str(tmp_path), CaptionColumns())], "train", "unsplit")
+    found = read_captioned([ImageFinder(str(tmp_path), CaptionColumns(), TableRules(), None, True)], "train", "unsplit")
     assert [(each.label, each.read()) for each in found.images] == [("A café, at night", png(0)), ("3.0", png(1))]
     assert ["1 image with no caption" in each and missing in each for each in found.notes] == [True]
 
@@ -116,4 +117,4 @@ def test_every_format_gives_the_same_captions_and_names_a_missing_one(tmp_path, 
 def test_class_folders_are_not_captions(tmp_path):
     images.class_folders(tmp_path, 1)
     with pytest.raises(InputError, match=r"no captions, such as .*blue00"):
-        read_captioned([ImageFinder(str(tmp_path), CaptionColumns())], "train", "unsplit")
+        read_captioned([ImageFinder(str(tmp_path), CaptionColumns(), TableRules(), None, True)], "train", "unsplit")

@@ -10,9 +10,9 @@ import pytest
 
 from meshwright.config.contrastive import ClipFormat
 from meshwright.config.load import load_config
+from meshwright.models.media.retrieval import ranks, summary
 from meshwright.models.vatt.config import VattConfig
 from meshwright.models.vatt.model import Tower, Vatt
-from meshwright.models.vatt.retrieval import ranks, summary
 from meshwright.nn.colour import jitter
 from meshwright.nn.losses import nce
 from meshwright.nn.weights import fill, named

@@ -16,11 +16,12 @@ from meshwright.compat.mtj.weight_sources import CheckpointWeights, adam_count, 
 from meshwright.errors import InputError
 from meshwright.io.files import write_json
 from meshwright.io.terminal import progress, warn
-from meshwright.models.decoder.export import ExportRequest, host_reader
+from meshwright.models.decoder.export import host_reader, writing
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.decoder.hub_export import storable, write_description
 from meshwright.models.decoder.weight_sources import DecoderRunWeights
 from meshwright.nn.weights import without_layer
+from meshwright.store.export_folder import ExportRequest
 
 
 def export_mtj(model: DecoderModel, request: ExportRequest) -> None:
@@ -45,7 +46,7 @@ def export_mtj(model: DecoderModel, request: ExportRequest) -> None:
     def reader(part: str) -> Callable[[str], np.ndarray]:
         return host_reader(recast, None if part == "weight" else functools.partial(load_moment, recast.weights, part))
 
-    with request.writing(model, needs_tokenizer=False) as (folder, tokenizer):
+    with writing(model, request, needs_tokenizer=False) as (folder, tokenizer):
         if not request.slim and adam_count(stored) is None:
             warn(f"{model.reference} has no Adam moments, so a fresh optimiser is written. --slim would leave it out.")
         write_description(folder, config, tokenizer)

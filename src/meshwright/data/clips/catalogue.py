@@ -13,6 +13,7 @@ from meshwright.data.clips.subtitles import Subtitles
 from meshwright.data.images.checking import skipped
 from meshwright.errors import InputError
 from meshwright.io.account import Account
+from meshwright.io.bucket_copies import origin_of
 
 Needs = Literal["pictures", "sound"] | None
 
@@ -30,7 +31,7 @@ class Clip(NamedTuple):
     @property
     def name(self) -> str:
         whole = self.start == 0 and self.end == self.recording.seconds
-        return str(self.file) if whole else f"{self.file} {self.start:.1f}-{self.end:.1f} s"
+        return origin_of(self.file) + ("" if whole else f" {self.start:.1f}-{self.end:.1f} s")
 
 
 def _with_narrations(clips: list[Clip], count: int) -> list[Clip]:
@@ -109,7 +110,7 @@ class Catalogue:
         usable = faults.pop(None, [])
         account = Account()
         for why, some in faults.items():
-            account.skip("clip", str(why), *(str(clip.file) for clip in some))
+            account.skip("clip", str(why), *(origin_of(clip.file) for clip in some))
         notes = account.notes(self.name)
         if not usable:
             raise InputError(f"No clip is left. {notes[0]}", "Check the files, and that times are in seconds.")

@@ -15,6 +15,7 @@ from meshwright.data.splits import first_split
 from meshwright.data.text.sources import matching
 from meshwright.errors import InputError
 from meshwright.io.account import Account
+from meshwright.io.bucket_copies import local_copy
 from meshwright.io.buckets import is_url, locate
 from meshwright.io.file_types import format_of
 
@@ -30,30 +31,27 @@ def is_manifest(path: Path) -> bool:
     return is_table(path) or format_of(path) in ("json", "parquet")
 
 
+def _is_read(path: Path) -> bool:
+    return is_media(path.name) or is_manifest(path) or path.suffix.lower() in SUBTITLE_SUFFIXES
+
+
 class ClipFinder:
-    """A file, a pattern or a folder."""
+    """A file, a pattern or a folder, here or in a bucket."""
 
     def __init__(
-        self,
-        name: str,
-        columns: ClipColumns,
-        splits: bool | None = None,
-        labels: str | None = None,
-        every_file: bool = False,
-        quoted: bool | None = None,
+        self, name: str, columns: ClipColumns, rules: TableRules, labels: str | None, every_file: bool
     ) -> None:
-        """`splits`, `labels` and `quoted` are the settings. With `every_file`, a folder's tables leave nothing out."""
-        if is_url(name):
-            raise InputError(f"Clips are not read from {name}.", "Copy them to this machine, or mount the bucket.")
+        """`labels` is the setting. With `every_file`, a folder's tables leave nothing out."""
         path = locate(name)
         self.name = name
         self.reference = str(path)
         self._columns = columns
         self._account = Account()
         self._used = set[str | None]()
-        self._rules = TableRules(splits, quoted)
+        self._rules = rules
         self._folder: MediaFolder[Entry] | None = None
-        choice = False if every_file else splits
+        choice = False if every_file else rules.splits
+        path = self._root = local_copy(path, _is_read, is_manifest, self._account) if is_url(name) else path
         if path.is_dir():
             self._folder = MediaFolder(path, is_media, choice, True, self._account)
             entries = self._in_folder(self._folder, labels, every_file)
@@ -104,7 +102,7 @@ class ClipFinder:
 
     def notes(self, subtitles: Iterable[Path]) -> list[str]:
         account = Account()
-        root = Path(self.reference)
+        root = self._root
         account.merge(self._account)
         left = {key: entries for key, entries in self._entries.items() if key not in self._used}
         close_splits({key: [shown(one.file, root) for one in each] for key, each in left.items()}, "clip", account)

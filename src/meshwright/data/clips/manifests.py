@@ -72,7 +72,11 @@ def read_manifest(path: Path, columns: ClipColumns, rules: TableRules, account: 
             names = choose(tuple(record), columns, path)
         cells = {kind: None if rules.is_missing(record.get(name)) else record[name] for kind, name in names.items()}
         split = marked_split(cells["split"])
-        account.close_fields(record, [name for kind, name in names.items() if kind != "split" or split], "row")
+        used = [name for kind, name in names.items() if kind != "split" or split]
+        if not names["label"] and (ticked := rules.ticked(record, used)):
+            cells["label"] = [name for name, is_ticked in ticked.items() if is_ticked]
+            used += [name for name in record if str(name).strip() in ticked]
+        account.close_fields(record, used, "row")
         written = "" if cells["path"] is None else str(cells["path"]).strip()
         if not written or isinstance(cells["path"], dict | list):
             raise InputError(f"{place}: the path is missing.", "Fill it in, or delete the row.")

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from meshwright.config.contrastive import ClipData, ClipFormat
+from meshwright.config.contrastive import ClipData
 from meshwright.data.clips.catalogue import Catalogue, Clip
 from meshwright.data.clips.finding import ClipFinder, ClipSource
+from meshwright.data.columns import TableRules
 from meshwright.data.v1 import clips as v1
 from meshwright.errors import InputError
 from meshwright.io.account import Account
@@ -13,7 +14,8 @@ from meshwright.io.account import Account
 def open_clip_sources(names: Sequence[str], data: ClipData, every_file: bool = False) -> list[ClipSource]:
     if data.reading == 1:
         return [v1.V1ClipFinder(name, data.columns) for name in names]
-    return [ClipFinder(name, data.columns, data.splits, data.labels, every_file, data.quoted) for name in names]
+    rules = TableRules(data.splits, data.quoted, data.multi_label)
+    return [ClipFinder(name, data.columns, rules, data.labels, every_file) for name in names]
 
 
 def labelled_clips(catalogue: Catalogue, task: str) -> list[Clip]:
@@ -30,8 +32,8 @@ def labelled_clips(catalogue: Catalogue, task: str) -> list[Clip]:
     return [each for each in clips if each.label is not None]
 
 
-def paired_clips(catalogue: Catalogue, form: ClipFormat, num_narrations: int) -> list[Clip]:
-    clips = catalogue.cut(form.seconds, num_narrations, "pictures")
+def paired_clips(catalogue: Catalogue, seconds: float, num_narrations: int) -> list[Clip]:
+    clips = catalogue.cut(seconds, num_narrations, "pictures")
     if not any(each.texts or each.recording.has_sound for each in clips):
         raise InputError(
             f"The videos of {catalogue.name} have neither sound nor text to be paired with.",

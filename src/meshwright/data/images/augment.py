@@ -8,7 +8,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from meshwright.config.classify import Augment, Preprocessing
 from meshwright.data.images.checking import each_of
-from meshwright.data.images.stored_image import StoredImage, centred, decode, resampling
+from meshwright.data.images.stored_image import StoredImage, centred, decode, model_input, resampling
 
 _GREY = (128, 128, 128)
 
@@ -93,8 +93,15 @@ def mixed(
     return result, 1 - own[patch].size / own.size
 
 
-def centre_crops(images: Sequence[StoredImage], preprocessing: Preprocessing) -> np.ndarray:
+def fill_with_images(batch: dict[str, np.ndarray], images: Sequence[StoredImage], preprocessing: Preprocessing) -> None:
     """As a model sees them outside training."""
+    inputs = each_of(lambda each: model_input(decode(each), preprocessing), images, any(each.file for each in images))
+    for row, fields in enumerate(inputs):
+        for name, values in fields.items():
+            batch[name][row] = values
+
+
+def centre_crops(images: Sequence[StoredImage], preprocessing: Preprocessing) -> np.ndarray:
     size = preprocessing.image_size
     crops = each_of(lambda each: centred(decode(each), preprocessing), images, any(each.file for each in images))
     return np.array([np.asarray(each) for each in crops], np.uint8).reshape(-1, size, size, 3)

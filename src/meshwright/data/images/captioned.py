@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from PIL import Image, ImageOps
 
+from meshwright.config.diffusion import CaptionedData
+from meshwright.data.columns import NoColumn
 from meshwright.data.images.checking import check
 from meshwright.data.images.finding import ImageSource
-from meshwright.data.images.opening import take_split
+from meshwright.data.images.opening import open_sources, take_split
 from meshwright.data.images.stored_image import StoredImage, decode
 from meshwright.errors import InputError
 from meshwright.io.account import Account
@@ -20,7 +22,7 @@ class Captioned(NamedTuple):
     name: str
     images: list[StoredImage]
     fingerprint: str
-    unreadable: int
+    unreadable: dict[str, str]  # Why, by name.
     notes: list[str]
 
 
@@ -40,7 +42,20 @@ def read_captioned(sources: Sequence[ImageSource], *splits: str) -> Captioned:
     for each in checked.images:
         fingerprint.update(ascii(each.label).encode())
     notes = account.notes(name) + checked.notes(name)
-    return Captioned(name, checked.images, fingerprint.hexdigest(), len(checked.unreadable), notes)
+    return Captioned(name, checked.images, fingerprint.hexdigest(), checked.unreadable, notes)
+
+
+def has_captions(paths: Sequence[str], data: CaptionedData) -> bool:
+    """Whether most of the images have one. A caption column that was named is taken to be there."""
+    if data.columns.caption:
+        return True
+    try:
+        sources = open_sources(paths, data)
+    except NoColumn:
+        return False
+    found = [source.first_of("train", "test", "validation", "all") for source in sources]
+    images = [image for each in found if each for image in each[1].images]
+    return 2 * sum(bool(each.label) for each in images) > len(images)
 
 
 def square(image: StoredImage, side: int) -> Image.Image:

@@ -44,7 +44,7 @@ def each_of(work: Callable[[T], R], items: Iterable[T], encoded: bool) -> list[R
     return list(_POOL.map(work, items) if encoded else map(work, items))
 
 
-def check(images: Sequence[StoredImage], name: str) -> Checked:
+def check(images: Sequence[StoredImage], name: str, may_all_fail: bool = False) -> Checked:
     """What it finds is kept until a file's size or time changes."""
     if all(each.pixels is not None for each in images):
         digest = hashlib.sha256()
@@ -62,7 +62,7 @@ def check(images: Sequence[StoredImage], name: str) -> Checked:
         found["digest"],
         Account.from_json(found["account"]),
     )
-    if not checked.images:
+    if not (checked.images or may_all_fail):
         raise InputError(f"No image can be read. {checked.notes(name)[0]}", "Check the files, and the paths to them.")
     return checked
 

@@ -20,6 +20,7 @@ from meshwright.data.splits import first_split, grouped, mentioned_split, splits
 from meshwright.data.text.sources import dataset_named, matching
 from meshwright.errors import InputError
 from meshwright.io.account import Account
+from meshwright.io.bucket_copies import local_copy, origin_of
 from meshwright.io.buckets import is_url, locate, mirror, objects_at
 from meshwright.io.file_types import format_of
 from meshwright.io.hub import HubId
@@ -52,6 +53,11 @@ def is_shard(path: Path) -> bool:
     return container(path) in (read_parquet, read_tar)
 
 
+def _is_read(path: Path) -> bool:
+    """Whether a folder's file is of a kind that could be used."""
+    return is_image(path.name) or is_table(path) or path.suffix.lower() in (".txt", ".bin") or "ubyte" in path.name
+
+
 def named_files(path: Path) -> list[Path]:
     """A file, or those that a pattern stands for."""
     return [path] if path.is_file() else _expanded(path)
@@ -75,33 +81,28 @@ def read_file(file: Path, columns: Columns, rules: TableRules, account: Account)
 
 
 class ImageFinder:
-    """A file, a pattern, a folder or a hub data set."""
+    """A file, a pattern or a folder, here or in a bucket; or a hub data set."""
 
-    def __init__(
-        self,
-        name: str,
-        columns: Columns,
-        splits: bool | None = None,
-        labels: str | None = None,
-        needs_labels: bool = True,
-        quoted: bool | None = None,
-    ) -> None:
-        """`splits`, `labels` and `quoted` are the settings. Without `needs_labels`, a folder is all its images."""
+    def __init__(self, name: str, columns: Columns, rules: TableRules, labels: str | None, needs_labels: bool) -> None:
+        """`labels` is the setting. Without `needs_labels`, a folder is all its images."""
         self.name = name
         self._columns = columns
         path = locate(name)
         self.reference = str(path)
-        self._choice = splits if needs_labels else False
+        self._choice = rules.splits if needs_labels else False
         self._account = Account()
-        self._rules = TableRules(splits, quoted)
+        self._rules = rules
         self._caption_of = Beside() if isinstance(columns, CaptionColumns) else None
         self._folder: MediaFolder[StoredImage] | None = None
         self._hub: HubDataset | None = None
         self._listings: dict[str | None, Listing] = {}
         self._unread: dict[str | None, list[Path]] = {}  # Containers, which are read only if their split is wanted.
         self._used: set[str | None] = set()
-        if is_url(name):
-            self._open_bucket(path)
+        objects = objects_at(path) if is_url(name) else []
+        if is_url(name) and not any(map(is_shard, objects)):
+            path = local_copy(path, _is_read, is_table, self._account)
+        if is_url(path):
+            self._open_shards(path, objects)
         elif path.is_dir():
             self._open_folder(path, labels, needs_labels)
         elif files := named_files(path):
@@ -112,6 +113,8 @@ class ImageFinder:
 
     def _add(self, listing: Listing) -> None:
         for split, images in by_split(listing.images, self._choice).items():
+            if is_url(self.name):
+                images = [image._replace(name=origin_of(image.name)) for image in images]
             self._listings[split] = listing._replace(images=images)
 
     def _add_containers(self, files: Sequence[Path], root: Path) -> None:
@@ -119,11 +122,8 @@ class ImageFinder:
         if list(self._unread) == [None]:  # Their rows or folders may name splits.
             self._add(merged([self._read(file) for file in self._unread.pop(None)], self.name))
 
-    def _open_bucket(self, path: Path) -> None:
-        files = objects_at(path)
+    def _open_shards(self, path: Path, files: Sequence[Path]) -> None:
         shards = list(filter(is_shard, files))
-        if not shards:
-            raise InputError(f"There are no Parquet or tar files at {path}.", "Copy other kinds to this machine first.")
         close_files(self._account, path, files, set(shards), "of other types")
         if "*" in self.name or files == [path]:
             self._add(merged([self._read(file) for file in shards], self.name))

@@ -1,4 +1,4 @@
-"""Images with the numbers of their classes."""
+"""Images with the numbers of their classes, or with rows of classes present."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshwright.data.classes import class_numbers
+from meshwright.data.classes import encoded_labels
 from meshwright.data.images.checking import Checked, check
 from meshwright.data.images.stored_image import Listing, StoredImage
 from meshwright.errors import InputError
@@ -31,7 +31,8 @@ def check_labelled(listing: Listing, name: str) -> tuple[Checked, list[str]]:
         raise InputError(
             f"The images of {name} have no labels.",
             "Put each class in a folder of its own, or list them in a CSV with the header path,label. "
-            "To name another column: data.columns.label=NAME",
+            "To name another column: data.columns.label=NAME. For a column of 0 and 1 for each class: "
+            "data.multi_label=true",
         )
     checked = check([each for each in listing.images if each.label is not None], name)
     account = Account()
@@ -41,5 +42,10 @@ def check_labelled(listing: Listing, name: str) -> tuple[Checked, list[str]]:
     return checked, account.notes(name) + checked.notes(name)
 
 
-def numbered(images: Sequence[StoredImage], classes: Sequence[str], name: str, nameless: bool = False) -> Labelled:
-    return Labelled(list(images), class_numbers([each.label for each in images], classes, name, nameless))
+def with_labels(images: Sequence[StoredImage]) -> list[tuple[str, str]]:
+    return [(each.name, str(each.label)) for each in images]
+
+
+def numbered(images: Sequence[StoredImage], classes: Sequence[str], multi_label: bool, name: str) -> Labelled:
+    rows, labels = encoded_labels(with_labels(images), classes, multi_label, name)
+    return Labelled([images[row] for row in rows], labels)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from meshwright.config.classify import ImageData
 from meshwright.config.diffusion import CaptionedData
+from meshwright.data.columns import TableRules
 from meshwright.data.images.finding import ImageFinder, ImageSource, merged
 from meshwright.data.images.stored_image import Listing
 from meshwright.data.media_folders import take_from_each
@@ -13,8 +14,9 @@ from meshwright.data.v1 import images as v1
 def open_sources(names: Sequence[str], data: ImageData | CaptionedData, needs_labels: bool = True) -> list[ImageSource]:
     if data.reading == 1:
         return [v1.V1ImageFinder(name, data.columns) for name in names]
-    labels = data.labels if isinstance(data, ImageData) else None
-    return [ImageFinder(name, data.columns, data.splits, labels, needs_labels, data.quoted) for name in names]
+    labels, multi_label = (data.labels, data.multi_label) if isinstance(data, ImageData) else (None, None)
+    rules = TableRules(data.splits, data.quoted, multi_label)
+    return [ImageFinder(name, data.columns, rules, labels, needs_labels) for name in names]
 
 
 def take_split(sources: Sequence[ImageSource], *splits: str) -> tuple[str, Listing]:

@@ -87,15 +87,17 @@ def _unpack_parquet(path: Path, columns: Columns, rules: TableRules, account: Ac
             image, label, split = choose_columns(file.schema_arrow.names, columns, path)
             unread = dict.fromkeys(file.schema_arrow.names, UNREAD)
             described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
-            names = described.get("info", {}).get("features", {}).get(label, {}).get("names")
+            feature = described.get("info", {}).get("features", {}).get(label, {})
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # Of a list's items.
+            names = feature.get("names")
             batches = file.iter_batches(64, columns=list(filter(None, (image, label, split))))
             locate = Locator(path, is_image, rules)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 place = f"{path}, row {number}"
                 value = row.get(label)
                 stored = row[image]
-                if names and isinstance(value, int):  # The hub writes -1 for a label that it withholds.
-                    value = names[value] if 0 <= value < len(names) else None
+                if names:
+                    value = [_named(each, names) for each in value] if isinstance(value, list) else _named(value, names)
                 text = text_in(value, columns, place, rules, account)
                 marked = marked_split(row.get(split))
                 account.close_fields(unread, (image, label, split if marked else None), "row")
@@ -110,6 +112,12 @@ def _unpack_parquet(path: Path, columns: Columns, rules: TableRules, account: Ac
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file ({error}).", "Fetch or write it again.") from error
     return entries, names
+
+
+def _named(label: Any, names: list[str]) -> Any:
+    if not isinstance(label, int):
+        return label
+    return names[label] if 0 <= label < len(names) else None  # The hub writes -1 for a label that it withholds.
 
 
 def _unpack_tar(path: Path, columns: Columns, rules: TableRules, account: Account, copy: IO[bytes]) -> _Index:

@@ -1,5 +1,7 @@
 """One image, wherever it is stored, and the view of it that a model gets."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,17 +88,48 @@ def resampling(preprocessing: Preprocessing) -> Image.Resampling:
 
 
 def centred(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    """The view for validation and use. Its rounding is timm's, as the weights' accuracy depends on it."""
-    short = min(image.size)
+    """The square for validation and use. It is rounded as the model's own library does, as accuracy depends on that."""
     size = preprocessing.image_size
+    if preprocessing.framing in ("whole", "aspect"):
+        return image.resize((size, size), resampling(preprocessing))
+    short = min(image.size)
+    rounding = round if preprocessing.framing is None else math.floor
     if max(image.size) > _LONGEST * short:
-        image = _middle(image, *(min(side, _LONGEST * short) for side in image.size))
-    scaled = int(size / preprocessing.crop)
-    width, height = (int(scaled * side / short) for side in image.size)
-    return _middle(image.resize((width, height), resampling(preprocessing)), size, size)
+        width, height = (min(side, _LONGEST * short) for side in image.size)
+        image = _middle(image, width, height, rounding)
+    width, height = (int(preprocessing.short_side * side / short) for side in image.size)
+    return _middle(image.resize((width, height), resampling(preprocessing)), size, size, rounding)
 
 
-def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
-    left = round((image.width - width) / 2)
-    top = round((image.height - height) / 2)
+def _middle(image: Image.Image, width: int, height: int, rounding: Callable[[float], int]) -> Image.Image:
+    left = rounding((image.width - width) / 2)
+    top = rounding((image.height - height) / 2)
     return image.crop((left, top, left + width, top + height))
+
+
+def model_input(image: Image.Image, preprocessing: Preprocessing) -> dict[str, np.ndarray]:
+    """`pixels` is a square. Where the image keeps its shape, that holds its patches in order, and `grids` the shape."""
+    patch = preprocessing.patch_size
+    if not patch:
+        return {"pixels": np.asarray(centred(image, preprocessing))}
+    side = preprocessing.image_size // patch
+    rows, columns = _largest_grid(image.height / patch, image.width / patch, side**2)
+    pixels = np.asarray(image.resize((columns * patch, rows * patch), resampling(preprocessing)))
+    patches = np.zeros((side**2, patch, patch, 3), np.uint8)
+    patches[: rows * columns] = (
+        pixels.reshape(rows, patch, columns, patch, 3).swapaxes(1, 2).reshape(-1, patch, patch, 3)
+    )
+    square = patches.reshape(side, side, patch, patch, 3).swapaxes(1, 2).reshape(side * patch, side * patch, 3)
+    return {"pixels": square, "grids": np.array([rows, columns], np.int32)}
+
+
+def _largest_grid(height: float, width: float, most: int) -> tuple[int, int]:
+    """The rows and columns of patches that cover an image, at the largest scale where `most` are enough."""
+    grid = (1, 1)
+    while True:
+        rows, columns = grid
+        # As the scale grows, the side that is full first gains a patch. Both do if they are full together.
+        larger = (rows + (rows * width <= columns * height), columns + (columns * height <= rows * width))
+        if math.prod(larger) > most:
+            return grid
+        grid = larger

@@ -67,11 +67,15 @@ def read_table(
             kind = InputError if images else NoColumn
             raise kind(f"{place}: not a record with a path and a label.", "Correct or delete it.")
         with at_place(f"{place}: ") if images else contextlib.nullcontext():  # That makes it a plain error.
-            image, label, split = choose(tuple(record), columns, path, needs_label and not images)
+            is_needed = needs_label and not images and not rules.multi_label
+            image, label, split = choose(tuple(record), columns, path, is_needed)
         written = str(record[image] or "").strip() if record[image] != 0 else "0"
         file = locate(written, place) if written else None
-        text = text_in(record.get(label), columns, place, rules, account)
+        ticked = {} if label else rules.ticked(record, (image, split))
+        cell = [name for name, is_ticked in ticked.items() if is_ticked] if ticked else record.get(label)
+        text = text_in(cell, columns, place, rules, account)
         marked = marked_split(record.get(split))
         images.append(StoredImage(str(file or place), text, file, split=marked))
-        account.close_fields(record, (image, label, split if marked else None), "row")
+        ticks = [name for name in record if str(name).strip() in ticked]
+        account.close_fields(record, (image, label, split if marked else None, *ticks), "row")
     return images

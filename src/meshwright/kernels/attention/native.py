@@ -20,12 +20,24 @@ def attend(
     segments: Int[Array, "batch seq"],
     pattern: Pattern,
 ) -> Float[Array, "batch seq heads dim"]:
-    return _attend(query, key, value, first_keys(segments, pattern), pattern.soft_cap or 0.0)
+    return _attend(query, key, value, first_keys(segments, pattern), pattern.soft_cap or 0.0, True)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array, soft_cap: float) -> jax.Array:
-    return _forward(query, key, value, first, soft_cap)[0]
+def attend_unpacked(
+    query: Float[Array, "batch seq heads dim"],
+    key: Float[Array, "batch seq heads dim"],
+    value: Float[Array, "batch seq heads dim"],
+    causal: bool,
+) -> Float[Array, "batch seq heads dim"]:
+    """Each row is one sequence."""
+    return _attend(query, key, value, jnp.zeros(query.shape[:2], jnp.int32), 0.0, causal)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array, soft_cap: float, causal: bool
+) -> jax.Array:
+    return _forward(query, key, value, first, soft_cap, causal)[0]
 
 
 def _widened(*arrays: jax.Array) -> list[jax.Array]:
@@ -33,7 +45,7 @@ def _widened(*arrays: jax.Array) -> list[jax.Array]:
 
 
 def _forward(
-    query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array, soft_cap: float
+    query: jax.Array, key: jax.Array, value: jax.Array, first: jax.Array, soft_cap: float, causal: bool
 ) -> tuple[jax.Array, tuple]:
     batch, seq, num_heads, _ = query.shape
     query, key, value = checkpoint_name((query, key, value), "attention")
@@ -42,13 +54,13 @@ def _forward(
         jax.ShapeDtypeStruct((batch, num_heads, seq), jnp.float32),
     )
     out, log_sums = native.call(
-        "attention", results, *_widened(query, key, value), first, soft_cap=np.float32(soft_cap)
+        "attention", results, *_widened(query, key, value), first, soft_cap=np.float32(soft_cap), causal=causal
     )
     out, log_sums = checkpoint_name((out.astype(query.dtype), log_sums), "attention")
     return out, (query, key, value, first, out, log_sums)
 
 
-def _backward(soft_cap: float, saved: tuple, d_out: jax.Array) -> tuple:
+def _backward(soft_cap: float, causal: bool, saved: tuple, d_out: jax.Array) -> tuple:
     query, key, value, first, out, log_sums = saved
     by_query_head = jax.ShapeDtypeStruct(query.shape, jnp.float32)
     d_query, *shared = native.call(
@@ -58,6 +70,7 @@ def _backward(soft_cap: float, saved: tuple, d_out: jax.Array) -> tuple:
         first,
         *_widened(out, log_sums, d_out),
         soft_cap=np.float32(soft_cap),
+        causal=causal,
     )
     # As additions of slices, which XLA fuses with what follows.
     d_key, d_value = (sum(jnp.unstack(each.reshape(*key.shape[:3], -1, key.shape[3]), axis=3)) for each in shared)

@@ -15,6 +15,7 @@ from meshwright.kernels.attention.bidirectional import attend_all
 from meshwright.kernels.convolution import TAPS, NewPlaces, Places, depthwise, halve
 from meshwright.models.coatnet.config import BlockShape, CoAtNetConfig
 from meshwright.nn.batch_norm import SUMMARY, BatchNorm
+from meshwright.nn.encoder import gelu, scaled
 from meshwright.nn.linear import Linear, linear
 from meshwright.nn.norm import Norm, layer_norm
 from meshwright.nn.weights import Weight, module, static, weight
@@ -23,7 +24,7 @@ from meshwright.parallel.sharding import Axis, Execution
 Present = Float[Array, " batch"] | None
 Kept = Float[Array, "batch 2"] | None  # Stochastic depth's factor for each of a block's branches.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    "gelu": gelu,
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
 }
@@ -128,17 +129,36 @@ def _size(layer: Linear | None) -> int:
 
 
 @module
+class OffsetMlp:
+    """Gives each offset's bias from the logarithms of its two distances, so it serves any size of image."""
+
+    hidden: Linear
+    bias: Linear
+
+    def __call__(self, side: int) -> Float[Array, "heads rows columns"]:
+        steps = np.arange(1 - side, side, dtype=np.float32)
+        places = np.stack(np.meshgrid(*[np.sign(steps) * np.log1p(np.abs(steps))] * 2, indexing="ij"), 2)
+
+        def apply(layer: Any, x: Any) -> jax.Array:
+            return jnp.matmul(x, layer.weight.astype(jnp.float32), precision="highest") + layer.bias[None, None]
+
+        return apply(self.bias, jax.nn.relu(apply(self.hidden, places))).transpose(2, 0, 1)
+
+
+@module
 class Transformer:
     shortcut: Linear | None
     attention_norm: Norm
     query: Linear
     key: Linear
     value: Linear
-    offsets: Float[Array, "heads rows columns"]  # By the query's place minus the key's.
+    offsets: Float[Array, "heads rows columns"] | OffsetMlp  # By the query's place minus the key's.
     output: Linear
     mlp_norm: Norm
     up: Linear
     down: Linear
+    attention_gain: Float[Array, " embed"] | None
+    mlp_gain: Float[Array, " embed"] | None
     shape: BlockShape = static()
     config: CoAtNetConfig = static()
 
@@ -150,6 +170,10 @@ class Transformer:
         reach = Axis("offsets", 2 * shape.side - 1)
         hidden = Axis("mlp", 4 * shape.outputs)
         offsets: Any = Weight((heads._replace(width=1), reach, reach), std=0.02, decayed=False)
+        if config.offset_mlp:
+            inner = Axis("features", config.offset_mlp)
+            offsets = OffsetMlp(linear(Axis("offsets", 2), inner), linear(inner, heads._replace(width=1), gain=0.02))
+        gain = weight(Axis("features", shape.outputs), mean=1e-6) if config.layer_scale else None
         return cls(
             _shortcut(shape, config.attention_shortcut_bias),
             layer_norm(shape.inputs),
@@ -161,6 +185,8 @@ class Transformer:
             layer_norm(shape.outputs),
             linear(outputs, hidden),
             linear(hidden, outputs, gain=0.5),
+            gain,
+            gain,
             shape,
             config,
         )
@@ -168,9 +194,10 @@ class Transformer:
     def __call__(self, x: Places, present: Present, kept: Kept, execution: Execution) -> tuple[NewPlaces, Any]:
         y = self.attention_norm(x)
         y = halve(y, self.config.pool) if self.shape.stride == 2 else y
-        x = _bypass(self, x, execution) + _branch(self._attend(y, execution), kept, 0)
+        x = _bypass(self, x, execution) + _branch(scaled(self._attend(y, execution), self.attention_gain), kept, 0)
         mlp = functools.partial(Transformer._mlp, execution=execution)
-        return x + _branch((jax.checkpoint(mlp) if execution.remat == "mlp" else mlp)(self, x), kept, 1), {}
+        mixed = (jax.checkpoint(mlp) if execution.remat == "mlp" else mlp)(self, x)
+        return x + _branch(scaled(mixed, self.mlp_gain), kept, 1), {}
 
     @jax.named_scope("mlp")
     def _mlp(self, x: Places, execution: Execution) -> Places:
@@ -179,7 +206,7 @@ class Transformer:
     @jax.named_scope("attention")
     def _attend(self, x: Places, execution: Execution) -> NewPlaces:
         query, key, value = (layer(x, execution) for layer in (self.query, self.key, self.value))
-        attended = attend_all(query, key, value, len(self.offsets), bias=self._bias(), kept_scores=math.inf)
+        attended = attend_all(query, key, value, self.query.axes[1].units, bias=self._bias(), kept_scores=math.inf)
         return self.output(attended, execution)
 
     def _bias(self) -> Float[Array, "heads queries keys"]:
@@ -187,7 +214,8 @@ class Transformer:
         side = self.shape.side
         places = np.arange(side)
         chosen = np.eye(2 * side - 1, dtype=np.float32)[places[:, None] - places[None] + side - 1]
-        bias = jnp.einsum("hrc,ikr,jlc->hijkl", self.offsets.astype(jnp.float32), chosen, chosen, precision="highest")
+        table = self.offsets(side) if isinstance(self.offsets, OffsetMlp) else self.offsets.astype(jnp.float32)
+        bias = jnp.einsum("hrc,ikr,jlc->hijkl", table, chosen, chosen, precision="highest")
         return bias.reshape(-1, side**2, side**2)
 
     def costs(self) -> tuple[int, int, int]:

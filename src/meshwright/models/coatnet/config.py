@@ -40,6 +40,8 @@ class CoAtNetConfig(Section):
     convolution_bias: bool = True  # On MBConv's shortcut and last layer.
     attention_shortcut_bias: bool = True
     hidden_head: bool = True  # Pool, norm, linear, tanh; or else norm, pool.
+    layer_scale: bool = False  # Of the transformer blocks' branches.
+    offset_mlp: _Width | None = None  # The width of an MLP that gives each offset's bias, in the place of a table.
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -79,6 +81,8 @@ _TIMM = {"pool": "average", "stride_in": "depthwise"}
 _RW = {**_TIMM, "stem": (32, 64), "widen_first": False, "activation": "silu", "hidden_head": False}
 _RW_SMALL = {**_RW, "widths": (64, 128, 256, 512)}
 _RW_LARGE = {**_RW, "widths": (96, 192, 384, 768), "pre_activation": True, "convolution_bias": False}
+_RW_SCALED = {**_RW_LARGE, "depths": (2, 6, 14, 2), "layer_scale": True}
+_RMLP_2 = {**_RW_SCALED, "stem": (64, 128), "widths": (128, 256, 512, 1024), "offset_mlp": 512}
 _RW_EARLY = {**_RW_LARGE, "excite_early": True, "excite_activation": "relu", "attention_shortcut_bias": False}
 
 # Names with underscores are timm's, and mean what they mean there.
@@ -101,4 +105,9 @@ ARCHITECTURES: dict[str, dict[str, object]] = {
     "coatnet_0_rw_224": {**_RW_EARLY, "depths": (2, 3, 7, 2), "stride_in": "pool"},
     "coatnet_1_rw_224": {**_RW_EARLY, "depths": (2, 6, 14, 2)},
     "coatnet_2_rw_224": {**_RW_LARGE, "stem": (64, 128), "widths": (128, 256, 512, 1024), "depths": (2, 6, 14, 2)},
+    "coatnet_3_rw_224": {**_RW_SCALED, "stem": (96, 192), "widths": (192, 384, 768, 1536)},
+    "coatnet_rmlp_nano_rw_224": {**_RW_SMALL, "depths": (3, 4, 6, 3), "offset_mlp": 384},
+    "coatnet_rmlp_1_rw2_224": {**_RW_LARGE, "depths": (2, 6, 14, 2), "excite_activation": "relu", "offset_mlp": 512},
+    "coatnet_rmlp_2_rw_224": _RMLP_2,
+    "coatnet_rmlp_2_rw_384": _RMLP_2,
 }

@@ -1,20 +1,25 @@
 """CoAtNet image classifiers: one of timm's, a run of ours, or a fresh one."""
 
+import functools
+from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
 from pydantic import model_validator
 
 from meshwright.config.classify import ClassifierSettings, ClassifyConfig, NumClasses, Preprocessing
 from meshwright.config.load import preset_names, validated, with_changes
 from meshwright.errors import InputError, suggest
-from meshwright.io.files import read_optional_json
 from meshwright.models.coatnet.config import ARCHITECTURES, CoAtNetConfig
 from meshwright.models.coatnet.model import CoAtNet
 from meshwright.models.coatnet.timm import is_timm, read_description, timm_weights
-from meshwright.models.family import DescribedModel, ModelDescription
+from meshwright.models.family import ModelDescription
 from meshwright.models.loader import ModelLoader
+from meshwright.models.media.family import ImageFamily
+from meshwright.models.media.imagenet import imagenet_names
 from meshwright.nn.batch_norm import is_statistic
 from meshwright.nn.weights import Weights, named
+from meshwright.parallel.sharding import Execution
 from meshwright.store.location import Location
 from meshwright.store.weight_source import FreshWeights
 
@@ -24,6 +29,7 @@ class CoAtNetDescription(ModelDescription):
     preprocessing: Preprocessing
     num_classes: NumClasses
     class_names: list[str] | None = None
+    multi_label: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -35,15 +41,13 @@ class CoAtNetDescription(ModelDescription):
             raise ValueError(f"has {self.num_classes:,} classes and {len(self.class_names):,} names")
         return self
 
-    @property
-    def classes(self) -> list[str]:
-        return self.class_names or [str(each) for each in range(self.num_classes)]
-
     def blueprint(self) -> CoAtNet:
         return CoAtNet.blueprint(self.architecture, self.preprocessing.image_size, self.num_classes)
 
     def identity(self) -> tuple[str, str]:
-        return "architecture or class list", self.model_dump_json(include={"architecture", "class_names"})
+        later = {key for key in ("layer_scale", "offset_mlp") if not getattr(self.architecture, key)}
+        fields = self.model_dump_json(include={"architecture", "class_names"}, exclude={"architecture": later})
+        return "architecture or class list", fields
 
     @property
     def probe_weight(self) -> str:
@@ -61,17 +65,12 @@ class CoAtNetDescription(ModelDescription):
         return {name: spec for name, spec in weights.items() if not is_trained(name)}
 
 
-class CoAtNetModel(DescribedModel[CoAtNetDescription]):
-    recipe = "classify"
-    extra = ("vision", "PIL", "pillow_heif")
-    what = "an image classifier"
-    example = "image"
-    commands = "predict, eval, finetune and plan"
-    first_command = "predict {} IMAGE"
-
+class CoAtNetModel(ImageFamily[CoAtNetDescription]):
     @classmethod
     def recognises(cls, location: Location) -> bool:
-        return super().recognises(location) or location.names_one_of(ARCHITECTURES) or is_timm(location.description)
+        if location.recipe:  # A vision transformer's run has this recipe too, and its architecture has a kind.
+            return location.recipe == cls.recipe and "kind" not in location.description.get("architecture", {})
+        return location.names_one_of(ARCHITECTURES) or is_timm(location.description)
 
     @classmethod
     def open(cls, location: Location, loader: ModelLoader) -> Self:
@@ -86,12 +85,10 @@ class CoAtNetModel(DescribedModel[CoAtNetDescription]):
                 "Name a run, or weights such as timm/coatnet_0_rw_224.sw_in1k. To train from scratch: "
                 f"meshwright train {config} data.path=DATA --out RUN",
             )
-        files = location.files
-        values = read_optional_json(files.folder / "config.json")
-        if not is_timm(values):
-            raise InputError(f"{reference} is not an image classifier.", "Name a run, or one of timm's CoAtNets.")
-        description = validated(CoAtNetDescription, read_description(values, reference), reference)
-        return cls(description, timm_weights(files, description.blueprint()), description)
+        if not is_timm(location.description):
+            return super().open(location, loader)
+        description = validated(CoAtNetDescription, read_description(location.description, reference), reference)
+        return cls(description, timm_weights(location.files, description.blueprint()), description)
 
     @classmethod
     def fresh(cls, config: ClassifyConfig) -> Self:
@@ -106,6 +103,18 @@ class CoAtNetModel(DescribedModel[CoAtNetDescription]):
         }
         return cls(validated(CoAtNetDescription, values, "The model"), FreshWeights(config.seed))
 
-    def for_run(self, config: ClassifyConfig) -> Self:
-        given = config.data.model_dump(include=set(Preprocessing.model_fields), exclude_none=True)
-        return self.changed(preprocessing=given)
+    def features_of(self, pixels: Sequence[np.ndarray], execution: Execution) -> np.ndarray:
+        """What the head reads, for each image."""
+        encoder = self.encoder(execution, None)
+        return encoder.encode([encoder.item_of(each, "") for each in pixels]).values["features"]
+
+    @property
+    def has_head(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def classes(self) -> list[str]:
+        """timm saves no names for ImageNet's classes, and knows them by their number."""
+        count = self.description.num_classes
+        names = self.description.class_names or (imagenet_names() if count == 1000 else None)
+        return names or [str(each) for each in range(count)]

@@ -5,19 +5,18 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float
 
-from meshwright.config.classify import Preprocessing
 from meshwright.kernels.convolution import TAPS, NewPlaces, Places, as_places, convolve
 from meshwright.kernels.ordering import finish_gradients_first
+from meshwright.kernels.tuning import Tuning
 from meshwright.models.coatnet.blocks import ACTIVATIONS, Kept, MBConv, Present, Transformer, lean
 from meshwright.models.coatnet.config import CoAtNetConfig
 from meshwright.nn.batch_norm import BatchNorm
 from meshwright.nn.linear import Linear, linear
 from meshwright.nn.norm import Norm, layer_norm
 from meshwright.nn.weights import Arrays, module, named, static, weight
-from meshwright.parallel.sharding import Axis, Execution
+from meshwright.parallel.sharding import Axis, Execution, Remat
 
 
 @module
@@ -62,6 +61,15 @@ class CoAtNet:
         x, measured = self.features(pixels, execution, present, kept)
         return self.head(x.astype(jnp.float32), execution)[:, 0], measured
 
+    def classify(
+        self, inputs: Arrays, execution: Execution, present: Present = None, kept: jax.Array | None = None
+    ) -> tuple[Float[Array, "batch classes"], Arrays]:
+        return self(inputs["pixels"], execution, present, kept)
+
+    def outputs(self, inputs: Arrays, execution: Execution) -> Arrays:
+        features = self.features(inputs["pixels"], execution)[0].astype(jnp.float32)
+        return {"logits": self.head(features, execution)[:, 0], "images": features[:, 0], "features": features[:, 0]}
+
     def features(
         self, pixels: jax.Array, execution: Execution, present: Present = None, kept: jax.Array | None = None
     ) -> tuple[Float[Array, "batch 1 width"], Arrays]:
@@ -96,6 +104,32 @@ class CoAtNet:
         head = sum(each.weight.size for each in (self.hidden, self.head) if each)
         return stem + sum(block.costs()[0] for block in self.blocks) + head
 
+    @property
+    def num_blocks(self) -> int:
+        return len(self.blocks)
+
+    def summed_values(self, remat: Remat) -> int:
+        passes = 3 if remat == "full" else 2
+        shapes = [block.shape for block in self.blocks]
+        return passes * sum(each.side**2 * each.outputs * (1 + each.is_attention) for each in shapes)
+
+    def activation_bytes(self, model_shards: int, remat: Remat, value_bytes: int, trains_backbone: bool) -> int:
+        """Of one image: what every block keeps, and the largest one's backward pass."""
+        stem = (self.image_size // 2) ** 2 * self.config.stem[0]
+        kept = stem * (remat == "none")
+        largest = stem
+        for block in self.blocks:
+            shape = block.shape
+            _, values, inner = block.costs()
+            inputs = (shape.side * shape.stride) ** 2 * shape.inputs
+            whole = values - inner + inner // model_shards
+            kept += {"none": whole, "mlp": values - inner if shape.is_attention else inputs, "full": inputs}[remat]
+            largest = max(largest, whole)
+        return value_bytes * (kept + 4 * largest if trains_backbone else 2 * largest)
+
+    def images_at_once(self, tuning: Tuning) -> int:
+        return tuning.pixels_per_device // self.image_size**2
+
 
 @functools.partial(jax.jit, static_argnums=4, inline=True)  # Like blocks are traced once.
 def _run(block: MBConv | Transformer, x: Places, present: Present, kept: Kept, execution: Execution) -> Any:
@@ -103,9 +137,3 @@ def _run(block: MBConv | Transformer, x: Places, present: Present, kept: Kept, e
     again = execution.remat == "full" or (execution.remat == "mlp" and isinstance(block, MBConv))
     x, block = finish_gradients_first(x, block, execution.platform)
     return (jax.checkpoint(call) if again else call)(block, x, present, kept)
-
-
-def normalised(pixels: UInt8[Array, "batch side side 3"], preprocessing: Preprocessing) -> jax.Array:
-    mean = np.array(preprocessing.mean, np.float32)[None, None, None]
-    std = np.array(preprocessing.std, np.float32)[None, None, None]
-    return (pixels.astype(jnp.float32) / 255 - mean) / std

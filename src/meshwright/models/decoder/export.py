@@ -5,7 +5,6 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -15,45 +14,35 @@ from jax.sharding import Mesh
 
 from meshwright.errors import InputError
 from meshwright.io.buckets import is_url
-from meshwright.io.ownership import staged
 from meshwright.io.terminal import counted, progress, warn
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.decoder.hub_config import exported_config, hub_family
-from meshwright.models.decoder.hub_export import write_adapter, write_description, write_weights
+from meshwright.models.decoder.hub_export import write_adapter, write_description
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.weight_sources import DecoderRunWeights
 from meshwright.nn.linear import is_adapter
 from meshwright.nn.weights import Arrays, Weights, layer_places, named
-from meshwright.store.export_folder import check_destination
+from meshwright.store.export_folder import ExportRequest
+from meshwright.store.safetensors_writing import write_weights
 from meshwright.store.weight_source import one_device_mesh
 from meshwright.text.tokenizer import Tokenizer
 
 _BASE = "base"  # The folder, in an adapter's, for a base model that PEFT could not open.
 
 
-@dataclass(frozen=True)
-class ExportRequest:
-    folder: Path
-    format: str
-    dtype: str
-    shards: int | None
-    slim: bool
-    tokenizer: str | Path | None
-    overwrite: bool
-
-    @contextlib.contextmanager
-    def writing(self, model: DecoderModel, needs_tokenizer: bool = True) -> Iterator[tuple[Path, Tokenizer]]:
-        """A folder to write into, which takes the place of `folder` once it is whole."""
-        for note in model.notes:
-            warn(note)
-        own, in_the_way = check_destination(
-            self.folder, model.reference, (model.folder, self.tokenizer), self.overwrite
-        )
-        tokenizer = model.open_tokenizer(self.tokenizer)
-        if needs_tokenizer and tokenizer.folder is None:
-            warn(f"{model.reference} has no tokenizer, so the export has none. --tokenizer MODEL would add one.")
-        with staged(self.folder, own, in_the_way) as staging:
-            yield staging, tokenizer
+@contextlib.contextmanager
+def writing(
+    model: DecoderModel, request: ExportRequest, needs_tokenizer: bool = True
+) -> Iterator[tuple[Path, Tokenizer]]:
+    """The folder to write into, and the tokenizer."""
+    for note in model.notes:
+        warn(note)
+    staging = request.staging(model.reference, model.folder, request.tokenizer)
+    tokenizer = model.open_tokenizer(request.tokenizer)
+    if needs_tokenizer and tokenizer.folder is None:
+        warn(f"{model.reference} has no tokenizer, so the export has none. --tokenizer MODEL would add one.")
+    with staging as folder:
+        yield folder, tokenizer
 
 
 def host_reader(
@@ -81,7 +70,7 @@ def host_reader(
 
 def export_hf(model: DecoderModel, request: ExportRequest) -> None:
     model.as_hub()  # A model that has no counterpart is refused before the folder is touched.
-    with request.writing(model) as (folder, tokenizer):
+    with writing(model, request) as (folder, tokenizer):
         _write_hf(model.as_hub(tokenizer), tokenizer, folder, request.dtype)
 
 
@@ -107,7 +96,7 @@ def export_peft(model: DecoderModel, request: ExportRequest) -> None:
             f"{model.reference} has no LoRA adapters to export.", "Use --format hf, or train with --lora RANK."
         )
     hub = model.as_hub()
-    with request.writing(model) as (folder, tokenizer):
+    with writing(model, request) as (folder, tokenizer):
         runs = [model.weights]
         while (earlier := _earlier_run(runs[-1])) and earlier.config.lora.rank:
             runs.append(earlier)

@@ -8,7 +8,7 @@ from meshwright.io.account import Account
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families import HUB_FAMILIES
 from meshwright.models.decoder.hub_family import HubFamily
-from meshwright.models.decoder.hub_keys import Keys
+from meshwright.models.hub_keys import Keys
 
 
 def hub_family(values: Mapping[str, Any], place: str = "config.json") -> HubFamily:

@@ -1,22 +1,18 @@
 """Writes weights as transformers and PEFT read them."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from meshwright.errors import InputError
 from meshwright.io.buckets import copy_file
 from meshwright.io.files import read_optional_json, write_json, write_text
 from meshwright.store.model_files import TOKENIZER_FILES
+from meshwright.store.safetensors_writing import METADATA, storable
 from meshwright.store.tensor_map import Tensor
 from meshwright.text.tokenizer import Tokenizer
-
-_FILE_BYTES = 10**9
-_METADATA = {"format": "pt"}
 
 
 def write_description(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> None:
@@ -42,56 +38,6 @@ def write_description(folder: Path, config: Mapping[str, Any], tokenizer: Tokeni
         folder / "generation_config.json",
         generation | {"eos_token_id": stops if len(stops) > 1 else stops[0]},
     )
-
-
-def storable(name: str, array: np.ndarray, dtype: Any) -> np.ndarray:
-    # safetensors writes the buffer as it lies, so a transposed view has to be copied into C order.
-    with np.errstate(over="ignore"):
-        result = np.ascontiguousarray(array, dtype)
-    if not np.isfinite(result).all():
-        raise InputError(f"{name} has values that are not finite in {np.dtype(dtype)}.", "Export with --dtype float32.")
-    return result
-
-
-def write_weights(
-    folder: Path,
-    tensors: Sequence[Tensor],
-    fetch: Callable[[Sequence[str]], Mapping[str, np.ndarray]],
-    dtype: Any,
-    file_bytes: int = _FILE_BYTES,
-) -> None:
-    """`fetch` is asked for one tensor's parts at a time, kind by kind, so the whole model is never in memory."""
-    written: list[list[str]] = []
-    pending: dict[str, np.ndarray] = {}
-    total_bytes = 0
-
-    def flush() -> None:
-        save_file(pending, folder / str(len(written)), _METADATA)
-        written.append(list(pending))
-        pending.clear()
-
-    def converted(tensor: Tensor) -> np.ndarray:
-        arrays = fetch(tensor.parts)
-        joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape))] for part in tensor.parts])
-        return storable(tensor.name, joined.T if tensor.transposed else joined, dtype)
-
-    for tensor in tensors:
-        num_bytes = math.prod(tensor.stored_shape) * np.dtype(dtype).itemsize
-        if pending and sum(each.nbytes for each in pending.values()) + num_bytes > file_bytes:
-            flush()
-        pending[tensor.name] = converted(tensor)
-        total_bytes += num_bytes
-    flush()
-
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(written):
-        suffix = f"-{number + 1:05}-of-{len(written):05}" if len(written) > 1 else ""
-        file = (folder / str(number)).rename(folder / f"model{suffix}.safetensors")
-        file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read.
-        weight_map.update(dict.fromkeys(names, file.name))
-    if len(written) > 1:
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        write_json(folder / "model.safetensors.index.json", index)
 
 
 def write_adapter(
@@ -127,7 +73,7 @@ def write_adapter(
         ranks[".".join(module.split(".")[-2:])] = len(up)
         transposed = tensor.transposed
     file = folder / "adapter_model.safetensors"
-    save_file(stored, file, _METADATA)
+    save_file(stored, file, METADATA)
     file.chmod(folder.stat().st_mode & 0o666)
     wider = {module: each for module, each in ranks.items() if each != rank}
     config = {

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshwright.models.decoder.config import DecoderConfig
-from meshwright.models.decoder.hub_keys import Keys
 from meshwright.models.decoder.model import Decoder
+from meshwright.models.hub_keys import Keys
 from meshwright.nn.weights import named
 from meshwright.store.tensor_map import Tensor
 

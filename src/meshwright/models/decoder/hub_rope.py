@@ -8,7 +8,7 @@ import dataclasses
 import math
 from typing import Any
 
-from meshwright.models.decoder.hub_keys import Keys
+from meshwright.models.hub_keys import Keys
 from meshwright.nn.rotary import Rotary
 
 Rope = dict[str, Any]

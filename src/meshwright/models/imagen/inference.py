@@ -1,8 +1,10 @@
 """Samples with the trained stages of a cascade, and evaluates them."""
 
+import copy
+import dataclasses
 import functools
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,7 +27,7 @@ from meshwright.models.imagen.frechet import frechet_distance
 from meshwright.models.imagen.inputs import batch_of
 from meshwright.models.imagen.text import Captions, Encoder
 from meshwright.models.imagen.unet import UNet
-from meshwright.models.t5.hub import T5Files
+from meshwright.models.t5.hub import HeldT5Files, T5Files
 from meshwright.nn.weights import Arrays
 from meshwright.parallel import hosts
 from meshwright.parallel.feed import HostBatch
@@ -51,7 +53,8 @@ _SETTINGS = (
 class Cascade:
     """The stages up to `stage`, or all. Each samples as its own run did, but for what `settings` give."""
 
-    def __init__(self, request: InferenceRequest) -> None:
+    def __init__(self, request: InferenceRequest, hold: bool = False) -> None:
+        """With `hold`, all the weights stay on the devices. Otherwise one model's are there at a time."""
         self._config: DiffusionConfig
         _, self._config = request.open(ImagenModel, _SETTINGS)
         self._request = request
@@ -62,7 +65,14 @@ class Cascade:
         if last not in trained:
             raise InputError(f"{self._name} has no trained stage {last}.", f"It has: {', '.join(map(str, trained))}.")
         self._stages = {number: stage for number, stage in trained.items() if number <= last}
-        self._files = functools.cache(T5Files)
+        self._files = functools.cache(HeldT5Files if hold else T5Files)
+        self._held = {number: each.on_devices(self._execution.mesh) for number, each in self._stages.items() if hold}
+
+    def sampling_with(self, settings: Mapping[str, Any]) -> "Cascade":
+        changed = copy.copy(self)
+        request = dataclasses.replace(self._request, settings={**self._request.settings, **settings})
+        changed._config = request.config(ImagenModel, _SETTINGS)
+        return changed
 
     def _encoder(self, stage: ImagenModel) -> Encoder:
         try:
@@ -109,7 +119,7 @@ class Cascade:
                 if max(encoder.lengths(texts)) > encoder.max_tokens:
                     warn(f"A prompt is cut at {encoder.max_tokens} tokens, as captions were in training.")
                 embedded[key] = dict(encoder.embed(texts))
-            model = stage.on_devices(self._execution.mesh)
+            model = self._held.get(described.stage) or stage.on_devices(self._execution.mesh)
             images = sampling.sample_stage(
                 model, described.stage, embedded[key], prompts, seeds, images, settings, self._execution
             )
@@ -175,7 +185,7 @@ class Cascade:
             real = [np.asarray(square(each, side)) for each in some]
             both = features([*real, *sampled], self._execution)
             found |= {"frechet_distance": frechet_distance(both[:count], both[count:]), "drawn": count}
-        return found | {"unreadable": data.unreadable}
+        return found | {"unreadable": len(data.unreadable)}
 
     def _loss(self, stage: ImagenModel, images: Sequence[StoredImage]) -> float:
         """With the noise that validation uses."""

@@ -5,6 +5,7 @@ import hashlib
 import re
 from typing import Any
 
+import numpy as np
 import tokenizers
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -39,6 +40,7 @@ class T5Files:
         self._files = find_model(reference)
         self._tokenizer_from = tokenizer
         self.reference = self._files.reference
+        self.folder = self._files.folder
         values = read_json(self._files.folder / "config.json")
         if values.get("model_type") not in ("t5", "mt5"):
             raise InputError(
@@ -78,7 +80,7 @@ class T5Files:
         return f"encoder.block.{layer}.layer.{_INNER[part]}{gated}.weight"
 
     @functools.cached_property
-    def _weights(self) -> SafetensorsWeights:
+    def weights(self) -> SafetensorsWeights:
         def plain_name(name: str) -> str:
             """Of the tied tables, a file keeps any one."""
             return re.sub(r"^\w+\.embed_tokens\.", "shared.", name)
@@ -94,7 +96,18 @@ class T5Files:
     def fingerprint(self) -> str:
         """Of the shapes, the vocabulary, and a few rows of every weight."""
         described = ascii((self.config.model_dump(), sorted(self.tokenizer.get_vocab().items())))
-        return hashlib.sha256(described.encode() + self._weights.sample).hexdigest()
+        return hashlib.sha256(described.encode() + self.weights.sample).hexdigest()
 
     def load(self, mesh: Mesh, dtype: DTypeLike) -> T5Encoder:
-        return fill(self.blueprint, self._weights.load(named(self.blueprint), mesh, dtype))
+        return fill(self.blueprint, self.weights.load(named(self.blueprint), mesh, dtype))
+
+
+class HeldT5Files(T5Files):
+    """Keeps its weights on the devices, once they are there."""
+
+    def __init__(self, reference: str, tokenizer: str | None = None) -> None:
+        super().__init__(reference, tokenizer)
+        self._held = functools.cache(super().load)
+
+    def load(self, mesh: Mesh, dtype: DTypeLike) -> T5Encoder:
+        return self._held(mesh, np.dtype(dtype))

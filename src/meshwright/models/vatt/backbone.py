@@ -1,13 +1,11 @@
 """VATT's transformer: pre-norm blocks in which every token sees every other."""
 
-import functools
 from typing import Self
 
-import jax
 from jaxtyping import Array, Float
 
 from meshwright.models.vatt.config import BackboneShape
-from meshwright.nn.encoder import AttentionMask, Dropout, EncoderBlock
+from meshwright.nn.encoder import AttentionMask, Dropout, EncoderBlock, run_blocks
 from meshwright.nn.linear import linear
 from meshwright.nn.norm import Norm, layer_norm
 from meshwright.nn.sublayers import Hidden
@@ -15,7 +13,7 @@ from meshwright.nn.weights import module
 from meshwright.parallel.sharding import Axis, Execution
 
 
-def _block(shape: BackboneShape) -> EncoderBlock:
+def _block(shape: BackboneShape, exact_gelu: bool) -> EncoderBlock:
     embed = Axis("embed", shape.width)
     heads = Axis("heads", shape.heads, shape.width // shape.heads)
     mlp = Axis("mlp", shape.mlp)
@@ -30,16 +28,8 @@ def _block(shape: BackboneShape) -> EncoderBlock:
         gate=None,
         up=linear(embed, mlp),
         down=linear(mlp, embed, gain=gain),
-        activation="gelu_tanh",
+        activation="gelu" if exact_gelu else "gelu_tanh",
     )
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5), inline=True)  # Like blocks are traced once.
-def _run(
-    block: EncoderBlock, x: Hidden, mask: AttentionMask, dropout: Dropout, execution: Execution, last: bool
-) -> Float[Array, "batch queries embed"]:
-    call = functools.partial(EncoderBlock.__call__, execution=execution, first_only=last)
-    return (jax.checkpoint(call) if execution.remat == "full" else call)(block, x, mask, dropout)
 
 
 @module
@@ -48,18 +38,11 @@ class Backbone:
     norm: Norm
 
     @classmethod
-    def blueprint(cls, shape: BackboneShape) -> Self:
-        return cls([_block(shape)] * shape.layers, layer_norm(shape.width))
+    def blueprint(cls, shape: BackboneShape, exact_gelu: bool) -> Self:
+        return cls([_block(shape, exact_gelu)] * shape.layers, layer_norm(shape.width))
 
     def __call__(
         self, x: Hidden, mask: AttentionMask, dropout: Dropout, execution: Execution
     ) -> Float[Array, "batch 1 width"]:
-        for index, block in enumerate(self.blocks, 1):
-            x = _run(block, x, mask, dropout.at(index), execution, index == len(self.blocks))
-        return self.norm(x)
-
-
-def multiply_adds(shape: BackboneShape, length: int) -> int:
-    """Of one sequence's forward pass."""
-    a_token = shape.width * (4 * shape.width + 2 * shape.mlp + 2 * length)
-    return (shape.layers - 1) * length * a_token + 2 * length * shape.width**2 + a_token
+        dropouts = [dropout.at(index + 1) for index in range(len(self.blocks))]
+        return self.norm(run_blocks(self.blocks, x, mask, dropouts, execution, first_only=True))

@@ -4,7 +4,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from meshwright.config.classify import Deviation, Mean
 from meshwright.config.fields import NUMBER, Section, split_commas
+from meshwright.models.t5.model import T5Config
+from meshwright.models.vit.config import VitConfig
 
 Size = Annotated[int, Field(ge=1, le=2**16), NUMBER]
 
@@ -36,6 +39,21 @@ class BackboneShape(Section):
         return self
 
 
+class HeadStart(Section):
+    """The pretrained encoders that take the place of towers."""
+
+    video: VitConfig | None = None
+    mean: Mean = [0.5] * 3  # This and the next are the image model's normalisation.
+    std: Deviation = [0.5] * 3
+    text: VitConfig | None = None
+    t5: T5Config | None = None
+    aligned: bool = False  # Whether both are from one model, whose own space then serves video and text.
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.text or self.t5)
+
+
 class VattConfig(Section):
     """With `shared`, the video's backbone serves sound and text too."""
 
@@ -49,6 +67,8 @@ class VattConfig(Section):
     word_width: Size = 300
     video_audio_width: Size = 512
     video_text_width: Size = 256
+    exact_gelu: bool = False  # As the original's checkpoints were trained.
+    head_start: HeadStart = HeadStart()
 
 
 def _setting(video: str, audio: str, text: str, **others: Any) -> dict[str, Any]:

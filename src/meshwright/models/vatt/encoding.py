@@ -1,102 +1,98 @@
-"""Runs a trained VATT over clips and sentences."""
+"""Runs a trained VATT over clips."""
 
-import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
+from meshwright.config.contrastive import ClipData
 from meshwright.data.clips.catalogue import Clip
-from meshwright.data.clips.views import View, Viewer, evenly
-from meshwright.data.clips.words import Vocabulary
-from meshwright.data.images.checking import each_of
+from meshwright.data.clips.opening import paired_clips
+from meshwright.data.clips.views import View, Viewer, evenly, levelled
 from meshwright.errors import Unreadable
 from meshwright.kernels.tuning import TUNING
-from meshwright.models.batched import apply, require_finite
-from meshwright.models.vatt.model import Vatt, pixels_of, token_grid
-from meshwright.nn.losses import unit
+from meshwright.models.media.clips import ClipEncoder, Footage, sentence_pairs
+from meshwright.models.media.encoder import DAMAGED, Examples
+from meshwright.models.vatt.family import VattModel
+from meshwright.models.vatt.model import Modality, Vatt, pixels_of, token_grid
 from meshwright.nn.weights import Arrays
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
 
 
-def _of_windows(model: Vatt, batch: Arrays, execution: Execution) -> Arrays:
-    features = {
-        each: model.encode(each, pixels_of(batch[each]) if each == "video" else batch[each], execution)
-        for each in ("video", "audio")
-        if each in model.towers
-    }
-    if model.spaces is None:
-        assert model.head is not None
-        values = {"logits": model.head(next(iter(features.values())), execution)[:, 0]}
-    else:
-        wide, narrow, _ = model.spaces.video(features["video"], None, execution)
-        values = {
-            "video_for_audio": wide[:, 0] * batch["has_video"],
-            "video_for_text": narrow[:, 0] * batch["has_video"],
-            "audio": model.spaces.audio(features["audio"], execution)[:, 0] * batch["has_audio"],
-        }
-    return values | {"damaged": batch["damaged"]}
+class VattEncoder(ClipEncoder):
+    """A clip's outputs are the mean over up to `data.views` evenly spaced windows."""
 
+    def __init__(self, model: VattModel, execution: Execution, data: ClipData, network: Any) -> None:
+        super().__init__(model, execution, data, network)
+        self._form = model.description.clip
+        self._config = model.description.architecture
+        self._towers: list[Modality] = model.clip_towers
+        self._viewer = Viewer(self._form, "video" in self._towers, "audio" in self._towers)
 
-def encode_clips(
-    model: Vatt, clips: Sequence[Clip], num_views: int, execution: Execution
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Each clip's mean over up to `num_views` evenly spaced windows, and whether it is damaged.
+    @property
+    def seconds(self) -> float:
+        return self._form.seconds
 
-    The means are `logits`, or the unit vectors `video_for_audio`, `video_for_text` and `audio`. A row of zeros stands
-    for what a clip lacks.
-    """
-    form = model.clip
-    viewer = Viewer(model.clip, "video" in model.towers, "audio" in model.towers)
-    windows = [(row, place) for row, clip in enumerate(clips) for place in evenly(clip, form.seconds, num_views)]
-    blanks: HostBatch = {
-        "video": np.zeros((form.frames, form.image_size, form.image_size, 3), np.uint8),
-        "audio": np.zeros(form.samples, np.float32),
-    }
+    @property
+    def num_frames(self) -> int:
+        return self._form.frames
 
-    def look(index: int) -> View | None:
+    @property
+    def takes(self) -> tuple[str, ...]:
+        return tuple("pictures" if each == "video" else "sound" for each in self._towers)
+
+    @property
+    def reading(self) -> Hashable:
+        return self.data.views
+
+    def find_pairs(self, paths: Sequence[str]) -> Examples:
+        catalogue = self.catalogue(paths, "test", "validation", "all", with_subtitles=True)
+        return sentence_pairs(catalogue, paired_clips(catalogue, self.seconds, 1))
+
+    def views(self, item: Clip | Footage) -> list[Any]:
+        places = evenly(item, self.seconds, self.data.views) if isinstance(item, Clip) else [0.5]
+        return [(item, place) for place in places]
+
+    def look(self, view: tuple[Clip | Footage, float]) -> HostBatch:
+        item, place = view
         try:
-            return viewer.plain(clips[windows[index][0]], windows[index][1])
-        except Unreadable:
-            return None
-
-    def read(indices: np.ndarray) -> HostBatch:
-        views = each_of(look, indices.tolist(), encoded=True)
-        batch = {"damaged": np.array([each is None for each in views], np.float32)}
-        for modality, found in zip(blanks, zip(*(each or (None, None) for each in views), strict=True), strict=True):
-            if modality in model.towers:
-                batch[modality] = np.stack([blanks[modality] if each is None else each for each in found])
-                batch[f"has_{modality}"] = np.array([[each is not None] for each in found], np.float32)
+            seen = self._viewer.plain(item, place) if isinstance(item, Clip) else self._of_footage(item)
+        except Unreadable as error:
+            raise Unreadable(item.name, DAMAGED) from error
+        batch = self.blank()
+        for modality, values in zip(("video", "audio"), seen, strict=True):
+            if modality in self._towers and values is not None:
+                batch.update({modality: values, f"has_{modality}": np.ones(1, np.float32)})
         return batch
 
-    tokens = int(np.prod(token_grid("video" if "video" in model.towers else "audio", model.config, form)))
-    run = functools.partial(_of_windows, execution=execution)
-    most = TUNING[execution.platform].tokens_per_device // tokens
-    found = apply(run, model, read, len(windows), most, execution, "window")
-    _, starts, counts = np.unique([row for row, _ in windows], return_index=True, return_counts=True)
-    sums = {name: np.add.reduceat(each, starts) for name, each in found.items()}
-    damaged = sums.pop("damaged") > 0
-    require_finite(*sums.values())
-    lengths = {
-        name: counts.astype(np.float32) if name == "logits" else np.maximum(np.linalg.norm(each, axis=1), 1e-12)
-        for name, each in sums.items()
-    }
-    return {name: each * ~damaged[:, None] / lengths[name][:, None] for name, each in sums.items()}, damaged
+    def _of_footage(self, footage: Footage) -> View:
+        """Of sound that is too long, the middle."""
+        if footage.sound is None:
+            return View(self._viewer.cropped(footage.frames or []), None)
+        count = self._form.samples
+        sound = np.pad(footage.sound, (max(0, count - len(footage.sound)) + 1) // 2)
+        return View(None, levelled(sound[(len(sound) - count) // 2 :][:count]))
 
+    def blank(self) -> HostBatch:
+        form = self._form
+        blanks: HostBatch = {
+            "video": np.zeros((form.frames, form.image_size, form.image_size, 3), np.uint8),
+            "audio": np.zeros(form.samples, np.float32),
+        }
+        flags = {f"has_{each}": np.zeros(1, np.float32) for each in self._towers}
+        return {each: blanks[each] for each in self._towers} | flags
 
-def encode_sentences(model: Vatt, words: Sequence[str], sentences: Sequence[str], execution: Execution) -> np.ndarray:
-    if not sentences:
-        return np.zeros((0, model.config.video_text_width), np.float32)
-    vocabulary = Vocabulary(words, model.clip.words)
+    def forward(self, network: Vatt, batch: Arrays) -> Arrays:
+        outputs = {}
+        for modality in self._towers:
+            x = pixels_of(batch[modality]) if modality == "video" else batch[modality]
+            for name, values in network.outputs(modality, x, self.execution).items():
+                outputs[name] = values if name == "logits" else values * batch[f"has_{modality}"]
+        return outputs
 
-    def run(model: Vatt, batch: Arrays) -> Arrays:
-        assert model.spaces is not None
-        return {"text": unit(model.spaces.text(model.encode("text", batch["text"], execution), execution)[:, 0])}
-
-    def read(rows: np.ndarray) -> HostBatch:
-        return {"text": np.stack([vocabulary.encode(sentences[each]) for each in rows])}
-
-    most = TUNING[execution.platform].tokens_per_device // model.clip.words
-    found = apply(run, model, read, len(sentences), most, execution, "sentence")["text"]
-    require_finite(found)
-    return found
+    @property
+    def views_per_device(self) -> int:
+        num_tokens = math.prod(token_grid(self._towers[0], self._config, self._form))
+        return TUNING[self.execution.platform].tokens_per_device // num_tokens

@@ -1,27 +1,42 @@
-"""VATT models: a run of ours, or a fresh one."""
+"""VATT models: a run of ours, one of the original's checkpoints, or a fresh one, perhaps with a head start."""
 
-from typing import Self
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from pydantic import model_validator
 
-from meshwright.config.contrastive import ClipFormat, ClipTaskName, ContrastiveConfig, VattSettings
+from meshwright.config.contrastive import ClipColumns, ClipFormat, ClipTaskName, ContrastiveConfig, VattSettings
 from meshwright.config.fields import Whole
 from meshwright.config.load import validated, with_changes
+from meshwright.data.clips.words import Vocabulary, words_of
 from meshwright.errors import InputError, suggest
-from meshwright.models.family import DescribedModel, ModelDescription
+from meshwright.models.family import ModelDescription
 from meshwright.models.loader import ModelLoader
-from meshwright.models.vatt.config import ARCHITECTURES, TINY_CLIP, VattConfig
+from meshwright.models.media.family import CLIP_EXTRA, READING_SETTINGS, Graph, MediaFamily, Medium
+from meshwright.models.vatt.config import ARCHITECTURES, TINY_CLIP, HeadStart, VattConfig
+from meshwright.models.vatt.head_start import HeadStartWeights, open_image_model, open_text_model
 from meshwright.models.vatt.model import Modality, Vatt
+from meshwright.models.vatt.original import OriginalWeights, index_at
+from meshwright.models.vit.family import copy_tokenizer
+from meshwright.models.vit.positions import resized_positions
 from meshwright.nn.batch_norm import is_statistic
+from meshwright.nn.losses import unit
 from meshwright.nn.weights import Arrays, Weights, named
 from meshwright.parallel.hosts import everywhere
-from meshwright.parallel.sharding import sharding_for
+from meshwright.parallel.sharding import Execution, sharding_for
 from meshwright.store.location import Location
 from meshwright.store.weight_source import FreshWeights
+from meshwright.text.sentences import SentenceTokenizer
+
+if TYPE_CHECKING:
+    from meshwright.models.media.encoder import MediaEncoder
 
 ONLY_TOWER: dict[str, Modality] = {"action": "video", "sound": "audio"}  # What a classifier keeps, by its task.
 _FILTERS = "towers.audio.tokeniser.weight"
@@ -34,69 +49,116 @@ class VattDescription(ModelDescription):
     num_classes: Whole = 0
     class_names: list[str] = []
     words: list[str] = []
+    multi_label: bool = False
 
     @model_validator(mode="after")
     def _whole_patches(self) -> Self:
-        for key, unit in zip(("frames", "image_size"), self.architecture.video_patch, strict=True):
-            if (size := getattr(self.clip, key)) % unit:
-                raise ValueError(f"takes data.{key} in multiples of {unit}, such as {size + -size % unit}, not {size}")
+        for key, unit_size in zip(("frames", "image_size"), self.architecture.video_patch, strict=True):
+            if (size := getattr(self.clip, key)) % unit_size:
+                example = size + -size % unit_size
+                raise ValueError(f"takes data.{key} in multiples of {unit_size}, such as {example}, not {size}")
+        encoder = self.architecture.head_start.text
+        if encoder and encoder.text and self.clip.words != encoder.text.length:
+            raise ValueError(f"has a text encoder that takes data.words={encoder.text.length} alone")
         return self
 
     def blueprint(self) -> Vatt:
         return Vatt.blueprint(self.architecture, self.clip, ONLY_TOWER.get(self.task), self.num_classes)
 
     def identity(self) -> tuple[str, str]:
-        fields = {"architecture", "class_names", "words"}
-        return "architecture, vocabulary or class list", self.model_dump_json(include=fields)
+        defaults = {"exact_gelu": False, "head_start": HeadStart()}
+        later = {key for key, default in defaults.items() if getattr(self.architecture, key) == default}
+        fields = self.model_dump_json(include={"architecture", "class_names", "words"}, exclude={"architecture": later})
+        return "architecture, vocabulary or class list", fields
 
     @property
     def probe_weight(self) -> str:
         return "spaces.audio.bias" if self.task == "pretrain" else "head.bias"
 
     def untrained(self, settings: VattSettings) -> Weights:
-        return {
-            name: spec
-            for name, spec in named(self.blueprint()).items()
-            if (not name.startswith("head.") if settings.freeze_backbone else is_statistic(name))
-        }
+        def is_frozen(name: str) -> bool:
+            if settings.freeze_backbone:
+                return not name.startswith("head.")
+            return is_statistic(name) or name.startswith("towers.text.encoder.")
+
+        return {name: spec for name, spec in named(self.blueprint()).items() if is_frozen(name)}
 
 
-class VattModel(DescribedModel[VattDescription]):
+class VattModel(MediaFamily[VattDescription]):
     recipe = "contrastive"
-    extra = ("video", "av", "PIL", "pillow_heif")
+    extra = CLIP_EXTRA
     what = "a VATT model"
     example = "clip"
-    commands = "predict, eval, finetune and plan"
+    commands = "predict, eval, finetune, export, serve and plan"
     first_command = "predict {} CLIPS"
     interpolation = "cubic"
+    settings = (
+        *ClipFormat.model_fields,
+        "views",
+        "subtitles",
+        *READING_SETTINGS,
+        *(f"columns.{each}" for each in ClipColumns.model_fields),
+    )
 
     @classmethod
     def recognises(cls, location: Location) -> bool:
-        return super().recognises(location) or location.names_one_of(ARCHITECTURES)
+        return super().recognises(location) or location.names_one_of(ARCHITECTURES) or bool(index_at(location))
 
     @classmethod
     def open(cls, location: Location, loader: ModelLoader) -> Self:
-        if not location.recipe:
+        if location.recipe:
+            return cls.from_run(location, VattDescription, folder=location.run.model_folder)
+        index = index_at(location)
+        if index is None:
             raise InputError(
                 f"{location.reference} is not a run, and no trained VATT comes with Meshwright.",
                 "Name a run, or pretrain one: meshwright train vatt-tiny data.path=VIDEOS --out RUN",
             )
-        return cls.from_run(location, VattDescription)
+        weights = OriginalWeights(index)
+        description = validated(VattDescription, weights.description(), location.reference)
+        model = cls(description, weights, description)
+        held = {name: spec for name, spec in named(model.blueprint()).items() if not model.lacks(name)}
+        return cls(description, weights, description, notes=tuple(weights.notes(held)))
 
     @classmethod
     def fresh(cls, config: ContrastiveConfig) -> Self:
-        name = config.model.name
+        settings = config.model
+        name = settings.name
         if name not in ARCHITECTURES:
             raise InputError(f"There is no model {name!r}.", suggest(str(name), ARCHITECTURES))
         values = {
             "name": name,
-            "architecture": with_changes(ARCHITECTURES[name], config.model.architecture),
+            "architecture": with_changes(ARCHITECTURES[name], settings.architecture),
             "clip": TINY_CLIP if name == "vatt-tiny" else {},
         }
-        return cls(validated(VattDescription, values, "The model"), FreshWeights(config.seed))
+        description = validated(VattDescription, values, "The model")
+        fresh = FreshWeights(config.seed)
+        if not (settings.video_from or settings.text_from):
+            return cls(description, fresh)
+        image = open_image_model(settings.video_from) if settings.video_from else None
+        text = open_text_model(settings.text_from) if settings.text_from else None
+        weights = HeadStartWeights(fresh, image, text)
+        architecture, clip = weights.changes(description.architecture.model_dump())
+        return cls(description, weights, folder=weights.tokenizer_folder).changed(architecture=architecture, clip=clip)
+
+    @property
+    def provenance(self) -> str:
+        if not isinstance(self.weights, HeadStartWeights):
+            return super().provenance
+        video, text = (each or "scratch" for each in self.weights.references.values())
+        return f"with video from {video} and text from {text}"
 
     def for_run(self, config: ContrastiveConfig) -> Self:
         return self.changed(clip=config.data.model_dump(include=set(ClipFormat.model_fields), exclude_none=True))
+
+    @property
+    def has_towers_only(self) -> bool:
+        return isinstance(self.weights, OriginalWeights)
+
+    def lacks(self, name: str) -> bool:
+        if isinstance(self.weights, OriginalWeights):
+            return not name.startswith(tuple(f"towers.{each}." for each in self.weights.towers))
+        return super().lacks(name)
 
     def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
         arrays = super().load(weights, mesh, dtype)
@@ -104,12 +166,146 @@ class VattModel(DescribedModel[VattDescription]):
             arrays[_FILTERS] = everywhere(_filter_bank(*spec.shape), sharding_for(spec.axes, mesh))
         return arrays
 
+    def resized(self, name: str, table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        image = self.description.architecture.head_start.video
+        if image and name == "towers.video.image.positions":
+            return resized_positions(table, shape[0], image.num_leading)
+        return super().resized(name, table, shape)
+
     def check_serves(self, task: str) -> None:
+        if isinstance(self.weights, OriginalWeights) and ONLY_TOWER.get(task, "video") not in self.weights.towers:
+            raise InputError(f"{self.weights.reference} has no tower for the task {task}.", "Set task to another.")
         if self.stored and self.stored.task not in ("pretrain", task):
             raise InputError(
                 f"{self.weights.reference} kept only the tower for {self.stored.task}, and the task is {task}.",
                 "Start from the pretraining run.",
             )
+
+    def _check_whole(self) -> None:
+        if self.has_towers_only:
+            raise InputError(
+                f"Only the video and audio towers of {self.weights.reference} are read, so it needs fine-tuning.",
+                f"meshwright finetune {self.weights.reference} CLIPS --out RUN",
+            )
+
+    def write_files(self, folder: Path) -> None:
+        super().write_files(folder)
+        if self.has_text_encoder:
+            copy_tokenizer(self.folder, folder)
+
+    @property
+    def medium(self) -> Medium:
+        return "clip"
+
+    @property
+    def head_dims(self) -> list[int]:
+        config = self.description.architecture
+        return [shape.width // shape.heads for shape in (config.video, config.audio, config.text)]
+
+    @property
+    def classes(self) -> list[str]:
+        return self.description.class_names
+
+    @property
+    def clip_towers(self) -> list[Modality]:
+        return [ONLY_TOWER[self.description.task]] if self.has_head else ["video", "audio"]
+
+    @property
+    def reads_text(self) -> bool:
+        return self.description.task == "pretrain"
+
+    @property
+    def has_text_encoder(self) -> bool:
+        return self.reads_text and self.description.architecture.head_start.has_text
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.description.words, self.description.clip.words)
+
+    @functools.cached_property
+    def _tokenizer(self) -> SentenceTokenizer:
+        start = self.description.architecture.head_start
+        shape = start.text.text if start.text else start.t5
+        assert shape is not None
+        return SentenceTokenizer(self.folder, self.description.clip.words, shape.vocab_size)
+
+    @property
+    def witness_sentence(self) -> str:
+        return " ".join(self.description.words[:4]) or super().witness_sentence
+
+    def tokens(self, sentences: Sequence[str]) -> np.ndarray:
+        if not self.has_text_encoder:
+            return np.stack([self._vocabulary.encode(each) for each in sentences])
+        is_masked = self.description.architecture.head_start.t5 is not None
+        return self._tokenizer.encode(sentences, pad_id=-1 if is_masked else None) + 1
+
+    def check_sentences(self, sentences: Sequence[str]) -> list[str]:
+        if self.has_text_encoder:
+            return self._tokenizer.notes(sentences)
+        words = self.description.words
+        unknown = []
+        for sentence in sentences:
+            unknown += (own := self._vocabulary.unknown(sentence))
+            if len(own) == len(words_of(sentence)):
+                fix = (
+                    f"It knows words such as {', '.join(words[:12])}."
+                    if words
+                    else "Pretrain it on clips with subtitles."
+                )
+                raise InputError(f"The model knows no word of {sentence[:80]!r}.", fix)
+        some = ", ".join(map(repr, list(dict.fromkeys(unknown))[:8]))
+        return [f"The model does not know {some}, and goes by the other words."] if unknown else []
+
+    def encoder(self, execution: Execution, data: Any, network: Any = None) -> "MediaEncoder":
+        if network is None:
+            self._check_whole()
+        self.require_extra()
+        from meshwright.models.vatt.encoding import VattEncoder
+
+        return VattEncoder(self, execution, data, network)
+
+    def graphs(self, network: Vatt, execution: Execution) -> dict[str, Graph]:
+        self._check_whole()
+        clip = self.description.clip
+
+        def finished(outputs: Arrays) -> Arrays:
+            return outputs if self.has_head else {name: unit(each) for name, each in outputs.items()}
+
+        def of_video(frames: jax.Array) -> Arrays:
+            return finished(network.outputs("video", frames.transpose(0, 1, 3, 4, 2), execution))
+
+        def of_sound(samples: jax.Array) -> Arrays:
+            return finished(network.outputs("audio", samples, execution))
+
+        def of_text(tokens: jax.Array) -> Arrays:
+            return finished({"text": network.embed_text(tokens, execution)})
+
+        video = Graph(of_video, {"pixel_values": ((clip.frames, 3, clip.image_size, clip.image_size), "float32")})
+        sound = Graph(of_sound, {"waveform": ((clip.samples,), "float32")})
+        if self.has_head:
+            return {"model": video if self.clip_towers == ["video"] else sound}
+        return {"model": video, "audio": sound, "text": Graph(of_text, {"input_ids": ((clip.words,), "int64")})}
+
+    def input_recipe(self) -> dict[str, Any]:
+        clip = self.description.clip
+        size = clip.image_size
+        recipe: dict[str, Any] = {}
+        if "video" in self.clip_towers:
+            recipe.update(clip.model_dump(include={"frames", "frame_rate"}), resize_short_side=size)
+            recipe.update(centre_crop=[size, size], interpolation="bilinear", mean=[0.5] * 3, std=[0.5] * 3)
+        if "audio" in self.clip_towers:
+            recipe["audio"] = {"sample_rate": clip.sample_rate, "samples": clip.samples, "channels": 1, "peak": 1}
+        if self.has_text_encoder:
+            padding = {"pad_id": -1} if self.description.architecture.head_start.t5 else {}
+            recipe["text"] = self._tokenizer.recipe() | padding | {"add_to_each_id": 1}
+        elif self.reads_text:
+            recipe["text"] = {
+                "lower_case": True,
+                "length": clip.words,
+                "pad_id": 0,
+                "words_from_1": self.description.words,
+            }
+        return recipe
 
 
 def _filter_bank(length: int, width: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """VATT (Akbari et al. 2021): a tower each for video, sound and text, and the two spaces in which they meet."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from meshwright.config.contrastive import ClipFormat
 from meshwright.kernels.relative import NUM_BUCKETS, both_ways
 from meshwright.models.vatt.backbone import Backbone
 from meshwright.models.vatt.config import BackboneShape, VattConfig
+from meshwright.models.vatt.pretrained_towers import InflatedTower, SentenceTower
 from meshwright.nn.batch_norm import BatchNorm
 from meshwright.nn.colour import jitter
 from meshwright.nn.encoder import AttentionMask, Dropout
@@ -37,6 +38,21 @@ def token_grid(modality: Modality, config: VattConfig, clip: ClipFormat) -> tupl
 
 def shape_of(modality: Modality, config: VattConfig) -> BackboneShape:
     return config.video if config.shared else getattr(config, modality)
+
+
+def width_of(modality: Modality, config: VattConfig) -> int:
+    """Of what its tower gives."""
+    start = config.head_start
+    pretrained = {"video": start.video, "text": start.text}.get(modality)
+    return pretrained.embedding_width if pretrained else shape_of(modality, config).width
+
+
+def _tower(modality: Modality, config: VattConfig, clip: ClipFormat) -> "Tower | InflatedTower | SentenceTower":
+    if modality == "video" and config.head_start.video:
+        return InflatedTower.blueprint(config, clip)
+    if modality == "text" and config.head_start.has_text:
+        return SentenceTower.blueprint(config.head_start)
+    return Tower.blueprint(modality, config, clip)
 
 
 @module
@@ -73,9 +89,14 @@ class Tower:
             weight(Axis("positions", NUM_BUCKETS), Axis("heads", shape.heads), std=1, table=True) if relative else None,
             weight(Axis("features", shape.width), std=0.02),
             around,
-            None if config.shared else Backbone.blueprint(shape),
+            None if config.shared else Backbone.blueprint(shape, config.exact_gelu),
             around,
         )
+
+    @property
+    def tokenising_size(self) -> int:
+        """The multiply-adds that make a token."""
+        return self.tokeniser.weight.size
 
     def __call__(
         self,
@@ -118,20 +139,24 @@ class Tower:
 
 @module
 class CommonSpaces:
-    """Video meets sound in the wider space, and from there goes on to meet text in the narrower one."""
+    """Video meets sound in the wider space, and from there goes on to meet text in the narrower one.
+
+    Towers that are from one pretrained model meet as they are, so that what it knows is kept.
+    """
 
     video_hidden: Linear
     hidden_norm: BatchNorm
     video_to_audio: Linear
     audio_norm: BatchNorm
-    video_to_text: Linear
-    text_norm: BatchNorm
+    video_to_text: Linear | None
+    text_norm: BatchNorm | None
     audio: Linear
-    text: Linear
+    text: Linear | None
 
     @classmethod
     def blueprint(cls, config: VattConfig) -> Self:
-        video, audio, text = (Axis("embed", shape_of(each, config).width) for each in MODALITIES)
+        video, audio, text = (Axis("embed", width_of(each, config)) for each in MODALITIES)
+        aligned = config.head_start.aligned
         wide = Axis("features", config.video_audio_width)
         narrow = Axis("features", config.video_text_width)
         return cls(
@@ -139,27 +164,35 @@ class CommonSpaces:
             BatchNorm.blueprint(wide),
             linear(Axis("embed", wide.size), wide, bias=False),
             BatchNorm.blueprint(wide),
-            linear(Axis("embed", wide.size), narrow, bias=False),
-            BatchNorm.blueprint(narrow),
+            None if aligned else linear(Axis("embed", wide.size), narrow, bias=False),
+            None if aligned else BatchNorm.blueprint(narrow),
             linear(audio, wide),
-            linear(text, narrow),
+            None if aligned else linear(text, narrow),
         )
 
     def video(
         self, x: Vectors, present: Float[Array, " batch"] | None, execution: Execution
     ) -> tuple[Float[Array, "batch count wide"], Float[Array, "batch count narrow"], Arrays]:
         """Towards sound, towards text, and the statistics of the clips that are `present`."""
-        x, hidden = self.hidden_norm(self.video_hidden(x, execution), present, alike=True)
-        wide, audio = self.audio_norm(self.video_to_audio(jax.nn.relu(x), execution), present, alike=True)
-        narrow, text = self.text_norm(self.video_to_text(jax.nn.relu(wide), execution), present, alike=True)
-        return wide, narrow, named({"spaces": {"hidden_norm": hidden, "audio_norm": audio, "text_norm": text}})
+        measured = {}
+        hidden, measured["hidden_norm"] = self.hidden_norm(self.video_hidden(x, execution), present, alike=True)
+        wide = self.video_to_audio(jax.nn.relu(hidden), execution)
+        wide, measured["audio_norm"] = self.audio_norm(wide, present, alike=True)
+        narrow = x
+        if self.video_to_text and self.text_norm:
+            narrow = self.video_to_text(jax.nn.relu(wide), execution)
+            narrow, measured["text_norm"] = self.text_norm(narrow, present, alike=True)
+        return wide, narrow, named({"spaces": measured})
+
+    def sentences(self, x: Vectors, execution: Execution) -> Float[Array, "batch count narrow"]:
+        return self.text(x, execution) if self.text else x
 
 
 @module
 class Vatt:
     """With `spaces` and all three towers, or with one tower and a classifier's `head`."""
 
-    towers: dict[str, Tower]
+    towers: dict[str, Tower | InflatedTower | SentenceTower]
     shared: Backbone | None
     spaces: CommonSpaces | None
     head: Linear | None
@@ -168,10 +201,10 @@ class Vatt:
 
     @classmethod
     def blueprint(cls, config: VattConfig, clip: ClipFormat, only: Modality | None = None, classes: int = 0) -> Self:
-        width = Axis("embed", shape_of(only or "video", config).width)
+        width = Axis("embed", width_of(only or "video", config))
         return cls(
-            {each: Tower.blueprint(each, config, clip) for each in ((only,) if only else MODALITIES)},
-            Backbone.blueprint(config.video) if config.shared else None,
+            {each: _tower(each, config, clip) for each in ((only,) if only else MODALITIES)},
+            Backbone.blueprint(config.video, config.exact_gelu) if config.shared else None,
             None if only else CommonSpaces.blueprint(config),
             Linear.blueprint(width, Axis("classes", classes), bias=True, std=0.01) if only else None,
             config,
@@ -189,7 +222,27 @@ class Vatt:
         """`x` is `[batch, frames, side, side, 3]` or `[batch, samples]`, from -1 to 1, or words with 0 for padding."""
         with jax.named_scope(modality):
             dropout = (dropout or Dropout()).at(MODALITIES.index(modality))
-            return self.towers[modality](self._patches(modality, x), kept, self.shared, dropout, execution)
+            tower: Any = self.towers[modality]
+            return tower(self._patches(modality, x), kept, self.shared, dropout, execution)
+
+    def outputs(self, modality: Modality, x: jax.Array, execution: Execution) -> Arrays:
+        """A classifier's logits, or else the vectors of video or of sound."""
+        features = self.encode(modality, x, execution)
+        if self.spaces is None:
+            assert self.head is not None
+            return {"logits": self.head(features, execution)[:, 0]}
+        if modality == "audio":
+            return {"audio": self.spaces.audio(features, execution)[:, 0]}
+        wide, narrow, _ = self.spaces.video(features, None, execution)
+        return {"video_for_audio": wide[:, 0], "video_for_text": narrow[:, 0]}
+
+    def embed_text(self, tokens: Int[Array, "batch seq"], execution: Execution) -> Float[Array, "batch narrow"]:
+        assert self.spaces is not None
+        return self.spaces.sentences(self.encode("text", tokens, execution), execution)[:, 0]
+
+    def logit_terms(self) -> tuple[float, float]:
+        """What a cosine is multiplied by, at the paper's temperature, and what is then added."""
+        return 1 / 0.07, 0.0
 
     def _patches(self, modality: Modality, x: jax.Array) -> jax.Array:
         grid = token_grid(modality, self.config, self.clip)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from meshwright.config.classify import ImageData
-from meshwright.data.classes import check_single_labels, classes_of
-from meshwright.data.images.augment import augmented, centre_crops, mixed
+from meshwright.data.classes import classes_of, is_multi_label, label_text, labels_in
+from meshwright.data.images.augment import augmented, fill_with_images, mixed
 from meshwright.data.images.checking import each_of
-from meshwright.data.images.labels import Labelled, check_labelled, numbered
+from meshwright.data.images.labels import Labelled, check_labelled, numbered, with_labels
 from meshwright.data.images.opening import has_labelled, notes_of, open_sources, take_split
 from meshwright.data.images.stored_image import decode
 from meshwright.errors import InputError, explained_by
@@ -23,15 +23,16 @@ class ImageDataset:
         name, listing = take_split(self.sources, "train", "unsplit")
         with explained_by(lambda: notes_of(self.sources)):
             checked, self.notes = check_labelled(listing, name)
-            found, clashes = classes_of([each.label for each in checked.images], name)
-        if data.reading > 1 and not (data.class_names or listing.class_names):
+            listed = with_labels(checked.images)
+            known = data.class_names or listing.class_names or []
             account = Account()
-            check_single_labels([(each.name, str(each.label)) for each in checked.images], name, account)
-            self.notes += account.notes(name)
-        self.classes = data.class_names or listing.class_names or found
+            self.multi_label = data.reading > 1 and is_multi_label(listed, data.multi_label, known, account)
+            found, clashes = classes_of(labels_in(listed, self.multi_label), name)
+        self.notes += account.notes(name)
+        self.classes = known or found
         if len(set(self.classes)) < len(self.classes):
             raise InputError("Two classes have the same name.", "Give each its own in data.class_names.")
-        self.training = numbered(checked.images, self.classes, name)
+        self.training = numbered(checked.images, self.classes, self.multi_label, name)
         self.fingerprint = self.training.fingerprint(checked)
         self.notes += clashes
         self.held_out, self.held_out_from = self._hold_out(name, data.validation_fraction)
@@ -44,7 +45,7 @@ class ImageDataset:
             name, listing = take_split(apart, *splits)
             checked, notes = check_labelled(listing, name)
             self.notes += notes
-            return numbered(checked.images, self.classes, name), name
+            return numbered(checked.images, self.classes, self.multi_label, name), name
         kept, held = hold_out(len(self.training.images), fraction, self.notes)
         held_out = self.training.subset(held)
         self.training = self.training.subset(kept)
@@ -82,7 +83,7 @@ class ImageBatches(ShuffledBatches):
     def validation(self, positions: np.ndarray) -> HostBatch:
         images, labels = self.data.held_out.subset(positions)
         batch = self._task.blank(len(positions))
-        batch["pixels"] = centre_crops(images, self._task.preprocessing)
+        fill_with_images(batch, images, self._task.preprocessing)
         batch["labels"][:, 0] = labels
         batch["mask"][:] = 1
         return batch
@@ -92,10 +93,8 @@ class ImageBatches(ShuffledBatches):
         return list(zip(names, self.labels_text(self.training(positions)), strict=True))
 
     def labels_text(self, batch: HostBatch) -> list[str]:
-        classes = self.data.classes
+        pairs = [[label_text(each, self.data.classes) for each in labels] for labels in batch["labels"]]
         return [
-            classes[first]
-            if first == second or share > 0.995
-            else f"{share:.0%} {classes[first]}, {1 - share:.0%} {classes[second]}"
-            for (first, second), share in zip(batch["labels"].tolist(), batch["shares"], strict=True)
+            first if first == second or share > 0.995 else f"{share:.0%} {first}, {1 - share:.0%} {second}"
+            for (first, second), share in zip(pairs, batch["shares"], strict=True)
         ]

@@ -1,6 +1,6 @@
-"""A classifier's loss, with what it costs in arithmetic and memory."""
+"""An image classifier's loss."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,11 @@ from jaxtyping import Array, Float
 
 from meshwright.config.classify import ClassifyConfig
 from meshwright.config.load import revised
-from meshwright.errors import require_extra
-from meshwright.models.coatnet.family import CoAtNetModel
-from meshwright.models.coatnet.model import CoAtNet, normalised
+from meshwright.errors import InputError, require_extra
 from meshwright.models.loader import ModelLoader
-from meshwright.nn.losses import classification_scores
+from meshwright.models.media.family import ImageFamily, network_inputs
+from meshwright.nn.batch_norm import is_statistic
+from meshwright.nn.losses import classification_scores, classifier_losses
 from meshwright.nn.weights import Arrays, fill, named
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
@@ -25,34 +25,45 @@ from meshwright.training.task import Task
 DEFAULT_BATCH_SIZE = 32
 
 
+def starting_classifier(config: ClassifyConfig, loader: ModelLoader) -> ImageFamily:
+    model = loader.starting_model(ImageFamily, config)  # type: ignore[type-abstract]
+    if model.medium != "image":
+        raise InputError(f"{model.name} takes clips, and the recipe classify is for images.", "Leave recipe out.")
+    return model
+
+
 class Classification(Task):
     """An example has two labels, of which the first has `shares` of it. `draws` decide which branches it skips."""
 
-    family = CoAtNetModel
+    family = ImageFamily
     config: ClassifyConfig
-    model: CoAtNetModel
+    model: ImageFamily
     scores = ("top1", "top5")
     memory_advice = "Choose a smaller model, lower data.image_size"
 
-    def __init__(self, model: CoAtNetModel, config: ClassifyConfig) -> None:
+    def __init__(self, model: ImageFamily, config: ClassifyConfig, class_weights: np.ndarray | None = None) -> None:
         self.model = model
         self.config = config
         self.title = model.name
-        self.blueprint: CoAtNet = model.blueprint()
-        self.preprocessing = model.description.preprocessing
-        self.buffers = model.description.untrained(config.model)
+        self.preprocessing = model.preprocessing
+        self._class_weights = class_weights
+        self.blueprint: Any
+        self.blueprint, self.buffers = model.description.for_training(config)
         self.trained = {name: spec for name, spec in named(self.blueprint).items() if name not in self.buffers}
-        self.whole_batch = not (config.model.freeze_backbone or config.model.freeze_norms)
+        self.trained = self.quickened("head.", config.model.head_lr_scale)
+        is_fixed = config.model.freeze_backbone or config.model.freeze_norms or config.lora.rank
+        self.whole_batch = any(map(is_statistic, self.buffers)) and not is_fixed
         self.image_size = self.blueprint.image_size
         self.tokens_per_example = max(1, self.blueprint.multiply_adds // self.num_parameters)
-        self.flops_per_example = (2.0 if config.model.freeze_backbone else 6.0) * self.blueprint.multiply_adds
+        passes = 1 if config.model.freeze_backbone else 2 if config.lora.rank else 3
+        self.flops_per_example = 2.0 * passes * self.blueprint.multiply_adds
 
     @classmethod
     def abstract(cls, config: ClassifyConfig, loader: ModelLoader) -> Self:
-        model = loader.starting_model(CoAtNetModel, config)
-        num_classes = config.model.num_classes or len(config.data.class_names or ()) or model.description.num_classes
-        config = revised(config, {"batch_size": config.batch_size or DEFAULT_BATCH_SIZE})
-        return cls(model.changed(num_classes=num_classes, class_names=None), config)
+        model = starting_classifier(config, loader)
+        count = config.model.num_classes or len(config.data.class_names or ()) or model.description.num_classes or 1000
+        config = revised(model.with_lora_chosen(config), {"batch_size": config.batch_size or DEFAULT_BATCH_SIZE})
+        return cls(model.with_classes(list(map(str, range(count))), None, bool(config.data.multi_label)), config)
 
     @classmethod
     def prepare(cls, config: ClassifyConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
@@ -62,12 +73,13 @@ class Classification(Task):
         return prepare(config, loader)
 
     def blank(self, num_examples: int) -> HostBatch:
-        side = self.blueprint.image_size
-        return {
-            "pixels": np.zeros((num_examples, side, side, 3), np.uint8),
-            "labels": np.zeros((num_examples, 2), np.int32),
+        labels: np.ndarray = np.zeros((num_examples, 2), np.int32)
+        if self.model.multi_label:
+            labels = np.zeros((num_examples, 2, self.model.description.num_classes), bool)
+        return self.model.blank_inputs(num_examples) | {
+            "labels": labels,
             "shares": np.zeros(num_examples, np.float32),
-            "draws": np.zeros((num_examples, len(self.blueprint.blocks), 2), np.float32),
+            "draws": np.zeros((num_examples, self.blueprint.num_blocks, 2), np.float32),
             "mask": np.zeros(num_examples, np.float32),
         }
 
@@ -75,18 +87,18 @@ class Classification(Task):
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
     ) -> Arrays:
         model = fill(self.blueprint, weights)
-        pixels = normalised(batch["pixels"], self.preprocessing)
+        inputs = network_inputs(batch, self.preprocessing)
         shares = batch["mask"] * scale
         if key is None:
-            logits, _ = model(pixels, execution)
+            logits, _ = model.classify(inputs, execution)
             scores = classification_scores(logits, batch["labels"][:, 0])
             return {name: (each * shares).sum() for name, each in scores.items()}
 
         kept = None
         if deepest_rate := self.config.model.stochastic_depth:
-            rates = np.linspace(0, deepest_rate, len(model.blocks), dtype=np.float32)[None, :, None]
+            rates = np.linspace(0, deepest_rate, model.num_blocks, dtype=np.float32)[None, :, None]
             kept = (batch["draws"] >= rates).astype(jnp.float32) / (1 - rates)
-        logits, statistics = model(pixels, execution, batch["mask"] if self.whole_batch else None, kept)
+        logits, statistics = model.classify(inputs, execution, batch["mask"] if self.whole_batch else None, kept)
         return {
             "loss": (self._losses(logits, batch) * shares).sum(),
             **{name: each * shares.sum() for name, each in statistics.items()},
@@ -94,34 +106,19 @@ class Classification(Task):
 
     def _losses(self, logits: Float[Array, "batch classes"], batch: Arrays) -> Float[Array, " batch"]:
         config = self.config
-        num_classes = logits.shape[1]
+        labels = batch["labels"]
+        both = labels.astype(jnp.float32) if self.model.multi_label else jax.nn.one_hot(labels, logits.shape[1])
         shares = batch["shares"][:, None]
-        first, second = (jax.nn.one_hot(batch["labels"][:, each], num_classes) for each in range(2))
-        targets = shares * first + (1 - shares) * second
+        targets = shares * both[:, 0] + (1 - shares) * both[:, 1]
         if config.loss == "bce" and config.bce_threshold is not None:
             targets = (targets > config.bce_threshold).astype(jnp.float32)
-        targets = (1 - config.label_smoothing) * targets + config.label_smoothing / num_classes
-        if config.loss == "bce":
-            return (jax.nn.softplus(logits) - targets * logits).mean(1)
-        return -(targets * jax.nn.log_softmax(logits)).sum(1)
+        return classifier_losses(logits, targets, config.loss == "bce", config.label_smoothing, self._class_weights)
 
     def summed_values(self, remat: Remat) -> int:
-        passes = 3 if remat == "full" else 2
-        shapes = [block.shape for block in self.blueprint.blocks]
-        return passes * sum(each.side**2 * each.outputs * (1 + each.is_attention) for each in shapes)
+        return self.blueprint.summed_values(remat)
 
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
-        """What every block keeps, and the largest one's backward pass."""
-        model = self.blueprint
-        stem = (model.image_size // 2) ** 2 * model.config.stem[0]
-        kept = stem * (remat == "none")
-        largest = stem
-        for block in model.blocks:
-            shape = block.shape
-            _, values, inner = block.costs()
-            inputs = (shape.side * shape.stride) ** 2 * shape.inputs
-            whole = values - inner + inner // mesh.model
-            kept += {"none": whole, "mlp": values - inner if shape.is_attention else inputs, "full": inputs}[remat]
-            largest = max(largest, whole)
-        values = 2 * largest if self.config.model.freeze_backbone else kept + 4 * largest
-        return num_examples * values * jnp.dtype(dtype).itemsize
+        trains_backbone = not self.config.model.freeze_backbone
+        return num_examples * self.blueprint.activation_bytes(
+            mesh.model, remat, jnp.dtype(dtype).itemsize, trains_backbone
+        )

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.config.contrastive import ClipFormat, ContrastiveConfig
-from meshwright.data.classes import check_single_labels, class_numbers, classes_of
+from meshwright.data.classes import classes_of, encoded_labels, is_multi_label, label_text, labels_in
 from meshwright.data.clips.catalogue import Catalogue, Clip
 from meshwright.data.clips.finding import ClipSource, take_split
 from meshwright.data.clips.opening import labelled_clips, open_clip_sources, paired_clips
 from meshwright.data.clips.views import View, Viewer
-from meshwright.data.clips.words import Vocabulary
 from meshwright.data.images.checking import each_of
 from meshwright.data.order import shuffled
 from meshwright.errors import Unreadable
@@ -29,6 +28,10 @@ def _implied_task(catalogue: Catalogue, config: ContrastiveConfig) -> str:
     return "pretrain"
 
 
+def _with_labels(clips: Sequence[Clip]) -> list[tuple[str, str]]:
+    return [(each.name, str(each.label)) for each in clips]
+
+
 class ClipDataset:
     def __init__(self, config: ContrastiveConfig, form: ClipFormat, task: str | None) -> None:
         data = config.data
@@ -43,23 +46,24 @@ class ClipDataset:
         self.training = self._clips(catalogue)
         self.fingerprint = catalogue.fingerprint(self.training)
         self.classes = list[str]()
+        self.multi_label = False
         if self.task != "pretrain":
-            self.classes, clashes = classes_of([each.label for each in self.training], catalogue.name)
-            self.notes += clashes
-            if data.reading > 1:
-                account = Account()
-                check_single_labels([(each.name, str(each.label)) for each in self.training], catalogue.name, account)
-                self.notes += account.notes(catalogue.name)
+            listed = _with_labels(self.training)
+            account = Account()
+            self.multi_label = data.reading > 1 and is_multi_label(listed, data.multi_label, (), account)
+            self.classes, clashes = classes_of(labels_in(listed, self.multi_label), catalogue.name)
+            self.notes += clashes + account.notes(catalogue.name)
         self.held_out, self.held_out_from = self._hold_out(catalogue.name)
         for source in (*self.sources, *self.validation_sources):
             self.notes += source.notes(self._subtitles)
-        self.labels = self._labels(self.training, catalogue.name)
-        self.held_out_labels = self._labels(self.held_out, self.held_out_from)
+        self.training, self.labels = self._labelled(self.training, catalogue.name)
+        self.held_out, self.held_out_labels = self._labelled(self.held_out, self.held_out_from)
 
-    def _labels(self, clips: Sequence[Clip], name: str) -> np.ndarray:
+    def _labelled(self, clips: list[Clip], name: str) -> tuple[list[Clip], np.ndarray]:
         if not self.classes:
-            return np.zeros(len(clips))
-        return class_numbers([clip.label for clip in clips], self.classes, name)
+            return clips, np.zeros(len(clips))
+        rows, labels = encoded_labels(_with_labels(clips), self.classes, self.multi_label, name)
+        return [clips[row] for row in rows], labels
 
     def _catalogue(self, sources: Sequence[ClipSource], *splits: str) -> Catalogue:
         name, entries = take_split(sources, *splits)
@@ -69,7 +73,7 @@ class ClipDataset:
 
     def _clips(self, catalogue: Catalogue) -> list[Clip]:
         if self.task == "pretrain":
-            return paired_clips(catalogue, self._form, self._config.data.narrations)
+            return paired_clips(catalogue, self._form.seconds, self._config.data.narrations)
         return labelled_clips(catalogue, self.task)
 
     def _hold_out(self, name: str) -> tuple[list[Clip], str]:
@@ -99,9 +103,10 @@ class ClipBatches(ShuffledBatches):
         self._task = task
         form = task.blueprint.clip
         towers = "video" in task.tokens, "audio" in task.tokens
-        self._augmenting = Viewer(form, *towers, task.config.augment.crop_min, data.training)
+        self._augmenting = Viewer(
+            form, *towers, task.config.augment.crop_min, data.training, bool(task.config.data.cache)
+        )
         self._plain = Viewer(form, *towers)
-        self._vocabulary = Vocabulary(task.model.description.words, form.words)
         self._damaged: set[str] = set()
 
     def training(self, positions: np.ndarray) -> HostBatch:
@@ -153,9 +158,15 @@ class ClipBatches(ShuffledBatches):
         if view.sound is not None:
             batch["audio"][row] = view.sound
             batch["has_audio"][row] = 1
-        for place, text in enumerate(clip.texts if "text" in batch else ()):
-            batch["text"][row, place] = self._vocabulary.encode(text)
+        if clip.texts and "text" in batch:
+            batch["text"][row, : len(clip.texts)] = self._task.model.tokens(clip.texts)
 
     def listing(self, positions: np.ndarray) -> list[tuple[str, str]]:
-        clips = [self.data.training[index] for index in self.indices(positions)]
-        return [(clip.name, str(clip.label) if self.data.classes else " | ".join(clip.texts)) for clip in clips]
+        data = self.data
+
+        def text(index: int) -> str:
+            return (
+                label_text(data.labels[index], data.classes) if data.classes else " | ".join(data.training[index].texts)
+            )
+
+        return [(data.training[index].name, text(index)) for index in self.indices(positions)]

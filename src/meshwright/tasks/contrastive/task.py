@@ -10,13 +10,13 @@ import numpy as np
 from meshwright.config.contrastive import ContrastiveConfig
 from meshwright.config.load import flattened, revised
 from meshwright.errors import InputError, require_extra
-from meshwright.kernels.attention.bidirectional import KEPT_SCORES
 from meshwright.models.loader import ModelLoader
-from meshwright.models.vatt.backbone import multiply_adds
 from meshwright.models.vatt.family import VattModel
 from meshwright.models.vatt.model import MODALITIES, Modality, Vatt, pixels_of, shape_of, token_grid
+from meshwright.nn import encoder_costs
 from meshwright.nn.encoder import Dropout
-from meshwright.nn.losses import classification_scores, nce
+from meshwright.nn.encoder_costs import EncoderPass
+from meshwright.nn.losses import classification_scores, classifier_losses, nce
 from meshwright.nn.weights import Arrays, fill, named
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
@@ -36,7 +36,7 @@ class ClipTask(Task):
     model: VattModel
     memory_advice = "Choose a smaller model, lower data.frames or data.image_size, raise model.drop_tokens"
 
-    def __init__(self, model: VattModel, config: ContrastiveConfig) -> None:
+    def __init__(self, model: VattModel, config: ContrastiveConfig, class_weights: np.ndarray | None) -> None:
         blueprint: Vatt = model.blueprint()
         self.model = model
         self.config = config
@@ -44,7 +44,9 @@ class ClipTask(Task):
         self.blueprint = blueprint
         self.buffers = model.description.untrained(config.model)
         self.trained = {name: spec for name, spec in named(blueprint).items() if name not in self.buffers}
+        self.trained = self.quickened("towers.video.", config.model.video_lr_scale)
         self.image_size = blueprint.clip.image_size
+        self._class_weights = class_weights
 
         self.tokens: dict[Modality, int] = {
             modality: math.prod(token_grid(modality, blueprint.config, blueprint.clip))
@@ -55,22 +57,22 @@ class ClipTask(Task):
         self.kept: dict[Modality, int] = {
             each: max(1, round(share * count)) for each, count in self.tokens.items() if each != "text" and share < 1
         }
-        # Each backbone's shape, the length of its sequences, and how many of them a clip has.
         self._passes = []
         forward = 0
+        self.flops_per_example = 0.0
         for modality, num_tokens in self.tokens.items():
             shape = shape_of(modality, blueprint.config)
             length = self.kept.get(modality, num_tokens) + 1
             count = config.data.narrations if modality == "text" else 1
-            self._passes.append((shape, length, count))
-            forward += count * (
-                multiply_adds(shape, length) + length * blueprint.towers[modality].tokeniser.weight.size
-            )
+            is_trained = any(name.startswith(f"towers.{modality}.") for name in self.trained)
+            self._passes.append(EncoderPass(shape, length, count, first_only=True, trained=is_trained))
+            own = self._passes[-1].multiply_adds + count * length * blueprint.towers[modality].tokenising_size
+            forward += own
+            self.flops_per_example += (6.0 if is_trained else 2.0) * own
         self.tokens_per_example = max(1, forward // self.num_parameters)
-        self.flops_per_example = (2.0 if config.model.freeze_backbone else 6.0) * forward
 
     @staticmethod
-    def for_model(model: VattModel, config: ContrastiveConfig) -> "ClipTask":
+    def for_model(model: VattModel, config: ContrastiveConfig, class_weights: np.ndarray | None = None) -> "ClipTask":
         """Pretraining or classifying, as the model is described."""
         description = model.description
         pretraining = description.task == "pretrain"
@@ -79,10 +81,12 @@ class ClipTask(Task):
                 "model.freeze_backbone is for classifying, and this run would pretrain.",
                 "Give it clips with labels, and task=action or task=sound.",
             )
+        if pretraining and config.class_weights:
+            raise InputError("class_weights is for classifying, and this run would pretrain.", "Leave it out.")
         choices = {"task": description.task, **flattened(description.clip.model_dump(), "data.")}
         if config.model.drop_tokens is None:
             choices["model.drop_tokens"] = 0.5 if pretraining else 0.0
-        return (Contrast if pretraining else ClipClassification)(model, revised(config, choices))
+        return (Contrast if pretraining else ClipClassification)(model, revised(config, choices), class_weights)
 
     @classmethod
     def abstract(cls, config: ContrastiveConfig, loader: ModelLoader) -> "ClipTask":
@@ -96,7 +100,7 @@ class ClipTask(Task):
         require_extra(*cls.family.extra)
         from meshwright.tasks.contrastive.setup import prepare
 
-        return prepare(config, loader)
+        return prepare(config, loader, run)
 
     def blank(self, num_examples: int) -> HostBatch:
         clip = self.blueprint.clip
@@ -109,7 +113,7 @@ class ClipTask(Task):
             **{each: shapes[each] for each in self.tokens},
             **{f"kept_{each}": ((count,), "int32") for each, count in self.kept.items()},
             **dict.fromkeys(("mask", "has_audio", "unreadable"), ((), "float32")),
-            "labels": ((), "int32"),
+            "labels": ((self.model.description.num_classes,), "bool") if self.model.multi_label else ((), "int32"),
             "colours": ((4,), "float32"),
             "seeds": ((2,), "uint32"),
         }
@@ -137,24 +141,13 @@ class ClipTask(Task):
         return features
 
     def summed_values(self, remat: Remat) -> int:
-        passes = 3 if remat == "full" else 2
-        return passes * sum(2 * shape.layers * shape.width * length * count for shape, length, count in self._passes)
+        return encoder_costs.summed_values(self._passes, remat)
 
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
-        """What the backward pass keeps of each layer, one layer's work, and the clip in float32."""
-        size = jnp.dtype(dtype).itemsize
-        kept = 0
-        largest = 0
-        for shape, length, count in self._passes:
-            scores = 4 * shape.heads * length**2 // mesh.model
-            attention = size * length * (4 * shape.width + 4 * shape.width // mesh.model)
-            attention += scores * (length**2 <= KEPT_SCORES)
-            mlp = size * length * 3 * shape.mlp // mesh.model
-            layer = {"none": attention + mlp, "mlp": attention, "full": size * length * shape.width}[remat]
-            kept += count * shape.layers * layer * (not self.config.model.freeze_backbone)
-            largest = max(largest, count * (attention + mlp + 3 * scores))
+        """The towers', and the clip in float32."""
+        towers = encoder_costs.activation_bytes(self._passes, mesh.model, remat, jnp.dtype(dtype).itemsize)
         given = sum(math.prod(each.shape[1:]) for each in self.blank(0).values())
-        return num_examples * (kept + largest + 9 * given)
+        return num_examples * (towers + 9 * given)
 
 
 class Contrast(ClipTask):
@@ -178,7 +171,7 @@ class Contrast(ClipTask):
             nce(videos[:, 0], others, batch["mask"] > 0, has, config.temperature, config.loss == "symmetric_nce")
             for videos, others, has in (
                 (wide, spaces.audio(batch["audio"], execution), batch["has_audio"][:, None] > 0),
-                (narrow, spaces.text(batch["text"], execution), batch["has_text"]),
+                (narrow, spaces.sentences(batch["text"], execution), batch["has_text"]),
             )
         )
         loss = (audio + config.text_weight * text) / (1 + config.text_weight)
@@ -197,9 +190,12 @@ class ClipClassification(ClipTask):
         assert model.head is not None
         (features,) = self._features(model, batch, key is not None, execution).values()
         logits = model.head(features, execution)[:, 0]
-        smoothing = self.config.label_smoothing
-        figures = classification_scores(logits, batch["labels"])
+        labels = batch["labels"]
+        figures = classification_scores(logits, labels)
         if key is not None:
-            figures = {"loss": (1 - smoothing) * figures["loss"] - smoothing * jax.nn.log_softmax(logits).mean(1)}
+            several = self.model.multi_label
+            targets = labels.astype(jnp.float32) if several else jax.nn.one_hot(labels, logits.shape[1])
+            smoothing = self.config.label_smoothing
+            figures = {"loss": classifier_losses(logits, targets, several, smoothing, self._class_weights)}
         sums = {name: (each * batch["mask"] * scale).sum() for name, each in figures.items()}
         return sums | {"unreadable_clips": batch["unreadable"].sum()}

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from meshwright.config.language import LanguageConfig, LoraConfig
+from meshwright.config.language import LanguageConfig
 from meshwright.config.load import revised
+from meshwright.config.run import LoraConfig
 from meshwright.data.v1.text import V1Tokenizer
 from meshwright.errors import InputError, suggest
 from meshwright.io.files import read_text

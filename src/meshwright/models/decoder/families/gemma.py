@@ -7,7 +7,6 @@ from typing import Any
 
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
 from meshwright.models.decoder.families.llama import LLAMA, Sizes, read_sizes, read_windows
-from meshwright.models.decoder.hub_keys import Keys
 from meshwright.models.decoder.hub_rope import (
     Rope,
     both_as_written,
@@ -16,6 +15,7 @@ from meshwright.models.decoder.hub_rope import (
     spelled_both_ways,
     whole_head_rope,
 )
+from meshwright.models.hub_keys import Keys
 from meshwright.nn.mlp import Mlp
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
 from meshwright.models.decoder.families.llama import Sizes
 from meshwright.models.decoder.hub_family import QUERY_KEY_VALUE, HubFamily
-from meshwright.models.decoder.hub_keys import Keys
+from meshwright.models.hub_keys import Keys
 from meshwright.nn.attention import Attention
 from meshwright.nn.mlp import Mlp
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
 from meshwright.models.decoder.hub_family import QUERY_KEY_VALUE, HubFamily
-from meshwright.models.decoder.hub_keys import Keys
 from meshwright.models.decoder.hub_rope import Rope, both_as_written, merged, read_rotary, spelled_both_ways
+from meshwright.models.hub_keys import Keys
 from meshwright.nn.attention import Attention
 from meshwright.nn.mlp import Mlp
 

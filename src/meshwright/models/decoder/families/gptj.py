@@ -4,7 +4,7 @@ import dataclasses
 
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families.gpt2 import GPT2, gpt_like, read_gpt_sizes
-from meshwright.models.decoder.hub_keys import Keys
+from meshwright.models.hub_keys import Keys
 from meshwright.nn.rotary import Rotary
 
 

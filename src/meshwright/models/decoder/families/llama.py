@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
 from meshwright.models.decoder.hub_family import HubFamily
-from meshwright.models.decoder.hub_keys import Keys
 from meshwright.models.decoder.hub_rope import read_rotary, spelled_both_ways, whole_head_rope
+from meshwright.models.hub_keys import Keys
 from meshwright.nn.attention import Attention
 from meshwright.nn.mlp import Mlp
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families.llama import LLAMA, Sizes, llama_like, read_sizes
-from meshwright.models.decoder.hub_keys import Keys
+from meshwright.models.hub_keys import Keys
 
 
 def _read_config(keys: Keys) -> DecoderConfig:

@@ -1,27 +1,7 @@
-// Whatever the model or the server says reaches the page through textContent, and so stays text.
+// The page of a language model.
 "use strict";
-const $ = (id) => document.getElementById(id);
 const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(2)}%`;
 let controller;
-
-function element(tag, text, className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
-}
-
-function showError(message) {
-  Object.assign($("error"), { textContent: message, hidden: !message });
-}
-
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${$("key").value.trim()}` };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) {
-    $("key-field").hidden = false;
-    throw new Error("Enter this server's API key.");
-  }
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
 
 async function describeModel() {
   const [model] = (await (await call("v1/models")).json()).data;

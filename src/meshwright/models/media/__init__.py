@@ -1,0 +1,1 @@
+"""What every model of images or clips can do: label, embed, search, be judged and be exported."""

@@ -1,0 +1,50 @@
+"""The server of a language model."""
+
+from collections.abc import Sequence
+
+from meshwright.engine.deployment import Deployment
+from meshwright.engine.shapes import MAX_BATCH
+from meshwright.errors import InputError
+from meshwright.io.terminal import memory_size, progress, say
+from meshwright.serve.reading import max_body_bytes
+from meshwright.serve.routes import AddRoutes, build_app
+from meshwright.serve.server import Server, ServerSettings
+from meshwright.serve.worker import Worker
+
+
+class LanguageServer(Server):
+    def __init__(self, deployment: Deployment, settings: ServerSettings, more_routes: Sequence[AddRoutes] = ()) -> None:
+        placement = deployment.placement
+        max_batch = settings.max_batch or placement.default_max_batch
+        cache_tokens = settings.cache_tokens or placement.default_cache_tokens(max_batch)
+        if max_batch > MAX_BATCH:
+            raise InputError(f"--max-batch is {max_batch:,}.", f"Give at most {MAX_BATCH}.")
+        if cache_tokens > placement.most_cache_tokens:
+            raise InputError(
+                f"A KV cache of {cache_tokens:,} tokens takes {memory_size(cache_tokens * placement.bytes_per_token)}.",
+                f"Give --cache-tokens {placement.most_cache_tokens} or less.",
+            )
+        super().__init__(settings)
+
+        say("Model", f"{settings.name}: {memory_size(deployment.weight_bytes)} of weights a device")
+        say("Devices", placement.description)
+        engine = deployment.new_engine(max_batch, cache_tokens)
+        sizes = engine.shapes.sizes
+        with progress("Compiling", len(sizes), announce=True) as update:
+            update(0, f"steps of {', '.join(map(str, sizes))} tokens")
+            engine.runner.warm_up(lambda done: update(done, f"{done} of {len(sizes)} sizes"))
+        self.limits = {
+            "context": engine.context,
+            "max_batch": max_batch,
+            "max_queue": settings.max_queue,
+            "cache_tokens": cache_tokens,
+            "max_body_bytes": max_body_bytes(engine.context),
+        }
+        say(
+            "Limits",
+            f"{engine.context:,} tokens a sequence; {max_batch} at once and {settings.max_queue} waiting; "
+            f"{cache_tokens:,} tokens of KV cache ({memory_size(cache_tokens * placement.bytes_per_token)}); "
+            f"bodies of {memory_size(self.limits['max_body_bytes'])}",
+        )
+        self.worker = Worker(engine, settings.max_queue)
+        self.set_up(build_app(deployment, self.worker, settings.name, self.access, more_routes), self.worker)
