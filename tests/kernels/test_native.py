@@ -13,6 +13,7 @@ from meshwright.config.run import OptimizerConfig
 from meshwright.engine.shapes import Chunk, Shapes
 from meshwright.kernels import native
 from meshwright.kernels.attention import attend, paged, plain
+from meshwright.kernels.attention.bidirectional import attend_all, attend_fused
 from meshwright.kernels.attention.plain import Pattern
 from meshwright.kernels.products import add_outer_products, matmul
 from meshwright.kernels.quantised import quantise, restored
@@ -238,3 +239,17 @@ def test_the_other_kernels_refuse_wrong_shapes_and_indices():
     for name, results, arrays, options in calls:
         with pytest.raises(REFUSALS, match="requires"):
             jax.block_until_ready(native.call(name, results, *arrays, **options))
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 3), st.integers(16, 110), st.integers(1, 3), st.integers(1, 40), st.booleans())
+def test_an_encoders_fused_attention_equals_the_plain_one(batch, seq, num_heads, dim, causal):
+    execution, _ = executions()
+    *inputs, pull = np.random.default_rng(0).normal(size=(4, batch, seq, num_heads * dim)).astype(np.float32)
+
+    def with_gradients(attend, *options):
+        out, back = jax.vjp(lambda *arrays: attend(*arrays, num_heads, *options, causal=causal), *inputs)
+        return out, *back(pull)
+
+    found = jax.jit(lambda: with_gradients(attend_fused, execution))()
+    np.testing.assert_allclose(found, jax.jit(lambda: with_gradients(attend_all))(), atol=2e-5)

@@ -1,10 +1,11 @@
 """Small vision transformers with random weights, as transformers saves them, and what it computes from a file on."""
 
-import functools
 import json
+import os
 from pathlib import Path
 
 import av
+import filelock
 import numpy as np
 import pytest
 import tokenizers
@@ -72,8 +73,16 @@ def _save_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def saver(root):
-    return functools.cache(lambda name: save(name, root / name))
+def saver(scratch):
+    """With MESHWRIGHT_TEST_REFERENCES set they are kept there, for an environment that has no torch."""
+    root = Path(os.environ.get("MESHWRIGHT_TEST_REFERENCES", scratch)) / "vits"
+    root.mkdir(parents=True, exist_ok=True)
+
+    def folder(name):
+        with filelock.FileLock(root / f"{name}.lock"):
+            return root / name if (root / name).exists() else save(name, root / "partial" / name).rename(root / name)
+
+    return folder
 
 
 def real(*names):

@@ -150,6 +150,8 @@ class _GraphBuilder:
         if not any(isinstance(each, _Value) for each in operands) and not any(map(_grows, results[0].shape)):
             found = equation.primitive.bind(*operands, **params)
             return [np.asarray(each) for each in (found if equation.primitive.multiple_results else [found])]
+        if name == "unstack":
+            return [self.node("Gather", *operands, _indices(at), axis=params["axis"]) for at in range(len(results))]
         if name in _ELEMENTWISE:
             return [self.node(_ELEMENTWISE[name], *operands)]
         if not hasattr(self, f"_{name}"):
@@ -225,6 +227,9 @@ class _GraphBuilder:
 
     def _square(self, operands: list[Any], shapes: Any, result: Any, params: Any) -> Any:
         return self.node("Mul", *operands, *operands)
+
+    def _integer_pow(self, operands: list[Any], shapes: Any, result: Any, params: Any) -> Any:
+        return self.node("Pow", *operands, np.array(params["y"], result.dtype))
 
     def _gather(self, operands: list[Any], shapes: Any, result: Any, params: Any) -> Any:
         """Only of a table's rows."""

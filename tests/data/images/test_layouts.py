@@ -95,10 +95,9 @@ def labelled(root, names):
 
 
 @pytest.mark.parametrize("label", ["cat;indoor", "cat | indoor", "cat, dog", "cow,indoor", "['cat', 'indoor']"])
-def test_several_labels_in_a_cell_are_refused(tmp_path, label):
+def test_several_labels_in_a_cell_are_parted_unless_they_name_one_class(tmp_path, label):
     table = labelled(tmp_path, ["cat", "dog", label])
-    with pytest.raises(InputError, match="looks like several"):
-        dataset(table)
+    assert dataset(table).training.labels.sum(1).tolist() == [1, 1, 2]
     assert label in labels(table, class_names=["cat", "dog", label]).values()
 
 

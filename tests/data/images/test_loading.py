@@ -157,7 +157,7 @@ def test_fashion_mnist_holds_out_its_test_set():
         ("a.csv", b"red/red00.png,red\nblue/blue00.png,blue", "no image column"),
         ("a.csv", b"path,colour\nred/red00.png,red", "have no labels"),
         ("a.csv", b"path,label\ngone.png,red\nlost.png,blue", "No image can be read.*gone.png"),
-        ("a.jsonl", b'{"path": "red/red00.png", "label": [1, 2]}', "line 1: .* one class"),
+        ("a.jsonl", b'{"path": "red/red00.png", "label": [[1], 2]}', "line 1: the label is"),
         ("a.parquet", b"PAR1 cut", "not a whole Parquet file"),
         ("a.tar", b"x" * 600, "as a tar file"),
         ("a.bin", b"x" * 3000, "whole number of CIFAR records"),

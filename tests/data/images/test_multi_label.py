@@ -63,5 +63,5 @@ def test_the_setting_keeps_a_label_whole_and_an_empty_list_is_no_class(folder):
 
 def test_columns_of_ticks_point_to_the_setting(folder):
     (folder / "a.csv").write_text("path,cat,dog\na.png,1,0\nb.png,1,1\n")
-    with pytest.raises(InputError, match="data.multi_label=true"):
+    with pytest.raises(InputError, match="multi_label=true"):
         images.dataset(folder / "a.csv")
