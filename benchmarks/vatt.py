@@ -1,12 +1,13 @@
 """Measures what DropToken saves in a whole training step, and how fast clips are decoded.
 
-    python -m benchmarks.vatt VIDEO
+    python -m benchmarks.vatt VIDEO [--only-input]
 
 VIDEO is any recording with sound, of 4 s or more.
 """
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -24,10 +25,12 @@ from meshwright.data.images.checking import each_of
 from meshwright.models.vatt.config import TINY_CLIP
 
 
-def clips_per_second(video: Path, form: ClipFormat, count: int) -> float:
-    """Each from a random moment, cropped at random, with its sound. Nothing is cached."""
-    recording, settings = examine(video), ClipAugment()
-    clip, viewer = Clip(video, 0, recording.seconds, recording), Viewer(form, True, True, settings.crop_min)
+def clips_per_second(video: Path, form: ClipFormat, count: int, cached: bool) -> float:
+    """Each from a random moment, cropped at random, with its sound."""
+    recording = examine(video)
+    settings = ClipAugment()
+    clip = Clip(video, 0, recording.seconds, recording)
+    viewer = Viewer(form, True, True, settings.crop_min, cached=cached)
     start = time.perf_counter()
     each_of(lambda seed: viewer.augmented(clip, settings, np.random.default_rng(seed)), range(count), encoded=True)
     return count / (time.perf_counter() - start)
@@ -51,9 +54,20 @@ def main() -> None:
     parser.add_argument("--platform", default="cpu", choices=("cpu", "gpu"))
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--only-input", action="store_true", help="leave out the training steps")
     options = parser.parse_args()
-    for name, form in (("the paper's", ClipFormat()), ("vatt-tiny's", ClipFormat(**TINY_CLIP))):
-        print(f"Decoding {name} clips: {clips_per_second(options.video, form, 24):.1f} a second", flush=True)
+    for name, form in (("The paper's", ClipFormat()), ("vatt-tiny's", ClipFormat(**TINY_CLIP))):
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["MESHWRIGHT_CACHE"] = cache
+            decoded = clips_per_second(options.video, form, 24, cached=False)
+            clips_per_second(options.video, form, 100, cached=True)  # This fills the cache.
+            cached = clips_per_second(options.video, form, 100, cached=True)
+            del os.environ["MESHWRIGHT_CACHE"]
+        print(
+            f"{name} clips a second: {decoded:.1f} decoded, {cached:.1f} cached ({cached / decoded:.1f}x)", flush=True
+        )
+    if options.only_input:
+        return
     with tempfile.TemporaryDirectory() as scratch:
         whole, half = (step_seconds(options, dropped, Path(scratch)) for dropped in (0, 0.5))
     for name, seconds in (("All tokens", whole), ("Half of them", half)):

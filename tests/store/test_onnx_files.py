@@ -35,9 +35,8 @@ def test_each_graph_computes_what_its_function_does(name, vit_folder, t5, tmp_pa
     random = np.random.default_rng(0)
     for stem, graph in model.graphs(model.on_devices(mesh), Execution(mesh)).items():
         ((key, (shape, dtype)),) = graph.inputs.items()
-        values = (random.integers(0, 9, (3, *shape)) if dtype == "int64" else random.normal(size=(3, *shape))).astype(
-            dtype
-        )
+        drawn = random.integers(0, 9, (3, *shape)) if dtype == "int64" else random.normal(size=(3, *shape))
+        values = drawn.astype(dtype)
         expected = jax.jit(graph.function)(values)
         found = onnxruntime.InferenceSession(tmp_path / f"out/{stem}.onnx").run(list(expected), {key: values})
         for theirs, ours in zip(found, expected.values(), strict=True):

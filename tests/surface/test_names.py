@@ -31,9 +31,8 @@ def describe_call(name, function):
 
 
 def describe_class(name, kind):
-    members = [each for each in vars(kind) if not each.startswith("_")]
-    members += [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    for member in members:
+    fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    for member in (each for each in [*vars(kind), *fields] if not each.startswith("_")):
         yield f"{name} has {member}"
         if inspect.isfunction(method := getattr(kind, member, None)):
             yield from describe_call(f"{name}.{member}", method)

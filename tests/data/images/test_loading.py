@@ -219,7 +219,9 @@ def test_a_rotated_photo_is_turned_and_floats_out_of_range_are_refused(tmp_path)
 
 def test_labels_find_their_classes():
     def numbers(labels, classes, nameless=False):
-        return numbered([StoredImage("", each) for each in labels], classes, "data", nameless).labels.tolist()
+        return numbered(
+            [StoredImage(f"{each}.png", each) for each in labels], classes, "data", nameless
+        ).labels.tolist()
 
     assert numbers(["Dog", "cat"], ["cat", "dog"]) == numbers(["1", "0"], ["cat", "dog"]) == [1, 0]
     assert numbers(["n02", "n01"], ["0", "1"], nameless=True) == [1, 0]

@@ -159,10 +159,10 @@ def test_the_commands(trained, colours, command):
     ("line", "message"),
     [
         ("generate RUN hello", "is an image classifier"),
-        ("export RUN out", "is an image classifier"),
+        ("export RUN new --format peft", "timm"),
         ("predict MODEL DATA", "not an image classifier"),
         ("eval RUN DATA --window 8", "takes no --window"),
-        ("finetune RUN DATA --lora 4 --out new", "--lora is for language models"),
+        ("finetune RUN DATA --lora 4 --set model.freeze_backbone=true --out new", "keep one"),
         ("finetune coatnet-0 DATA --out new", "has no trained weights"),
         ("train coatnet-0 data.path=DATA data.image_size=100 --out new", "multiples of 32, such as 128"),
         ("train coatnet-0 data.path=DATA data.mean=123,116,103 --out new", "from 0 to 1"),

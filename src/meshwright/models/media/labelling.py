@@ -73,8 +73,9 @@ class Labeller:
                 f"{name} reads no text, so it cannot take new labels.", f"{fix} SigLIP and X-CLIP take any."
             )
         if not self.classes:
-            fix = "Give it labels to choose from" if model.reads_text else "Call meshwright.embed"
-            raise InputError(f"{name} gives embeddings, not labels.", f"{fix}, or fine-tune it.")
+            choose = "Give it labels to choose from, or fine-tune it." if model.reads_text else "Fine-tune it."
+            keep = "For the embeddings, write an .npz file or call embed."
+            raise InputError(f"{name} gives embeddings, not labels.", f"{choose} {keep}")
         if model.has_head:
             return
         if len(self.classes) < 2 and not self.multi_label:
