@@ -27,6 +27,11 @@ MESHWRIGHT = (sys.executable, "-m", "meshwright")
 DINOV2 = "facebook/dinov2-small"
 SIGLIP = "google/siglip-base-patch16-224"
 NUM_SAVED = 100_000
+FOR_SMALL_IMAGES = (
+    *("data.image_size=112", "data.crop=1", "augment.crop_min=0.8"),
+    *("epochs=8", "batch_size=16", "optimizer.lr=3e-5", "optimizer.final_lr_ratio=0"),
+    *("label_smoothing=0.1", "model.stochastic_depth=0.1"),
+)
 
 
 def command(*arguments: object) -> tuple[Any, float]:
@@ -46,19 +51,22 @@ def write_classes(source: Path, split: str, rows: slice, folder: Path) -> None:
 
 
 def few_images(options: argparse.Namespace, scratch: Path) -> None:
-    """Neither run sees the test images. With --choosing they are other training images, on which to try settings."""
+    """No run sees the test images. With --choosing they are other training images, on which to try settings."""
     write_classes(options.folder, "train", slice(50), scratch / "few")
     split, rows = ("train", slice(1000, 1100)) if options.choosing else ("t10k", slice(options.tested // 10))
     write_classes(options.folder, split, rows, scratch / "test")
+    all_500 = "data.validation_fraction=0"
+    from_scratch = ["train", "coatnet-tiny", f"data.path={scratch}/few", all_500]
     runs = {
-        DINOV2: ["finetune", DINOV2, scratch / "few", "--set", "data.image_size=112"],
-        "coatnet-tiny": ["train", "coatnet-tiny", f"data.path={scratch}/few", "epochs=300"],
+        DINOV2: ["finetune", DINOV2, scratch / "few", *(f"--set={each}" for each in (all_500, *FOR_SMALL_IMAGES))],
+        "coatnet-tiny": from_scratch,
+        "coatnet-tiny, 100 epochs": [*from_scratch, "epochs=100"],
     }
     print("| Model | Right | Of | Seconds to train |\n" + "|---" * 4 + "|")
-    for name, arguments in runs.items():
-        _, seconds = command(*arguments, "--out", scratch / "run", "--overwrite")
-        scores, _ = command("eval", scratch / "run", scratch / "test")
-        print(f"| {name} | {scores['top1']:.1%} | {scores['examples']:,} | {seconds:.0f} |", flush=True)
+    seconds = {name: command(*arguments, "--out", scratch / name)[1] for name, arguments in runs.items()}
+    for name in runs:
+        scores, _ = command("eval", scratch / name, scratch / "test")
+        print(f"| {name} | {scores['top1']:.1%} | {scores['examples']:,} | {seconds[name]:.0f} |", flush=True)
 
 
 def write_stamps(source: Path, folder: Path) -> dict[Path, str]:

@@ -145,7 +145,8 @@ def onnxruntime_classifier(folder: Path) -> Callable[[Path], str]:
         else:
             width, height = (int(side * recipe["resize_short_side"] / min(image.size)) for side in image.size)
             side = recipe["centre_crop"][0]
-            left, top = round((width - side) / 2), round((height - side) / 2)
+            rounded = round if recipe["crop_rounding"] == "nearest" else int
+            left, top = rounded((width - side) / 2), rounded((height - side) / 2)
             image = image.resize((width, height), resampling).crop((left, top, left + side, top + side))
         pixels = (np.asarray(image) / 255 - recipe["mean"]) / recipe["std"]
         (logits,) = session.run(None, {"pixel_values": pixels.transpose(2, 0, 1)[None].astype(np.float32)})

@@ -14,7 +14,7 @@ import typer
 import meshwright
 from examples import dpo
 from meshwright.cli import main
-from tests.support import tiny
+from tests.support import tiny, vits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,6 +22,15 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 # parsed here, and other tests run their like.
 NOT_RUN = re.compile(r"^(serve|launch|doctor|demo) ?|--tasks|--compile|/usr/share|timm/|example_config|runs/base")
 NEEDED_RUNS = {"evaluation", "generating", "models"}
+# The fixture that stands for a page's images or clips.
+WITH_MEDIA = dict.fromkeys(("README", "deploying", "images", "pretrained"), "colours")
+WITH_MEDIA |= {"imagen": "painted", "video": "walls"}
+TINY_VITS = {
+    "google/vit-base-patch16-224": "vit",
+    "facebook/dinov2-small": "dinov2",
+    "google/siglip-base-patch16-224": "siglip",
+    "microsoft/xclip-base-patch32": "xclip",
+}
 
 
 def blocks(page, language):
@@ -30,7 +39,7 @@ def blocks(page, language):
 
 def commands(page):
     """Each `meshwright` command's arguments."""
-    lines = "".join(blocks(page, "sh")).splitlines()
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     found = (re.search(r"(?:^|[/|] ?)(?:meshwright|python examples/dpo\.py) (.*)", line) for line in lines)
     return [shlex.split(match[1], comments=True) for match in found if match]
 
@@ -77,15 +86,20 @@ def model(tmp_path_factory):
 
 def write_inputs(page, model, fixture):
     """The files and runs that a page's reader is taken to have."""
-    if page.stem in ("images", "imagen", "video"):
-        data = fixture({"images": "colours", "imagen": "painted", "video": "walls"}[page.stem])
-        for name in ("images", "videos", "actions", "more", "held_out"):
+    if page.stem in WITH_MEDIA:
+        data = fixture(WITH_MEDIA[page.stem])
+        for name in ("images", "actions", "more", "held_out"):
             Path(name).symlink_to(data / "train")
+        Path("videos").symlink_to(fixture("walls") / "train")
+        Path("captioned").symlink_to(fixture("painted") / "train")
         Path("prompts.txt").write_text("a red wall\n")
-        if page.stem != "video":
-            shutil.copytree(fixture("trained").run, "runs/mine" if page.stem == "images" else "runs/judge")
-            shutil.copy(next(data.rglob("*.png")), "new.jpg")
-        return
+        shutil.copy(next(fixture("colours").rglob("*.png")), "new.jpg")
+        if page.stem == "imagen":
+            shutil.copytree(fixture("trained").run, "runs/judge")
+        if page.stem == "deploying":
+            shutil.copytree(fixture("vit_folder")("vit"), "runs/mine")
+        if page.stem != "README":
+            return
     for name in ("my_text.txt", "held_out.txt", "corpus/a.txt", "notes/a.txt"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(tiny.prose(3000))
@@ -96,14 +110,16 @@ def write_inputs(page, model, fixture):
     tiny.write_jsonl(Path("pairs.jsonl"), [{"prompt": "the sea", "chosen": " was calm", "rejected": " rang"}] * 4)
     tiny.write_jsonl(Path("chats.jsonl"), [{"messages": tiny.chat("the bell", "it rang")}] * 4)
     Path("chats.jsonl.gz").write_bytes(gzip.compress(Path("chats.jsonl").read_bytes()))
-    Path("tune.toml").write_text(with_tiny_models("".join(blocks(page, "toml")), model))
+    Path("tune.toml").write_text(with_tiny_models("".join(blocks(page, "toml")), fixture))
     if page.stem in NEEDED_RUNS:
         tiny.finetune(model, "my_text.txt", "runs/mine", steps=1)
         tiny.finetune(model, "my_text.txt", "runs/lora", steps=1, lora=2)
 
 
-def with_tiny_models(text, model):
-    return re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", str(model), text)
+def with_tiny_models(text, fixture):
+    text = re.sub("|".join(TINY_VITS), lambda name: str(fixture("vit_folder")(TINY_VITS[name[0]])), text)
+    text = re.sub("(?<=text_from=)google/flan-t5-small", lambda _: str(fixture("t5")), text)
+    return re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", lambda _: str(fixture("model")), text)
 
 
 def shortened(words, model, fixture):
@@ -132,7 +148,8 @@ def test_a_pages_commands_run(page, model, request, tmp_path, monkeypatch, capsy
     for words in commands(page):
         if NOT_RUN.search(" ".join(words)):
             continue
-        words = shortened([with_tiny_models(word, model) for word in words], model, request.getfixturevalue)
+        words = [with_tiny_models(word, request.getfixturevalue) for word in words]
+        words = shortened(words, model, request.getfixturevalue)
         if words[0] == "export":  # A page shows other ways to write the same folder.
             words.append("--overwrite")
         log = Path("train.log").read_bytes() if words[0] == "explain" else b""
@@ -142,9 +159,25 @@ def test_a_pages_commands_run(page, model, request, tmp_path, monkeypatch, capsy
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["training", "generating"])
-def test_a_pages_python_runs(name, model, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("name", ["training", "generating", "pretrained"])
+def test_a_pages_python_runs(name, model, request, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    page = ROOT / f"docs/{name}.md"
+    if name in WITH_MEDIA:
+        write_inputs(page, model, request.getfixturevalue)
     Path("my_text.txt").write_text(tiny.prose(3000))
-    exec(with_tiny_models("".join(blocks(ROOT / f"docs/{name}.md", "python")), model), {})
+    exec(with_tiny_models("".join(blocks(page, "python")), request.getfixturevalue), {})
     assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["vit", "dinov2-gated"])
+def test_the_onnx_example_gives_our_label(name, vit_folder, mixed_media, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(mixed_media["image"][0], "new.jpg")
+    meshwright.export(vit_folder(name), "out/onnx", format="onnx")
+    (expected,) = meshwright.predict(vit_folder(name), "new.jpg", cpu_devices=1)
+    names = {}
+    exec(blocks(ROOT / "docs/deploying.md", "python")[1], names)
+    assert capsys.readouterr().out.strip() == expected.label
+    assert vits.softmax(names["logits"]).max() == pytest.approx(expected.probability, abs=1e-4)

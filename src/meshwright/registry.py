@@ -13,7 +13,7 @@ from meshwright.compat.mtj.model import MtjModel
 from meshwright.compat.mtj.settings import named_in_config
 from meshwright.compat.mtj.task import MtjTask
 from meshwright.config.language import LanguageConfig
-from meshwright.config.load import finetune_config, read_mtj_config
+from meshwright.config.load import finetune_config, read_mtj_config, revised
 from meshwright.config.pairs import PairsConfig
 from meshwright.config.run import RunConfig
 from meshwright.engine.deployment import Deployment
@@ -85,6 +85,7 @@ _EVALUATION_OPTIONS: Mapping[type[ModelFamily], tuple[str, ...]] = {
     DecoderModel: (*_LANGUAGE_OPTIONS, "config", "tokenizer", "quantize"),
     ImagenModel: ("classifier", "limit"),
     DualEncoderModel: ("template",),
+    VattModel: ("template",),
 }
 _DTYPES = ("float32", "bfloat16", "float16")
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -175,6 +176,8 @@ def media_jobs(request: InferenceRequest, announce: bool = True) -> "Jobs":
     family: Any = family_of(request.model) if takes_media(request.model) else CoAtNetModel  # Which says what is wrong.
     model, config = request.open(family, [f"data.{key}" for key in family.settings])
     model = model.for_run(config)
+    if model.multi_label:
+        config = revised(config, {"data.multi_label": True})
     for note in model.notes:
         warn(note)
     encoder = model.encoder(request.fastest_execution(model.head_dims), config.data)

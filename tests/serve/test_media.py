@@ -4,6 +4,7 @@ import base64
 import concurrent.futures
 import contextlib
 import io
+import shutil
 import socket
 import threading
 import time
@@ -18,6 +19,7 @@ import meshwright
 from meshwright import InputError, api
 from tests.serve.conftest import running
 from tests.support import clips, vits
+from tests.test_manual import ROOT, blocks
 
 
 def serving(model, **options):
@@ -47,6 +49,14 @@ def data_url(file):
 def post(server, route, **options):
     headers = {"Authorization": "Bearer sesame"} | options.pop("headers", {})
     return httpx.post(f"{server.url}/v1/{route}", headers=headers, timeout=60, **options)
+
+
+def test_the_manuals_client_runs(siglip, mixed_media, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(mixed_media["image"][0], "new.jpg")
+    names = {}
+    exec(blocks(ROOT / "docs/deploying.md", "python")[0].replace("http://127.0.0.1:8000", siglip.url), names)
+    assert [len(each.embedding) for each in names["reply"].data] == [32, 32]
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float", "dimensions": 32}])

@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 from meshwright.serve.bodies import ChatBody, CompletionBody
+from meshwright.serve.media.uploads import ClassifyBody, EmbeddingsBody
 from tests.serve.conftest import serving
+from tests.serve.test_media import data_url
+from tests.serve.test_media import serving as serving_media
 from tests.support import tiny
 from tests.support.requests import answer, send
 
@@ -98,3 +101,14 @@ def test_routes(llama, check_kept):
         kinds = (line for line in text.splitlines() if line.startswith("# TYPE meshwright_"))
         lines += [f"/metrics: {line}" for line in kinds if "_created " not in line]
     check_kept("routes", lines)
+
+
+def test_media_routes(vit_folder, mixed_media, check_kept):
+    given = {"input": data_url(mixed_media["image"][0])}
+    requests = {"/v1/classify": given | {"labels": "red,blue"}, "/v1/embeddings": given, "/v1/models": None}
+    lines = [f"{body.__name__} takes {name}" for body in (ClassifyBody, EmbeddingsBody) for name in body.model_fields]
+    with serving_media(vit_folder("siglip")) as server:
+        for path, body in requests.items():
+            status, text = answer(send(server.url, body, path))
+            lines += [f"{path} gives {status}: {key}" for key in key_paths(json.loads(text))]
+    check_kept("media-routes", lines)

@@ -13,6 +13,7 @@ from meshwright.errors import InputError
 from meshwright.io.terminal import counted
 
 if TYPE_CHECKING:
+    from meshwright import Prediction
     from meshwright.models.media.jobs import Jobs
 
 _WITH_TEXT = "A model that reads text: CLIP, SigLIP, X-CLIP or VATT"
@@ -54,7 +55,7 @@ def predict(
     is_labelling = labels is not None or template is not None
     saves_embeddings = bool(out and out.suffix.lower() == ".npz")
     if is_labelling and (text or saves_embeddings):
-        raise InputError("--labels and --template go with neither --text nor an .npz file.", "Run the two apart.")
+        raise InputError("--labels and --template go with neither --text nor an .npz file.", "Run them separately.")
     if out:
         check_destination(out, overwrite)
     jobs = api.media_jobs(model, parse_overrides(settings or []), dtype, mesh, platform, cpu_devices)
@@ -79,13 +80,18 @@ def _label(
         write_predictions(out, found, jobs.encoder)
     if out and not quiet:
         print_text(f"Wrote {counted(len(found.predictions), 'prediction')} to {out}")
-    for each in () if out or quiet else found.predictions:
-        shown = [f"{name} {probability:.1%}" for name, probability in each.top.items()] or [f"unreadable: {each.error}"]
-        count = 1 if each.labels is None else len(each.labels)
-        sure = ", ".join(shown[:count]) or "none"
-        others = "".join(f", {one}" for one in shown[count:])
-        print_text(f"{each.file}  ", (sure, "red" if each.error else "bold"), (others, "dim"))
+    elif not quiet:
+        for each in found.predictions:
+            _print_prediction(each)
     return {"predictions": [dataclasses.asdict(each) for each in found.predictions]}
+
+
+def _print_prediction(found: "Prediction") -> None:
+    shown = [f"{name} {probability:.1%}" for name, probability in found.top.items()] or [f"unreadable: {found.error}"]
+    count = 1 if found.labels is None else len(found.labels)
+    sure = ", ".join(shown[:count]) or "none"
+    others = "".join(f", {one}" for one in shown[count:])
+    print_text(f"{found.file}  ", (sure, "red" if found.error else "bold"), (others, "dim"))
 
 
 def _search(jobs: "Jobs", paths: list[str], text: list[str], top: int, out: Path | None, quiet: bool) -> dict[str, Any]:
@@ -93,6 +99,8 @@ def _search(jobs: "Jobs", paths: list[str], text: list[str], top: int, out: Path
     from meshwright.models.media.embeddings import is_saved
 
     if out and is_saved(out):
+        if saved := next(filter(is_saved, paths), None):
+            raise InputError(f"{saved} holds embeddings already.", "Write the matches as .csv, .jsonl or .html.")
         embeddings = jobs.embed(paths, text).embeddings
         embeddings.save(out)
         found = jobs.search(embeddings, text, top)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,10 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     return [name if first.setdefault(name, index) == index else f"{name} ({index})" for index, name in enumerate(names)]
 
 
+def with_labels(images_or_clips: Sequence[Any]) -> Listed:
+    return [(each.name, str(each.label)) for each in images_or_clips]
+
+
 def class_numbers(given: Sequence[str | None], classes: Sequence[str], name: str, nameless: bool = False) -> np.ndarray:
     """Labels match classes by name, or else count from 0. A `nameless` model's classes may also be matched by order."""
     labels = _distinct(given)
@@ -54,10 +59,10 @@ def class_numbers(given: Sequence[str | None], classes: Sequence[str], name: str
     numbers = {each: by_name.get(each, by_name.get(each.casefold(), -1)) for each in labels}
     unknown = [each for each in labels if numbers[each] < 0]
     counts = nameless or not any(map(_is_number, classes))
-    by_order = nameless or all(re.fullmatch(r"n\d{8}", each) for each in labels)  # ImageNet's, by WordNet's ids.
+    is_imagenet = len(classes) == 1000 and all(re.fullmatch(r"n\d{8}", each) for each in labels)  # By WordNet's ids.
     if unknown and counts and all(_is_number(each) and int(each) < len(classes) for each in labels):
         numbers = {each: int(each) for each in labels}
-    elif unknown and by_order and len(labels) == len(classes):
+    elif unknown and (nameless or is_imagenet) and len(labels) == len(classes):
         numbers = {each: index for index, each in enumerate(labels)}
     elif unknown:
         raise InputError(
@@ -87,14 +92,14 @@ def is_multi_label(examples: Listed, stated: bool | None, classes: Sequence[str]
 
 def _is_list(label: str, labels: set[str]) -> bool:
     parts = [part.strip() for part in label.split(",")]
-    # A comma may also part a class's synonyms, as in ImageNet, or a number's thousands.
+    # A comma may also separate a class's synonyms, as in ImageNet, or a number's thousands.
     has_classes = len(parts) > 1 and not label.replace(",", "").isdigit() and not labels.isdisjoint(parts)
     return has_classes or bool(re.search(r"\S\s*[;|]\s*\S|[^\d\s],[^\d\s]|^\[(.*,.*)?\]$", label))
 
 
 def label_sets(examples: Listed, classes: Sequence[str] = ()) -> dict[str, list[str]]:
-    """Each example's labels, from all its rows. Where nothing else could give an example two, spaces part them."""
-    is_repeated = len({name for name, _ in examples}) < len(examples)
+    """Each example's labels, from all its rows. Where nothing else could give an example two, spaces separate them."""
+    is_repeated = len({name for name, _ in examples}) < len(set(examples))
     has_separator = any(_SEPARATORS.search(label) or label.startswith("[") for _, label in examples)
     by_spaces = not (is_repeated or has_separator or any(" " in each for each in classes))
     whole = set(classes)

@@ -72,10 +72,19 @@ class TableRules:
             return json.dumps(labels, ensure_ascii=False)
         return labels[0] if labels else None
 
-    def ticked(self, record: Mapping[Any, Any], used: Collection[str | None]) -> dict[str, bool]:
-        """With `multi_label`, a table may have a column for each class, in which 1 marks its examples."""
-        cells = {name: self.whole(str(value).strip().lower()) for name, value in record.items() if name not in used}
-        return {str(name).strip(): _TICKS[cell] for name, cell in cells.items() if self.multi_label and cell in _TICKS}
+    def tick_columns(self, path: Path, known: Collection[str]) -> set[Any]:
+        """With `multi_label`, a table may have a column for each class, which has nothing but ticks such as 1 and 0."""
+        holds_ticks: dict[Any, bool] = {}
+        for _, record in self.records(path, known, Account()) if self.multi_label else ():
+            for name, value in record.items() if isinstance(record, dict) else ():
+                holds_ticks[name] = holds_ticks.get(name, True) and self._tick(value) is not None
+        return {name for name, holds in holds_ticks.items() if holds}
+
+    def ticked(self, record: Mapping[Any, Any], columns: Collection[Any]) -> list[str]:
+        return [str(name).strip() for name, value in record.items() if name in columns and self._tick(value)]
+
+    def _tick(self, value: Any) -> bool | None:
+        return False if self.is_missing(value) else _TICKS.get(self.whole(str(value).strip().lower()))
 
 
 def spellings(named: str | None, usual: Sequence[str]) -> list[str]:

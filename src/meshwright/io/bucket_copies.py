@@ -13,9 +13,9 @@ import filelock
 from meshwright.errors import InputError
 from meshwright.io.account import Account
 from meshwright.io.buckets import delete_files, locate, open_binary, reaching, version_in
-from meshwright.io.cache import cache_key, cached_folder
+from meshwright.io.cache import cache_key, cache_limit_bytes, cached_folder
 from meshwright.io.files import read_cached_json, write_json
-from meshwright.io.terminal import counted, memory_size, progress
+from meshwright.io.terminal import counted, memory_size, progress, warn
 
 FORMAT_VERSION = 1
 _AT_ONCE = 16
@@ -38,8 +38,10 @@ def local_copy(
     with reaching(path):
         is_part = "*" in path.path or path.is_file()
         root: Any = locate(str(path).partition("*")[0].rpartition("/")[0]) if is_part else path
+        is_shallow = is_part and "*" not in path.path and not is_table(Path(path.name))
         prefix = root.path.rstrip("/") + "/"
-        found = {name.removeprefix(prefix): facts for name, facts in root.fs.find(root.path, detail=True).items()}
+        listing = root.fs.find(root.path, maxdepth=1 if is_shallow else None, detail=True)
+        found = {name.removeprefix(prefix): facts for name, facts in listing.items()}
     part = str(path).removeprefix(str(root).rstrip("/")).lstrip("/")
     objects = {name: facts for name, facts in found.items() if not name.endswith("/")}
     chosen = [name for name in objects if not is_part or name == part or fnmatchcase(name, part)]
@@ -53,9 +55,15 @@ def local_copy(
     if not wanted:
         raise InputError(f"There is no file to read at {path}.", "Check the name, and the files' types.")
 
+    num_bytes = sum(int(facts["size"]) for facts in wanted.values())
+    if num_bytes > cache_limit_bytes():
+        warn(
+            f"{path} holds {memory_size(num_bytes)}, which is over the cache's limit, so each command fetches it "
+            "again. Raise MESHWRIGHT_CACHE_GIB, or mount the bucket and name that folder."
+        )
     folder = cached_folder("buckets", cache_key(FORMAT_VERSION, str(root)), lambda _: None)
     with filelock.FileLock(folder / "lock"):
-        _update(folder, root, wanted, objects)
+        _update(folder, root, wanted, objects, is_shallow)
     _origins[f"{folder}/files/"] = f"{str(root).rstrip('/')}/"
     return folder / "files" / part
 
@@ -70,7 +78,14 @@ def _is_plain(name: str) -> bool:
     return not {"", ".", ".."}.intersection(name.split("/")) and "\0" not in name
 
 
-def _update(folder: Path, root: Path, wanted: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+def _update(folder: Path, root: Path, wanted: Mapping[str, Any], objects: Mapping[str, Any], is_shallow: bool) -> None:
+    """With `is_shallow`, nothing is known of the subfolders, and their copies stay."""
+
+    def is_current(name: str) -> bool:
+        if is_shallow and "/" in name:
+            return name in held
+        return name in objects and held.get(name) == version_in(objects[name])
+
     files = folder / "files"
     record = folder / "versions.json"
     held = read_cached_json(record).get("files", {})
@@ -79,7 +94,7 @@ def _update(folder: Path, root: Path, wanted: Mapping[str, Any], objects: Mappin
         for inner, _, names in os.walk(files)
         for name in names
     }
-    held = {name: held[name] for name in present if name in objects and held.get(name) == version_in(objects[name])}
+    held = {name: held[name] for name in present if is_current(name)}
     delete_files(files, present.difference(held))
     missing = [name for name in wanted if name not in held]
     num_bytes = sum(int(wanted[name]["size"]) for name in missing)

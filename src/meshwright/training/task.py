@@ -120,7 +120,7 @@ class Task(abc.ABC):
     def summed_values(self, remat: Remat) -> int:
         """How many activations of an example are summed over the `model` axis, forward and backward."""
 
-    def quickened(self, prefix: str, scale: float | None) -> Weights:
+    def with_lr_scale(self, prefix: str, scale: float | None) -> Weights:
         """The trained weights, of which those under this prefix learn at `scale` times the rate."""
         return {
             name: dataclasses.replace(spec, copies=Copies(pace=scale)) if scale and name.startswith(prefix) else spec

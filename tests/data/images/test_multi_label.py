@@ -30,6 +30,7 @@ def rows(cell):
         *(("a.csv", rows(separator.join), None) for separator in (";", "; ", "|", ",", ", ")),
         ("a.csv", rows(str), None),
         ("a.csv", rows(" ".join), True),
+        ("a.csv", rows(" ".join) + "b.png,dog\n", True),
         ("a.csv", "path,label\n" + "".join(f"{name},{each}\n" for name in LABELS for each in LABELS[name]), None),
         ("a.csv", "filename, cat, dog, indoor\na.png,1,0,1\nb.png, 0, 1.0,\nc.png,TRUE,x,1\nd.png,0,0,1\n", True),
         ("a.jsonl", "".join(json.dumps({"path": name, "labels": each}) + "\n" for name, each in LABELS.items()), None),
@@ -59,6 +60,13 @@ def test_the_setting_keeps_a_label_whole_and_an_empty_list_is_no_class(folder):
     (folder / "b.csv").write_text('path,label\na.png,[]\nb.png,"[""x,y"", ""z""]"\n')
     found = images.dataset(folder / "b.csv", validation_fraction=0)
     assert (found.classes, found.training.labels.tolist()) == (["x,y", "z"], [[False, False], [True, True]])
+
+
+def test_a_column_of_other_numbers_is_no_class(folder):
+    (folder / "a.csv").write_text("path,patient,cat,dog\na.png,1,1,0\nb.png,2,0,1\nc.png,3,1,1\n")
+    found = images.dataset(folder / "a.csv", multi_label=True, validation_fraction=0)
+    assert found.classes == ["cat", "dog"]
+    assert ["'patient' of 3 rows" in each for each in found.notes] == [True]
 
 
 def test_columns_of_ticks_point_to_the_setting(folder):

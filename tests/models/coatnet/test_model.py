@@ -79,7 +79,7 @@ def test_coatnet_0_lowers_for_accelerators(platform):
         "coatnet_0_rw_224",
         *(
             pytest.param(f"coatnet_{each}_224", marks=pytest.mark.slow)
-            for each in ("0", "nano_rw", "pico_rw", "1_rw", "2_rw")
+            for each in ("0", "nano_rw", "pico_rw", "1_rw", "2_rw", "3_rw", "rmlp_nano_rw", "rmlp_1_rw2", "rmlp_2_rw")
         ),
     ],
 )

@@ -110,6 +110,30 @@ def test_a_clip_may_be_an_array_of_frames(kind, vit_folder, request, tmp_path):
     assert found[0] @ found[1] > max(0.99, found[0] @ found[2])
 
 
+def test_an_array_of_paths_is_a_list_of_them(siglip, mixed_media):
+    paths = list(map(str, mixed_media["image"]))
+    for given in (np.array(paths), np.array(mixed_media["image"], object)):
+        assert siglip.embed(given).files == paths
+
+
+def test_vectors_of_the_right_width_from_a_model_without_text_are_refused(siglip, vit_folder, mixed_media, tmp_path):
+    theirs = meshwright.embed(vit_folder("dinov2"), mixed_media["image"], cpu_devices=1)
+    assert theirs.images.shape == siglip.embed(mixed_media["image"]).images.shape
+    theirs.save(tmp_path / "saved.npz")
+    with pytest.raises(InputError, match="from another model"):
+        siglip.search("red", tmp_path / "saved.npz")
+
+
+def test_sound_alone_gets_no_label_by_its_pictures(pretrained):
+    (found,) = meshwright.predict(pretrained.run, np.sin(np.arange(2000.0)), labels="red,blue", cpu_devices=1)
+    assert (found.label, found.top, "no pictures" in found.error) == (None, {}, True)
+
+
+def test_a_template_asks_for_accuracy_where_the_data_has_text_too(pretrained, walls):
+    found = meshwright.evaluate(pretrained.run, walls, template="a {} wall", cpu_devices=1)
+    assert (found.top1, found.retrieval) == (1, None)
+
+
 def test_vatt_labels_clips_with_no_classifier(pretrained, walls):
     found = meshwright.predict(
         pretrained.run, walls / "test", labels=list(clips.COLOURS), template="a {} wall", cpu_devices=1
@@ -160,7 +184,7 @@ def test_the_files_that_predict_writes(command, vit_folder, album):
 
 
 def test_images_and_clips_come_from_a_bucket_under_their_own_names(
-    bucket, siglip, album, pretrained, walls, monkeypatch
+    bucket, siglip, album, pretrained, walls, monkeypatch, capsys
 ):
     buckets.upload(album, bucket / "album")
     (bucket / "album/notes.pdf").write_bytes(b"%PDF")
@@ -182,11 +206,13 @@ def test_images_and_clips_come_from_a_bucket_under_their_own_names(
     buckets.upload(walls / "test", bucket / "walls")
     expected = meshwright.evaluate(pretrained.run, walls / "test", cpu_devices=1)
     assert meshwright.evaluate(pretrained.run, "gs://mine/walls", cpu_devices=1) == expected
-    assert meshwright.embed(pretrained.run, "gs://mine/walls/red/red.mp4", cpu_devices=1).files == [
-        "gs://mine/walls/red/red.mp4"
-    ]
+    one = "gs://mine/walls/red/red.mp4"
+    assert meshwright.embed(pretrained.run, one, cpu_devices=1).files == [one]
     with pytest.raises(InputError, match="no file to read"):
         siglip.embed("gs://mine/nothing")
+    monkeypatch.setenv("MESHWRIGHT_CACHE_GIB", "1e-9")
+    siglip.embed("gs://mine/album")
+    assert "over the cache's limit" in capsys.readouterr().err
 
 
 def test_a_diffusion_run_is_loaded_once_and_draws_as_the_function_does(base, monkeypatch):

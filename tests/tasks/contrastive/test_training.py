@@ -138,6 +138,26 @@ def test_classifying(pretrained, walls, tmp_path, task, settings):
     )
 
 
+@pytest.mark.slow
+def test_a_clip_may_have_several_labels(pretrained, walls, tmp_path):
+    expected = {"red": ["red", "warm"], "yellow": ["warm"], "green": ["cool"], "blue": ["blue", "cool"]}
+    rows = [f"{file},{';'.join(expected[file.parent.name])}" for file in sorted(walls.glob("train/*/*.mp4"))]
+    (tmp_path / "clips.csv").write_text("\n".join(["path,label", *rows]))
+    settings = {"model.freeze_backbone": True, "class_weights": "balanced", "data.validation_fraction": 0}
+    run = meshwright.finetune(
+        pretrained.run,
+        tmp_path / "clips.csv",
+        out=tmp_path / "run",
+        steps=60,
+        lr=0.05,
+        settings=settings,
+        cpu_devices=1,
+    ).run
+    found = meshwright.predict(run, walls / "test", cpu_devices=1)
+    assert {Path(each.file).parent.name: sorted(each.labels) for each in found} == expected
+    assert meshwright.evaluate(run, tmp_path / "clips.csv", cpu_devices=1).mean_average_precision == 1
+
+
 def test_a_file_that_breaks_during_a_run_is_named_counted_and_left_out(walls, tmp_path, monkeypatch, capsys):
 
     data = shutil.copytree(walls, tmp_path / "data")

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import struct
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import meshwright
-from meshwright import api
+from meshwright import api, registry
 from meshwright.nn.losses import pair_losses
 from tests.support import vits
 from tests.support.references import require
@@ -72,6 +73,19 @@ def test_captions_choose_pairs_and_labels_a_classifier(vit_folder, painted, colo
         return api.config_for(vit_folder("siglip"), [str(data)], {}, settings).recipe
 
     assert (recipe(painted), recipe(colours), recipe(painted, recipe="classify")) == ("pairs", "classify", "classify")
+
+
+def test_the_classes_of_mnists_files_are_no_captions(vit_folder, tmp_path):
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 2, 4, 4) + bytes(32))
+    (tmp_path / "train-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 2) + bytes([0, 1]))
+    assert registry.recipe_for(vit_folder("siglip"), [str(tmp_path)], {}) == "classify"
+
+
+def test_xclip_refuses_several_labels_for_a_clip(vit_folder, walls, tmp_path):
+    rows = [f"{file},{file.parent.name};wall" for file in walls.glob("train/*/2.mp4")]
+    (tmp_path / "clips.csv").write_text("\n".join(["path,label", *rows]))
+    with pytest.raises(meshwright.InputError, match="have several labels"):
+        meshwright.finetune(vit_folder("xclip"), tmp_path / "clips.csv", out=tmp_path / "run", cpu_devices=1)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from meshwright.io.remembered import file_key
 FORMAT_VERSION = 1
 BYTES_PER_PIXEL = 0.25  # Of a frame, roughly.
 _QUALITY = 90
-Decoded = tuple[Sequence[np.ndarray] | np.ndarray | None, np.ndarray | None]  # Frames and sound.
+_Contents = tuple[Sequence[np.ndarray] | np.ndarray | None, np.ndarray | None]  # Frames and sound.
 
 
 class Stretch(NamedTuple):
@@ -31,7 +31,7 @@ class Stretch(NamedTuple):
     sound: np.ndarray
 
 
-def cached_stretch(file: Path, identity: tuple[Any, ...], decode: Callable[[], Decoded]) -> Stretch:
+def cached_stretch(file: Path, identity: tuple[Any, ...], decode: Callable[[], _Contents]) -> Stretch:
     """`identity` is all that `decode` depends on, beside the file."""
     folder = cache_folder("frames") / cache_key(FORMAT_VERSION, file_key(file))[:32]
     entry = folder / f"{cache_key(*identity)[:32]}.npz"

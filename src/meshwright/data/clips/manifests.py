@@ -63,6 +63,7 @@ def read_manifest(path: Path, columns: ClipColumns, rules: TableRules, account: 
     known = {each for kind, usual in _NAMES.items() for each in spellings(getattr(columns, kind), usual)}
     entries = list[Entry]()
     locate = Locator(path, is_media, rules)
+    tick_columns = rules.tick_columns(path, known | {"split"})
     choose = functools.cache(_choose)
     for line, record in rules.records(path, known | {"split"}, account):
         place = f"{path}, {line}"
@@ -73,9 +74,9 @@ def read_manifest(path: Path, columns: ClipColumns, rules: TableRules, account: 
         cells = {kind: None if rules.is_missing(record.get(name)) else record[name] for kind, name in names.items()}
         split = marked_split(cells["split"])
         used = [name for kind, name in names.items() if kind != "split" or split]
-        if not names["label"] and (ticked := rules.ticked(record, used)):
-            cells["label"] = [name for name, is_ticked in ticked.items() if is_ticked]
-            used += [name for name in record if str(name).strip() in ticked]
+        if not names["label"] and (ticks := tick_columns.difference(used)):
+            cells["label"] = rules.ticked(record, ticks)
+            used += ticks
         account.close_fields(record, used, "row")
         written = "" if cells["path"] is None else str(cells["path"]).strip()
         if not written or isinstance(cells["path"], dict | list):

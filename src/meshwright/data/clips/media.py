@@ -97,6 +97,10 @@ def _from(path: Path, kind: str, start: float) -> Iterator[tuple[Any, Iterator[t
 
 
 def read_frames(path: Path, times: Sequence[float], short_side: int) -> np.ndarray:
+    return np.stack(list(frames_at(path, times, short_side)))
+
+
+def frames_at(path: Path, times: Sequence[float], short_side: int) -> Iterator[np.ndarray]:
     """What is on screen at each of these rising times: upright, in RGB, and shrunk to at most `short_side`."""
     with _from(path, "video", times[0]) as (stream, frames):
         shown = next(frames, None)
@@ -111,16 +115,15 @@ def read_frames(path: Path, times: Sequence[float], short_side: int) -> np.ndarr
         turns = round(shown[1].rotation / 90)
         size = {"width": max(1, round(width * scale)), "height": max(1, round(height * scale))}
         convert = av.video.reformatter.VideoReformatter().reformat
-        frames_read = list[np.ndarray]()
+        pixels = None
         for time in times:
-            changed = not frames_read
             while following and following[0] <= time + _LATE_S:
                 shown = following
                 following = next(frames, None)
-                changed = True
-            converted = changed and convert(shown[1], format="rgb24", interpolation="AREA", threads=1, **size)
-            frames_read.append(converted.to_ndarray() if converted else frames_read[-1])
-        return np.rot90(np.stack(frames_read), turns, (1, 2))
+                pixels = None
+            if pixels is None:
+                pixels = convert(shown[1], format="rgb24", interpolation="AREA", threads=1, **size).to_ndarray()
+            yield np.rot90(pixels, turns)
 
 
 def _stretches(frames: Iterator[tuple[float, Any]], stop: float) -> Iterator[tuple[float, list[Any]]]:

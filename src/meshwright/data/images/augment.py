@@ -99,9 +99,3 @@ def fill_with_images(batch: dict[str, np.ndarray], images: Sequence[StoredImage]
     for row, fields in enumerate(inputs):
         for name, values in fields.items():
             batch[name][row] = values
-
-
-def centre_crops(images: Sequence[StoredImage], preprocessing: Preprocessing) -> np.ndarray:
-    size = preprocessing.image_size
-    crops = each_of(lambda each: centred(decode(each), preprocessing), images, any(each.file for each in images))
-    return np.array([np.asarray(each) for each in crops], np.uint8).reshape(-1, size, size, 3)

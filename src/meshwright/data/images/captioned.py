@@ -55,7 +55,8 @@ def has_captions(paths: Sequence[str], data: CaptionedData) -> bool:
         return False
     found = [source.first_of("train", "test", "validation", "all") for source in sources]
     images = [image for each in found if each for image in each[1].images]
-    return 2 * sum(bool(each.label) for each in images) > len(images)
+    captioned = [each for each in images if each.label and each.file]  # MNIST's and CIFAR's arrays have only classes.
+    return 2 * len(captioned) > len(images)
 
 
 def square(image: StoredImage, side: int) -> Image.Image:

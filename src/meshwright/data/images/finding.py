@@ -55,7 +55,12 @@ def is_shard(path: Path) -> bool:
 
 def _is_read(path: Path) -> bool:
     """Whether a folder's file is of a kind that could be used."""
-    return is_image(path.name) or is_table(path) or path.suffix.lower() in (".txt", ".bin") or "ubyte" in path.name
+    return is_image(path.name) or _needs_its_folder(path) or path.suffix.lower() == ".txt"
+
+
+def _needs_its_folder(path: Path) -> bool:
+    """A table names other files, and MNIST's and CIFAR's have their labels or their classes' names in another."""
+    return is_table(path) or path.suffix.lower() in (".json", ".bin") or "ubyte" in path.name
 
 
 def named_files(path: Path) -> list[Path]:
@@ -100,7 +105,7 @@ class ImageFinder:
         self._used: set[str | None] = set()
         objects = objects_at(path) if is_url(name) else []
         if is_url(name) and not any(map(is_shard, objects)):
-            path = local_copy(path, _is_read, is_table, self._account)
+            path = local_copy(path, _is_read, _needs_its_folder, self._account)
         if is_url(path):
             self._open_shards(path, objects)
         elif path.is_dir():

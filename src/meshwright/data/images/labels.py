@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshwright.data.classes import encoded_labels
+from meshwright.data.classes import encoded_labels, with_labels
 from meshwright.data.images.checking import Checked, check
 from meshwright.data.images.stored_image import Listing, StoredImage
 from meshwright.errors import InputError
@@ -40,10 +40,6 @@ def check_labelled(listing: Listing, name: str) -> tuple[Checked, list[str]]:
     lost = {each.label for each in listing.images} - {None, *(each.label for each in checked.images)}
     account.tally("lost every image of", "label", "", sorted(map(str, lost)), len(lost))
     return checked, account.notes(name) + checked.notes(name)
-
-
-def with_labels(images: Sequence[StoredImage]) -> list[tuple[str, str]]:
-    return [(each.name, str(each.label)) for each in images]
 
 
 def numbered(images: Sequence[StoredImage], classes: Sequence[str], multi_label: bool, name: str) -> Labelled:

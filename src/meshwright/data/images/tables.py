@@ -60,6 +60,7 @@ def read_table(
     known = {*spellings(columns.image, _IMAGE), *spellings(columns.label, _label_kind(columns)[1])}
     images = list[StoredImage]()
     locate = Locator(path, is_image, rules)
+    tick_columns = rules.tick_columns(path, known)
     choose = functools.cache(choose_columns)
     for line, record in rules.records(path, known, account):
         place = f"{path}, {line}"
@@ -71,11 +72,10 @@ def read_table(
             image, label, split = choose(tuple(record), columns, path, is_needed)
         written = str(record[image] or "").strip() if record[image] != 0 else "0"
         file = locate(written, place) if written else None
-        ticked = {} if label else rules.ticked(record, (image, split))
-        cell = [name for name, is_ticked in ticked.items() if is_ticked] if ticked else record.get(label)
+        ticks = set() if label else tick_columns - {image, split}
+        cell = rules.ticked(record, ticks) if ticks else record.get(label)
         text = text_in(cell, columns, place, rules, account)
         marked = marked_split(record.get(split))
         images.append(StoredImage(str(file or place), text, file, split=marked))
-        ticks = [name for name in record if str(name).strip() in ticked]
         account.close_fields(record, (image, label, split if marked else None, *ticks), "row")
     return images

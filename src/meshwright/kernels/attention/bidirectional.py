@@ -31,7 +31,10 @@ def choose_encoder_kernel(
         obstacles = [cudnn.obstacle(hardware.generation, jnp.dtype(dtype), dim, 0, False) for dim in head_dims]
         fused = None if any(obstacles) else "cudnn"
     if wanted not in (None, "plain", fused):
-        raise InputError(f"compute.attention={wanted} is only for language models here.", "Leave it to be chosen.")
+        raise InputError(
+            f"compute.attention={wanted} does not suit this model on this device.",
+            f"Leave it out, and it will be {fused or 'plain'}.",
+        )
     return wanted or fused or "plain"
 
 

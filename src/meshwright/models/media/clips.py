@@ -67,10 +67,13 @@ class ClipEncoder(MediaEncoder):
 
     def find(self, paths: Sequence[str], cut: bool) -> Examples:
         catalogue = self.catalogue(paths, "all", with_subtitles=False)
-        needs: Any = None if cut and len(self.takes) > 1 else self.takes[0]
-        clips = catalogue.cut(self.seconds, 1, needs) if cut else catalogue.whole(needs)
-        if cut:  # A file that is listed with several texts is embedded once.
-            clips = list({each[:3]: each for each in clips}.values())
+        needs: Any = self.takes[0]
+        if cut:
+            listed = catalogue.cut(self.seconds, 1, None if len(self.takes) > 1 else needs)
+            # A clip that is listed with several texts is embedded once.
+            clips = list({(each.file, each.start, each.end): each for each in listed}.values())
+        else:
+            clips = catalogue.whole(needs)
         return Examples(clips, catalogue.name, catalogue.notes, catalogue.unreadable)
 
     def find_labelled(self, paths: Sequence[str]) -> Examples:
@@ -91,7 +94,8 @@ class ClipEncoder(MediaEncoder):
         has_frames = given.ndim == 4 if is_array else isinstance(given, list | tuple)
         if not (has_frames and len(given) and "pictures" in self.takes):
             forms = {"pictures": "an array of frames, height, width and channels", "sound": "an array of samples"}
-            raise InputError(f"{name} is not a clip.", f"Give a path, or {', or '.join(map(forms.get, self.takes))}.")  # type: ignore[arg-type]
+            arrays = ", or ".join(forms[each] for each in self.takes)
+            raise InputError(f"{name} is not a clip.", f"Give a path, or {arrays}.")
         return Footage(name, [as_image(given[index], name) for index in spread_indices(len(given), self.num_frames)])
 
     def key(self, item: Clip | Footage) -> str | None:
@@ -100,7 +104,7 @@ class ClipEncoder(MediaEncoder):
     def thumbnail(self, item: Clip, side: int) -> np.ndarray:
         if not item.recording.has_pictures:
             return np.full((side // 2, side, 3), 128, np.uint8)
-        frames = spread_frames(item, 4)
+        frames = list(spread_frames(item, 4, side))
         size = ImageOps.contain(frames[0], (side // 2, side // 2)).size
         return contact_sheet(np.stack([np.asarray(each.resize(size)) for each in frames]))
 

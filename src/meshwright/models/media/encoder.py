@@ -23,7 +23,7 @@ from meshwright.nn.weights import Arrays
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
 
-DAMAGED = "damaged within"
+DAMAGED = "part of it cannot be decoded"
 VECTORS = ("images", "video_for_text", "video_for_audio", "audio")  # The outputs that are embeddings.
 _ITEMS_AT_ONCE = 1024
 Values = dict[str, np.ndarray]
@@ -230,17 +230,26 @@ class MediaEncoder(abc.ABC):
         length = self.model.tokens([""]).shape[1]
         return self._sizes_up_to(TUNING[self.execution.platform].tokens_per_device // length)
 
-    def encode_text(self, sentences: Sequence[str], quietly: bool = False) -> np.ndarray:
+    def encode_text(self, sentences: Sequence[str]) -> np.ndarray:
         """Not yet of unit length."""
+        with progress("Reading", len(sentences)) as update:
 
+            def report(done: int) -> None:
+                update(done, f"{done:,} of {counted(len(sentences), 'sentence')}")
+
+            return self._encode_text(sentences, self.text_batch_sizes(), report)
+
+    def encode_text_quietly(self, sentences: Sequence[str], sizes: Sequence[int]) -> np.ndarray:
+        return self._encode_text(sentences, sizes, lambda _: None)
+
+    def _encode_text(self, sentences: Sequence[str], sizes: Sequence[int], report: Callable[[int], None]) -> np.ndarray:
         def read(indices: np.ndarray) -> HostBatch:
             return {"tokens": self.model.tokens([sentences[index] for index in indices])}
 
         found = []
-        with nullcontext(lambda *_: None) if quietly else progress("Reading", len(sentences)) as update:
-            for values in self._batches(self._run_text, read, len(sentences), self.text_batch_sizes()):
-                found += list(values["text"])
-                update(len(found), f"{len(found):,} of {counted(len(sentences), 'sentence')}")
+        for values in self._batches(self._run_text, read, len(sentences), sizes):
+            found += list(values["text"])
+            report(len(found))
         require_finite(*found)
         return np.stack(found)
 

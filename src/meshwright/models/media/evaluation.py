@@ -27,8 +27,9 @@ def evaluate(
     model = encoder.model
     if not request.paths:
         raise InputError(f"There are no {model.medium}s to look at.", "Name files or folders after the model.")
+    wants_labels = template or "data.columns.label" in request.settings
     with hosts.together():
-        pairs = encoder.find_pairs(request.paths) if model.reads_text else None
+        pairs = encoder.find_pairs(request.paths) if model.reads_text and not wants_labels else None
         examples = pairs or encoder.find_labelled(request.paths)
         judge = None if pairs else _Judge(encoder, examples, template, multi_label)
     hosts.agree({"the data's fingerprint": examples.fingerprint[:12]})

@@ -178,6 +178,7 @@ class ImageFamily(MediaFamily[Description]):
         preprocessing = self.preprocessing
         size = preprocessing.image_size
         resizing: dict[str, Any] = {"resize_short_side": preprocessing.short_side, "centre_crop": [size, size]}
+        resizing["crop_rounding"] = "nearest" if preprocessing.framing is None else "down"
         if preprocessing.framing in ("whole", "aspect"):
             resizing = {"resize": [size, size]}
         return resizing | preprocessing.model_dump(include={"interpolation", "mean", "std"})

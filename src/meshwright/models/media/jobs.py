@@ -72,6 +72,8 @@ class Jobs:
             return [inputs]
         if hasattr(inputs, "ndim"):
             array = np.asarray(inputs)
+            if array.dtype.kind in "OU":  # Paths, as in a data frame's column.
+                return array.ravel().tolist()
             return list(array) if array.ndim == (4 if self._model.medium == "image" else 5) else [array]
         return list(inputs) if hasattr(inputs, "__iter__") else [inputs]
 
@@ -108,17 +110,17 @@ class Jobs:
         in_files = [items[row] for row in rows if getattr(items[row], "file", None)]
         unreadable, notes = self.encoder.screen(in_files, examples.name) if in_files else ({}, [])
         errors = {row: unreadable[items[row].name] for row in rows if items[row].name in unreadable}
-        sound = [row for row in rows if row not in errors]
+        readable = [row for row in rows if row not in errors]
 
         def keep_whole(encoded: Encoded, places: range) -> Values:
             whole = [place for place in places if place not in encoded.errors]
             offsets = [place - places.start for place in whole]
-            keep({name: each[offsets] for name, each in encoded.values.items()}, [sound[place] for place in whole])
+            keep({name: each[offsets] for name, each in encoded.values.items()}, [readable[place] for place in whole])
             return {}
 
-        if sound:
-            damaged = self.encoder.encode([items[row] for row in sound], keep_whole).errors
-            errors.update({sound[place]: reason for place, reason in damaged.items()})
+        if readable:
+            damaged = self.encoder.encode([items[row] for row in readable], keep_whole).errors
+            errors.update({readable[place]: reason for place, reason in damaged.items()})
         notes = (
             skipped({items[row].name: why for row, why in errors.items()}, self._model.medium, examples.name) + notes
         )
@@ -151,7 +153,7 @@ class Jobs:
         model = self._model
         name = model.weights.reference
         if model.has_head and model.medium == "clip":
-            raise InputError(f"{name} is a classifier, and has no common spaces.", "Name its pretraining run.")
+            raise InputError(f"{name} is a classifier, and gives no embeddings.", "Name its pretraining run.")
         if sentences and not model.reads_text:
             raise InputError(f"{name} reads no text.", "To search by sentence, use SigLIP, CLIP, X-CLIP or VATT.")
         if not all(map(str.strip, sentences)):
@@ -182,9 +184,8 @@ class Jobs:
             files = [each.name for each in items]
         else:
             files = [origin_of(getattr(each, "file", each.name)) for each in items]
-            arrays.update(
-                {f"{key}s": np.array([getattr(each, key, 0.0) for each in items]) for key in ("start", "end")}
-            )
+            arrays["starts"] = np.array([getattr(each, "start", 0.0) for each in items])
+            arrays["ends"] = np.array([getattr(each, "end", 0.0) for each in items])
         others = {"sentences": sentences, "text": self.encoder.text_vectors(sentences), "_witness": self._witness}
         return Embedded(build_embeddings(files, arrays | others, unreadable), items)
 
@@ -236,7 +237,8 @@ class Jobs:
             for embeddings, own_items in collections:
                 for row, match in best_matches(embeddings, query, top):
                     found.append(match)
-                    items.update({match: own_items[row]} if own_items else {})
+                    if own_items:
+                        items[match] = own_items[row]
             matches[sentence] = sorted(found, key=lambda match: -match.score)[:top]
         return Searched(matches, items, [each.embeddings for each in collections])
 
@@ -245,7 +247,9 @@ class Jobs:
         theirs = embeddings._witness
         ours = self._witness
         fits = searched(embeddings).shape[1] == ours.shape[1]
-        if not fits or (theirs.size and (theirs.shape != ours.shape or float((theirs * ours).sum()) < _SAME_MODEL)):
+        if theirs.shape != (0, 0):  # Files of the first release have no witness.
+            fits &= theirs.shape == ours.shape and float((theirs * ours).sum()) >= _SAME_MODEL
+        if not fits:
             raise InputError(
                 f"{name} are from another model than {self._model.weights.reference}.",
                 "Search with the model that made them, or embed the files again.",

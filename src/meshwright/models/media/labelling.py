@@ -31,7 +31,7 @@ class Prediction:
 
 
 def read_labels(given: str | Sequence[str] | None) -> list[str]:
-    """Of one string, commas or line breaks part them."""
+    """Of one string, commas or line breaks separate them."""
     if given is None:
         return []
     parts = given.split("\n" if "\n" in given else ",") if isinstance(given, str) else given
@@ -97,7 +97,11 @@ class Labeller:
 
     def predictions(self, values: "Values", names: Sequence[str], top: int) -> list[Prediction]:
         found = []
-        for name, probabilities in zip(names, probabilities_of(self.logits(values), self.multi_label), strict=True):
+        all_probabilities = probabilities_of(self.logits(values), self.multi_label)
+        for row, (name, probabilities) in enumerate(zip(names, all_probabilities, strict=True)):
+            if self.sentences and not values[self._encoder.searched][row].any():
+                found.append(unlabelled(name, "it has no pictures to match with the labels"))
+                continue
             order = np.argsort(-probabilities, kind="stable")
             best = {self.classes[index]: float(probabilities[index]) for index in order[:top]}
             likely = [self.classes[index] for index in order[probabilities[order] > 0.5]] if self.multi_label else None

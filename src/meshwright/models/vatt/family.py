@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -21,13 +20,13 @@ from meshwright.models.family import ModelDescription
 from meshwright.models.loader import ModelLoader
 from meshwright.models.media.family import CLIP_EXTRA, READING_SETTINGS, Graph, MediaFamily, Medium
 from meshwright.models.vatt.config import ARCHITECTURES, TINY_CLIP, HeadStart, VattConfig
+from meshwright.models.vatt.graphs import clip_recipe, tower_graphs
 from meshwright.models.vatt.head_start import HeadStartWeights, open_image_model, open_text_model
 from meshwright.models.vatt.model import Modality, Vatt
 from meshwright.models.vatt.original import OriginalWeights, index_at
 from meshwright.models.vit.family import copy_tokenizer
 from meshwright.models.vit.positions import resized_positions
 from meshwright.nn.batch_norm import is_statistic
-from meshwright.nn.losses import unit
 from meshwright.nn.weights import Arrays, Weights, named
 from meshwright.parallel.hosts import everywhere
 from meshwright.parallel.sharding import Execution, sharding_for
@@ -245,7 +244,8 @@ class VattModel(MediaFamily[VattDescription]):
         words = self.description.words
         unknown = []
         for sentence in sentences:
-            unknown += (own := self._vocabulary.unknown(sentence))
+            own = self._vocabulary.unknown(sentence)
+            unknown += own
             if len(own) == len(words_of(sentence)):
                 fix = (
                     f"It knows words such as {', '.join(words[:12])}."
@@ -266,45 +266,17 @@ class VattModel(MediaFamily[VattDescription]):
 
     def graphs(self, network: Vatt, execution: Execution) -> dict[str, Graph]:
         self._check_whole()
-        clip = self.description.clip
-
-        def finished(outputs: Arrays) -> Arrays:
-            return outputs if self.has_head else {name: unit(each) for name, each in outputs.items()}
-
-        def of_video(frames: jax.Array) -> Arrays:
-            return finished(network.outputs("video", frames.transpose(0, 1, 3, 4, 2), execution))
-
-        def of_sound(samples: jax.Array) -> Arrays:
-            return finished(network.outputs("audio", samples, execution))
-
-        def of_text(tokens: jax.Array) -> Arrays:
-            return finished({"text": network.embed_text(tokens, execution)})
-
-        video = Graph(of_video, {"pixel_values": ((clip.frames, 3, clip.image_size, clip.image_size), "float32")})
-        sound = Graph(of_sound, {"waveform": ((clip.samples,), "float32")})
-        if self.has_head:
-            return {"model": video if self.clip_towers == ["video"] else sound}
-        return {"model": video, "audio": sound, "text": Graph(of_text, {"input_ids": ((clip.words,), "int64")})}
+        return tower_graphs(network, self.description.clip, ONLY_TOWER.get(self.description.task), execution)
 
     def input_recipe(self) -> dict[str, Any]:
         clip = self.description.clip
-        size = clip.image_size
-        recipe: dict[str, Any] = {}
-        if "video" in self.clip_towers:
-            recipe.update(clip.model_dump(include={"frames", "frame_rate"}), resize_short_side=size)
-            recipe.update(centre_crop=[size, size], interpolation="bilinear", mean=[0.5] * 3, std=[0.5] * 3)
-        if "audio" in self.clip_towers:
-            recipe["audio"] = {"sample_rate": clip.sample_rate, "samples": clip.samples, "channels": 1, "peak": 1}
+        recipe = clip_recipe(clip, self.clip_towers)
         if self.has_text_encoder:
             padding = {"pad_id": -1} if self.description.architecture.head_start.t5 else {}
             recipe["text"] = self._tokenizer.recipe() | padding | {"add_to_each_id": 1}
         elif self.reads_text:
-            recipe["text"] = {
-                "lower_case": True,
-                "length": clip.words,
-                "pad_id": 0,
-                "words_from_1": self.description.words,
-            }
+            words = self.description.words
+            recipe["text"] = {"lower_case": True, "length": clip.words, "pad_id": 0, "words_from_1": words}
         return recipe
 
 

@@ -68,7 +68,6 @@ class XClipEncoder(ClipEncoder):
         with self.execution.precision():
             for row, own in enumerate(logits):
                 clip = {name: each[row : row + 1] for name, each in values.items()}
-                own[:] = np.concatenate([np.asarray(self._match(self.network, clip, each))[0] for each in groups])[
-                    : len(own)
-                ]
+                padded = np.concatenate([np.asarray(self._match(self.network, clip, each))[0] for each in groups])
+                own[:] = padded[: len(texts)]
         return logits

@@ -88,7 +88,7 @@ class Batcher:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         if isinstance(inputs[0], str):
-            return list(self._encoder.encode_text(inputs, quietly=True))
+            return list(self._encoder.encode_text_quietly(inputs, self.text_sizes))
         values = self._encoder.encode_quietly(inputs, self.sizes).values
         return [{name: each[row : row + 1] for name, each in values.items()} for row in range(len(inputs))]
 

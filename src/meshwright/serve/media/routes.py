@@ -150,13 +150,18 @@ class _MediaRoutes:
             labeller.texts = await self._label_vectors(labeller.sentences)
         values = {name: np.concatenate([each[name] for each in rows]) for name in rows[0]}
         predictions = await asyncio.to_thread(labeller.predictions, values, [each.name for each in inputs], body.top)
+        if failed := next((each for each in predictions if each.error), None):
+            raise Refusal(400, f"{failed.file} cannot be labelled: {failed.error}.", "invalid_file", "input")
         return {"model": self._name, "predictions": [dataclasses.asdict(each) for each in predictions]}
 
     def _vector(self, result: Values | np.ndarray) -> np.ndarray:
         if isinstance(result, np.ndarray):
             return unit_rows(result[None])[0]
         searched = result[self._encoder.searched][0]
-        return searched if searched.any() or "audio" not in result else result["audio"][0]
+        vector = searched if searched.any() or "audio" not in result else result["audio"][0]
+        if not vector.any():
+            raise Refusal(400, "An input has no pictures, and its sound is silent.", "invalid_file", "input")
+        return vector
 
     async def embed(self, inputs: list[Upload | str], body: EmbeddingsBody) -> dict[str, Any]:
         sentences = [each for each in inputs if isinstance(each, str)]
@@ -175,7 +180,7 @@ class _MediaRoutes:
             return base64.b64encode(vector.astype("<f4").tobytes()).decode() if as_text else vector.tolist()
 
         vectors = map(self._vector, await self._run_all(inputs))
-        num_tokens = len(sentences) and len(sentences) * self._encoder.model.tokens([""]).shape[1]
+        num_tokens = len(sentences) * self._encoder.model.tokens([""]).shape[1] if sentences else 0
         return {
             "object": "list",
             "data": [

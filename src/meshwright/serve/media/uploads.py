@@ -65,7 +65,7 @@ class EmbeddingsBody(MediaBody):
 async def read_inputs(request: Request, body: bytearray, takes_text: bool) -> tuple[list[Upload | str], dict[str, Any]]:
     """The files and sentences in order, and the other parameters."""
     kind = request.headers.get("content-type", "").lower()
-    parameters: dict[str, Any] = dict(request.query_params)
+    parameters = {key: _one_or_all(request.query_params.getlist(key)) for key in request.query_params}
     inputs: list[Upload | str]
     if kind.startswith("multipart/form-data"):
         inputs = await _of_form(request, body, takes_text, parameters)
@@ -76,6 +76,10 @@ async def read_inputs(request: Request, body: bytearray, takes_text: bool) -> tu
     if not inputs:
         raise Refusal(400, f"The request has no input. {_FORMS}", param="input")
     return inputs, parameters
+
+
+def _one_or_all(values: list[Any]) -> Any:
+    return values if len(values) > 1 else values[0]
 
 
 def _of_json(body: bytearray, takes_text: bool, parameters: dict[str, Any]) -> list[Upload | str]:
@@ -112,8 +116,7 @@ async def _of_form(
             elif key in _FILE_KEYS:
                 raise Refusal(400, f"{key} is text, not a file. With curl, write: -F {key}=@PATH", param=key)
             else:
-                several = form.getlist(key)
-                parameters[key] = several if len(several) > 1 else value
+                parameters[key] = _one_or_all(form.getlist(key))
     finally:
         await form.close()
     return inputs

@@ -3,10 +3,10 @@
 import numpy as np
 
 from meshwright.config.classify import ImageData
-from meshwright.data.classes import classes_of, is_multi_label, label_text, labels_in
+from meshwright.data.classes import classes_of, is_multi_label, label_text, labels_in, with_labels
 from meshwright.data.images.augment import augmented, fill_with_images, mixed
 from meshwright.data.images.checking import each_of
-from meshwright.data.images.labels import Labelled, check_labelled, numbered, with_labels
+from meshwright.data.images.labels import Labelled, check_labelled, numbered
 from meshwright.data.images.opening import has_labelled, notes_of, open_sources, take_split
 from meshwright.data.images.stored_image import decode
 from meshwright.errors import InputError, explained_by

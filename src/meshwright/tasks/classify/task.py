@@ -50,7 +50,7 @@ class Classification(Task):
         self.blueprint: Any
         self.blueprint, self.buffers = model.description.for_training(config)
         self.trained = {name: spec for name, spec in named(self.blueprint).items() if name not in self.buffers}
-        self.trained = self.quickened("head.", config.model.head_lr_scale)
+        self.trained = self.with_lr_scale("head.", config.model.head_lr_scale)
         is_fixed = config.model.freeze_backbone or config.model.freeze_norms or config.lora.rank
         self.whole_batch = any(map(is_statistic, self.buffers)) and not is_fixed
         self.image_size = self.blueprint.image_size

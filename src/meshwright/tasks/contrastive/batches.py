@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.config.contrastive import ClipFormat, ContrastiveConfig
-from meshwright.data.classes import classes_of, encoded_labels, is_multi_label, label_text, labels_in
+from meshwright.data.classes import classes_of, encoded_labels, is_multi_label, label_text, labels_in, with_labels
 from meshwright.data.clips.catalogue import Catalogue, Clip
 from meshwright.data.clips.finding import ClipSource, take_split
 from meshwright.data.clips.opening import labelled_clips, open_clip_sources, paired_clips
@@ -28,10 +28,6 @@ def _implied_task(catalogue: Catalogue, config: ContrastiveConfig) -> str:
     return "pretrain"
 
 
-def _with_labels(clips: Sequence[Clip]) -> list[tuple[str, str]]:
-    return [(each.name, str(each.label)) for each in clips]
-
-
 class ClipDataset:
     def __init__(self, config: ContrastiveConfig, form: ClipFormat, task: str | None) -> None:
         data = config.data
@@ -48,7 +44,7 @@ class ClipDataset:
         self.classes = list[str]()
         self.multi_label = False
         if self.task != "pretrain":
-            listed = _with_labels(self.training)
+            listed = with_labels(self.training)
             account = Account()
             self.multi_label = data.reading > 1 and is_multi_label(listed, data.multi_label, (), account)
             self.classes, clashes = classes_of(labels_in(listed, self.multi_label), catalogue.name)
@@ -62,7 +58,7 @@ class ClipDataset:
     def _labelled(self, clips: list[Clip], name: str) -> tuple[list[Clip], np.ndarray]:
         if not self.classes:
             return clips, np.zeros(len(clips))
-        rows, labels = encoded_labels(_with_labels(clips), self.classes, self.multi_label, name)
+        rows, labels = encoded_labels(with_labels(clips), self.classes, self.multi_label, name)
         return [clips[row] for row in rows], labels
 
     def _catalogue(self, sources: Sequence[ClipSource], *splits: str) -> Catalogue:

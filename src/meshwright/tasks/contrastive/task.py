@@ -44,7 +44,7 @@ class ClipTask(Task):
         self.blueprint = blueprint
         self.buffers = model.description.untrained(config.model)
         self.trained = {name: spec for name, spec in named(blueprint).items() if name not in self.buffers}
-        self.trained = self.quickened("towers.video.", config.model.video_lr_scale)
+        self.trained = self.with_lr_scale("towers.video.", config.model.video_lr_scale)
         self.image_size = blueprint.clip.image_size
         self._class_weights = class_weights
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshwright.config.pairs import PairData
-from meshwright.data.classes import classes_of
+from meshwright.data.classes import classes_of, is_multi_label, with_labels
 from meshwright.data.images.captioned import read_captioned
 from meshwright.data.images.opening import has_labelled, notes_of, open_sources
 from meshwright.errors import InputError
@@ -93,6 +93,11 @@ class ClipPairs(PairDataset):
             self._by_label = not catalogue.has_text
         if self._by_label:
             clips = labelled_clips(catalogue, "action")
+            if is_multi_label(with_labels(clips), self._data.multi_label, self.classes, Account()):
+                raise InputError(
+                    f"Clips of {name} have several labels, and X-CLIP learns one for each.",
+                    "Write them as a sentence in a text column, or set data.multi_label=false to keep each whole.",
+                )
             pairs = Pairs(clips, [str(each.label) for each in clips])
             if not self.classes:
                 self.classes, clashes = classes_of(pairs.texts, name)
