@@ -147,6 +147,12 @@ def test_a_broken_huge_or_wrong_upload_gets_a_clear_refusal(classifier, route, o
         raise ValueError(reply.json()["error"]["message"])
 
 
+def test_a_file_in_bare_base64_is_not_taken_for_a_sentence(siglip, mixed_media):
+    url = data_url(mixed_media["image"][0])
+    found = siglip.client.embeddings.create(model="any", input=[url, f" {url}", url.partition(",")[2]])
+    np.testing.assert_allclose([each.embedding for each in found.data[1:]], [found.data[0].embedding] * 2, atol=1e-5)
+
+
 def test_no_url_is_fetched(siglip):
     with socket.create_server(("127.0.0.1", 0)) as ours:
         url = f"http://127.0.0.1:{ours.getsockname()[1]}/a.png"

@@ -93,12 +93,15 @@ def _print_classes(result: "Evaluation") -> None:
         print_text(f"Mean average precision  {result.mean_average_precision:.2%}")
     classes = sorted((result.classes or {}).items(), key=lambda each: each[1]["f1"] or 0)
     width = min(40, max(5, *(len(name) for name, _ in classes[:_MOST_CLASSES])))
-    print_text((f"\n{'Class':<{width}}  Examples  Precision  Recall      F1  Most often taken for", "bold"))
+    last = "Most often taken for" if result.confusion else "Average precision"
+    print_text((f"\n{'Class':<{width}}  Examples  Precision  Recall      F1  {last}", "bold"))
     for name, figures in classes[:_MOST_CLASSES]:
         precision, recall, f1 = ("none" if figures[key] is None else f"{figures[key]:.1%}" for key in _RATIOS)
         wrong = {guess: count for guess, count in (result.confusion or {}).get(name, {}).items() if guess != name}
         usual = max(wrong, key=wrong.__getitem__, default=None)
         row = f"{name[:width]:<{width}}  {figures['examples']:>8,}  {precision:>9}  {recall:>6}  {f1:>6}"
+        if (average := figures.get("average_precision")) is not None:
+            row += f"  {average:>17.1%}"
         print_text(row, (f"  {usual} ({wrong[usual]:,})" if usual else "", "dim"))
     if len(classes) > _MOST_CLASSES:
         print_text(f"Those are the weakest of {len(classes):,} classes. --json has them all.")

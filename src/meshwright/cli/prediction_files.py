@@ -14,7 +14,7 @@ import jinja2
 
 from meshwright.errors import InputError, Unreadable
 from meshwright.io.files import write_text
-from meshwright.io.terminal import working
+from meshwright.io.terminal import counted, warn, working
 
 if TYPE_CHECKING:
     from meshwright.models.media.embeddings import Match
@@ -53,21 +53,18 @@ def write_predictions(out: Path, found: "Predicted", encoder: "MediaEncoder") ->
         for row, each in sorted(enumerate(predictions), key=lambda pair: (pair[1].label is None, pair[1].label or "")):
             best, *others = [f"{name} {probability:.0%}" for name, probability in each.top.items()] or [str(each.error)]
             card = _Card(None if each.error else found.items[row], best, ", ".join(others), each.file)
-            sections.setdefault(each.label or "Unreadable", []).append(card)
+            headings = [each.label or "Unreadable"] if each.labels is None else each.labels or ["No label"]
+            for heading in headings:
+                sections.setdefault(heading, []).append(card)
         return _write_page(out, "Labels", sections, encoder)
     rows = []
     for each in predictions:
-        cells: dict[str, Any] = {
-            "file": each.file,
-            "label": each.label,
-            "probability": each.probability,
-            "error": each.error,
-        }
+        cells: dict[str, Any] = {"file": each.file, "label": each.label, "probability": each.probability}
         if each.labels is not None:
             cells["labels"] = ";".join(each.labels)
         for rank, (name, probability) in enumerate(list(each.top.items())[1:], 2):
             cells.update({f"label_{rank}": name, f"probability_{rank}": probability})
-        rows.append(cells)
+        rows.append(cells | {"error": each.error})
     return _write_table(out, rows, ["file"])
 
 
@@ -138,11 +135,13 @@ def _write_page(out: Path, title: str, sections: dict[str, list[_Card]], encoder
 
     is_long = sum(map(len, sections.values())) > _MOST_THUMBNAILS
     most = max(1, _MOST_THUMBNAILS // len(sections)) if is_long else _MOST_THUMBNAILS
-    shown = []
+    shown: list[dict[str, Any]] = []
     with working("Writing", "the thumbnails"):
         for heading, cards in sections.items():
             pictures = each_of(lambda card: _thumbnail(card.item, encoder), cards[:most], encoded=True)
             shown.append({"heading": heading, "count": len(cards), "cards": list(zip(cards, pictures, strict=False))})
+    if missing := [card.file for each in shown for card, jpeg in each["cards"] if not (jpeg or card.item)]:
+        warn(f"The page has no picture of {counted(len(missing), 'file')}, such as {missing[0]}.")
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("meshwright.cli", "."), autoescape=True, trim_blocks=True
     )

@@ -110,6 +110,12 @@ def label_sets(examples: Listed, classes: Sequence[str] = ()) -> dict[str, list[
     return found
 
 
+def lost_labels(before: set[str], after: set[str]) -> list[str]:
+    """Those that are gone, and are not still among the several labels of some example."""
+    kept = {part for label in after for part in _parts(label)}
+    return sorted(label for label in before - after if not kept.issuperset(_parts(label)))
+
+
 def _parts(label: str) -> list[str]:
     if label.startswith("[") and label.endswith("]"):
         with contextlib.suppress(ValueError, RecursionError):

@@ -1,5 +1,6 @@
 """The columns of a table that lists files: which is which, their labels, and where the files are."""
 
+import collections
 import functools
 import json
 import re
@@ -73,15 +74,23 @@ class TableRules:
         return labels[0] if labels else None
 
     def tick_columns(self, path: Path, known: Collection[str]) -> set[Any]:
-        """With `multi_label`, a table may have a column for each class, which has nothing but ticks such as 1 and 0."""
-        holds_ticks: dict[Any, bool] = {}
+        """With `multi_label`, a table may have a column for each class, of which most values are ticks, such as 1."""
+        lead = collections.Counter[Any]()  # Of a column's ticks over its other values.
         for _, record in self.records(path, known, Account()) if self.multi_label else ():
             for name, value in record.items() if isinstance(record, dict) else ():
-                holds_ticks[name] = holds_ticks.get(name, True) and self._tick(value) is not None
-        return {name for name, holds in holds_ticks.items() if holds}
+                if not self.is_missing(value) and str(value).strip():
+                    lead[name] += -1 if self._tick(value) is None else 1
+        return set(+lead)
 
-    def ticked(self, record: Mapping[Any, Any], columns: Collection[Any]) -> list[str]:
-        return [str(name).strip() for name, value in record.items() if name in columns and self._tick(value)]
+    def ticked(self, record: Mapping[Any, Any], columns: Collection[Any], place: str) -> list[str]:
+        ticks = {name: self._tick(value) for name, value in record.items() if name in columns}
+        for name, tick in ticks.items():
+            if tick is None:
+                raise InputError(
+                    f"{place}: {name!r} is {str(record[name])[:40]!r}, in a column that marks a class with 1 and 0.",
+                    "Correct it, or delete the row or the column.",
+                )
+        return [str(name).strip() for name, tick in ticks.items() if tick]
 
     def _tick(self, value: Any) -> bool | None:
         return False if self.is_missing(value) else _TICKS.get(self.whole(str(value).strip().lower()))

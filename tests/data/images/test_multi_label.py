@@ -69,6 +69,18 @@ def test_a_column_of_other_numbers_is_no_class(folder):
     assert ["'patient' of 3 rows" in each for each in found.notes] == [True]
 
 
+def test_a_label_that_lives_on_beside_others_is_not_lost(folder):
+    (folder / "a.csv").write_text(rows(";".join) + "gone.png,cat\nlost.png,bird\n")
+    notes = images.dataset(folder / "a.csv", validation_fraction=0).notes
+    assert [each.partition(": ")[2] for each in notes if "lost every" in each] == ["lost every image of 1 label: bird."]
+
+
+def test_an_odd_cell_among_ticks_is_named(folder):
+    (folder / "a.csv").write_text("path,cat,dog\na.png,1,0\nb.png,0,1\nc.png,1,1\nTotal,2,2\n")
+    with pytest.raises(InputError, match="line 5: 'cat' is '2'"):
+        images.dataset(folder / "a.csv", multi_label=True)
+
+
 def test_columns_of_ticks_point_to_the_setting(folder):
     (folder / "a.csv").write_text("path,cat,dog\na.png,1,0\nb.png,1,1\n")
     with pytest.raises(InputError, match="multi_label=true"):

@@ -1,13 +1,14 @@
 """Labelling, searching and embedding: from files, from saved embeddings and from memory."""
 
 import csv
+import io
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import meshwright
 from meshwright import InputError
@@ -108,6 +109,41 @@ def test_a_clip_may_be_an_array_of_frames(kind, vit_folder, request, tmp_path):
     frames = np.full((6, 24, 32, 3), clips.COLOURS["blue"], np.uint8)
     found = model.embed([clips.write(tmp_path / "a.mp4", frames), frames, 255 - frames]).video_for_text
     assert found[0] @ found[1] > max(0.99, found[0] @ found[2])
+
+
+def test_a_file_both_saved_and_named_is_found_once(siglip, album, tmp_path):
+    siglip.embed(album).save(tmp_path / "new/saved.npz")
+    found = siglip.search("red", [tmp_path / "new/saved.npz", album], top=6)
+    assert found == siglip.search("red", album, top=6)
+
+
+def test_what_is_no_sentence_or_no_image_is_named(siglip, album):
+    truncated = Image.open(io.BytesIO((album / "0.jpg").read_bytes()[:-200]))
+    for given, message in ((truncated, "cannot be decoded"), (b"JFIF", "is bytes")):
+        with pytest.raises(InputError, match=message):
+            siglip.embed(given)
+    with pytest.raises(InputError, match="A list is not a sentence"):
+        siglip.search(["red", "blue"], album)
+
+
+def test_xclip_labels_each_stretch_if_it_is_given_their_length(vit_folder, mixed_media):
+    for settings, count in (({}, 1), ({"data.clip_seconds": 0.5}, 2)):
+        model = meshwright.load(vit_folder("xclip"), settings=settings, cpu_devices=1)
+        assert len(model.predict(mixed_media["clip"][0], labels="red,blue")) == count
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_xclip_finds_each_of_several_clips_though_one_suits_every_sentence():
+    def still(file):
+        return [ImageOps.exif_transpose(Image.open(file)).resize((320, 240))] * 8
+
+    (dog,) = vits.real("pic2/IMG_20200124_231153.jpg")
+    walls = {f"a plain {name} wall": [Image.new("RGB", (320, 240), name)] * 8 for name in ("red", "green", "blue")}
+    shown = {"a white dog": still(dog), **walls}
+    model = meshwright.load("microsoft/xclip-base-patch32", cpu_devices=1)
+    embeddings = model.embed(list(shown.values()))
+    assert [model.search(each, embeddings, top=1)[0].file for each in shown] == embeddings.files
 
 
 def test_an_array_of_paths_is_a_list_of_them(siglip, mixed_media):

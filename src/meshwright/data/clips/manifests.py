@@ -75,7 +75,7 @@ def read_manifest(path: Path, columns: ClipColumns, rules: TableRules, account: 
         split = marked_split(cells["split"])
         used = [name for kind, name in names.items() if kind != "split" or split]
         if not names["label"] and (ticks := tick_columns.difference(used)):
-            cells["label"] = rules.ticked(record, ticks)
+            cells["label"] = rules.ticked(record, ticks, place)
             used += ticks
         account.close_fields(record, used, "row")
         written = "" if cells["path"] is None else str(cells["path"]).strip()

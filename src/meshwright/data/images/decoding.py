@@ -66,10 +66,11 @@ _BUDGET = _Budget(max(MAX_DECODED_BYTES, psutil.virtual_memory().total // 64))  
 
 
 def open_image(content: bytes, formats: tuple[str, ...] = FORMATS) -> Image.Image:
-    image = Image.open(io.BytesIO(content), formats=formats)
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"larger than the limit of {MAX_PIXELS:,} pixels")
-    return image
+    with contextlib.suppress(Image.DecompressionBombError):  # Pillow's own limit is higher than ours.
+        image = Image.open(io.BytesIO(content), formats=formats)
+        if image.width * image.height <= MAX_PIXELS:
+            return image
+    raise ValueError(f"larger than the limit of {MAX_PIXELS:,} pixels")
 
 
 def decode_image(content: bytes, roughly: bool, remarks: list[str]) -> Image.Image:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshwright.data.classes import encoded_labels, with_labels
+from meshwright.data.classes import encoded_labels, lost_labels, with_labels
 from meshwright.data.images.checking import Checked, check
 from meshwright.data.images.stored_image import Listing, StoredImage
 from meshwright.errors import InputError
@@ -37,8 +37,9 @@ def check_labelled(listing: Listing, name: str) -> tuple[Checked, list[str]]:
     checked = check([each for each in listing.images if each.label is not None], name)
     account = Account()
     account.skip("image", "with no label", *(each.name for each in without))
-    lost = {each.label for each in listing.images} - {None, *(each.label for each in checked.images)}
-    account.tally("lost every image of", "label", "", sorted(map(str, lost)), len(lost))
+    before, after = ({each.label for each in images if each.label} for images in (listing.images, checked.images))
+    lost = lost_labels(before, after)
+    account.tally("lost every image of", "label", "", lost, len(lost))
     return checked, account.notes(name) + checked.notes(name)
 
 

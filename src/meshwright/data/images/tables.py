@@ -73,7 +73,7 @@ def read_table(
         written = str(record[image] or "").strip() if record[image] != 0 else "0"
         file = locate(written, place) if written else None
         ticks = set() if label else tick_columns - {image, split}
-        cell = rules.ticked(record, ticks) if ticks else record.get(label)
+        cell = rules.ticked(record, ticks, place) if ticks else record.get(label)
         text = text_in(cell, columns, place, rules, account)
         marked = marked_split(record.get(split))
         images.append(StoredImage(str(file or place), text, file, split=marked))

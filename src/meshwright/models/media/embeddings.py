@@ -52,7 +52,9 @@ class Embeddings:
 
     def save(self, path: str | Path) -> None:
         """As an .npz file, which `search` and `predict --text` take."""
-        with replacing(Path(path).expanduser()) as file:
+        path = Path(path).expanduser()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
             np.savez(file, format_version=FORMAT_VERSION, **arrays_of(self), witness=self._witness)
 
 

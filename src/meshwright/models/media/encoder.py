@@ -258,6 +258,10 @@ class MediaEncoder(abc.ABC):
             return np.zeros((0, self.widths[self.searched]), np.float32)
         return unit_rows(self.encode_text(sentences))
 
+    def queries(self, sentences: Sequence[str]) -> np.ndarray:
+        """The unit vectors to search with."""
+        return self.text_vectors(sentences)
+
     def vectors(self, values: Values) -> Values:
         return {name: each for name, each in values.items() if name in VECTORS}
 

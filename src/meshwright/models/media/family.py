@@ -181,7 +181,7 @@ class ImageFamily(MediaFamily[Description]):
         resizing["crop_rounding"] = "nearest" if preprocessing.framing is None else "down"
         if preprocessing.framing in ("whole", "aspect"):
             resizing = {"resize": [size, size]}
-        return resizing | preprocessing.model_dump(include={"interpolation", "mean", "std"})
+        return {"background": "white"} | resizing | preprocessing.model_dump(include={"interpolation", "mean", "std"})
 
 
 def normalised(pixels: UInt8[Array, "*batch 3"], preprocessing: Preprocessing) -> Float[Array, "*batch 3"]:

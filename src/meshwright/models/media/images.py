@@ -14,7 +14,7 @@ from meshwright.data.images.decoding import in_rgb
 from meshwright.data.images.labels import check_labelled
 from meshwright.data.images.opening import has_labelled, notes_of, open_sources, take_split
 from meshwright.data.images.stored_image import StoredImage, decode, model_input
-from meshwright.errors import InputError
+from meshwright.errors import InputError, first_line
 from meshwright.io.remembered import file_key
 from meshwright.io.terminal import counted
 from meshwright.kernels.tuning import TUNING
@@ -28,7 +28,13 @@ from meshwright.parallel.sharding import Execution
 def as_image(given: Any, name: str) -> Image.Image:
     """Upright and in RGB, from one of Pillow's images, or an array of bytes or of floats from 0 to 1."""
     if isinstance(given, Image.Image):
-        return in_rgb(ImageOps.exif_transpose(given))
+        try:
+            return in_rgb(ImageOps.exif_transpose(given))
+        except OSError as error:  # Pillow decodes a file only when its pixels are wanted.
+            fix = "Give its path instead, and the others are still read."
+            raise InputError(f"{name} cannot be decoded: {first_line(error)}", fix) from error
+    if isinstance(given, bytes):
+        raise InputError(f"{name} is bytes.", "Give PIL.Image.open(io.BytesIO(...)) of them, or a path.")
     pixels = np.asarray(given)
     is_number = pixels.dtype.kind in "uif"
     if not (is_number and pixels.size and (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4)))):

@@ -27,6 +27,7 @@ from meshwright.models.media.encoder import Encoded, Examples, MediaEncoder, Val
 from meshwright.models.media.labelling import Labeller, Prediction, read_labels, unlabelled
 
 FORMAT_VERSION = 1  # Of the remembered embeddings.
+_LABELLED_AT_ONCE = 1024
 _SAME_MODEL = 0.998  # The least cosine between two models' vectors for one sentence. Rounding to bfloat16 stays above.
 
 
@@ -144,7 +145,14 @@ class Jobs:
             found.update(zip(rows, labeller.predictions(values, [items[row].name for row in rows], top), strict=True))
 
         labeller.prepare()
-        errors = self._encode(examples, range(len(items)), keep)
+        if labeller.sentences and self._model.medium == "image":  # Its embeddings are enough, and may be remembered.
+            vectors, errors = self._vectors(examples)
+            readable = [row for row in range(len(items)) if row not in errors]
+            for start in range(0, len(readable), _LABELLED_AT_ONCE):
+                rows = readable[start : start + _LABELLED_AT_ONCE]
+                keep({name: each[rows] for name, each in vectors.items()}, rows)
+        else:
+            errors = self._encode(examples, range(len(items)), keep)
         predictions = [found.get(row) or unlabelled(item.name, errors[row]) for row, item in enumerate(items)]
         return Predicted(predictions + [unlabelled(*each) for each in examples.unreadable.items()], items)
 
@@ -156,6 +164,8 @@ class Jobs:
             raise InputError(f"{name} is a classifier, and gives no embeddings.", "Name its pretraining run.")
         if sentences and not model.reads_text:
             raise InputError(f"{name} reads no text.", "To search by sentence, use SigLIP, CLIP, X-CLIP or VATT.")
+        if others := [each for each in sentences if not isinstance(each, str)]:
+            raise InputError(f"A {type(others[0]).__name__} is not a sentence.", "Search for one string at a time.")
         if not all(map(str.strip, sentences)):
             raise InputError("A sentence is empty.", "Say what to look for.")
         return model.check_sentences(sentences) if sentences else []
@@ -232,14 +242,14 @@ class Jobs:
 
         matches = {}
         items = {}
-        for sentence, query in zip(sentences, self.encoder.text_vectors(sentences), strict=True):
-            found = []
+        for sentence, query in zip(sentences, self.encoder.queries(sentences), strict=True):
+            found = {}  # A file may be both among saved embeddings and in a folder, and the folder's is newer.
             for embeddings, own_items in collections:
                 for row, match in best_matches(embeddings, query, top):
-                    found.append(match)
+                    found[match.file, match.start, match.end] = match
                     if own_items:
                         items[match] = own_items[row]
-            matches[sentence] = sorted(found, key=lambda match: -match.score)[:top]
+            matches[sentence] = sorted(found.values(), key=lambda match: -match.score)[:top]
         return Searched(matches, items, [each.embeddings for each in collections])
 
     def _checked(self, embeddings: Embeddings, name: str) -> Embeddings:

@@ -50,7 +50,7 @@ class Retrieval:
         described = [(text, rows[key]) for key, text in zip(keys, examples.texts, strict=True) if text and key in rows]
         self.sentences = [text for text, _ in described]
         self.owners = [row for _, row in described]
-        self.text = encoder.text_vectors(self.sentences)
+        self.text = encoder.queries(self.sentences)
 
     def scores(self) -> dict[str, dict[str, float]]:
         target = "image" if self._medium == "image" else "video"

@@ -152,6 +152,7 @@ class CommonSpaces:
     text_norm: BatchNorm | None
     audio: Linear
     text: Linear | None
+    sentence_norm: BatchNorm | None  # A frozen encoder's vectors are all much alike, until their mean is taken away.
 
     @classmethod
     def blueprint(cls, config: VattConfig) -> Self:
@@ -168,6 +169,7 @@ class CommonSpaces:
             None if aligned else BatchNorm.blueprint(narrow),
             linear(audio, wide),
             None if aligned else linear(text, narrow),
+            BatchNorm.blueprint(Axis("features", text.size)) if config.head_start.has_text and not aligned else None,
         )
 
     def video(
@@ -184,8 +186,17 @@ class CommonSpaces:
             narrow, measured["text_norm"] = self.text_norm(narrow, present, alike=True)
         return wide, narrow, named({"spaces": measured})
 
-    def sentences(self, x: Vectors, execution: Execution) -> Float[Array, "batch count narrow"]:
-        return self.text(x, execution) if self.text else x
+    def sentences(
+        self, x: Vectors, present: Float[Array, "batch count"] | None, execution: Execution
+    ) -> tuple[Float[Array, "batch count narrow"], Arrays]:
+        """With the statistics of those that are `present`."""
+        measured = {}
+        if self.sentence_norm:
+            rows = x.reshape(-1, 1, x.shape[2])
+            weights = None if present is None else present.ravel()
+            rows, measured["sentence_norm"] = self.sentence_norm(rows, weights, alike=True)
+            x = rows.reshape(x.shape)
+        return self.text(x, execution) if self.text else x, named({"spaces": measured})
 
 
 @module
@@ -238,7 +249,8 @@ class Vatt:
 
     def embed_text(self, tokens: Int[Array, "batch seq"], execution: Execution) -> Float[Array, "batch narrow"]:
         assert self.spaces is not None
-        return self.spaces.sentences(self.encode("text", tokens, execution), execution)[:, 0]
+        vectors, _ = self.spaces.sentences(self.encode("text", tokens, execution), None, execution)
+        return vectors[:, 0]
 
     def logit_terms(self) -> tuple[float, float]:
         """What a cosine is multiplied by, at the paper's temperature, and what is then added."""

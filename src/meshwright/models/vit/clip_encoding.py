@@ -13,7 +13,7 @@ from meshwright.data.clips.spread import spread_frames
 from meshwright.data.images.stored_image import centred
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.media.clips import ClipEncoder, Footage, sentence_pairs
-from meshwright.models.media.encoder import Examples, Values
+from meshwright.models.media.encoder import Examples, Values, unit_rows
 from meshwright.models.media.family import network_inputs
 from meshwright.models.vit.family import DualEncoderModel
 from meshwright.models.vit.model import Vit
@@ -22,6 +22,7 @@ from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
 
 _LABELS_AT_ONCE = 16
+_ANYTHING = ("a video", "a person", "an animal", "an object", "a place", "food", "a vehicle", "a sport")
 
 
 class XClipEncoder(ClipEncoder):
@@ -30,6 +31,7 @@ class XClipEncoder(ClipEncoder):
     def __init__(self, model: DualEncoderModel, execution: Execution, data: PairData, network: Any) -> None:
         super().__init__(model, execution, data.as_clips(), network)
         self._seconds = data.clip_seconds
+        self._always_cuts = "clip_seconds" in data.model_fields_set
         self._match = jax.jit(
             functools.partial(Vit.match, execution=self.execution), out_shardings=execution.sharding()
         )
@@ -42,6 +44,9 @@ class XClipEncoder(ClipEncoder):
     def num_frames(self) -> int:
         assert self.model.architecture.video is not None
         return self.model.architecture.video.frames
+
+    def find(self, paths: Sequence[str], cut: bool) -> Examples:
+        return super().find(paths, cut or self._always_cuts)
 
     def find_pairs(self, paths: Sequence[str]) -> Examples | None:
         catalogue = self.catalogue(paths, "test", "validation", "all", with_subtitles=True)
@@ -60,6 +65,17 @@ class XClipEncoder(ClipEncoder):
     @property
     def views_per_device(self) -> int:
         return self.network.images_at_once(TUNING[self.execution.platform])
+
+    @functools.cached_property
+    def _usual_text(self) -> np.ndarray:
+        return self.text_vectors(_ANYTHING).mean(0)
+
+    def queries(self, sentences: Sequence[str]) -> np.ndarray:
+        """X-CLIP learnt to compare labels for one clip, so some clips score high with every sentence.
+
+        Taking away what all sentences share makes the scores of different clips comparable.
+        """
+        return unit_rows(self.text_vectors(sentences) - self._usual_text)
 
     def match(self, values: Values, texts: np.ndarray) -> np.ndarray:
         """Each clip changes the labels' vectors. They go in groups of one size, so that one program serves all."""

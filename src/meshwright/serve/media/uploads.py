@@ -123,7 +123,7 @@ async def _of_form(
 
 
 def _input(given: Any, name: str, takes_text: bool) -> Upload | str:
-    """Where text is taken, a bare string is text unless it is a URL."""
+    """Where text is taken, a bare string is text unless it is a URL, or base64 that is far longer than any word."""
     if isinstance(given, dict):
         key, value = next(((key, value) for key, value in given.items() if key != "type"), ("", None))
         value = value.get("url") if isinstance(value, dict) else value
@@ -134,8 +134,9 @@ def _input(given: Any, name: str, takes_text: bool) -> Upload | str:
                 return value
     if not isinstance(given, str):
         raise Refusal(400, f"{name} is not of a known form, and token ids are not taken. {_FORMS}", param="input")
-    is_url = re.match(r"data:\S*,", given[:256]) or re.fullmatch(r"\s*\w{2,8}://\S+\s*", given[:4096])
-    return given if takes_text and not is_url else _decoded(given, name)
+    is_url = re.match(r"\s*data:\S*,", given[:256]) or re.fullmatch(r"\s*\w{2,8}://\S+\s*", given[:4096])
+    is_base64 = re.match(r"[A-Za-z0-9+/\r\n]{400}", given)
+    return given if takes_text and not (is_url or is_base64) else _decoded(given.strip(), name)
 
 
 def _decoded(text: str, name: str) -> Upload:

@@ -14,6 +14,8 @@ from meshwright.tasks.classify.figures import report_figures
 from meshwright.tasks.classify.task import DEFAULT_BATCH_SIZE, Classification, starting_classifier
 from meshwright.training.setup import RunSetup, pinned, schedule_text, scheduled
 
+_FEW_HELD_OUT = 10
+
 
 def prepare(config: ClassifyConfig, loader: ModelLoader) -> RunSetup:
     model = starting_classifier(config, loader)  # A bad size is refused before the images are read.
@@ -44,7 +46,13 @@ def prepare(config: ClassifyConfig, loader: ModelLoader) -> RunSetup:
         "Schedule": schedule_text(config, count, "image"),
     }
     figures = functools.partial(report_figures, task, batches)
-    return RunSetup(task, batches, facts, [*model.notes, *data.notes], figures=figures)
+    notes = [*model.notes, *data.notes]
+    if 0 < num_held_out < max(_FEW_HELD_OUT, len(data.classes)):
+        notes.append(
+            f"With {counted(num_held_out, 'image')} held out, the held-out figures say little. "
+            "Raise data.validation_fraction, or give a data.validation_path."
+        )
+    return RunSetup(task, batches, facts, notes, figures=figures)
 
 
 def _usual_lr(config: ClassifyConfig, model: ImageFamily) -> float:

@@ -44,7 +44,9 @@ class ClipTask(Task):
         self.blueprint = blueprint
         self.buffers = model.description.untrained(config.model)
         self.trained = {name: spec for name, spec in named(blueprint).items() if name not in self.buffers}
-        self.trained = self.with_lr_scale("towers.video.", config.model.video_lr_scale)
+        # Of a tower with a head start, the embeddings of time are new, and learn at the full rate.
+        slowed = "towers.video.image." if model.description.architecture.head_start.video else "towers.video."
+        self.trained = self.with_lr_scale(slowed, config.model.video_lr_scale)
         self.image_size = blueprint.clip.image_size
         self._class_weights = class_weights
 
@@ -167,15 +169,17 @@ class Contrast(ClipTask):
         config = self.config
         assert spaces is not None
         wide, narrow, measured = spaces.video(batch["video"], None if key is None else batch["mask"], execution)
+        with_text = None if key is None else batch["has_text"] * batch["mask"][:, None]
+        sentences, of_sentences = spaces.sentences(batch["text"], with_text, execution)
         audio, text = (
             nce(videos[:, 0], others, batch["mask"] > 0, has, config.temperature, config.loss == "symmetric_nce")
             for videos, others, has in (
                 (wide, spaces.audio(batch["audio"], execution), batch["has_audio"][:, None] > 0),
-                (narrow, spaces.sentences(batch["text"], execution), batch["has_text"]),
+                (narrow, sentences, batch["has_text"]),
             )
         )
         loss = (audio + config.text_weight * text) / (1 + config.text_weight)
-        means = {"loss": loss, "audio_loss": audio, "text_loss": text, **measured}
+        means = {"loss": loss, "audio_loss": audio, "text_loss": text, **measured, **of_sentences}
         share = self.count(batch) * scale
         return {name: each * share for name, each in means.items()} | {"unreadable_clips": batch["unreadable"].sum()}
 
