@@ -112,14 +112,15 @@ def search(options: argparse.Namespace, scratch: Path) -> None:
 
 def head_start(options: argparse.Namespace, scratch: Path) -> None:
     """The same clips, in the same order, for the same steps."""
-    shared = [f"data.path={options.folder}", f"steps={options.steps}", "batch_size=32", "data.image_size=56"]
+    shared = [f"data.path={options.folder}", f"steps={options.steps}", "batch_size=32"]
+    shared += ["data.image_size=56", "data.words=8", f"validate_every={options.steps}"]
     starts = {"scratch": [], "a head start": [f"model.video_from={DINOV2}", "model.text_from=google/flan-t5-small"]}
-    print("| From | Text to video: recall at 1 | At 5 | At 10 | Median rank | Seconds |\n" + "|---" * 6 + "|")
+    print("| From | Text to video: recall at 1 | At 5 | At 10 | Median rank |\n" + "|---" * 5 + "|")
     for name, settings in starts.items():
-        _, seconds = command("train", "vatt-tiny", *shared, *settings, "--out", scratch / "run", "--overwrite")
+        command("train", "vatt-tiny", *shared, *settings, "--out", scratch / "run", "--overwrite")
         scores = command("eval", scratch / "run", options.folder / "test")[0]["retrieval"]["text_to_video"]
         recalls = " | ".join(f"{scores[f'recall_at_{rank}']:.0%}" for rank in (1, 5, 10))
-        print(f"| {name} | {recalls} | {scores['median_rank']} | {seconds:.0f} |", flush=True)
+        print(f"| {name} | {recalls} | {scores['median_rank']} |", flush=True)
 
 
 def main() -> None:

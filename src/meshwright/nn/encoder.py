@@ -48,6 +48,12 @@ class Dropout:
             return self
         return Dropout(jax.vmap(jax.random.fold_in, (0, None))(self.keys, place), self.rate)
 
+    def repeated(self, count: int) -> "Dropout":
+        """For a batch in which each example has become `count` rows."""
+        if self.keys is None:
+            return self
+        return Dropout(jax.vmap(lambda key: jax.random.split(key, count))(self.keys).ravel(), self.rate)
+
     def __call__(self, x: Hidden) -> Hidden:
         if self.keys is None:
             return x

@@ -17,10 +17,10 @@ from PIL import Image
 from meshwright import InputError
 from meshwright.config.classify import Augment, ImageColumns, Preprocessing
 from meshwright.config.load import build_config
+from meshwright.data.classes import class_numbers
 from meshwright.data.columns import TableRules
 from meshwright.data.images.augment import OPERATIONS, augmented, mixed
 from meshwright.data.images.finding import ImageFinder
-from meshwright.data.images.labels import numbered
 from meshwright.data.images.stored_image import StoredImage, centred, decode
 from meshwright.errors import Unreadable
 from meshwright.nn.losses import classification_scores
@@ -219,13 +219,16 @@ def test_a_rotated_photo_is_turned_and_floats_out_of_range_are_refused(tmp_path)
 
 def test_labels_find_their_classes():
     def numbers(labels, classes, nameless=False):
-        return numbered(
-            [StoredImage(f"{each}.png", each) for each in labels], classes, "data", nameless
-        ).labels.tolist()
+        return class_numbers(labels, classes, "data", nameless).tolist()
 
     assert numbers(["Dog", "cat"], ["cat", "dog"]) == numbers(["1", "0"], ["cat", "dog"]) == [1, 0]
     assert numbers(["n02", "n01"], ["0", "1"], nameless=True) == [1, 0]
-    for labels, classes in ((["dig"], ["cat", "dog"]), (["0", "1"], ["1", "2"]), (["a", "b"], ["0", "1"])):
+    for labels, classes in (
+        (["dig"], ["cat", "dog"]),
+        (["0", "1"], ["1", "2"]),
+        (["a", "b"], ["0", "1"]),
+        (["n01440764", "n02102040"], ["cat", "dog"]),
+    ):
         with pytest.raises(InputError, match="none of the 2 classes"):
             numbers(labels, classes)
 

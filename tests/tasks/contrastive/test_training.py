@@ -148,7 +148,7 @@ def test_a_clip_may_have_several_labels(pretrained, walls, tmp_path):
         pretrained.run,
         tmp_path / "clips.csv",
         out=tmp_path / "run",
-        steps=60,
+        steps=200,
         lr=0.05,
         settings=settings,
         cpu_devices=1,

@@ -17,10 +17,14 @@ from meshwright.parallel.sharding import Axis, Execution
 
 @module
 class InflatedTower:
-    """An image model whose tokens span several frames and all see each other, as in ViViT (Arnab et al. 2021)."""
+    """An image model whose tokens span several frames, and which sees each such moment of a clip by itself.
+
+    So it starts by computing just what it was trained to. The clip's vector is the mean of the moments' (as in Luo et
+    al. 2021), after `times` has weighted each one's features, which lets it tell their order.
+    """
 
     image: VisionTower
-    times: Float[Array, "places width"]
+    times: Float[Array, "moments embedding"]
     start: HeadStart = static()
 
     @classmethod
@@ -28,7 +32,8 @@ class InflatedTower:
         start = config.head_start
         assert start.video is not None
         frames, _ = config.video_patch
-        times = weight(Axis("positions", clip.frames // frames), Axis("features", start.video.vision.width), table=True)
+        axes = Axis("positions", clip.frames // frames), Axis("features", start.video.embedding_width)
+        times = weight(*axes, mean=1, std=0 if start.aligned else 0.5, table=True)
         return cls(VisionTower.blueprint(start.video, clip.image_size, frames), times, start)
 
     @property
@@ -44,16 +49,29 @@ class InflatedTower:
         execution: Execution,
     ) -> Float[Array, "batch 1 width"]:
         image = self.image
-        patches = patches if kept is None else jnp.take_along_axis(patches, kept[:, :, None], 1)
+        num_moments = len(self.times)
+        places = image.positions[None, image.config.num_leading :]
+        patches = patches.reshape(len(patches) * num_moments, places.shape[1], -1)
+        if kept is not None:
+            chosen = jnp.repeat(_kept_places(kept, places.shape[1], num_moments), num_moments, 0)
+            patches = jnp.take_along_axis(patches, chosen[:, :, None], 1)
+            places = places[0, chosen]
         mean, std = (
             np.tile(np.array(each, np.float32), (1, 1, patches.shape[2] // 3))
             for each in (self.start.mean, self.start.std)
         )
         x = image.tokeniser((((patches + 1) / 2 - mean) / std).astype(execution.dtype), execution)
-        places = self.times[:, None] + image.positions[None, image.config.num_leading :]
-        places = places.reshape(-1, places.shape[2]).astype(x.dtype)
-        x += places[None] if kept is None else places[kept]
-        return image.embedding(image.run(x, None, dropout, execution, True), None, execution).astype(jnp.float32)
+        x = image.run(x + places.astype(x.dtype), None, dropout.repeated(num_moments), execution, True)
+        moments = image.embedding(x, None, execution).astype(jnp.float32).reshape(-1, *self.times.shape)
+        return (moments * self.times[None]).mean(1, keepdims=True)
+
+
+def _kept_places(kept: Int[Array, "batch fewer"], num_places: int, num_moments: int) -> Int[Array, "batch fewest"]:
+    """DropToken keeps the same places in every moment: the first that come among the tokens that were drawn."""
+    count = kept.shape[1]
+    is_there = kept[:, :, None] % num_places == jnp.arange(num_places)[None, None]
+    first = jnp.where(is_there, jnp.arange(count)[None, :, None], count).min(1)
+    return jnp.argsort(first)[:, : max(1, count // num_moments)]
 
 
 @module

@@ -23,7 +23,8 @@ from meshwright.training.setup import RunSetup, pinned, schedule_text, scheduled
 _TASKS = {"pretrain": "pretraining", "action": "classifying actions", "sound": "classifying sounds"}
 
 
-_PRETRAINED_LR = 3e-5  # What a video tower with a head start learns at, unless the config says otherwise.
+# The default rate of a video tower with a head start. Any faster, the gradients from the new heads undo what it knows.
+_PRETRAINED_LR = 2e-6
 
 
 def prepare(config: ContrastiveConfig, loader: ModelLoader, run: RunFolder | None) -> RunSetup:

@@ -13,6 +13,7 @@ from meshwright.errors import InputError, require_extra
 from meshwright.models.loader import ModelLoader
 from meshwright.models.vatt.family import VattModel
 from meshwright.models.vatt.model import MODALITIES, Modality, Vatt, pixels_of, shape_of, token_grid
+from meshwright.models.vatt.pretrained_towers import InflatedTower
 from meshwright.nn import encoder_costs
 from meshwright.nn.encoder import Dropout
 from meshwright.nn.encoder_costs import EncoderPass
@@ -44,7 +45,7 @@ class ClipTask(Task):
         self.blueprint = blueprint
         self.buffers = model.description.untrained(config.model)
         self.trained = {name: spec for name, spec in named(blueprint).items() if name not in self.buffers}
-        # Of a tower with a head start, the embeddings of time are new, and learn at the full rate.
+        # Of a tower with a head start, the weights of the moments are new, and learn at the full rate.
         slowed = "towers.video.image." if model.description.architecture.head_start.video else "towers.video."
         self.trained = self.with_lr_scale(slowed, config.model.video_lr_scale)
         self.image_size = blueprint.clip.image_size
@@ -64,11 +65,13 @@ class ClipTask(Task):
         self.flops_per_example = 0.0
         for modality, num_tokens in self.tokens.items():
             shape = shape_of(modality, blueprint.config)
-            length = self.kept.get(modality, num_tokens) + 1
-            count = config.data.narrations if modality == "text" else 1
+            tower = blueprint.towers[modality]
+            moments = tower.times.shape[0] if isinstance(tower, InflatedTower) else 1
+            length = self.kept.get(modality, num_tokens) // moments + 1
+            count = config.data.narrations if modality == "text" else moments
             is_trained = any(name.startswith(f"towers.{modality}.") for name in self.trained)
             self._passes.append(EncoderPass(shape, length, count, first_only=True, trained=is_trained))
-            own = self._passes[-1].multiply_adds + count * length * blueprint.towers[modality].tokenising_size
+            own = self._passes[-1].multiply_adds + count * length * tower.tokenising_size
             forward += own
             self.flops_per_example += (6.0 if is_trained else 2.0) * own
         self.tokens_per_example = max(1, forward // self.num_parameters)
