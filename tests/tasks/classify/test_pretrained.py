@@ -1,5 +1,6 @@
 """Fine-tuning a vision transformer to classify."""
 
+import dataclasses
 import json
 
 import jax
@@ -9,10 +10,14 @@ from PIL import Image
 
 import meshwright
 from meshwright import InputError, api, registry
+from meshwright.config.load import finetune_config
 from meshwright.nn.weights import named
 from meshwright.store.weight_source import one_device_mesh
+from meshwright.training.planner import Planner
 from tests.support import images, vits
 from tests.support.references import require
+from tests.support.setups import abstract_task
+from tests.support.steps import cpus
 
 PLAIN = {"augment.crop_min": 1, "augment.flip": 0, "optimizer.schedule": "constant", "optimizer.warmup_steps": 0}
 
@@ -129,6 +134,19 @@ def test_the_report_names_each_class_and_each_mistakes_whole_path(vit_folder, co
 def test_it_is_planned_without_data(name, vit_folder):
     full, adapted = (api.plan(str(vit_folder(name)), settings, "v5e-8", False) for settings in ({}, {"lora.rank": 1}))
     assert full.fits and adapted.parts["optimizer"] < full.parts["optimizer"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", ["dinov2", "siglip", "xclip"])
+def test_its_training_lowers_for_accelerators(name, platform, vit_folder):
+    settings = {"mesh": "data=2,fsdp=2,model=2", "compute.dtype": "bfloat16", "lora.rank": 2}
+    config = finetune_config(vit_folder(name), ["d"], {}, settings, registry.family_of(vit_folder(name)).recipe)
+    hardware = dataclasses.replace(cpus(8, 2**34), platform=platform.replace("cuda", "gpu"))
+    planner = Planner(abstract_task(config), hardware)
+    text = planner.program(planner.surest()).lower(platform).as_text()
+    assert "x48xbf16" in text or "x128xbf16" in text  # The width of an MLP.
+    assert "meshwright_matmul" not in text
 
 
 def test_settings_that_contradict_are_refused(vit_folder, colours, tmp_path):
