@@ -118,5 +118,8 @@ def test_xclip_learns_from_subtitles_or_from_labels(by_label, vit_folder, walls,
         assert found.top1 == 1
         assert meshwright.predict(result.run, data / "test/red", cpu_devices=1)[0].label == "red"
     else:
-        assert found.retrieval["text_to_video"]["recall_at_1"] == 1
-        assert any("skipped 4 clips with no text" in each for each in result.notes)
+        # A search would subtract general sentences, whose words this model has never seen.
+        sentences = [f"A {each.name} wall." for each in sorted((data / "test").iterdir())]
+        vectors = meshwright.embed(result.run, data / "test", sentences=sentences, cpu_devices=1)
+        assert (vectors.text @ vectors.video_for_text.T).argmax(1).tolist() == [0, 1, 2, 3]
+        assert found.retrieval["text_to_video"]["queries"] == 4

@@ -69,7 +69,7 @@ class Jobs:
         self._saved = functools.lru_cache(2)(lambda path, _: read_embeddings(path))
 
     def _listed(self, inputs: Any) -> list[Any]:
-        if _is_path(inputs) or isinstance(inputs, Embeddings):
+        if _is_path(inputs) or isinstance(inputs, Embeddings | bytes):
             return [inputs]
         if hasattr(inputs, "ndim"):
             array = np.asarray(inputs)

@@ -172,7 +172,7 @@ class Contrast(ClipTask):
         config = self.config
         assert spaces is not None
         wide, narrow, measured = spaces.video(batch["video"], None if key is None else batch["mask"], execution)
-        with_text = None if key is None else batch["has_text"] * batch["mask"][:, None]
+        with_text = None if key is None else jnp.where(batch["has_text"], batch["mask"][:, None], 0)
         sentences, of_sentences = spaces.sentences(batch["text"], with_text, execution)
         audio, text = (
             nce(videos[:, 0], others, batch["mask"] > 0, has, config.temperature, config.loss == "symmetric_nce")
