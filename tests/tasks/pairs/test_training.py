@@ -123,3 +123,4 @@ def test_xclip_learns_from_subtitles_or_from_labels(by_label, vit_folder, walls,
         vectors = meshwright.embed(result.run, data / "test", sentences=sentences, cpu_devices=1)
         assert (vectors.text @ vectors.video_for_text.T).argmax(1).tolist() == [0, 1, 2, 3]
         assert found.retrieval["text_to_video"]["queries"] == 4
+        assert any("skipped 4 clips with no text" in each for each in result.notes)
