@@ -127,6 +127,7 @@ def load(
     cpu_devices: int | None = None,
     allow_special_tokens: bool = False,
     settings: Mapping[str, Any] | None = None,
+    upscaler: str | Path | None = None,
 ) -> Any:
     """Opens a hub id, a folder or a run's latest checkpoint, and keeps it on the devices.
 
@@ -136,13 +137,15 @@ def load(
     devices: Any = {"dtype": dtype, "mesh": mesh, "platform": platform, "cpu_devices": cpu_devices}
     language: Any = {"config": config, "tokenizer": tokenizer, "quantize": quantize}
     language["allow_special_tokens"] = allow_special_tokens
+    if not registry.makes_images(model):
+        _refuse(model, {"upscaler": upscaler})
     if not (registry.takes_media(model) or registry.makes_images(model)):
         _refuse(model, {"settings": settings})
         return load_language_model(model, **language, **devices)
     _refuse(model, language)
     request = InferenceRequest(LOADER, model, (), settings or {}, **devices)
     if registry.makes_images(model):
-        return DiffusionModel(registry.cascade(request, hold=True))
+        return DiffusionModel(registry.cascade(request, upscaler, hold=True))
     jobs = registry.media_jobs(request, announce=False)
     _ = jobs.encoder.network
     return MediaModel(jobs)
@@ -161,6 +164,9 @@ def evaluate(
     limit: int | None = None,
     chat: bool = False,
     classifier: str | Path | None = None,
+    features: str | Path | None = None,
+    prompt_scorer: str | Path | None = None,
+    upscaler: str | Path | None = None,
     template: str | None = None,
     config: str | Path | Mapping[str, Any] | None = None,
     tokenizer: str | Path | None = None,
@@ -174,8 +180,8 @@ def evaluate(
 
     `settings` names the data's fields, as in `{"data.columns.text": "body"}`. Of a classifier, this measures
     accuracy. Of a model that reads text it measures retrieval, or on labelled data its accuracy with each label put
-    into the `template`. Of a diffusion run it measures the loss, and with a `classifier` the Fréchet distance of
-    `limit` images.
+    into the `template`. Of a diffusion model it measures the loss. On `limit` samples it can add FID and KID in the
+    `features` of an image model (or `classifier`, which means the same), and the score of a `prompt_scorer`.
     """
     options = {
         "window": window,
@@ -186,6 +192,9 @@ def evaluate(
         "limit": limit,
         "chat": chat or None,
         "classifier": classifier,
+        "features": features,
+        "prompt_scorer": prompt_scorer,
+        "upscaler": upscaler,
         "template": template,
         "config": config,
         "tokenizer": tokenizer,
@@ -232,7 +241,7 @@ def embed(
 
 def draw(
     model: str | Path,
-    prompts: str | Sequence[str],
+    prompts: str | Sequence[str] | None = None,
     *,
     out: str | Path | None = None,
     n: int = 1,
@@ -241,19 +250,26 @@ def draw(
     steps: int | str | Sequence[int] | None = None,
     sampler: str | None = None,
     negative: str | None = None,
+    init_image: Any = None,
+    mask: Any = None,
+    strength: float | None = None,
+    upscaler: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
     dtype: str | None = None,
     mesh: str | None = None,
     platform: str | None = None,
     cpu_devices: int | None = None,
 ) -> list[Drawing]:
-    """Samples `n` images of each prompt with the trained stages of a diffusion run, and saves them in `out` if given.
+    """Samples `n` images of each prompt with a diffusion model's stages, and saves them in `out` if given.
 
     `guidance` and `steps` are one value, or one for each stage. By default each stage samples as its run did.
+    `init_image` and `mask` are paths, PIL images or arrays. The mask's white or transparent part is painted anew.
     """
     given = sampling_settings(guidance=guidance, steps=steps, sampler=sampler, negative=negative) | dict(settings or {})
-    cascade = registry.cascade(InferenceRequest(LOADER, model, (), given, dtype, mesh, platform, cpu_devices))
-    return cascade.draw(_listed(prompts), n, seed, None if out is None else Path(out).expanduser())
+    cascade = registry.cascade(InferenceRequest(LOADER, model, (), given, dtype, mesh, platform, cpu_devices), upscaler)
+    return DiffusionModel(cascade).draw(
+        prompts, out=out, n=n, seed=seed, init_image=init_image, mask=mask, strength=strength
+    )
 
 
 def export(
@@ -268,7 +284,7 @@ def export(
     tokenizer: str | Path | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Writes `model` in a `format` of `meshwright export`: by default for transformers; `peft` is its adapters alone.
+    """Writes `model` in a `format` of `meshwright export`: by default its own library's; `peft` is its adapters alone.
 
     `dtype` is float32 by default, or with `slim` bfloat16. Every format but `peft` merges any adapters in.
     """
@@ -300,6 +316,7 @@ def run_config(
     config: RunConfig, out: str | Path | None, overwrite: bool, platform: str | None, cpu_devices: int | None
 ) -> TrainResult:
     task = registry.task_for(config)
+    config = task.with_implied_settings(config, LOADER)
     usual = revised(config, {"method": None})
     if task is registry.task_for(usual):  # Naming the usual method makes no other run.
         config = usual
@@ -309,6 +326,7 @@ def run_config(
 def preview_batch(config: RunConfig, step: int, out: str | None) -> dict[str, Any]:
     """The batch of a step. If `out` holds a run, as that run would see it."""
     task = registry.task_for(config)
+    config = task.with_implied_settings(config, LOADER)
     return prepare(task, config, LOADER, task.find_run(config, out) if out else None, scan=False).preview(step)
 
 
@@ -325,24 +343,37 @@ def plan(source: str, settings: Mapping[str, Any], target: str, ask_compiler: bo
     else:
         config = config_for(source, [], {}, settings)
     use_cpu_only()
-    return plan_run(registry.task_for(config), config, LOADER, find_target(target), ask_compiler)
+    task = registry.task_for(config)
+    return plan_run(task, task.with_implied_settings(config, LOADER), LOADER, find_target(target), ask_compiler)
 
 
 def open_server(
-    model: str, server_options: Mapping[str, Any], language: Mapping[str, Any], devices: Mapping[str, Any]
+    model: str,
+    server_options: Mapping[str, Any],
+    language: Mapping[str, Any],
+    devices: Mapping[str, Any],
+    upscaler: str | None = None,
 ) -> "Server":
     """A server that has claimed its port and compiled its programs, and does not yet listen."""
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
     from meshwright.serve.server import ServerSettings
 
     settings = ServerSettings(**server_options)
-    if not registry.takes_media(model):
+    makes_images = registry.makes_images(model)
+    _refuse(model, {"upscaler": upscaler and not makes_images})
+    if not (makes_images or registry.takes_media(model)):
         from meshwright.serve.language import LanguageServer
 
         return LanguageServer(registry.deploy(model, **language, **devices), settings, registry.server_routes())
     _refuse(model, {**language, "cache_tokens": settings.cache_tokens})
     require_extra("serve", "python_multipart")
-    jobs = registry.media_jobs(InferenceRequest(LOADER, model, (), {}, **devices))
+    request = InferenceRequest(LOADER, model, (), {}, **devices)
+    if makes_images:
+        require_extra(*registry.family_of(model).extra)
+        from meshwright.serve.images.server import ImageServer
+
+        return ImageServer(lambda: registry.cascade(request, upscaler, hold=True), settings)
+    jobs = registry.media_jobs(request)
     from meshwright.serve.media.server import MediaServer
 
     return MediaServer(jobs, settings)

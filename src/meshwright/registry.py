@@ -26,10 +26,11 @@ from meshwright.models.coatnet.family import CoAtNetModel
 from meshwright.models.decoder.export import export_hf, export_peft
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.family import ModelFamily
+from meshwright.models.imagen.export import export_adapters, export_diffusers, export_safetensors, export_usual
 from meshwright.models.imagen.family import ImagenModel
 from meshwright.models.loader import ModelLoader
 from meshwright.models.media.export import export_onnx
-from meshwright.models.media.family import MediaFamily
+from meshwright.models.media.family import ImageFamily, MediaFamily
 from meshwright.models.vatt.family import VattModel
 from meshwright.models.vit.export import export_transformers
 from meshwright.models.vit.family import DualEncoderModel, VitFamily, VitModel
@@ -70,20 +71,27 @@ TASKS: dict[str, type[Task]] = {
     "denoise": Denoising,
 }
 
-# By `export --format`, and then by the families that have that format.
+# By `export --format`, and then by the families that have that format. A cascade's are given all of its stages.
 EXPORTERS: dict[str, dict[type, Callable[[Any, ExportRequest], None]]] = {
-    "hf": {DecoderModel: export_hf, VitFamily: export_transformers, CoAtNetModel: export_timm},
+    "hf": {
+        DecoderModel: export_hf,
+        VitFamily: export_transformers,
+        CoAtNetModel: export_timm,
+        ImagenModel: export_usual,
+    },
     "mtj": {DecoderModel: export_mtj},
-    "peft": {DecoderModel: export_peft},
+    "peft": {DecoderModel: export_peft, ImagenModel: export_adapters},
     "timm": {CoAtNetModel: export_timm},
     "onnx": {MediaFamily: export_onnx},
+    "diffusers": {ImagenModel: export_diffusers},
+    "safetensors": {ImagenModel: export_safetensors},
 }
 
 # The options of `eval` that a family takes, beside the data, `--set`, `--dtype` and the devices.
 _LANGUAGE_OPTIONS = ("window", "stride", "tasks", "include_path", "num_fewshot", "limit", "chat")
 _EVALUATION_OPTIONS: Mapping[type[ModelFamily], tuple[str, ...]] = {
     DecoderModel: (*_LANGUAGE_OPTIONS, "config", "tokenizer", "quantize"),
-    ImagenModel: ("classifier", "limit"),
+    ImagenModel: ("classifier", "features", "prompt_scorer", "limit", "upscaler"),
     DualEncoderModel: ("template",),
     VattModel: ("template",),
 }
@@ -186,11 +194,11 @@ def media_jobs(request: InferenceRequest, announce: bool = True) -> "Jobs":
     return Jobs(encoder, config.data.multi_label, request.announce if announce else lambda _: None)
 
 
-def cascade(request: InferenceRequest, hold: bool = False) -> "Cascade":
+def cascade(request: InferenceRequest, upscaler: str | Path | None, hold: bool = False) -> "Cascade":
     require_extra(*ImagenModel.extra)
     from meshwright.models.imagen.inference import Cascade
 
-    return Cascade(request, hold)
+    return Cascade(request, upscaler, hold)
 
 
 def export(model: str | Path, config: MtjSettings | None, request: ExportRequest) -> None:
@@ -205,7 +213,8 @@ def export(model: str | Path, config: MtjSettings | None, request: ExportRequest
         raise InputError(f"{model} is {family.what}, which has no export in the format {request.format}.", fix)
     if config is not None and family is not DecoderModel:
         raise InputError(f"{model} is {family.what}, and takes no --config.", "Leave it out.")
-    formats[request.format](LOADER.open(family, model, config), request)
+    opened = list(ImagenModel.cascade(model).values()) if family is ImagenModel else LOADER.open(family, model, config)
+    formats[request.format](opened, request)
 
 
 def evaluate(request: InferenceRequest, options: Mapping[str, Any]) -> Evaluation:
@@ -218,7 +227,7 @@ def evaluate(request: InferenceRequest, options: Mapping[str, Any]) -> Evaluatio
     if family is DecoderModel:
         return _evaluate_language_model(request, options)
     if family is ImagenModel:
-        return _evaluate_cascade(request, options["classifier"], options["limit"])
+        return _evaluate_cascade(request, options)
     jobs = media_jobs(request)
     from meshwright.models.media.evaluation import evaluate as evaluate_media
 
@@ -247,15 +256,28 @@ def _evaluate_language_model(request: InferenceRequest, options: Mapping[str, An
     return evaluation.run(deployment)
 
 
-def _evaluate_cascade(request: InferenceRequest, classifier: str | Path | None, limit: int | None) -> Evaluation:
-    if limit is not None and classifier is None:
-        raise InputError("--limit counts the samples for a Fréchet distance.", "Add --classifier, or leave it out.")
-    stages = cascade(request)
-    if classifier is None:
-        return Evaluation(**stages.evaluate())
+def _evaluate_cascade(request: InferenceRequest, options: Mapping[str, Any]) -> Evaluation:
+    if options["features"] and options["classifier"]:
+        raise InputError("--classifier is another name for --features.", "Give only one.")
+    features = options["features"] or options["classifier"]
+    scorer = options["prompt_scorer"]
+    if options["limit"] is not None and not (features or scorer):
+        raise InputError("--limit counts the samples to score.", "Add --features or --prompt-scorer, or leave it out.")
+    stages = cascade(request, options["upscaler"])
+    from meshwright.models.imagen.evaluation import Judges, evaluate_cascade
+
     with hosts.together():
-        judge = LOADER.open(CoAtNetModel, classifier)
-    return Evaluation(**stages.evaluate(judge.features_of, limit))
+        judges = Judges(*(name and _image_model(name) for name in (features, scorer)))
+    if judges.prompts and not judges.prompts.reads_text:
+        raise InputError(f"{scorer} reads no text.", "Name a SigLIP or a CLIP: google/siglip-base-patch16-224, say.")
+    return Evaluation(**evaluate_cascade(stages, judges, options["limit"]))
+
+
+def _image_model(name: str | Path) -> ImageFamily:
+    model = LOADER.open(ImageFamily, name)  # type: ignore[type-abstract]
+    if model.medium != "image":
+        raise InputError(f"{name} takes clips, not images.", "Name a model such as facebook/dinov2-small.")
+    return model
 
 
 def export_format(name: str, dtype: str | None, shards: int | None, slim: bool) -> tuple[str, str]:

@@ -15,8 +15,10 @@ from meshwright.kernels import native
 from meshwright.kernels.attention import attend, paged, plain
 from meshwright.kernels.attention.bidirectional import attend_all, attend_fused
 from meshwright.kernels.attention.plain import Pattern
+from meshwright.kernels.group_norm import group_norm
 from meshwright.kernels.products import add_outer_products, matmul
 from meshwright.kernels.quantised import quantise, restored
+from meshwright.kernels.winograd import convolve_with_bias
 from meshwright.nn.attention import Attention
 from meshwright.nn.head import Head, ZLoss
 from meshwright.nn.matrix import Matrix
@@ -253,3 +255,50 @@ def test_an_encoders_fused_attention_equals_the_plain_one(batch, seq, num_heads,
 
     found = jax.jit(lambda: with_gradients(attend_fused, execution))()
     np.testing.assert_allclose(found, jax.jit(lambda: with_gradients(attend_all))(), atol=2e-5)
+
+
+@FEW
+@given(st.integers(1, 3), st.integers(1, 5), st.integers(1, 70), st.integers(1, 70))
+@example(2, 10, 261, 35)  # Several blocks of tiles, of either size.
+def test_convolution_and_its_gradients(batch, half, inputs, outputs):
+    def plainly(x, kernel, bias):
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout) + bias[:, None, None]
+
+    grid = (batch, 2 * half, 2 * half)
+    cotangent, *arrays = normal(inputs, (*grid, outputs), (*grid, inputs), (3, 3, inputs, outputs), (batch, outputs))
+    fast = functools.partial(convolve_with_bias, execution=executions()[0])
+    assert "meshwright_convolution" in str(jax.make_jaxpr(fast)(*arrays))
+    assert_close(with_gradients(fast, cotangent, *arrays), with_gradients(plainly, cotangent, *arrays))
+
+
+@FEW
+@given(st.integers(1, 3), st.integers(4, 40), st.integers(1, 7), st.integers(1, 9), st.booleans())
+def test_group_norm_and_its_gradients(batch, places, groups, size, silu):
+    images, features = (batch, places, groups * size), (batch, groups * size)
+    cotangent, *arrays = normal(places, images, images, features, features)
+    options = {"num_groups": groups, "epsilon": 1e-2, "silu": silu}
+    fast, slow = (functools.partial(group_norm, **options, execution=each) for each in executions())
+    assert "meshwright_group_norm" in str(jax.make_jaxpr(fast)(*arrays))
+    assert_close(with_gradients(fast, cotangent, *arrays), with_gradients(slow, cotangent, *arrays))
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "shapes", "settings"),
+    [
+        ("convolution", (1, 3, 3, 2), [(1, 3, 3, 2), (3, 3, 2, 2), (1, 2)], {"backward": False}),
+        ("convolution", (1, 2, 2, 4), [(1, 2, 2, 2), (3, 3, 2, 4), (1, 4)], {"backward": True}),
+        ("convolution", (1, 2, 2, 4), [(1, 2, 2, 2), (3, 3, 2, 4), (1, 2)], {"backward": False}),
+        ("convolution_gradient", (3, 3, 2, 2), [(1, 2, 2, 2), (2, 2, 2, 2)], {}),
+        (
+            "group_norm",
+            (1, 4, 6),
+            [(1, 4, 6), (1, 6), (1, 6)],
+            {"num_groups": 4, "epsilon": np.float32(1), "silu": True},
+        ),
+    ],
+)
+def test_the_image_kernels_check_their_shapes(name, result, shapes, settings):
+    executions()
+    with pytest.raises(REFUSALS, match="requires"):
+        native.call(name, np.zeros(result, np.float32), *normal(0, *shapes), **settings).block_until_ready()

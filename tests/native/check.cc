@@ -8,8 +8,10 @@
 
 #include "attention.h"
 #include "cross_entropy.h"
+#include "group_norm.h"
 #include "packed.h"
 #include "paged.h"
+#include "winograd.h"
 
 using namespace meshwright;
 using Values = std::vector<float>;
@@ -141,6 +143,44 @@ void check_loss() {
   }
 }
 
+double dot(const Values& a, const Values& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+
+// A convolution is linear in its input and in its kernel, so each gradient must give back the output's own product.
+void check_convolution() {
+  const Index batch = up_to(3), side = 2 * up_to(7), inputs = up_to(40), outputs = up_to(40), places = side * side;
+  const Values x = noise(batch * places * inputs), kernel = noise(9 * inputs * outputs);
+  const Values pull = noise(batch * places * outputs), no_bias(batch * outputs), no_input_bias(batch * inputs);
+  Values out(pull.size()), d_x(x.size()), d_kernel(kernel.size());
+  const Images<const float> images{x.data(), batch, side, inputs}, pulled{pull.data(), batch, side, outputs};
+  convolve(images, kernel.data(), no_bias.data(), false, {out.data(), batch, side, outputs});
+  convolve(pulled, kernel.data(), no_input_bias.data(), true, {d_x.data(), batch, side, inputs});
+  kernel_gradient(images, pulled, d_kernel.data());
+  for (Index at = 0; at < Index(out.size()); at += 7) {
+    const Index image = at / outputs / places, place = at / outputs % places;
+    double sum = 0;
+    for (Index step = 0; step < 9 * inputs; ++step) {
+      const Index row = place / side + step / inputs / 3 - 1, column = place % side + step / inputs % 3 - 1;
+      if (row < 0 || row >= side || column < 0 || column >= side) continue;
+      sum += x[(image * places + row * side + column) * inputs + step % inputs] * kernel[step * outputs + at % outputs];
+    }
+    expect("convolution", out[at], sum);
+  }
+  expect("the input's gradient", dot(d_x, x), dot(pull, out), 2e-2);
+  expect("the kernel's gradient", dot(d_kernel, kernel), dot(pull, out), 2e-2);
+}
+
+// With one group and no gain, the output has a mean square of 1, and scaling the input changes nothing.
+void check_group_norm() {
+  const Index num_places = 4 + up_to(30), width = up_to(50);
+  const Values x = noise(num_places * width), pull = noise(x.size()), gain(width, 1), offset(width);
+  Values out(x.size()), d_x(x.size()), d_gain(width), d_offset(width);
+  GroupNorm{num_places, width, 1, 1e-9, false, x.data(), gain.data(), offset.data()}.forward(out.data());
+  expect("group norm", dot(out, out) / out.size(), 1);
+  GroupNorm{num_places, width, 1, 1e-9, true, x.data(), gain.data(), offset.data()}.backward(
+      pull.data(), d_x.data(), d_gain.data(), d_offset.data());
+  expect("its gradient", dot(d_x, x), 0, 1e-3);
+}
+
 int main() {
   Threads::shared().start(3);
   for (int round = 0; round < 12; ++round) {
@@ -151,6 +191,8 @@ int main() {
     check_packed<4>();
     check_attention();
     check_loss();
+    check_convolution();
+    check_group_norm();
   }
   std::printf("%d lanes\n", kLanes);
 }

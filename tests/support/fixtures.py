@@ -5,13 +5,19 @@ import pytest
 from PIL import Image
 
 from meshwright.text.tokenizer import Tokenizer
-from tests.support import captions, clips, images, tiny, vits
+from tests.support import captions, clips, images, pipelines, tiny, vits
 
 
 @pytest.fixture(scope="session")
 def vit_folder(tmp_path_factory):
     """Gives the folder of any of `vits.MODELS`."""
     return vits.saver(tmp_path_factory.mktemp("vits"))
+
+
+@pytest.fixture(scope="session")
+def pipeline_folder(tmp_path_factory):
+    """Gives the folder of any of `pipelines.UNETS`."""
+    return pipelines.saver(tmp_path_factory.mktemp("pipelines"))
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from meshwright import Evaluation
 
 _TASKS = "lm-evaluation-harness"
+_SAMPLES = "A diffusion model's samples"
 _MOST_CLASSES = 20
 _MOST_MISTAKES = 5
 _RATIOS = ("precision", "recall", "f1")
@@ -41,10 +42,18 @@ def evaluate(
     num_fewshot: Annotated[int | None, Option(help="Examples in each prompt.", rich_help_panel=_TASKS)] = None,
     limit: Annotated[int | None, Option(help="Only this many questions a task, or sampled images.")] = None,
     chat: Annotated[bool, Option("--chat", help="Ask in the chat template.", rich_help_panel=_TASKS)] = False,
-    classifier: Annotated[
+    features: Annotated[
         str | None,
-        Option(metavar="MODEL", help="Of a diffusion run, measure the Fréchet distance in this one's features."),
+        Option(metavar="MODEL", help="FID and KID in its features: facebook/dinov2-small.", rich_help_panel=_SAMPLES),
     ] = None,
+    classifier: Annotated[
+        str | None, Option(metavar="MODEL", help="Another name for --features.", rich_help_panel=_SAMPLES)
+    ] = None,
+    prompt_scorer: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="A SigLIP or CLIP, to score how samples fit prompts.", rich_help_panel=_SAMPLES),
+    ] = None,
+    upscaler: options.Upscaler = None,
     template: options.Template = None,
     config: options.MtjConfig = None,
     tokenizer: options.Tokenizer = None,
@@ -56,7 +65,7 @@ def evaluate(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Measure a model: perplexity, lm-evaluation-harness's tasks, accuracy, retrieval, or a Fréchet distance."""
+    """Measure a model: perplexity, lm-evaluation-harness's tasks, accuracy, retrieval, or FID and KID."""
     result = meshwright.evaluate(
         model_name(model, config),
         data or (),
@@ -71,6 +80,9 @@ def evaluate(
         limit=limit,
         chat=chat,
         classifier=classifier,
+        features=features,
+        prompt_scorer=prompt_scorer,
+        upscaler=upscaler,
         template=template,
         dtype=dtype,
         quantize=quantize,
@@ -120,10 +132,14 @@ def _print(result: "Evaluation") -> None:
         )
     for stage, loss in (result.stage_losses or {}).items():
         print_text((f"Stage {stage}  loss {loss:.5f}", "bold"), f", over {counted(result.examples or 0, 'image')}")
-    if result.drawn:
-        print_text(
-            (f"Fréchet distance {result.frechet_distance:,.3f}", "bold"), f", over {result.drawn:,} sampled images"
-        )
+    titles = {
+        "frechet_distance": "Fréchet distance {:,.3f} (FID)",
+        "kernel_distance": "Kernel distance {:,.4g} (KID)",
+        "prompt_score": f"Prompt score {{:.2f}}, where the real images get {result.real_prompt_score or 0:.2f}",
+    }
+    for name, others in (result.comparable_with or {}).items():
+        print_text((titles[name].format(getattr(result, name)), "bold"), f", over {result.drawn:,} sampled images")
+        print_text((f"  Compare with: {others[0].lower()}{others[1:]}", "dim"))
     if result.top1 is not None:
         print_text((f"Top 1  {result.top1:.2%}", "bold"))
         print_text(f"Top 5  {result.top5:.2%}")

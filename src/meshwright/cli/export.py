@@ -16,8 +16,9 @@ def export(
     format: Annotated[
         str,
         Option(
-            metavar="hf|peft|mtj|timm|onnx",
-            help="For transformers, PEFT or mesh-transformer-jax. An image or clip model also has timm or onnx.",
+            metavar="NAME",
+            help="hf is the model's own library's, and peft its adapters alone. A language model also has mtj; "
+            "an image or clip model timm or onnx; and a diffusion model diffusers or safetensors.",
         ),
     ] = "hf",
     dtype: Annotated[

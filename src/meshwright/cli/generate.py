@@ -27,9 +27,11 @@ if TYPE_CHECKING:
 
 _SAMPLING = "Sampling"
 _CHAT_TOKENS = 1024
-_IMAGES = "Images, from a diffusion run"
-_FOR_IMAGES = ("out", "guidance", "steps", "sampler", "negative", "changes")
-_FOR_BOTH = ("model", "prompt", "prompts", "n", "seed", "dtype", "mesh", "platform", "cpu_devices", "json")
+_IMAGES = "Images, from a diffusion model"
+_DRAWING = ("guidance", "steps", "sampler", "negative", "init_image", "mask", "strength", "upscaler")
+_FOR_IMAGES = ("out", "changes", *_DRAWING)
+_DEVICES = ("dtype", "mesh", "platform", "cpu_devices")
+_FOR_BOTH = ("model", "prompt", "prompts", "n", "seed", "json", *_DEVICES)
 
 
 def _sampling(text: str) -> Any:
@@ -44,7 +46,7 @@ def generate(
     context: Context,
     model: options.OptionalModel = None,
     prompt: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="The text to continue, or an image's caption.")
+        str | None, Argument(metavar="[PROMPT]", help="The text to continue, or an image's caption or class.")
     ] = None,
     prompts: Annotated[Path | None, Option(metavar="FILE", help="A prompt a line, or records as for finetune.")] = None,
     chat: Annotated[
@@ -75,8 +77,12 @@ def generate(
     out: Annotated[Path | None, _images("The folder for the PNG files.", "DIR")] = None,
     guidance: Annotated[str | None, _images("1 is none. One value, or one a stage.", "W[,W...]")] = None,
     steps: Annotated[str | None, _images("One value, or one a stage.", "N[,N...]")] = None,
-    sampler: Annotated[str | None, _images("ddim is deterministic, and needs fewer steps.", "ddim|ddpm")] = None,
+    sampler: Annotated[str | None, _images("dpm++ needs the fewest steps.", "ddim|ddpm|dpm++|edm")] = None,
     negative: Annotated[str | None, _images("What to steer away from.", "TEXT")] = None,
+    init_image: Annotated[str | None, _images("An image to start from.", "FILE")] = None,
+    mask: Annotated[str | None, _images("Paint its white or transparent part anew, and no more.", "FILE")] = None,
+    strength: Annotated[float | None, _images("How much to change, up to 1. By default 0.6, or 1 with a mask.")] = None,
+    upscaler: Annotated[str | None, _images("A second stage, such as DeepFloyd/IF-II-M-v1.0.", "MODEL")] = None,
     changes: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Such as stage=1 or samples.threshold=0.", rich_help_panel=_IMAGES),
@@ -98,7 +104,7 @@ def generate(
     unprompted = prompt is None and prompts is None
     conversing = unprompted and chat
     makes_images = _check_options(model, context)
-    if (unprompted and not (chat or config)) or (prompt is not None and prompts is not None):
+    if (unprompted and not (chat or config or makes_images)) or (prompt is not None and prompts is not None):
         raise InputError("generate needs one source of prompts.", "Give a PROMPT, or --prompts FILE, or --chat alone.")
     if (system is not None and not chat) or (conversing and n != 1):
         raise InputError("--system is only for --chat, and -n is not for a conversation.", "Leave that option out.")
@@ -108,16 +114,9 @@ def generate(
 
         given = read_prompts(prompts, as_chats=chat)
     if makes_images:
-        chosen: Any = {
-            "guidance": guidance,
-            "steps": steps,
-            "sampler": sampler,
-            "negative": negative,
-            "n": n,
-            "seed": seed,
-        }
-        chosen |= {"dtype": dtype, "mesh": mesh, "platform": platform, "cpu_devices": cpu_devices}
-        draw(model, [each for _, each in given], out, json, settings=parse_overrides(changes or []), **chosen)
+        chosen = {name: context.params[name] for name in (*_DRAWING, "n", "seed", *_DEVICES)}
+        texts = None if unprompted else [each for _, each in given]
+        draw(model, texts, out, json, settings=parse_overrides(changes or []), **chosen)
         return
     from meshwright.engine.request import SAMPLING_OPTIONS
 
@@ -170,7 +169,7 @@ def _check_options(model: str, context: Context) -> bool:
         name = option.name
         for_both = name in _FOR_BOTH or option.opts[0].startswith("--debug")
         if source and source.name == "COMMANDLINE" and not for_both and (name in _FOR_IMAGES) != images:
-            kind = "language models" if images else "diffusion runs"
+            kind = "language models" if images else "diffusion models"
             raise InputError(f"{option.opts[0]} is for {kind}, and {model} is not one.", "Leave it out.")
     return images
 

@@ -60,3 +60,6 @@ ShowStep = Annotated[int, Option(metavar="STEP", help="The step whose batch --sh
 AllowSpecialTokens = Annotated[
     bool, Option("--allow-special-tokens", help="Let a message's text, such as <|im_end|>, become special tokens.")
 ]
+Upscaler = Annotated[
+    str | None, Option(metavar="MODEL", help="For a diffusion model: a second stage, such as DeepFloyd/IF-II-M-v1.0.")
+]

@@ -66,6 +66,9 @@ def _print(result: "RunPlan", noun: str) -> None:
         "Model",
         f"{result.model}, {abbreviated(result.parameters)} parameters; {result.dtype}; {result.attention} attention",
     )
+    if result.encoder_parameters:
+        size = f"{abbreviated(result.encoder_parameters)} parameters, {memory_size(result.encoder_bytes_per_device)}"
+        line("Encoder", f"{size} a device; it is freed once the captions are cached")
     summed = "" if result.accumulator == "float32" else f", summed in {result.accumulator}"
     size = f"{result.seq_len:,} tokens" if result.seq_len else f"{result.image_size} pixels"
     rows = f"{result.num_micro_batches} x {counted(result.micro_batch_size, noun)} at once{summed}"

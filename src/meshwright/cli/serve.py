@@ -27,6 +27,7 @@ def serve(
         list[str] | None, Option(metavar="SITE", help="Let this site's pages use the server; '*' is all. Repeatable.")
     ] = None,
     allow_special_tokens: options.AllowSpecialTokens = False,
+    upscaler: options.Upscaler = None,
     config: options.MtjConfig = None,
     tokenizer: options.Tokenizer = None,
     dtype: options.Dtype = None,
@@ -59,5 +60,5 @@ def serve(
         "allow_special_tokens": allow_special_tokens,
     }
     devices = {"dtype": dtype, "mesh": mesh, "platform": platform, "cpu_devices": cpu_devices}
-    server = api.open_server(model, settings, language, devices)
+    server = api.open_server(model, settings, language, devices, upscaler)
     server.run(lambda: print_json({"url": server.url, "model": name or model, **server.limits}) if json else None)

@@ -16,6 +16,7 @@ from meshwright.compat.mtj.settings import known_keys, split_overrides, to_setti
 from meshwright.config.classify import ClassifyConfig
 from meshwright.config.contrastive import ContrastiveConfig
 from meshwright.config.diffusion import DiffusionConfig
+from meshwright.config.imagen_pytorch import from_imagen_pytorch, is_imagen_pytorch
 from meshwright.config.language import LanguageConfig
 from meshwright.config.pairs import PairsConfig
 from meshwright.config.run import RunConfig
@@ -77,6 +78,8 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
             raise InputError(f"{source} is neither a config file nor a preset.", suggest(str(source), preset_names()))
         place = f"The config {source}"
         folder = path.parent
+    if is_imagen_pytorch(values):
+        values = overridden({}, from_imagen_pytorch(values, overrides, place))
     theirs, ours = split_overrides(overrides)
     if is_mtj(values):
         mtj = validated(MtjConfig, known_keys(values, place) | theirs, place)
@@ -137,7 +140,7 @@ def finetune_config(
     known = set(_keys(_RECIPES[recipe]))
     for flag, key in _FLAG_KEYS.items():
         if flags.get(flag) is not None and key not in known:
-            takers = "language models and pretrained encoders" if flag == "lora" else "language models"
+            takers = "pretrained language, vision and diffusion models" if flag == "lora" else "language models"
             raise InputError(f"--{flag.replace('_', '-')} is for {takers}, and {model} is not one.", "Leave it out.")
     values = {"recipe": recipe, "model": {"path": str(model)}, "data": {"path": list(paths)}}
     return build_config(values, {**settings_of(flags), **settings}, "The command")

@@ -76,10 +76,13 @@ class LoraConfig(Section):
         if not self.rank and (self.alpha or self.targets):
             raise ValueError("sets lora.alpha or lora.targets without lora.rank")
 
-    def check_for_encoder(self, model: Any) -> None:
+    def check_has_base(self, model: Any) -> None:
         self.check_has_rank()
         if self.rank and not model.path:
             raise ValueError("has a lora.rank, and adapts weights that are still random; give it a model.path")
+
+    def check_for_encoder(self, model: Any) -> None:
+        self.check_has_base(model)
         if self.rank and model.freeze_backbone:
             raise ValueError("has both a lora.rank and model.freeze_backbone, which trains the head alone; keep one")
 

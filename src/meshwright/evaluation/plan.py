@@ -23,7 +23,8 @@ class Evaluation:
     `classes` has each one's precision, recall and F1; `confusion[label][guess]` counts examples; and `mistakes` are the
     worst. Where an example may have several classes, `mean_average_precision` stands in for `confusion`.
     `retrieval` has, for each direction such as `text_to_video`, the recalls and the median rank among the `examples`.
-    A cascade's `loss` is the first of its `stage_losses`. Its `frechet_distance` is over `drawn` images.
+    A cascade's `loss` is the first of its `stage_losses`. Its `frechet_distance` (FID), `kernel_distance` (KID) and
+    `prompt_score` are over `drawn` images, and `comparable_with` says of each what it can be compared with.
     """
 
     perplexity: float | None = None
@@ -47,6 +48,10 @@ class Evaluation:
     confusion: dict[str, dict[str, int]] | None = None
     mistakes: list[dict[str, Any]] | None = None
     mean_average_precision: float | None = None
+    kernel_distance: float | None = None
+    prompt_score: float | None = None
+    real_prompt_score: float | None = None
+    comparable_with: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)

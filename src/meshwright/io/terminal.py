@@ -64,11 +64,16 @@ def _innermost() -> Iterator[Callable[[], bool]]:
 
 
 @contextlib.contextmanager
-def progress(topic: str, total: float, *, announce: bool = False) -> Iterator[Callable[[float, str], None]]:
+def progress(
+    topic: str, total: float, *, announce: bool = False, quiet: bool = False
+) -> Iterator[Callable[[float, str], None]]:
     """Yields `update(done, text)`, which moves a bar on a terminal, and elsewhere prints a line now and then.
 
-    With `announce`, the first and last of those lines are always printed.
+    With `announce`, the first and last of those lines are always printed. With `quiet`, nothing is.
     """
+    if quiet:
+        yield lambda done, text: None
+        return
     due = time.monotonic() + (0 if announce else _PATIENCE_S)
 
     def update(done: float, text: str) -> None:

@@ -51,6 +51,12 @@ def convolve(x: Places, kernel: Float[Array, "3 3 inputs outputs"], stride: int,
     return as_places(_dense(grid, kernel) if stride == 1 else _strided(grid, kernel, stride))
 
 
+def convolve_from_corner(x: Places, kernel: Float[Array, "3 3 inputs outputs"], platform: str) -> NewPlaces:
+    """At a stride of 2, with padding only below and on the right, as TensorFlow's `SAME` has it."""
+    mirrored = convolve(x[:, ::-1], kernel[::-1, ::-1], 2, platform)
+    return mirrored[:, ::-1]
+
+
 @jax.named_scope("depthwise")
 def depthwise(x: Places, kernel: Float[Array, "3 3 features"], stride: int, platform: str) -> NewPlaces:
     grid = as_grid(x)

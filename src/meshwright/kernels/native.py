@@ -26,6 +26,10 @@ _HANDLERS = (
     "paged_attention",
     "attention",
     "attention_gradients",
+    "convolution",
+    "convolution_gradient",
+    "group_norm",
+    "group_norm_gradients",
 )
 
 

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from meshwright.kernels.convolution import Grid
+from meshwright.kernels import convolution, native
+from meshwright.kernels.convolution import Grid, as_grid, as_places
+from meshwright.parallel.sharding import Execution
 
 Kernel = Float[Array, "3 3 inputs outputs"]
 Output = Float[Array, "batch side side channels"]
@@ -23,8 +25,34 @@ _OF_INPUT, _OF_KERNEL, _TO_OUTPUT = (
 )
 
 
-def pays(side: int, kernel: Kernel, dtype: jnp.dtype, platform: str) -> bool:
-    return platform == "cpu" and dtype == jnp.float32 and side % 2 == 0 and min(kernel.shape[2:]) >= 16
+def convolve_with_bias(x: Grid, kernel: Kernel, bias: Float[Array, "batch outputs"], execution: Execution) -> Output:
+    """By Winograd's method where that is faster. Each image has a bias of its own."""
+    kernel = kernel.astype(x.dtype)
+    bias = bias.astype(x.dtype)
+    suits = execution.platform == "cpu" and x.dtype == jnp.float32 and x.shape[1] % 2 == 0
+    if suits and execution.native_products:
+        return _native(x, kernel, bias)
+    if suits and min(kernel.shape[2:]) >= 16:
+        return convolve(x, kernel) + bias[:, None, None]
+    return as_grid(convolution.convolve(as_places(x), kernel, 1, execution.platform)) + bias[:, None, None]
+
+
+@jax.custom_vjp
+def _native(x: Grid, kernel: Kernel, bias: Float[Array, "batch outputs"]) -> Output:
+    out = jax.ShapeDtypeStruct((*x.shape[:3], kernel.shape[3]), x.dtype)
+    return native.call("convolution", out, x, kernel, bias, backward=False)
+
+
+def _native_backward(inputs: tuple[Grid, Kernel], after: Output) -> tuple[Grid, Kernel, jax.Array]:
+    x, kernel = inputs
+    d_x = native.call("convolution", x, after, kernel, jnp.zeros_like(x[:, 0, 0]), backward=True)
+    d_kernel = native.call("convolution_gradient", kernel, x, after)
+    places = as_places(after)
+    d_bias = jnp.einsum("bp,bpo->bo", jnp.ones(places.shape[:2]), places)  # A CPU takes far longer over `sum(1)`.
+    return d_x, d_kernel, d_bias
+
+
+_native.defvjp(lambda x, kernel, bias: (_native(x, kernel, bias), (x, kernel)), _native_backward)
 
 
 def _mixed(matrix: np.ndarray, x: jax.Array) -> jax.Array:

@@ -22,7 +22,7 @@ from meshwright.parallel import hosts
 from meshwright.parallel.devices import Hardware, find_hardware
 from meshwright.parallel.feed import HostBatch, place, prefetched
 from meshwright.parallel.mesh import MeshShape, build_mesh, parse_mesh
-from meshwright.parallel.sharding import Axis, Execution
+from meshwright.parallel.sharding import AttentionKernel, Axis, Execution
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,12 @@ class InferenceRequest:
         dtype = jnp.dtype(hardware.compute_dtype(self.dtype))
         return Execution(build_mesh(shape, hardware.devices), dtype, hardware.platform, "plain")
 
-    def fastest_execution(self, head_dims: Collection[int]) -> Execution:
+    def fastest_execution(
+        self, head_dims: Collection[int], choose_kernel: Callable[..., AttentionKernel] = choose_encoder_kernel
+    ) -> Execution:
         """With the kernels that an encoder with such heads can use. One host without a compiler decides for all."""
         hardware = self.hardware
-        attention = choose_encoder_kernel(None, hardware, hardware.compute_dtype(self.dtype), head_dims)
+        attention = choose_kernel(None, hardware, hardware.compute_dtype(self.dtype), head_dims)
         is_native = all(hosts.gather(native.in_use(hardware.platform)))
         return dataclasses.replace(self.execution, attention=attention, native=is_native)
 

@@ -6,9 +6,11 @@
 #include "adam.h"
 #include "attention.h"
 #include "cross_entropy.h"
+#include "group_norm.h"
 #include "matmul.h"
 #include "packed.h"
 #include "paged.h"
+#include "winograd.h"
 #include "xla/ffi/api/ffi.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -31,6 +33,9 @@ using FloatList = ffi::BufferR1<ffi::F32>;
 using Matrix = ffi::BufferR2<ffi::F32>;
 using Heads = ffi::BufferR3<ffi::F32>;
 using BatchedHeads = ffi::BufferR4<ffi::F32>;
+using Places = ffi::BufferR3<ffi::F32>;
+using Grid = ffi::BufferR4<ffi::F32>;
+using Taps = ffi::BufferR4<ffi::F32>;
 using PackedWords = ffi::BufferR3<ffi::U32>;
 using IndexList = ffi::BufferR1<ffi::S32>;
 using IndexTable = ffi::BufferR2<ffi::S32>;
@@ -229,6 +234,64 @@ ffi::Error attention_gradients(BatchedHeads query, BatchedHeads key, BatchedHead
   });
 }
 
+Images<const float> as_images(const Grid& grid) {
+  return {grid.typed_data(), size_of(grid, 0), size_of(grid, 1), size_of(grid, 3)};
+}
+
+ffi::Error check_convolution(const Grid& x, const Taps& kernel, const Grid& out) {
+  const Index batch = size_of(x, 0), side = size_of(x, 1), num_inputs = size_of(x, 3), num_outputs = size_of(out, 3);
+  REQUIRE(x.element_count() > 0 && num_outputs > 0 && side % 2 == 0 && size_of(x, 2) == side);
+  REQUIRE(has_shape(out, {batch, side, side, num_outputs}) && has_shape(kernel, {3, 3, num_inputs, num_outputs}));
+  return ffi::Error::Success();
+}
+
+// `backward` takes the output's gradient, and gives the input's.
+ffi::Error convolution(Grid x, Taps kernel, Matrix bias, bool backward, Result<Grid> out) {
+  ffi::Error error = backward ? check_convolution(*out, kernel, x) : check_convolution(x, kernel, *out);
+  if (error.failure()) return error;
+  const Images<float> result{out->typed_data(), size_of(x, 0), size_of(x, 1), size_of(*out, 3)};
+  REQUIRE(has_shape(bias, {result.batch, result.width}));
+  convolve(as_images(x), kernel.typed_data(), bias.typed_data(), backward, result);
+  return ffi::Error::Success();
+}
+
+ffi::Error convolution_gradient(Grid x, Grid d_out, Result<Taps> d_kernel) {
+  if (ffi::Error error = check_convolution(x, *d_kernel, d_out); error.failure()) return error;
+  kernel_gradient(as_images(x), as_images(d_out), d_kernel->typed_data());
+  return ffi::Error::Success();
+}
+
+// Checks what both passes take, and calls `pass(norm, its image's place in x, and in gain)` on each image.
+template <class Pass>
+ffi::Error for_images(Places x, Matrix gain, Matrix offset, Index num_groups, float epsilon, bool silu,
+                      const Pass& pass) {
+  const Index batch = size_of(x, 0), num_places = size_of(x, 1), width = size_of(x, 2);
+  REQUIRE(x.element_count() > 0 && num_groups > 0 && width % num_groups == 0);
+  REQUIRE(has_shape(gain, {batch, width}) && same_shape(gain, offset));
+  in_parallel(batch, [&](Index image) {
+    const Index at = image * num_places * width, row = image * width;
+    const float *own_gain = gain.typed_data() + row, *own_offset = offset.typed_data() + row;
+    pass(GroupNorm{num_places, width, num_groups, epsilon, silu, x.typed_data() + at, own_gain, own_offset}, at, row);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error group_norm(Places x, Matrix gain, Matrix offset, int64_t num_groups, float epsilon, bool silu,
+                      Result<Places> out) {
+  REQUIRE(same_shape(x, *out));
+  return for_images(x, gain, offset, num_groups, epsilon, silu,
+                    [&](const GroupNorm& norm, Index at, Index) { norm.forward(out->typed_data() + at); });
+}
+
+ffi::Error group_norm_gradients(Places x, Matrix gain, Matrix offset, Places d_out, int64_t num_groups, float epsilon,
+                                bool silu, Result<Places> d_x, Result<Matrix> d_gain, Result<Matrix> d_offset) {
+  REQUIRE(same_shape(x, d_out) && same_shape(x, *d_x) && same_shape(gain, *d_gain) && same_shape(gain, *d_offset));
+  return for_images(x, gain, offset, num_groups, epsilon, silu, [&](const GroupNorm& norm, Index at, Index row) {
+    norm.backward(d_out.typed_data() + at, d_x->typed_data() + at, d_gain->typed_data() + row,
+                  d_offset->typed_data() + row);
+  });
+}
+
 }  // namespace
 
 EXPORT void meshwright_start(int num_threads) { Threads::shared().start(num_threads); }
@@ -268,6 +331,21 @@ HANDLER(attention_gradients,
         .Arg<BatchedHeads>().Arg<Heads>().Arg<BatchedHeads>()
         .Attr<float>("soft_cap").Attr<bool>("causal")
         .Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>())
+HANDLER(convolution,
+        .Arg<Grid>().Arg<Taps>().Arg<Matrix>()
+        .Attr<bool>("backward")
+        .Ret<Grid>())
+HANDLER(convolution_gradient,
+        .Arg<Grid>().Arg<Grid>()
+        .Ret<Taps>())
+HANDLER(group_norm,
+        .Arg<Places>().Arg<Matrix>().Arg<Matrix>()
+        .Attr<int64_t>("num_groups").Attr<float>("epsilon").Attr<bool>("silu")
+        .Ret<Places>())
+HANDLER(group_norm_gradients,
+        .Arg<Places>().Arg<Matrix>().Arg<Matrix>().Arg<Places>()
+        .Attr<int64_t>("num_groups").Attr<float>("epsilon").Attr<bool>("silu")
+        .Ret<Places>().Ret<Matrix>().Ret<Matrix>())
 // clang-format on
 
 }  // namespace meshwright

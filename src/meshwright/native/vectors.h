@@ -58,6 +58,19 @@ INLINE Vector load(const void* from) {
 INLINE void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
 INLINE Floats broadcast(float value) { return value - Floats{}; }
 
+// For the end of a row, where only `count` floats are left. The other lanes are zeros.
+INLINE Floats load_some(const float* from, Index count) {
+  if (count >= kLanes) return load(from);
+  Floats vector = {};
+  if (count > 0) std::memcpy(&vector, from, 4 * count);
+  return vector;
+}
+
+INLINE void store_some(float* to, Floats vector, Index count) {
+  if (count >= kLanes) return store(to, vector);
+  if (count > 0) std::memcpy(to, &vector, 4 * count);
+}
+
 // Spelled out, as a compiler would fuse some of these and not others, and a row's result would depend on its tile.
 INLINE Floats multiply_add(Floats a, Floats b, Floats sums) {
 #if defined(__AVX512BW__)
@@ -119,6 +132,11 @@ INLINE Floats exponential(Floats x) {
     series = series * rest + factor;
   }
   return select(x < -87.f, Floats{}, series * Floats((Words(shifted) + 127) << 23));
+}
+
+INLINE Floats sigmoid(Floats x) {
+  const Floats decay = exponential(select(x < 0.f, x, -x));
+  return select(x < 0.f, decay, broadcast(1)) / (1.f + decay);
 }
 
 // cap * tanh(x / cap)

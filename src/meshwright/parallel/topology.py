@@ -78,6 +78,13 @@ class Target:
     def peak_flops(self) -> float:
         return (published_flops(self.device.kind) or 0) * self.num_devices
 
+    @property
+    def devices_per_host(self) -> int:
+        """A large slice has four chips on each host. GPUs are taken to come in eights."""
+        is_one_host = self.num_devices <= 8 and not (self.tpu and self.tpu.dimensions == 3)
+        most = 4 * self.tpu.devices_per_chip if self.tpu and not is_one_host else 8
+        return min(self.num_devices, most)
+
     def described(self) -> Hardware:
         """Enough for arithmetic."""
         return self._with((SimpleNamespace(compute_capability=self.device.capability),) * self.num_devices)

@@ -7,11 +7,11 @@ from typing import Any
 
 from meshwright.config.load import AnyConfig
 from meshwright.errors import InputError
-from meshwright.io.buckets import is_url, locate
+from meshwright.io.buckets import is_url, locate, names_in
 from meshwright.io.files import read_optional_json
 from meshwright.io.hub import hub_id
 from meshwright.store.bucket_run import open_run
-from meshwright.store.model_files import ModelFiles, find_model
+from meshwright.store.model_files import PIPELINE_INDEX, ModelFiles, find_model
 
 
 class Location:
@@ -54,15 +54,23 @@ class Location:
     @functools.cached_property
     def description(self) -> dict[str, Any]:
         """The model's config.json, or nothing. This downloads no weights."""
+        return self._read("config.json")
+
+    @functools.cached_property
+    def pipeline(self) -> dict[str, Any]:
+        """The index of one of diffusers' pipelines, or nothing."""
+        return self._read(PIPELINE_INDEX)
+
+    def _read(self, name: str) -> dict[str, Any]:
         if self.recipe:
             folder = self.run.model_folder
         elif self.is_folder:
-            folder = self.run.path
+            folder = self.path if name in names_in(self.path) else self.run.path
         elif self.run.path.exists() or hub_id(self.reference) is None:
             return {}  # It is an archive, or a mistake that the family will name.
         else:
             folder = self.files.folder
-        return read_optional_json(folder / "config.json")
+        return read_optional_json(folder / name)
 
     def checkpoint(self) -> tuple[int, str]:
         """A run's step, by default its latest, and a name for that which is good from any working directory."""

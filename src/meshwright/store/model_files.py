@@ -1,6 +1,8 @@
 """Finds a model's files, in a folder, in a bucket or on the Hugging Face hub."""
 
+import dataclasses
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,9 +23,12 @@ TOKENIZER_FILES = (
     "merges.txt",
     "tokenizer.model",
 )
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
-_DESCRIBING = ("config.json", "generation_config.json", "adapter_config.json", _INDEX, *TOKENIZER_FILES)
+PIPELINE_INDEX = "model_index.json"  # It lists the parts of one of diffusers' pipelines.
+_DESCRIBING = (
+    *("config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json"),
+    *(PIPELINE_INDEX, "scheduler_config.json", "diffusion_pytorch_model.safetensors.index.json", "class_names.json"),
+    *TOKENIZER_FILES,
+)
 # Only an image model's are downloaded. The last is SigLIP's vocabulary, as transformers reads it.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "spiece.model")
 
@@ -33,24 +38,52 @@ class ModelFiles:
     folder: Path
     repository: str | None = None
     bucket: str | None = None  # Where the folder was copied from.
+    part_name: str | None = None  # Of the folder, if it holds one part of a pipeline.
+    stem: str = "model"  # Of the weights' files.
 
     @property
     def reference(self) -> str:
-        """Names these very files from any working directory, and after the hub's branch has moved on."""
-        return f"{self.repository}@{self.folder.name}" if self.repository else self.bucket or str(self.folder)
+        """Names these very files from any working directory, and after the hub's branch has moved on.
+
+        A part has the name of its pipeline.
+        """
+        return f"{self.repository}@{self._root.name}" if self.repository else self.bucket or str(self._root)
+
+    @property
+    def _root(self) -> Path:
+        return self.folder.parent if self.part_name else self.folder
+
+    def _download(self, names: Sequence[str]) -> None:
+        assert self.repository
+        prefix = f"{self.part_name}/" if self.part_name else ""
+        download(self.repository, self._root.name, [prefix + name for name in names], "model")
+
+    def part(self, name: str) -> "ModelFiles":
+        """A folder of a pipeline, which may not exist. Its weights are not yet downloaded."""
+        if self.bucket and names_in(locate(self.bucket) / name):
+            return dataclasses.replace(find_model(f"{self.bucket}/{name}"), bucket=self.bucket, part_name=name)
+        part = dataclasses.replace(self, folder=self.folder / name, part_name=name)
+        if self.repository:
+            part._download(_DESCRIBING)
+        return part
 
     def fetch_processor(self) -> None:
         if self.repository and not any((self.folder / name).exists() for name in PROCESSOR_FILES):
-            download(self.repository, self.folder.name, PROCESSOR_FILES, "model")
+            self._download(PROCESSOR_FILES)
 
     def weight_files(self) -> list[Path]:
         """Downloads the weights if need be. They come last, so that a bad config costs no download."""
-        index = self.folder / _INDEX
-        names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else [_SINGLE]
+        single = f"{self.stem}.safetensors"
+        index = self.folder / f"{single}.index.json"
+        if self.part_name and not (index.exists() or (self.folder / single).exists()):
+            # A pipeline may have been saved or downloaded in its half-precision variant alone.
+            index = self.folder / f"{single}.index.fp16.json"
+            single = next((each.name for each in self.folder.glob(f"{self.stem}.fp16.safetensors")), single)
+        names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else [single]
         if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", str(name)) for name in names):
             raise InputError(f"{index} should list safetensors files in its own folder.", "Fetch it again.")
         if self.repository and not all((self.folder / name).exists() for name in names):
-            download(self.repository, self.folder.name, names, "model")
+            self._download(names)
         for name in names:
             if not (self.folder / name).exists():
                 raise InputError(
@@ -58,7 +91,7 @@ class ModelFiles:
                     "Fetch the missing file."
                     if index.exists()
                     else "Meshwright reads safetensors only, as .bin and .pt files can run code. Name a revision "
-                    "that has them (owner/name@refs/pr/N), or load the model in transformers and call "
+                    "that has them (owner/name@refs/pr/N), or load the model in its own library and call "
                     "save_pretrained.",
                 )
         return [self.folder / name for name in names]

@@ -1,7 +1,9 @@
 """The weights that a run offers for use, read from one of its checkpoints onto any mesh."""
 
+import functools
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from meshwright.errors import InputError
 from meshwright.nn.weights import Arrays, Weights, abstract, layer_names, layer_places
 from meshwright.parallel.sharding import sharding_for
 from meshwright.store.location import Location
@@ -62,6 +65,18 @@ class RunWeights(WeightSource):
         parts = self.run.checkpoints.restore(self.step, wanted) if wanted else {}
         return {name.removeprefix(prefix): array for part in parts.values() for name, array in part.items()}
 
+    def checked_base(self, open_base: Callable[[str], WeightSource]) -> WeightSource:
+        """A LoRA run may hold its adapters alone, and name the model that they belong to."""
+        path = str(self.config.model.path)
+        problem = f"The adapters of {self.run.location} belong to {path}"
+        fix = f"Put the original back, or point model.path in {self.run.config_file} at a copy of it."
+        if Path(path).is_absolute() and not Path(path).exists():
+            raise InputError(f"{problem}, which is gone.", fix)
+        base = open_base(path)
+        if base.fingerprint() != self.origin["model"]:
+            raise InputError(f"{problem}, whose weights have changed.", fix)
+        return base
+
     def _part_of(self, name: str) -> str:
         if self.config.optimizer.average_decay:
             return "average"
@@ -76,9 +91,31 @@ class MergedWeights(RunWeights):
         layers = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
         adapted = [layer for layer in layers if f"{layer}.lora_a" in self._held]
         factors = [f"{layer}.{factor}" for layer in adapted for factor in ("lora_a", "lora_b")]
-        arrays = self.read({**weights, **{name: self._held[name] for name in factors}}, mesh)
+        arrays = self._unmerged({**weights, **{name: self._held[name] for name in factors}}, mesh)
         for layer in adapted:
             base = arrays[f"{layer}.weight"]
-            change = jnp.matmul(arrays.pop(f"{layer}.lora_a"), arrays.pop(f"{layer}.lora_b"), precision="highest")
+            change = jnp.tensordot(arrays.pop(f"{layer}.lora_a"), arrays.pop(f"{layer}.lora_b"), 1, precision="highest")
             arrays[f"{layer}.weight"] = jax.device_put(base + change * ((lora.alpha or 0) / lora.rank), base.sharding)
         return {name: array.astype(dtype) for name, array in arrays.items()}
+
+    def _unmerged(self, weights: Weights, mesh: Mesh) -> Arrays:
+        return self.read(weights, mesh)
+
+
+class AdapterWeights(MergedWeights):
+    """Of a LoRA run that holds only what it trained."""
+
+    def __init__(
+        self, location: Location, held: Weights, probe_weight: str, open_base: Callable[[str], WeightSource]
+    ) -> None:
+        super().__init__(location, held, probe_weight)
+        self._open_base = open_base
+
+    @functools.cached_property
+    def base(self) -> WeightSource:
+        return self.checked_base(self._open_base)
+
+    def _unmerged(self, weights: Weights, mesh: Mesh) -> Arrays:
+        own = {name: spec for name, spec in weights.items() if name in self._held}
+        rest = {name: spec for name, spec in weights.items() if name not in own}
+        return self.base.load(rest, mesh) | self.read(own, mesh)

@@ -47,6 +47,8 @@ class RunPlan:
     settings: list[str]  # That make `train` use this layout.
     notes: list[str]
     recipe: str
+    encoder_parameters: int  # Of a text encoder that runs before training, and is then freed.
+    encoder_bytes_per_device: int
 
 
 def plan_run(task: type[Task], config: RunConfig, loader: ModelLoader, target: Target, compile_it: bool) -> RunPlan:
@@ -88,6 +90,11 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool, note
         notes.append("This is too close to call by arithmetic." + (" Add --compile." if target.tpu else ""))
     if not fits:
         notes.append(f"This is the layout that needs least. {task.memory_advice}, or use more devices.")
+    encoder_parameters, encoder_bytes = task.encoder_size(hardware.platform)
+    encoder_bytes //= target.devices_per_host
+    if encoder_bytes > hardware.bytes_per_device:
+        notes.append("The text encoder does not fit on one host's devices. Choose a smaller model.encoder.")
+        fits = False
     if task.micro_batches_matter and layout.num_micro_batches > 1:
         notes.append(f"Batch statistics would be taken over {layout.micro_batch_size:,} examples, not the whole batch.")
     if task.seq_len is None and method == _ESTIMATE:
@@ -110,7 +117,7 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool, note
         image_size=task.image_size,
         fits=fits,
         method=method,
-        bytes_per_device=total,
+        bytes_per_device=max(total, encoder_bytes),
         limit_bytes=hardware.bytes_per_device,
         parts=parts,
         mesh=layout.mesh._asdict(),
@@ -133,4 +140,6 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool, note
         ],
         notes=notes,
         recipe=config.recipe,
+        encoder_parameters=encoder_parameters,
+        encoder_bytes_per_device=encoder_bytes,
     )

@@ -73,6 +73,11 @@ class Task(abc.ABC):
         """
 
     @classmethod
+    def with_implied_settings(cls, config: Any, loader: ModelLoader) -> Any:
+        """With what the model says of the settings that were not given. It is asked before anything else."""
+        return config
+
+    @classmethod
     def find_run(cls, config: Any, out: str | Path | None) -> RunFolder:
         if out is None:
             raise InputError("The run needs a folder.", "Add --out runs/NAME")
@@ -111,6 +116,10 @@ class Task(abc.ABC):
 
     def attention_kernel(self, hardware: Hardware, dtype: str) -> AttentionKernel:
         return choose_encoder_kernel(self.config.compute.attention, hardware, dtype, self.model.head_dims)
+
+    def encoder_size(self, platform: str) -> tuple[int, int]:
+        """The parameters and bytes of a text encoder that each host runs over the data, and frees before training."""
+        return 0, 0
 
     @abc.abstractmethod
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:

@@ -14,7 +14,8 @@ import meshwright
 from meshwright.config.load import load_config
 from meshwright.models.imagen import diffusion
 from meshwright.models.imagen.denoising import denoising_errors
-from meshwright.models.imagen.sampling import Method, denoiser
+from meshwright.models.imagen.samplers import Move
+from meshwright.models.imagen.sampling import Progress, predict
 from meshwright.models.imagen.unet import UNet
 from meshwright.store.run_folder import FORMAT_VERSION, RunFolder
 from tests.support import captions, images, tiny
@@ -71,19 +72,18 @@ def test_training_and_sampling_condition_alike(painted, t5, monkeypatch):
     setup, seen = prepared(load_config(captions.config(painted, t5, 2), {"model.architecture.crop_size": None})), []
     batch, task = setup.batches.training(np.arange(2)), setup.task
     batch["times"][:, 1] = 0.3
-    monkeypatch.setattr(UNet, "__call__", lambda _, noisy, levels, text, small, execution: seen.append(small) or noisy)
+    monkeypatch.setattr(UNet, "__call__", lambda _, noisy, levels, text, small, *__: seen.append(small) or noisy)
 
     @jax.jit
     def both(batch):
         denoising_errors(task.blueprint, batch, None)
-        denoiser(task.blueprint, batch, Method("ddim", 1, 1, 0, 0.3), None)(
-            batch["pixels"].astype("float32"), batch["mask"]
-        )
+        state = Progress(*[batch["pixels"].astype("float32")] * 2)
+        predict(task.blueprint, batch | {"noise_level": batch["times"][:, 1]}, state, Move(0.0, 0.0, 0, 0), None)
         return seen
 
     training, sampling = both(batch)
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-5), training, sampling)
-    signal = float(jax.nn.sigmoid(training.log_snr[0])) ** 0.5 * (batch["pixels"].mean() / 127.5 - 1)
+    signal = float(jax.nn.sigmoid(training.times[0])) ** 0.5 * (batch["pixels"].mean() / 127.5 - 1)
     assert float(training.pixels.mean()) == pytest.approx(signal, abs=0.2)
 
 
@@ -170,7 +170,11 @@ def test_a_killed_run_resumes_exactly(painted, t5, tmp_path):
     [
         ("generate RUN wall", "Add --out"),
         ("generate RUN wall --out new --temperature 1", "--temperature is for language models"),
-        ("generate MODEL wall --guidance 2", "--guidance is for diffusion runs"),
+        ("generate MODEL wall --guidance 2", "--guidance is for diffusion models"),
+        ("generate RUN --out new", "needs a prompt"),
+        ("train imagen-tiny data.path=DATA lora.rank=4 --out new", "still random"),
+        ("export RUN new --format diffusers", "did not come from diffusers"),
+        ("eval RUN DATA --limit 5", "Add --features"),
         ("generate RUN wall --out new --sampler euler", "'ddim' or 'ddpm'"),
         ("generate RUN wall --out new --guidance 1 --negative red", "does nothing"),
         ("generate RUN wall --out new --set stage=2", "no trained stage 2"),
@@ -190,6 +194,15 @@ def test_mistakes_are_named(base, painted, command, line, message):
 def test_plan(command):
     plan = json.loads(command("plan imagen-1024 --on v4-256 --json")[1])
     assert (plan["fits"], plan["batch_size"], plan["image_size"]) == (True, 2048, 256)
+    assert (plan["encoder_parameters"] // 10**8, plan["encoder_bytes_per_device"] // 10**8) == (47, 23)
+    small = command("plan imagen-64 model.architecture.widths=64,64,64,64 --on t4")[1]
+    assert all(words in small for words in ("It fits", "Encoder    4.76B parameters, 8.87 GiB"))
+
+
+@pytest.mark.parametrize("target", ["v3-8", "l4"])
+@pytest.mark.parametrize("preset", ["imagen-30m", "imagen-300m", "imagen-300m stage=2"])
+def test_the_middle_presets_fit_one_machine(command, preset, target):
+    assert json.loads(command(f"plan {preset} --on {target} --json")[1])["fits"]
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

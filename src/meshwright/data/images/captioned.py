@@ -1,4 +1,4 @@
-"""Images with captions, as a diffusion model trains on them."""
+"""Images with captions or, for a diffusion model, with classes or with nothing."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from PIL import Image, ImageOps
 
-from meshwright.config.diffusion import CaptionedData
+from meshwright.config.diffusion import CaptionedData, ConditionedOn
 from meshwright.data.columns import NoColumn
-from meshwright.data.images.checking import check
+from meshwright.data.images.checking import Checked, check
 from meshwright.data.images.finding import ImageSource
+from meshwright.data.images.labels import check_labelled
 from meshwright.data.images.opening import open_sources, take_split
 from meshwright.data.images.stored_image import StoredImage, decode
 from meshwright.errors import InputError
@@ -17,7 +18,7 @@ from meshwright.io.account import Account
 
 
 class Captioned(NamedTuple):
-    """An image's `label` is its caption."""
+    """An image's `label` is its caption or its class, or is empty."""
 
     name: str
     images: list[StoredImage]
@@ -26,23 +27,56 @@ class Captioned(NamedTuple):
     notes: list[str]
 
 
-def read_captioned(sources: Sequence[ImageSource], *splits: str) -> Captioned:
+def read_captioned(sources: Sequence[ImageSource], *splits: str, other_way: str = "") -> Captioned:
+    """`other_way` says what else may be done about images without captions."""
     name, listing = take_split(sources, *splits)
     without = [each.name for each in listing.images if not each.label]
     if len(without) == len(listing.images):
         raise InputError(
             f"The images of {name} have no captions, such as {without[0]}.",
             "Put a .txt file of the same name beside each, or list them in a metadata.jsonl or a CSV with the columns "
-            "file_name and text. To name another column: data.columns.caption=NAME",
+            f"file_name and text. To name another column: data.columns.caption=NAME{other_way}",
         )
     checked = check([each for each in listing.images if each.label], name)
     account = Account()
     account.skip("image", "with no caption", *without)
+    return _as_read(name, checked, account.notes(name) + checked.notes(name))
+
+
+def _as_read(name: str, checked: Checked, notes: list[str]) -> Captioned:
     fingerprint = hashlib.sha256(checked.digest.encode())
     for each in checked.images:
         fingerprint.update(ascii(each.label).encode())
-    notes = account.notes(name) + checked.notes(name)
     return Captioned(name, checked.images, fingerprint.hexdigest(), checked.unreadable, notes)
+
+
+def open_conditioned(paths: Sequence[str], data: CaptionedData, conditioning: ConditionedOn) -> list[ImageSource]:
+    return open_sources(paths, data.as_labelled() if conditioning == "classes" else data)
+
+
+def read_conditioned(sources: Sequence[ImageSource], conditioning: ConditionedOn, *splits: str) -> Captioned:
+    if conditioning == "captions":
+        return read_captioned(sources, *splits, other_way=". To train without, set model.conditioning=classes or none")
+    name, listing = take_split(sources, *splits)
+    if conditioning == "classes":
+        return _as_read(name, *check_labelled(listing, name))
+    account = Account()
+    unused = [each.name for each in listing.images if each.label]
+    account.tally("does not use the captions or labels of", "image", "", unused, len(unused))
+    checked = check([each._replace(label="") for each in listing.images], name)
+    return _as_read(name, checked, account.notes(name) + checked.notes(name))
+
+
+def has_classes(paths: Sequence[str], data: CaptionedData) -> bool:
+    """Whether the images have two labels or more. A column that was named is taken to be there."""
+    if data.columns.caption:
+        return True
+    try:
+        sources = open_sources(paths, data.as_labelled())
+    except NoColumn:
+        return False
+    found = [source.first_of("train", "unsplit") for source in sources]
+    return len({image.label for each in found if each for image in each[1].images} - {None}) > 1
 
 
 def has_captions(paths: Sequence[str], data: CaptionedData) -> bool:

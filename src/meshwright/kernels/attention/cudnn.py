@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from meshwright.kernels.attention.plain import Pattern
 
@@ -49,5 +49,26 @@ def attend(
         mask=mask[:, None],
         scale=1.0,
         is_causal=True,
+        implementation=implementation,  # type: ignore[call-overload]
+    )
+
+
+def attend_across(
+    query: Float[Array, "batch queries heads dim"],
+    key: Float[Array, "batch keys heads dim"],
+    value: Float[Array, "batch keys heads dim"],
+    present: Bool[Array, "batch keys"],
+    *,
+    implementation: str = "cudnn",
+) -> Float[Array, "batch queries heads dim"]:
+    """Every query sees every key that is present. Those come first, so their number stands in for a mask."""
+    key, value = (jnp.pad(each, ((0, 0), (0, -key.shape[1] % 8), (0, 0), (0, 0))) for each in (key, value))
+    return jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        scale=1.0,
+        query_seq_lengths=jnp.full(len(query), query.shape[1], jnp.int32),
+        key_value_seq_lengths=present.sum(1, dtype=jnp.int32),
         implementation=implementation,  # type: ignore[call-overload]
     )

@@ -1,10 +1,8 @@
 """CoAtNet image classifiers: one of timm's, a run of ours, or a fresh one."""
 
 import functools
-from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
 from pydantic import model_validator
 
 from meshwright.config.classify import ClassifierSettings, ClassifyConfig, NumClasses, Preprocessing
@@ -19,7 +17,6 @@ from meshwright.models.media.family import ImageFamily
 from meshwright.models.media.imagenet import imagenet_names
 from meshwright.nn.batch_norm import is_statistic
 from meshwright.nn.weights import Weights, named
-from meshwright.parallel.sharding import Execution
 from meshwright.store.location import Location
 from meshwright.store.weight_source import FreshWeights
 
@@ -102,11 +99,6 @@ class CoAtNetModel(ImageFamily[CoAtNetDescription]):
             "num_classes": 1000,
         }
         return cls(validated(CoAtNetDescription, values, "The model"), FreshWeights(config.seed))
-
-    def features_of(self, pixels: Sequence[np.ndarray], execution: Execution) -> np.ndarray:
-        """What the head reads, for each image."""
-        encoder = self.encoder(execution, None)
-        return encoder.encode([encoder.item_of(each, "") for each in pixels]).values["features"]
 
     @property
     def has_head(self) -> bool:

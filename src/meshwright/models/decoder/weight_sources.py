@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -94,16 +93,7 @@ class DecoderRunWeights(RunWeights):
 
     @functools.cached_property
     def base(self) -> WeightSource:
-        """A LoRA run holds its adapters alone, and names the model that they belong to."""
-        path = str(self.config.model.path)
-        problem = f"The adapters of {self.run.location} belong to {path}"
-        fix = f"Put the original back, or point model.path in {self.run.config_file} at a copy of it."
-        if Path(path).is_absolute() and not Path(path).exists():
-            raise InputError(f"{problem}, which is gone.", fix)
-        base = self._open_base(path)
-        if base.fingerprint() != self.origin["model"]:
-            raise InputError(f"{problem}, whose weights have changed.", fix)
-        return base
+        return self.checked_base(self._open_base)
 
     def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Arrays:
         lora = self.config.lora

@@ -1,4 +1,4 @@
-"""Samples with the trained stages of a cascade, and evaluates them."""
+"""Samples with the trained stages of a cascade."""
 
 import copy
 import dataclasses
@@ -6,38 +6,27 @@ import functools
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshwright.config.diffusion import DiffusionConfig, DiffusionSampling
-from meshwright.data.images.captioned import read_captioned, square
-from meshwright.data.images.opening import notes_of, open_sources
-from meshwright.data.images.stored_image import StoredImage
-from meshwright.data.order import shuffled
 from meshwright.errors import InputError
-from meshwright.io.terminal import counted, say, warn
-from meshwright.kernels.tuning import TUNING
-from meshwright.models.batched import InferenceRequest, apply
-from meshwright.models.imagen import sampling
-from meshwright.models.imagen.denoising import denoising_errors
+from meshwright.io.terminal import counted, say, warn, working
+from meshwright.kernels.attention.across import choose_unet_kernel
+from meshwright.models.batched import InferenceRequest, batch_size_for
 from meshwright.models.imagen.drawing import Drawing, save
+from meshwright.models.imagen.editing import Edit
 from meshwright.models.imagen.family import ImagenModel
-from meshwright.models.imagen.frechet import frechet_distance
-from meshwright.models.imagen.inputs import batch_of
-from meshwright.models.imagen.text import Captions, Encoder
+from meshwright.models.imagen.prompts import ReadPrompts, no_prompts
+from meshwright.models.imagen.sampling import Canvas, Method, StageSampler, most_at_once, moves_for
+from meshwright.models.imagen.text import Encoder
 from meshwright.models.imagen.unet import UNet
 from meshwright.models.t5.hub import HeldT5Files, T5Files
-from meshwright.nn.weights import Arrays
 from meshwright.parallel import hosts
-from meshwright.parallel.feed import HostBatch
-from meshwright.parallel.sharding import Execution
-from meshwright.store.run_weights import RunWeights
 
 MAX_BYTES = 2**33  # Of all the images of one call.
-Features = Callable[[Sequence[np.ndarray], Execution], np.ndarray]  # From images' pixels to a row for each.
-_DEFAULT_SAMPLES = 1000
-_SAMPLING = tuple(key for key in DiffusionSampling.model_fields if key != "prompts")
+_SAMPLING = tuple(f"samples.{key}" for key in DiffusionSampling.model_fields if key != "prompts")
 _SETTINGS = (
     "stage",
     "model.encoder",
@@ -46,172 +35,258 @@ _SETTINGS = (
     "data.splits",
     "data.quoted",
     "data.reading",
-    *(f"samples.{each}" for each in _SAMPLING),
+    *_SAMPLING,
 )
+# Told of each step: the share of the work that is done, and a function that gives a guess at the images so far.
+Watcher = Callable[[float, Callable[[], np.ndarray]], None]
+
+
+class Order(NamedTuple):
+    """Images to make, all checked. There is a prompt and a seed for each."""
+
+    prompts: list[str]
+    seeds: list[int]
+    edit: Edit | None
+    chain: list[ImagenModel]
+
+    @property
+    def side(self) -> int:
+        return self.chain[-1].architecture.image_size
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.edit.image.size if self.edit and self.edit.repainted is not None else (self.side, self.side)
+
+    def canvas(self, stage: ImagenModel) -> Canvas | None:
+        """An image that is merely enlarged is not also started from."""
+        edit = self.edit
+        if edit is None or (self.chain[0].architecture.small_size and edit.strength is None and edit.repainted is None):
+            return None
+        return edit.canvas(stage.architecture.image_size)
 
 
 class Cascade:
     """The stages up to `stage`, or all. Each samples as its own run did, but for what `settings` give."""
 
-    def __init__(self, request: InferenceRequest, hold: bool = False) -> None:
+    def __init__(self, request: InferenceRequest, upscaler: str | Path | None = None, hold: bool = False) -> None:
         """With `hold`, all the weights stay on the devices. Otherwise one model's are there at a time."""
-        self._config: DiffusionConfig
-        _, self._config = request.open(ImagenModel, _SETTINGS)
-        self._request = request
-        self._name = request.model
-        self._execution = request.execution
-        trained = ImagenModel.cascade(request.model)
-        last = self._config.stage if "stage" in request.settings else max(trained)
+        self.config: DiffusionConfig
+        _, self.config = request.open(ImagenModel, _SETTINGS)
+        self.request = request
+        self.name = str(request.model)
+        with hosts.together():
+            trained = ImagenModel.cascade(request.model)
+            trained = _joined(trained, upscaler, request) if upscaler else trained
+        last = self.config.stage if "stage" in request.settings else max(trained)
         if last not in trained:
-            raise InputError(f"{self._name} has no trained stage {last}.", f"It has: {', '.join(map(str, trained))}.")
-        self._stages = {number: stage for number, stage in trained.items() if number <= last}
+            raise InputError(f"{self.name} has no trained stage {last}.", f"It has: {', '.join(map(str, trained))}.")
+        self.stages = {
+            number: stage.with_encoder(self.config.model.encoder) for number, stage in trained.items() if number <= last
+        }
+        for note in dict.fromkeys(note for stage in self.stages.values() for note in stage.notes):
+            warn(note)
+        head_dims = [dim for stage in self.stages.values() for dim in stage.head_dims]
+        self.execution = request.fastest_execution(head_dims, choose_unet_kernel)
+        self.fixed_batch_sizes: Sequence[int] = ()  # If there are any, no request has a shape of its own to compile.
         self._files = functools.cache(HeldT5Files if hold else T5Files)
-        self._held = {number: each.on_devices(self._execution.mesh) for number, each in self._stages.items() if hold}
+        self._held: dict[int, UNet] = {}
+        self._held = {number: self.network(stage) for number, stage in self.stages.items() if hold}
 
     def sampling_with(self, settings: Mapping[str, Any]) -> "Cascade":
         changed = copy.copy(self)
-        request = dataclasses.replace(self._request, settings={**self._request.settings, **settings})
-        changed._config = request.config(ImagenModel, _SETTINGS)
+        dataclasses.replace(self.request, settings=settings).config(ImagenModel, _SAMPLING)
+        request = dataclasses.replace(self.request, settings={**self.request.settings, **settings})
+        changed.config = request.config(ImagenModel, _SETTINGS)
         return changed
 
-    def _encoder(self, stage: ImagenModel) -> Encoder:
+    def network(self, stage: ImagenModel) -> UNet:
+        if stage.description.stage in self._held:
+            return self._held[stage.description.stage]
+        with working("Loading", "the weights"):
+            return stage.on_devices(self.execution.mesh)
+
+    def encoder(self, stage: ImagenModel) -> Encoder:
+        usage = stage.usage
         try:
-            files = self._files(self._config.model.encoder or stage.encoder, stage.tokenizer)
+            files = self._files(usage.encoder, usage.tokenizer) if usage.encoder else stage.encoder_files
         except InputError as error:
-            fix = f"{error.fix} If it has moved, add --set model.encoder=MODEL"
-            raise InputError(f"The run's text encoder cannot be opened: {error.problem}", fix) from error
+            fix = f"{error.fix} If it has moved, add --set model.encoder=MODEL" if usage.encoder else error.fix
+            raise InputError(f"The text encoder cannot be opened: {error.problem}", fix) from error
         stage.check_encoder(files)
-        return Encoder(files, stage.max_tokens)
+        return Encoder(files, usage.max_tokens, padded=stage.architecture.diffusers is not None)
 
-    def _sampling(self, stage: ImagenModel) -> DiffusionSampling:
-        given = self._config.samples
-        return stage.sampling.model_copy(update={key: getattr(given, key) for key in given.model_fields_set})
+    def sampling(self, stage: ImagenModel) -> DiffusionSampling:
+        given = self.config.samples
+        changes = {key: getattr(given, key) for key in given.model_fields_set}
+        return stage.usage.sampling.model_copy(update=changes | ({} if stage.can_guide else {"guidance": [1.0]}))
 
-    def _chain(self) -> list[ImagenModel]:
-        chain: list[ImagenModel] = []
-        while stage := self._stages.get(len(chain) + 1):
-            wanted = stage.description.architecture.small_size
-            if chain and wanted != (size := chain[-1].description.architecture.image_size):
+    @functools.cached_property
+    def chain(self) -> list[ImagenModel]:
+        """The stages that follow one another from the first that is trained."""
+        chain = [next(iter(self.stages.values()))]
+        while stage := self.stages.get(number := chain[-1].description.stage + 1):
+            size = chain[-1].architecture.image_size
+            if (wanted := stage.architecture.small_size) != size:
                 raise InputError(
-                    f"Stage {len(chain)} gives {size} pixels, and stage {len(chain) + 1} enlarges {wanted}.",
-                    f"Train that again with model.architecture.small_size={size}, or add --set stage={len(chain)}",
+                    f"Stage {number - 1} gives {size} pixels, and stage {number} enlarges {wanted}.",
+                    f"Train that again with model.architecture.small_size={size}, or add --set stage={number - 1}",
                 )
             chain.append(stage)
-        missing = f"Stage {len(chain) + 1} of {self._name} is not trained"
-        if not chain:
-            raise InputError(
-                f"{missing}, so there is nothing to enlarge.", "Train it, or name the cascade's own folder."
-            )
-        if len(chain) < len(self._stages):
-            warn(f"{missing}, so the later ones are left out.")
+        if len(chain) < len(self.stages):
+            warn(f"Stage {number} of {self.name} is not trained, so the later ones are left out.")
         return chain
 
-    def _images(self, chain: Sequence[ImagenModel], prompts: Sequence[str], seeds: Sequence[int]) -> np.ndarray:
-        with hosts.together():
-            encoders = [self._encoder(each) for each in chain]
-        images = None
-        embedded = dict[Any, dict[str, np.ndarray]]()
-        for stage, encoder in zip(chain, encoders, strict=True):
-            settings = self._sampling(stage)
-            described = stage.description
-            texts = list(dict.fromkeys([*prompts, *filter(None, [settings.negative])]))
-            if (key := (encoder.files, encoder.max_tokens, settings.negative)) not in embedded:
-                if max(encoder.lengths(texts)) > encoder.max_tokens:
-                    warn(f"A prompt is cut at {encoder.max_tokens} tokens, as captions were in training.")
-                embedded[key] = dict(encoder.embed(texts))
-            model = self._held.get(described.stage) or stage.on_devices(self._execution.mesh)
-            images = sampling.sample_stage(
-                model, described.stage, embedded[key], prompts, seeds, images, settings, self._execution
-            )
-        assert images is not None
-        return images
+    @property
+    def needs_prompt(self) -> bool:
+        return any(stage.reads_text and stage.usage.conditioning != "none" for stage in self.chain)
 
-    def draw(self, prompts: Sequence[str], n: int, seed: int | None, out: Path | None) -> list[Drawing]:
+    def check_needs_no_prompt(self) -> None:
+        if self.needs_prompt:
+            raise InputError(f"{self.name} needs a prompt.", "Give a PROMPT, or --prompts FILE with one a line.")
+
+    def order(self, prompts: Sequence[str], n: int, seed: int | None, edit: Edit | None = None) -> Order:
         """A prompt's images have the seeds `seed`, `seed + 1` and so on."""
-        chain = self._chain()
-        side = chain[-1].description.architecture.image_size
         seed = secrets.randbelow(10**6) if seed is None else seed
         if not prompts or n < 1 or not 0 <= seed <= 2**32 - n:
             raise InputError(
                 "There is no prompt, or -n is below 1, or the seed is out of range.",
                 "Give a seed from 0 to 4,000,000,000.",
             )
-        _check_size(len(prompts) * n, side)
-        methods = [sampling.Method.of(self._sampling(each), each.description.stage) for each in chain]
-        negative = self._sampling(chain[0]).negative
-        if negative and all(each.guidance == 1 for each in methods):
-            raise InputError("A negative prompt does nothing at a guidance of 1.", "Raise --guidance.")
+        order = Order([], [], edit, self.chain)
+        if self.chain[0].architecture.small_size and edit is None:
+            raise InputError(
+                f"Stage 1 of {self.name} is not trained, so there is nothing to enlarge.",
+                "Give an image with --init-image, or name a first stage as the model and this as its --upscaler.",
+            )
+        check_size(len(prompts) * n, *order.size)
+        self._check_prompts(prompts)
+        for stage in self.chain:
+            moves_for(stage.architecture, stage.description.stage, self.sampling(stage), None)
+        return order._replace(
+            prompts=[each for each in prompts for _ in range(n)],
+            seeds=[seed + each for _ in prompts for each in range(n)],
+        )
+
+    def _check_prompts(self, prompts: Sequence[str]) -> None:
+        given = self.config.samples
+        negative = self.sampling(self.chain[0]).negative
+        if not any(stage.reads_text or stage.classes for stage in self.chain) and any(prompts):
+            raise InputError(f"{self.name} is unconditional, and takes no prompt.", "Leave it out.")
+        wants_guidance = "guidance" in given.model_fields_set and set(given.guidance) != {1}
+        if wants_guidance and not any(stage.can_guide for stage in self.chain):
+            raise InputError(
+                f"{self.name} did not learn both with and without a prompt, which guidance needs.", "Leave it out."
+            )
+        if negative and all(
+            Method.of(self.sampling(each), each.description.stage).guidance == 1 for each in self.chain
+        ):
+            raise InputError("A negative prompt does nothing at a guidance of 1.", "Raise --guidance, or leave it out.")
+        for stage in self.chain:
+            if stage.classes:
+                stage.classes([*prompts, *filter(None, [negative])])
+
+    def _readers(self, order: Order) -> list[ReadPrompts]:
+        """Every text is embedded first, so that no encoder is on the devices beside a U-Net."""
+        with hosts.together():
+            encoders = [self.encoder(stage) if stage.reads_text else None for stage in order.chain]
+        embedded: dict[Any, ReadPrompts] = {}
+        readers: list[ReadPrompts] = []
+        for stage, encoder in zip(order.chain, encoders, strict=True):
+            if encoder is None:
+                readers.append(stage.classes or no_prompts)
+                continue
+            negative = self.sampling(stage).negative or None
+            texts = encoder.needed_for([*order.prompts, negative])
+            if (key := (encoder.files.fingerprint, encoder.max_tokens, encoder.padded, negative)) not in embedded:
+                if max(encoder.lengths(texts)) > encoder.max_tokens:
+                    warn(f"A prompt is cut at {encoder.max_tokens} tokens, as captions were in training.")
+                length = encoder.max_tokens if self.fixed_batch_sizes else encoder.batch_length(texts)
+                with working("Embedding", "the prompts"):
+                    embedded[key] = encoder.reader(dict(encoder.embed(texts)), length)
+            readers.append(embedded[key])
+        return readers
+
+    def batch_size(self, stage: ImagenModel, count: int) -> int:
+        count = next((size for size in self.fixed_batch_sizes if size >= count), count)
+        count = min(count, max(self.fixed_batch_sizes, default=count))
+        return batch_size_for(count, most_at_once(stage.architecture.image_size, self.execution), self.execution)
+
+    def images(self, order: Order, watcher: Watcher | None = None) -> np.ndarray:
+        """At the last stage's size."""
+        images = None
+        if order.edit and (small_size := order.chain[0].architecture.small_size):
+            images = np.stack([order.edit.pixels(small_size)] * len(order.prompts))
+        for index, (stage, reader) in enumerate(zip(order.chain, self._readers(order), strict=True)):
+
+            def watch(done: int, total: int, so_far: Callable[[], np.ndarray], before: int = index) -> None:
+                assert watcher
+                watcher((before + done / total) / len(order.chain), so_far)
+
+            settings = self.sampling(stage)
+            if not (any(order.prompts) or settings.negative or stage.reads_text or self.fixed_batch_sizes):
+                settings = settings.model_copy(update={"guidance": [1.0]})  # Both predictions would be the same.
+            images = StageSampler(
+                self.network(stage), stage.description.stage, reader, settings, self.execution
+            ).sample(
+                order.prompts,
+                order.seeds,
+                images,
+                order.canvas(stage),
+                self.batch_size(stage, len(order.prompts)),
+                watch if watcher else None,
+            )
+        assert images is not None
+        return images
+
+    def drawings(self, order: Order, watcher: Watcher | None = None) -> list[Drawing]:
+        stages = [
+            {"step": getattr(stage.weights, "step", None), **Method.of(self.sampling(stage), number)._asdict()}
+            for number, stage in enumerate(order.chain, order.chain[0].description.stage)
+        ]
+        first = self.sampling(order.chain[0])
+        settings: dict[str, Any] = {"negative": first.negative, "stages": stages}
+        if first.sampler == "edm":
+            settings |= first.model_dump(include={"churn", "churn_min", "churn_max", "churn_noise"})
+        if canvas := order.canvas(order.chain[0]):
+            settings |= {"strength": canvas.strength} | ({"resample": first.resample} if canvas.kept.any() else {})
+        finish = order.edit.finished if order.edit else np.asarray
+        return [
+            Drawing(prompt, finish(pixels), {"seed": seed, **settings})
+            for prompt, seed, pixels in zip(order.prompts, order.seeds, self.images(order, watcher), strict=True)
+        ]
+
+    def announce(self) -> None:
+        side = self.chain[-1].architecture.image_size
+        say("Model", f"{self.name}: {counted(len(self.chain), 'stage')}, to {side} pixels")
+        self.request.announce()
+
+    def draw(self, order: Order, out: Path | None) -> list[Drawing]:
         if out:
             try:
                 out.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise InputError(f"Cannot write into {out}: {error.strerror}.", "Choose another --out.") from error
-        say("Model", f"{self._name}: {counted(len(chain), 'stage')}, to {side} pixels")
-        self._request.announce()
-        texts = [each for each in prompts for _ in range(n)]
-        seeds = [seed + each for _ in prompts for each in range(n)]
-        stages = [
-            {"step": cast(RunWeights, each.weights).step, **method._asdict()}
-            for each, method in zip(chain, methods, strict=True)
-        ]
-        drawings = [
-            Drawing(text, pixels, {"seed": own, "negative": negative, "stages": stages})
-            for text, own, pixels in zip(texts, seeds, self._images(chain, texts, seeds), strict=True)
-        ]
+        self.announce()
+        if order.edit:
+            say("Image", order.edit.describe(order.chain[0].architecture.small_size or order.side))
+        drawings = self.drawings(order)
         return [save(each, out) for each in drawings] if out else drawings
 
-    def evaluate(self, features: Features | None = None, limit: int | None = None) -> dict[str, Any]:
-        """The fields of an `Evaluation`. The Fréchet distance is measured in the `features`, if there are any."""
-        if not self._request.paths:
-            raise InputError("There are no images to evaluate on.", "Name captioned images after the model.")
-        with hosts.together():
-            chain = self._chain() if features else []
-            sources = open_sources(self._request.paths, self._config.data)
-            data = read_captioned(sources, "test", "validation", "all")
-        hosts.agree({"the data's fingerprint": data.fingerprint[:12]})
-        count = min(len(data.images), _DEFAULT_SAMPLES if limit is None else limit)
-        if features and count < 2:
-            raise InputError("A Fréchet distance needs two images or more.", "Give it more, or raise --limit.")
-        side = chain[-1].description.architecture.image_size if chain else 0
-        _check_size(count, side)
 
-        found_data = f"{counted(len(data.images), 'image')} from {data.name}"
-        self._request.announce(found_data, data.notes + notes_of(sources))
-        losses = {str(number): self._loss(stage, data.images) for number, stage in self._stages.items()}
-        found = {"loss": next(iter(losses.values())), "stage_losses": losses, "examples": len(data.images)}
-        if features:
-            some = [data.images[index] for index in shuffled(np.arange(count), len(data.images), "judged")]
-            sampled = self._images(chain, [str(each.label) for each in some], range(count))
-            real = [np.asarray(square(each, side)) for each in some]
-            both = features([*real, *sampled], self._execution)
-            found |= {"frechet_distance": frechet_distance(both[:count], both[count:]), "drawn": count}
-        return found | {"unreadable": len(data.unreadable)}
-
-    def _loss(self, stage: ImagenModel, images: Sequence[StoredImage]) -> float:
-        """With the noise that validation uses."""
-        execution = self._execution
-        texts = list(dict.fromkeys(str(each.label) for each in images))
-        with hosts.together():
-            encoder = self._encoder(stage)
-            captions = Captions(encoder)
-            captions.add(texts)
-        num_words = encoder.batch_length(texts)
-        model = stage.on_devices(execution.mesh)
-
-        def run(model: UNet, batch: Arrays) -> Arrays:
-            return {"errors": denoising_errors(model, batch, execution)[0]}
-
-        def read(indices: np.ndarray) -> HostBatch:
-            return batch_of([images[index] for index in indices], indices, model, captions, num_words, None)
-
-        most = TUNING[execution.platform].diffusion_pixels_per_device // model.config.trained_size**2
-        errors = apply(run, model, read, len(images), most, execution, "image")["errors"]
-        return float(errors.mean(dtype=np.float64))
+def _joined(stages: dict[int, ImagenModel], upscaler: str | Path, request: InferenceRequest) -> dict[int, ImagenModel]:
+    """The upscaler's stages take the places of any that the model has. One without an encoder shares the first's."""
+    request.loader.open(ImagenModel, upscaler)  # Another kind of model is refused.
+    later = {number: stage for number, stage in ImagenModel.cascade(upscaler).items() if number > 1}
+    if not later:
+        raise InputError(f"{upscaler} has no stage that enlarges images.", "Name one such as DeepFloyd/IF-II-M-v1.0.")
+    first = next(iter(stages.values())).usage
+    later = {number: each if each.usage.encoder else each.with_encoder(first.encoder) for number, each in later.items()}
+    return dict(sorted((stages | later).items()))
 
 
-def _check_size(count: int, side: int) -> None:
-    if count * max(3 * side**2, 2**13) > MAX_BYTES:
+def check_size(count: int, width: int, height: int) -> None:
+    if count * max(3 * width * height, 2**13) > MAX_BYTES:
         raise InputError(
-            f"{counted(count, 'image')} of {side} pixels are past the limit of {MAX_BYTES // 2**30} GiB at once.",
+            f"{counted(count, 'image')} of {width}x{height} are past the limit of {MAX_BYTES // 2**30} GiB at once.",
             "Ask for fewer.",
         )

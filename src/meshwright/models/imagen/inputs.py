@@ -1,4 +1,4 @@
-"""Turns captioned images into a stage's batches. Stored runs resume through the draws here: keep their order."""
+"""Turns images and prompts into a stage's batches. Stored runs resume through the draws here: keep their order."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from meshwright.data.images.checking import each_of
 from meshwright.data.images.stored_image import StoredImage
 from meshwright.models.imagen.config import UNetConfig
 from meshwright.models.imagen.denoising import blank_batch
-from meshwright.models.imagen.text import Captions
+from meshwright.models.imagen.prompts import ReadPrompts
 from meshwright.models.imagen.unet import UNet
 from meshwright.parallel.feed import HostBatch
 
@@ -28,13 +28,12 @@ def batch_of(
     images: Sequence[StoredImage],
     positions: np.ndarray,
     model: UNet,
-    captions: Captions,
-    num_words: int,
+    read_prompts: ReadPrompts,
     training: DiffusionConfig | None,
 ) -> HostBatch:
     """Each position has its own random numbers. Outside `training` they are fixed, for validation."""
     config = model.config
-    batch = blank_batch(model, len(images), num_words)
+    batch = blank_batch(model, len(images), 0)
     texts = [each.label for each in images]
 
     def fill(index: int) -> None:
@@ -62,4 +61,4 @@ def batch_of(
 
     each_of(fill, range(len(images)), encoded=config.image_size > 32)
     batch["mask"][:] = 1
-    return batch | captions.batch(texts, num_words)
+    return batch | read_prompts(texts)

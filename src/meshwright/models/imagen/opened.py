@@ -1,6 +1,6 @@
-"""What `meshwright.load` gives for a diffusion run."""
+"""What `meshwright.load` gives for a diffusion model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ class DiffusionModel:
 
     def draw(
         self,
-        prompts: str | Sequence[str],
+        prompts: str | Sequence[str] | None = None,
         *,
         out: str | Path | None = None,
         n: int = 1,
@@ -31,10 +31,18 @@ class DiffusionModel:
         steps: int | str | Sequence[int] | None = None,
         sampler: str | None = None,
         negative: str | None = None,
+        init_image: Any = None,
+        mask: Any = None,
+        strength: float | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> list[Drawing]:
         """As `meshwright.draw`."""
-        settings = sampling_settings(guidance=guidance, steps=steps, sampler=sampler, negative=negative)
-        listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        return self._cascade.sampling_with(settings).draw(
-            listed, n, seed, None if out is None else Path(out).expanduser()
-        )
+        from meshwright.models.imagen.editing import Edit
+
+        given = sampling_settings(guidance=guidance, steps=steps, sampler=sampler, negative=negative)
+        cascade = self._cascade.sampling_with(given | dict(settings or {}))
+        if prompts is None:
+            cascade.check_needs_no_prompt()
+        listed = [prompts or ""] if prompts is None or isinstance(prompts, str) else list(map(str, prompts))
+        order = cascade.order(listed, n, seed, Edit.of(init_image, mask, strength))
+        return cascade.draw(order, None if out is None else Path(out).expanduser())

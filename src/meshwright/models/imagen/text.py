@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import filelock
 import jax
@@ -16,9 +16,9 @@ from meshwright.errors import InputError
 from meshwright.io.cache import cache_folder
 from meshwright.io.terminal import counted, progress
 from meshwright.kernels.tuning import TUNING
+from meshwright.models.imagen.prompts import ReadPrompts, text_batch
 from meshwright.models.t5.hub import T5Files
 from meshwright.models.t5.model import T5Encoder
-from meshwright.nn.weights import named
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Axis, Execution
@@ -33,26 +33,28 @@ def padded_length(count: int) -> int:
     return max(8, 1 << (count - 1).bit_length())
 
 
-def as_batch(vectors: Sequence[np.ndarray | None], length: int, width: int) -> HostBatch:
-    """None is no text at all: one word of zeros."""
-    batch: HostBatch = {
-        "text": np.zeros((len(vectors), length, width), np.float16),
-        "words": np.ones(len(vectors), np.int32),
-    }
-    for row, each in enumerate(vectors):
-        if each is not None:
-            batch["text"][row, : len(each)] = each
-            batch["words"][row] = len(each)
-    return batch
+def encoder_dtype(num_parameters: int, platform: str) -> jnp.dtype:
+    return jnp.dtype(TUNING[platform].large_encoder_dtype if num_parameters > 2**30 else "float32")
 
 
 class Encoder:
     """Runs on this host's devices alone."""
 
-    def __init__(self, files: T5Files, max_tokens: int) -> None:
+    def __init__(self, files: T5Files, max_tokens: int, padded: bool = False) -> None:
+        """`padded` is DeepFloyd IF's way: a text is in lower case, and the U-Net reads its padding's vectors too."""
         self.files = files
         self.max_tokens = max_tokens
+        self.padded = padded
         self.width = files.config.d_model
+
+    def needed_for(self, prompts: Iterable[str | None]) -> list[str]:
+        """The texts to embed."""
+        return list(dict.fromkeys([*(each for each in prompts if each is not None), *([""] if self.padded else [])]))
+
+    def reader(self, vectors: Mapping[str, np.ndarray], length: int) -> ReadPrompts:
+        """A prompt that is dropped is one word of zeros or, to DeepFloyd IF, the empty text."""
+        dropped = vectors[""] if self.padded else np.zeros((1, self.width), np.float16)
+        return functools.partial(text_batch, {**vectors, None: dropped}, length)  # type: ignore[dict-item]
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
         """In tokens, before any is cut off."""
@@ -60,11 +62,12 @@ class Encoder:
 
     def batch_length(self, texts: Sequence[str]) -> int:
         """The tokens that a batch needs for the longest of these."""
-        return min(padded_length(max(self.lengths(texts))), self.max_tokens)
+        return self.max_tokens if self.padded else min(padded_length(max(self.lengths(texts))), self.max_tokens)
 
     def _ids(self, texts: Sequence[str]) -> Iterator[list[int]]:
         for start in range(0, len(texts), 4096):
             some = [each[:MAX_CHARACTERS].encode(errors="replace").decode() for each in texts[start : start + 4096]]
+            some = [each.lower() for each in some] if self.padded else some
             yield from (each.ids for each in self.files.tokenizer.encode_batch_fast(some))
 
     def embed(self, texts: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
@@ -72,17 +75,16 @@ class Encoder:
         if not texts:
             return
         devices = jax.local_devices()
-        large = sum(spec.size for spec in named(self.files.blueprint).values()) > 2**30
         execution = Execution(
             Mesh(np.array(devices).reshape(1, -1, 1), MeshShape._fields),
-            jnp.dtype(TUNING[devices[0].platform].large_encoder_dtype if large else "float32"),
+            encoder_dtype(self.files.num_parameters, devices[0].platform),
             devices[0].platform,
         )
         model = self.files.load(execution.mesh, execution.dtype)
         by_length: dict[int, list[tuple[str, np.ndarray]]] = {}
         for text, ids in zip(texts, self._ids(texts), strict=True):
             kept = np.array(ids[:-1][: self.max_tokens - 1] + ids[-1:], np.int32)
-            by_length.setdefault(padded_length(len(kept)), []).append((text, kept))
+            by_length.setdefault(self.max_tokens if self.padded else padded_length(len(kept)), []).append((text, kept))
         for length, alike in sorted(by_length.items()):
             size = len(devices) * max(1, min(_TOKENS_AT_ONCE // length, padded_length(-(-len(alike) // len(devices)))))
             for start in range(0, len(alike), size):
@@ -96,7 +98,8 @@ class Encoder:
                     )
                 if not np.isfinite(found).all():
                     raise InputError(f"{self.files.reference} gives vectors that are not finite.", "Fetch it again.")
-                yield from ((text, rows[: len(kept)]) for (text, kept), rows in zip(some, found, strict=False))
+                for (text, kept), rows in zip(some, found, strict=False):
+                    yield text, rows if self.padded else rows[: len(kept)]
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -109,9 +112,8 @@ class Captions:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self.path = (
-            cache_folder("captions") / f"{encoder.files.fingerprint[:32]}-{encoder.max_tokens}-v{FORMAT_VERSION}.sqlite"
-        )
+        length = f"{encoder.max_tokens}{'-padded' * encoder.padded}"
+        self.path = cache_folder("captions") / f"{encoder.files.fingerprint[:32]}-{length}-v{FORMAT_VERSION}.sqlite"
 
     def _opened(self) -> contextlib.closing[sqlite3.Connection]:
         return contextlib.closing(sqlite3.connect(self.path, timeout=600))
@@ -125,7 +127,8 @@ class Captions:
             store.execute("CREATE TABLE IF NOT EXISTS captions (caption TEXT PRIMARY KEY, vectors BLOB)")
             store.executemany("INSERT OR IGNORE INTO about VALUES (?, ?)", about.items())
             known = "SELECT 1 FROM captions WHERE caption = ?"
-            new = [each for each in dict.fromkeys(captions) if not store.execute(known, [json.dumps(each)]).fetchone()]
+            needed = self._encoder.needed_for(captions)
+            new = [each for each in needed if not store.execute(known, [json.dumps(each)]).fetchone()]
             with progress("Embedding", len(new)) as update:
                 for done, (text, vectors) in enumerate(self._encoder.embed(new), 1):
                     store.execute(
@@ -144,5 +147,4 @@ class Captions:
         return {each: np.frombuffer(row, "<f2").reshape(-1, self._encoder.width) for each, row in rows.items()}
 
     def batch(self, captions: Sequence[str | None], length: int) -> HostBatch:
-        vectors = self.read(filter(None, captions))
-        return as_batch([vectors[each] if each else None for each in captions], length, self._encoder.width)
+        return self._encoder.reader(self.read(self._encoder.needed_for(captions)), length)(captions)

@@ -159,6 +159,11 @@ class ImageFamily(MediaFamily[Description]):
 
         return ImageEncoder(self, execution, data, network)
 
+    def features_of(self, pixels: Sequence[np.ndarray], execution: Execution) -> np.ndarray:
+        """For each image, what a head reads or else its embedding, before that is scaled to unit length."""
+        encoder = self.encoder(execution, None)
+        return encoder.encode([encoder.item_of(each, "") for each in pixels]).values["features"]
+
     def blank_inputs(self, count: int) -> dict[str, np.ndarray]:
         size = self.preprocessing.image_size
         blank: dict[str, np.ndarray] = {"pixels": np.zeros((count, size, size, 3), np.uint8)}

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from meshwright.errors import InputError
 from meshwright.io.files import read_json, read_text
 from meshwright.models.t5.model import T5Config, T5Encoder
 from meshwright.nn.weights import fill, named
-from meshwright.store.model_files import find_model
+from meshwright.store.model_files import PIPELINE_INDEX, TOKENIZER_FILES, ModelFiles, find_model
 from meshwright.store.tensor_map import SafetensorsWeights, Tensor
 
+_ENGLISH_T5 = "google-t5/t5-small"
 _OUTER = {
     "embedding": "shared.weight",
     "offsets": "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
@@ -33,11 +35,16 @@ _INNER = {
 }
 
 
+def _part_of(files: ModelFiles, name: str) -> ModelFiles:
+    return files.part(name) if (files.folder / PIPELINE_INDEX).exists() else files
+
+
 class T5Files:
-    """Weights are downloaded only when they are first needed."""
+    """A T5, or the one in a pipeline of diffusers. Weights are downloaded only when they are first needed."""
 
     def __init__(self, reference: str, tokenizer: str | None = None) -> None:
-        self._files = find_model(reference)
+        self._named = find_model(reference)
+        self._files = _part_of(self._named, "text_encoder")
         self._tokenizer_from = tokenizer
         self.reference = self._files.reference
         self.folder = self._files.folder
@@ -50,14 +57,39 @@ class T5Files:
         self.config = validated(T5Config, values, reference)
         self.blueprint = T5Encoder.blueprint(self.config)
 
+    @property
+    def num_parameters(self) -> int:
+        return sum(spec.size for spec in named(self.blueprint).values())
+
+    @functools.cached_property
+    def _tokenizer_folder(self) -> Path:
+        """DeepFloyd IF has only SentencePiece's file. If that is the English T5s', their tokenizer.json serves."""
+        files = _part_of(find_model(self._tokenizer_from) if self._tokenizer_from else self._named, "tokenizer")
+        if not files.part_name or (files.folder / "tokenizer.json").exists():
+            return files.folder
+        usual = find_model(_ENGLISH_T5)
+        vocabularies = []
+        for each in (files, usual):
+            each.fetch_processor()
+            vocabularies += [file.read_bytes() for file in each.folder.glob("spiece.model")]
+        return usual.folder if len(vocabularies) == 2 and len(set(vocabularies)) == 1 else files.folder
+
+    def pipeline_files(self) -> dict[str, Path]:
+        """Those that a pipeline of diffusers needs, by their paths in it."""
+        encoder = [self.folder / "config.json", *self._files.weight_files()]
+        encoder += self.folder.glob("model.safetensors.index*.json")
+        tokenizer = [self._tokenizer_folder / name for name in (*TOKENIZER_FILES, "spiece.model")]
+        files = {f"text_encoder/{each.name.replace('.fp16.', '.')}": each for each in encoder}
+        return files | {f"tokenizer/{each.name}": each for each in tokenizer if each.exists()}
+
     @functools.cached_property
     def tokenizer(self) -> Any:
         """It ends each text with `</s>`."""
-        path = (find_model(self._tokenizer_from) if self._tokenizer_from else self._files).folder / "tokenizer.json"
+        path = self._tokenizer_folder / "tokenizer.json"
         if not path.exists():
             raise InputError(
                 f"{self._tokenizer_from or self.reference} has no tokenizer.json.",
-                "English T5s share one tokenizer: add model.tokenizer=google-t5/t5-small",
+                f"English T5s share one tokenizer: add model.tokenizer={_ENGLISH_T5}",
             )
         try:
             tokenizer = tokenizers.Tokenizer.from_str(read_text(path))

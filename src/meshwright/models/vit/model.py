@@ -61,9 +61,11 @@ class Vit:
         dropout = Dropout() if kept is None else DropPath(kept)
         x, present = self.vision(inputs["pixels"], inputs.get("grids"), dropout, execution, self._reads_first_only)
         if self.head is None:
-            return {"images": unit(self.vision.embedding(x, present, execution)[:, 0].astype(jnp.float32))}
+            embedding = self.vision.embedding(x, present, execution)[:, 0].astype(jnp.float32)
+            return {"images": unit(embedding), "features": embedding}
         features = self.vision.features(x, present).astype(jnp.float32)
-        return {"logits": self.head(features, execution)[:, 0], "images": features[:, 0, : self.config.vision.width]}
+        logits = self.head(features, execution)[:, 0]
+        return {"logits": logits, "images": features[:, 0, : self.config.vision.width], "features": features[:, 0]}
 
     def _of_clips(
         self, video: VideoHead, pixels: Float[Array, "batch frames side side 3"], execution: Execution

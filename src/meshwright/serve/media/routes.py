@@ -3,11 +3,10 @@
 import asyncio
 import base64
 import collections
-import contextlib
 import dataclasses
 import json
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +17,16 @@ from meshwright.errors import InputError, Unreadable
 from meshwright.models.media.encoder import Decoded, Values, unit_rows
 from meshwright.models.media.jobs import Jobs
 from meshwright.models.media.labelling import Labeller, read_labels
+from meshwright.serve.admission import Allowance, unless_gone
 from meshwright.serve.app import base_app
 from meshwright.serve.guard import Access
 from meshwright.serve.media.batcher import Batcher
 from meshwright.serve.media.uploads import MAX_LABELS, ClassifyBody, EmbeddingsBody, MediaBody, Upload, read_inputs
-from meshwright.serve.reading import CLIENT_LEFT, read_body, until_gone
+from meshwright.serve.reading import CLIENT_LEFT, read_body
 from meshwright.serve.refusal import Refusal
 
 MAX_BODY_BYTES = {"image": 2**25, "clip": 2**27}
 MAX_CLIP_S = 600
-_HELD_BYTES = 2**29  # Of all the bodies under way.
 _REMEMBERED_SENTENCES = 4096
 
 
@@ -48,25 +47,6 @@ def build_media_app(jobs: Jobs, batcher: Batcher, name: str, max_queue: int, acc
     return app
 
 
-class _Allowance:
-    """What is shared among the requests under way. Only the event loop touches it."""
-
-    def __init__(self, size: int, when_full: str) -> None:
-        self.size = size
-        self._free = size
-        self._when_full = when_full
-
-    @contextlib.contextmanager
-    def holding(self, amount: int) -> Iterator[None]:
-        if amount > self._free:
-            raise Refusal(429, f"{self._when_full} Try again shortly.", "queue_full")
-        self._free -= amount
-        try:
-            yield
-        finally:
-            self._free += amount
-
-
 class _MediaRoutes:
     def __init__(self, jobs: Jobs, batcher: Batcher, name: str, max_queue: int) -> None:
         self._jobs = jobs
@@ -74,8 +54,8 @@ class _MediaRoutes:
         self._medium = jobs.encoder.model.medium
         self._batcher = batcher
         self._name = name
-        self._bytes = _Allowance(_HELD_BYTES, "Too many uploads are under way.")
-        self._places = _Allowance(batcher.sizes[-1] + max_queue, f"The queue of {max_queue} is full.")
+        self._bytes = Allowance.of_bodies()
+        self._places = Allowance(batcher.sizes[-1] + max_queue, f"The queue of {max_queue} is full.")
         self._decoded = asyncio.Semaphore(2 * batcher.sizes[-1])  # Decoded inputs are much larger than their files.
         self._labels: collections.OrderedDict[str, np.ndarray] = collections.OrderedDict()
 
@@ -88,7 +68,7 @@ class _MediaRoutes:
                 problem = f"This has {len(inputs):,} inputs, and the limit is {self._places.size:,}. Split it."
                 raise Refusal(400, problem, param="input")
             with self._places.holding(len(inputs)):
-                result = await _unless_gone(request, work(inputs, body))
+                result = await unless_gone(request, work(inputs, body))
         if result is None:
             return Response(status_code=CLIENT_LEFT)
         return Response(await asyncio.to_thread(json.dumps, result), media_type="application/json")
@@ -190,15 +170,3 @@ class _MediaRoutes:
             "model": self._name,
             "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
         }
-
-
-async def _unless_gone(request: Request, work: Awaitable[Any]) -> Any:
-    """None if the client leaves first, which also frees its places."""
-    working = asyncio.ensure_future(work)
-    watching = asyncio.create_task(until_gone(request))
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        return working.result() if working.done() else None
-    finally:
-        working.cancel()
-        watching.cancel()

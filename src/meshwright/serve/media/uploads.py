@@ -4,15 +4,13 @@ import asyncio
 import binascii
 import codecs
 import re
-from collections.abc import AsyncIterator
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
-from meshwright.errors import first_line, suggest
+from meshwright.serve.admission import Parameters, parsed_form
 from meshwright.serve.reading import parse_object
 from meshwright.serve.refusal import Refusal
 
@@ -27,24 +25,9 @@ class Upload(NamedTuple):
     content: bytes
 
 
-class MediaBody(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class MediaBody(Parameters):
+    files = ("input",)
     takes_text: ClassVar[bool]
-
-    model: str = ""
-    user: str = ""
-
-    @classmethod
-    def parse(cls, given: dict[str, Any]) -> Self:
-        for key in given:
-            if key not in cls.model_fields:
-                message = f"There is no parameter {key[:80]!r}. {suggest(key[:80], ['input', *cls.model_fields])}"
-                raise Refusal(400, message, "unknown_parameter", key[:80])
-        try:
-            return cls.model_validate({key: value for key, value in given.items() if value not in (None, "")})
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise Refusal(400, f"{first['loc'][0]}: {first['msg']}.", param=str(first["loc"][0])) from error
 
 
 class ClassifyBody(MediaBody):
@@ -96,18 +79,8 @@ def _of_json(body: bytearray, takes_text: bool, parameters: dict[str, Any]) -> l
 async def _of_form(
     request: Request, body: bytearray, takes_text: bool, parameters: dict[str, Any]
 ) -> list[Upload | str]:
-    async def parts() -> AsyncIterator[bytes]:
-        for start in range(0, len(body), 2**20):
-            yield bytes(body[start : start + 2**20])
-            await asyncio.sleep(0)
-
-    stream: Any = parts()
-    try:
-        form = await MultiPartParser(request.headers, stream, max_files=MAX_INPUTS, max_fields=MAX_INPUTS).parse()
-    except (MultiPartException, ValueError, LookupError) as error:
-        raise Refusal(400, f"The body is not a form: {first_line(getattr(error, 'message', error))}") from error
     inputs: list[Upload | str] = []
-    try:
+    async with parsed_form(request, body, MAX_INPUTS) as form:
         for key, value in form.multi_items():
             if isinstance(value, UploadFile):
                 inputs.append(Upload((value.filename or f"input {len(inputs)}")[:255], await value.read()))
@@ -117,8 +90,6 @@ async def _of_form(
                 raise Refusal(400, f"{key} is text, not a file. With curl, write: -F {key}=@PATH", param=key)
             else:
                 parameters[key] = _one_or_all(form.getlist(key))
-    finally:
-        await form.close()
     return inputs
 
 

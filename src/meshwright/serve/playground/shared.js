@@ -1,4 +1,4 @@
-// What both pages use. Whatever the model or the server says reaches a page through textContent, and so stays text.
+// What every page uses. Whatever the model or the server says reaches a page through textContent, and so stays text.
 "use strict";
 const $ = (id) => document.getElementById(id);
 

@@ -1,1 +1,1 @@
-"""Imagen: a cascade of diffusion models, from text to images."""
+"""Diffusion: a U-Net learns to take the noise out of images."""

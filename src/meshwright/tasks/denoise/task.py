@@ -7,16 +7,19 @@ import jax
 import jax.numpy as jnp
 
 from meshwright.config.diffusion import DiffusionConfig
-from meshwright.config.load import revised
+from meshwright.config.load import flattened, revised
 from meshwright.errors import require_extra
-from meshwright.models.imagen.denoising import blank_batch, denoising_errors
-from meshwright.models.imagen.family import ImagenModel
-from meshwright.models.imagen.unet import UNet
+from meshwright.kernels.attention.across import choose_unet_kernel
+from meshwright.models.imagen.denoising import blank_batch, denoising_errors, min_snr_weights
+from meshwright.models.imagen.family import UNET_LAYERS, ImagenModel
+from meshwright.models.imagen.text import encoder_dtype
 from meshwright.models.loader import ModelLoader
+from meshwright.nn.adapters import adapter_targets
 from meshwright.nn.weights import Arrays, fill, named
+from meshwright.parallel.devices import Hardware
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
-from meshwright.parallel.sharding import Execution, Remat
+from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
 from meshwright.store.bucket_run import open_run
 from meshwright.store.run_folder import RunFolder, stage_folder
 from meshwright.training.setup import RunSetup
@@ -25,19 +28,27 @@ from meshwright.training.task import Task
 DEFAULT_BATCH_SIZE = 32
 
 
+def with_lora_chosen(model: ImagenModel, config: DiffusionConfig) -> DiffusionConfig:
+    lora = config.lora
+    if not lora.rank:
+        return config
+    targets = adapter_targets(model.blueprint(), lora.targets, UNET_LAYERS)
+    return revised(config, {"lora.targets": targets, "lora.alpha": lora.alpha or lora.rank})
+
+
 class Denoising(Task):
     family = ImagenModel
     config: DiffusionConfig
     model: ImagenModel
-    memory_advice = "Choose a smaller model.architecture, use a lighter optimiser (optimizer.name=adafactor)"
+    memory_advice = "Choose a smaller model, add --lora RANK, use a lighter optimiser (optimizer.name=adafactor)"
 
     def __init__(self, model: ImagenModel, config: DiffusionConfig, num_words: int) -> None:
         self.model = model
         self.config = config
         self.title = f"{model.name}, stage {config.stage}"
         self.num_words = num_words
-        self.blueprint: UNet = model.blueprint()
-        self.trained = named(self.blueprint)
+        self.blueprint, self.frozen = model.description.for_training(config)
+        self.trained = {name: spec for name, spec in named(self.blueprint).items() if name not in self.frozen}
         self.image_size = self.blueprint.config.trained_size
         self._costs = list(self.blueprint.costs(self.image_size, num_words))
         forward = sum(multiply_adds for multiply_adds, _, _ in self._costs)
@@ -46,8 +57,17 @@ class Denoising(Task):
 
     @classmethod
     def abstract(cls, config: DiffusionConfig, loader: ModelLoader) -> Self:
-        config = revised(config, {"batch_size": config.batch_size or DEFAULT_BATCH_SIZE})
-        return cls(loader.starting_model(ImagenModel, config), config, config.data.max_tokens)
+        model = loader.starting_model(ImagenModel, config)
+        config = revised(with_lora_chosen(model, config), {"batch_size": config.batch_size or DEFAULT_BATCH_SIZE})
+        return cls(model, config, config.data.max_tokens if model.reads_text else 0)
+
+    @classmethod
+    def with_implied_settings(cls, config: DiffusionConfig, loader: ModelLoader) -> DiffusionConfig:
+        given = flattened(config.model_dump(exclude_unset=True))
+        if config.model.path and "stage" not in given:
+            config = revised(config, {"stage": loader.open(ImagenModel, config.model.path).description.stage})
+        implied = loader.starting_model(ImagenModel, config).implied_settings()
+        return revised(config, {key: value for key, value in implied.items() if key not in given})
 
     @classmethod
     def prepare(cls, config: DiffusionConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
@@ -68,13 +88,22 @@ class Denoising(Task):
     def loss(
         self, weights: Arrays, batch: Arrays, scale: jax.Array, key: jax.Array | None, execution: Execution
     ) -> Arrays:
-        errors, log_snr = denoising_errors(fill(self.blueprint, weights), batch, execution)
-        if self.config.min_snr_gamma and key is not None:  # Hang et al. 2023.
-            snr = jnp.exp(log_snr)
-            errors *= jnp.minimum(snr, self.config.min_snr_gamma) / (
-                snr + float(self.blueprint.config.prediction == "v")
+        """Validation gives the plain squared error."""
+        errors = denoising_errors(fill(self.blueprint, weights), batch, execution)
+        losses = errors.squared
+        if key is not None:
+            gamma = self.config.min_snr_gamma
+            losses = (
+                losses * (min_snr_weights(self.blueprint, errors.levels, gamma) if gamma else 1) + errors.of_variance
             )
-        return {"loss": (errors * batch["mask"]).sum() * scale}
+        return {"loss": (losses * batch["mask"]).sum() * scale}
+
+    def attention_kernel(self, hardware: Hardware, dtype: str) -> AttentionKernel:
+        return choose_unet_kernel(self.config.compute.attention, hardware, dtype, self.model.head_dims)
+
+    def encoder_size(self, platform: str) -> tuple[int, int]:
+        count = self.model.encoder_parameters
+        return count, count * encoder_dtype(count, platform).itemsize
 
     def summed_values(self, remat: Remat) -> int:
         return (3 if remat == "full" else 2) * sum(given for _, given, _ in self._costs)
