@@ -3,6 +3,7 @@
 import gzip
 import inspect
 import io
+import json
 import re
 import shlex
 import shutil
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import pytest
 import typer
+from PIL import Image
 
 import meshwright
 from examples import dpo
 from meshwright.cli import main
+from tests.config.test_imagen_pytorch import CONFIG as IMAGEN_PYTORCH_CONFIG
 from tests.support import tiny, vits
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +27,7 @@ NOT_RUN = re.compile(r"^(serve|launch|doctor|demo) ?|--tasks|--compile|/usr/shar
 NEEDED_RUNS = {"evaluation", "generating", "models"}
 # The fixture that stands for a page's images or clips.
 WITH_MEDIA = dict.fromkeys(("README", "deploying", "images", "pretrained"), "colours")
-WITH_MEDIA |= {"imagen": "painted", "video": "walls"}
+WITH_MEDIA |= {"diffusion": "painted", "imagen": "painted", "video": "walls"}
 TINY_VITS = {
     "google/vit-base-patch16-224": "vit",
     "facebook/dinov2-small": "dinov2",
@@ -94,8 +97,13 @@ def write_inputs(page, model, fixture):
         Path("captioned").symlink_to(fixture("painted") / "train")
         Path("prompts.txt").write_text("a red wall\n")
         shutil.copy(next(fixture("colours").rglob("*.png")), "new.jpg")
+        if page.stem == "diffusion":
+            shutil.copytree(fixture("base").run, "runs/imagen")
+            Image.new("L", Image.open("new.jpg").size, "white").save("mask.png")
         if page.stem == "imagen":
-            shutil.copytree(fixture("trained").run, "runs/judge")
+            Path("imagen_config.json").write_text(
+                json.dumps(IMAGEN_PYTORCH_CONFIG | {"image_label": None, "text_label": None})
+            )
         if page.stem == "deploying":
             shutil.copytree(fixture("vit_folder")("vit"), "runs/mine")
         if page.stem != "README":
@@ -118,6 +126,7 @@ def write_inputs(page, model, fixture):
 
 def with_tiny_models(text, fixture):
     text = re.sub("|".join(TINY_VITS), lambda name: str(fixture("vit_folder")(TINY_VITS[name[0]])), text)
+    text = re.sub("google/ddpm-cifar10-32", lambda _: str(fixture("pipeline_folder")("grey")), text)
     text = re.sub("(?<=text_from=)google/flan-t5-small", lambda _: str(fixture("t5")), text)
     return re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", lambda _: str(fixture("model")), text)
 
@@ -129,13 +138,15 @@ def shortened(words, model, fixture):
         return [word.replace("chop the onion", "red") for word in words]
     if name == "tokenize":
         return [*words, "--tokenizer", str(model)]
-    if name not in ("train", "finetune") or source.endswith("config.json"):
+    if name not in ("train", "finetune") or source.endswith("/config.json"):
         return words
     settings = ["batch_size=2"] if "--epochs" in words else ["steps=2", "batch_size=2"]
-    if source.startswith("decoder"):
+    if source.endswith("grey"):  # So that its adapters can be exported.
+        settings += ["model.conditioning=none"]
+    elif source.startswith("decoder"):
         settings += [f"model.tokenizer={model}", "samples.max_tokens=2"]
     elif source.startswith("imagen"):
-        settings += [f"model.encoder={fixture('t5')}", "samples.steps=2"]
+        settings += ["samples.steps=2", *([] if "conditioning" in str(words) else [f"model.encoder={fixture('t5')}"])]
     return [*words, *(settings if name == "train" else [f"--set={each}" for each in settings])]
 
 
@@ -159,7 +170,7 @@ def test_a_pages_commands_run(page, model, request, tmp_path, monkeypatch, capsy
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["training", "generating", "pretrained"])
+@pytest.mark.parametrize("name", ["training", "generating", "pretrained", "diffusion"])
 def test_a_pages_python_runs(name, model, request, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     page = ROOT / f"docs/{name}.md"

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from meshwright.serve.bodies import ChatBody, CompletionBody
+from meshwright.serve.images.bodies import EditBody, GenerationBody
 from meshwright.serve.media.uploads import ClassifyBody, EmbeddingsBody
 from tests.serve.conftest import serving
 from tests.serve.test_media import data_url
@@ -112,3 +113,14 @@ def test_media_routes(vit_folder, mixed_media, check_kept):
             status, text = answer(send(server.url, body, path))
             lines += [f"{path} gives {status}: {key}" for key in key_paths(json.loads(text))]
     check_kept("media-routes", lines)
+
+
+def test_image_routes(base, mixed_media, check_kept):
+    edit = {"prompt": "a", "image": data_url(mixed_media["image"][0]), "response_format": "url"}
+    requests = {"/v1/images/generations": {"prompt": "a"}, "/v1/images/edits": edit, "/v1/models": None}
+    lines = [f"{body.__name__} takes {name}" for body in (GenerationBody, EditBody) for name in body.model_fields]
+    with serving_media(base.run, max_batch=1) as server:
+        for path, body in requests.items():
+            status, text = answer(send(server.url, body, path))
+            lines += [f"{path} gives {status}: {key}" for key in key_paths(json.loads(text))]
+    check_kept("image-routes", lines)

@@ -18,7 +18,7 @@ from meshwright.store.run_folder import MODEL_FILES
 # A file of such a name would be replaced by an export, or be loaded as a part of it.
 _WEIGHTS = re.compile(
     r"(model(-\d{5}-of-\d{5})?|adapter_model)\.safetensors|step_\d+/shard_\d+/\d+\.npz|(model|text|audio)\.onnx(\.data)?"
-    r"|(stage-\d/)?(model|pytorch_lora_weights|unet/diffusion_pytorch_model)\.safetensors"
+    r"|(stage-\d/)?(model|adapter_model|unet/diffusion_pytorch_model)\.safetensors"
 )
 _DESCRIPTIONS = (*MODEL_FILES, *PROCESSOR_FILES, "adapter_config.json", "model.safetensors.index.json", "meta.json")
 

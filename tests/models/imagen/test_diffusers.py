@@ -226,8 +226,8 @@ def test_a_lora_runs_exports_load_in_diffusers_and_agree(pipeline_folder, painte
     with pytest.raises(AssertionError):
         check_agrees(tmp_path / "run", adapted.unet)
     adapters = meshwright.export(tmp_path / "run", tmp_path / "adapters", format="peft")
-    if name == "ddpm":
-        adapted.unet.load_lora_adapter(adapters, prefix="unet", weight_name="pytorch_lora_weights.safetensors")
+    if name != "if-1":
+        require("peft").PeftModel.from_pretrained(adapted.unet, adapters)
     else:
         adapted.load_lora_weights(adapters)
         np.testing.assert_array_equal(merged.encode_prompt("a red wall")[0], adapted.encode_prompt("a red wall")[0])

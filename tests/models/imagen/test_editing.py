@@ -32,7 +32,7 @@ def test_the_new_part_follows_the_rest_and_the_strength_says_how_much_changes(mo
     green = np.tile(np.uint8([30, 200, 30]), (4, 4, 1))
     holed, mask = green.copy(), np.zeros((4, 4), bool)
     holed[1, 1], mask[1, 1] = (255, 0, 255), True
-    filled = model.draw("a wall", init_image=holed, mask=mask, guidance=1, n=4, seed=0)
+    filled = model.draw("a wall", init_image=holed, mask=mask, guidance=0, n=4, seed=0)  # So, with no prompt at all.
     assert {colour_of(each.pixels[1:2, 1:2]) for each in filled} == {"green"}
     found = [model.draw("a red wall", init_image=green, strength=each, seed=0)[0] for each in (0.15, 1)]
     assert [colour_of(each.pixels) for each in found] == ["green", "red"]

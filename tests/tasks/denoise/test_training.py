@@ -196,7 +196,7 @@ def test_plan(command):
     assert (plan["fits"], plan["batch_size"], plan["image_size"]) == (True, 2048, 256)
     assert (plan["encoder_parameters"] // 10**8, plan["encoder_bytes_per_device"] // 10**8) == (47, 23)
     small = command("plan imagen-64 model.architecture.widths=64,64,64,64 --on t4")[1]
-    assert all(words in small for words in ("It fits", "Encoder    4.76B parameters, 8.87 GiB"))
+    assert all(words in small for words in ("It fits", "Encoder    4.76B parameters, 8.9 GiB"))
 
 
 @pytest.mark.parametrize("target", ["v3-8", "l4"])

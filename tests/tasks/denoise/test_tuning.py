@@ -29,7 +29,9 @@ def without_text(data, out, conditioning, **architecture):
 
 @pytest.mark.slow
 def test_a_model_of_classes_learns_them_with_edm_and_self_conditioning(colours, tmp_path, command):
-    run = without_text(colours, tmp_path / "run", "classes", schedule="edm", self_conditioning=True)
+    run = without_text(
+        colours, tmp_path / "run", "classes", schedule="edm", edm={"log_sigma_mean": 0.5}, self_conditioning=True
+    )
     drawings = meshwright.draw(run, ["red", "Blue", "green"], seed=0, cpu_devices=1)
     assert [colour_of(each.pixels) for each in drawings] == ["red", "blue", "green"]
     assert drawings[0].settings["stages"][0]["sampler"] == "edm"
@@ -39,13 +41,14 @@ def test_a_model_of_classes_learns_them_with_edm_and_self_conditioning(colours, 
 
 @pytest.mark.slow
 def test_an_unconditional_model_learns_its_images(painted, tmp_path, command):
-    run = without_text(painted / "red", tmp_path / "run", "none")
+    run = without_text(painted / "train/red", tmp_path / "run", "none")
     assert "does not use the captions or labels of 4 images" in RunFolder(run).read_summary()["notes"][0]
     assert {colour_of(each.pixels) for each in meshwright.draw(run, n=4, seed=0, cpu_devices=1)} == {"red"}
     for options, message in (("wall", "takes no prompt"), ("--guidance 3", "which guidance needs")):
         assert message in command(f"generate {run} {options} --out drawn")[2]
     assert (
-        meshwright.evaluate(run, painted / "red", cpu_devices=1).loss < meshwright.evaluate(run, painted / "blue").loss
+        meshwright.evaluate(run, painted / "train/red", cpu_devices=1).loss
+        < meshwright.evaluate(run, painted / "train/blue").loss
     )
 
 
@@ -130,7 +133,7 @@ def test_the_scores_are_those_of_transformers_features(base, painted, vit_folder
 
     dino, siglip = vit_folder("dinov2"), vit_folder("siglip")
     found = json.loads(command(f"eval {base.run} {painted} --features {dino} --prompt-scorer {siglip} --json")[1])
-    files = sorted(painted.rglob("*.png"))
+    files = sorted((painted / "val").rglob("*.png"))
     files = [files[index] for index in shuffled(np.arange(12), 12, "judged")]
     prompts = [each.with_suffix(".txt").read_text().strip() for each in files]
     model = meshwright.load(base.run, cpu_devices=1)

@@ -125,7 +125,7 @@ CASCADES: dict[str, list[dict[str, Any]]] = {
             "image_size": 64,
             "prediction": "v",
             "widths": (192, 384, 576, 768),
-            "blocks": (3, 3, 2, 2),
+            "blocks": (3, 3, 3, 3),
             "attention": ("none", "both", "both", "both"),
             "condition_width": 768,
         },

@@ -70,7 +70,7 @@ def export_diffusers(stages: Stages, request: ExportRequest) -> None:
 
 
 def export_adapters(stages: Stages, request: ExportRequest) -> None:
-    """Their scale is multiplied in, since diffusers takes a file without one to have a scale of 1."""
+    """For PEFT and, where diffusers has a way to load them, for that. Their scale is multiplied in."""
 
     def write(stage: ImagenModel, folder: Path) -> None:
         run = stage.weights
@@ -88,10 +88,18 @@ def export_adapters(stages: Stages, request: ExportRequest) -> None:
             stored = (outputs, inputs, *(taps or [1] * (len(whole.stored_shape) - 2)))
             array = dataclasses.replace(whole, shape=array.shape, file_shape=stored).as_stored(array)
             scale = (lora.alpha or 0) / lora.rank if factor == "lora_b" else 1
-            key = f"unet.{layers[layer]}.lora_{factor[-1].upper()}.weight"
+            key = f"{layers[layer]}.lora_{factor[-1].upper()}.weight"
             tensors[key] = storable(name, array * scale, jnp.dtype(request.dtype))
-        save_file(tensors, file := folder / "pytorch_lora_weights.safetensors", METADATA)
-        file.chmod(folder.stat().st_mode & 0o666)
+        targets = sorted({key.rpartition(".lora_")[0] for key in tensors})
+        config = {"peft_type": "LORA", "r": lora.rank, "lora_alpha": lora.rank, "target_modules": targets}
+        write_json(folder / "adapter_config.json", config)
+        prefixes = {"adapter_model": "base_model.model"} | (
+            {"pytorch_lora_weights": "unet"} if stage.reads_text else {}
+        )
+        for stem, prefix in prefixes.items():
+            file = folder / f"{stem}.safetensors"
+            save_file({f"{prefix}.{key}": array for key, array in tensors.items()}, file, METADATA)
+            file.chmod(folder.stat().st_mode & 0o666)
 
     _require_diffusers(stages)
     for stage in stages:

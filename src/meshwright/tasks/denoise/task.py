@@ -26,6 +26,7 @@ from meshwright.training.setup import RunSetup
 from meshwright.training.task import Task
 
 DEFAULT_BATCH_SIZE = 32
+_CLASS_LR_SCALE = 10.0  # A table of classes starts at zero, and each row sees only its own class's images.
 
 
 def with_lora_chosen(model: ImagenModel, config: DiffusionConfig) -> DiffusionConfig:
@@ -49,6 +50,7 @@ class Denoising(Task):
         self.num_words = num_words
         self.blueprint, self.frozen = model.description.for_training(config)
         self.trained = {name: spec for name, spec in named(self.blueprint).items() if name not in self.frozen}
+        self.trained = self.with_lr_scale("classes", _CLASS_LR_SCALE)
         self.image_size = self.blueprint.config.trained_size
         self._costs = list(self.blueprint.costs(self.image_size, num_words))
         forward = sum(multiply_adds for multiply_adds, _, _ in self._costs)
