@@ -32,7 +32,7 @@ NUM_RECORDS = {"sampling": 4, "training": 7, "LoRA": 7}  # The first of each inc
 RANK = 8
 ADAPTED = ["to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2", "conv_shortcut", "time_emb_proj"]
 SNEAKER = 7
-TUNING = f"--lora {RANK} --steps 400 --batch-size 16"
+TUNING = f"--lora {RANK} --steps 250 --batch-size 16"
 
 
 def record() -> None:
