@@ -21,6 +21,7 @@ from meshwright.models.imagen.opened import DiffusionModel, sampling_settings
 from meshwright.models.media.embeddings import Embeddings, Match
 from meshwright.models.media.labelling import Prediction
 from meshwright.models.media.opened import MediaModel
+from meshwright.parallel import hosts
 from meshwright.parallel.devices import find_hardware, use_cpu_only
 from meshwright.parallel.topology import find_target
 from meshwright.registry import LOADER
@@ -316,11 +317,13 @@ def run_config(
     config: RunConfig, out: str | Path | None, overwrite: bool, platform: str | None, cpu_devices: int | None
 ) -> TrainResult:
     task = registry.task_for(config)
-    config = task.with_implied_settings(config, LOADER)
+    hardware = find_hardware(platform, cpu_devices, join=True)
+    with hosts.together():
+        config = task.with_implied_settings(config, LOADER)
     usual = revised(config, {"method": None})
     if task is registry.task_for(usual):  # Naming the usual method makes no other run.
         config = usual
-    return start(task, config, LOADER, out, overwrite, find_hardware(platform, cpu_devices, join=True))
+    return start(task, config, LOADER, out, overwrite, hardware)
 
 
 def preview_batch(config: RunConfig, step: int, out: str | None) -> dict[str, Any]:

@@ -274,6 +274,7 @@ def test_convolution_and_its_gradients(batch, half, inputs, outputs):
 
 @FEW
 @given(st.integers(1, 3), st.integers(4, 40), st.integers(1, 7), st.integers(1, 9), st.booleans())
+@example(1, 2500, 2, 9, True)  # Several blocks of places.
 def test_group_norm_and_its_gradients(batch, places, groups, size, silu):
     images, features = (batch, places, groups * size), (batch, groups * size)
     cotangent, *arrays = normal(places, images, images, features, features)

@@ -86,7 +86,7 @@ void check_attention() {
   std::iota(table.rbegin(), table.rend(), 0);
 
   Values out(size), log_sums(seq * num_heads), d_query(size), d_key(size), d_value(size), paged(size);
-  const AttentionCall call{query.data(), key.data(), value.data(), first.data(), 1, seq, num_heads, 1, dim, 5};
+  const AttentionCall call{query.data(), key.data(), value.data(), first.data(), 1, seq, num_heads, 1, dim, 5, true};
   in_parallel(num_heads, [&](Index head) {
     AttentionHead(call, head).forward(out.data(), log_sums.data());
     AttentionHead(call, head)

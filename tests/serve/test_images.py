@@ -129,7 +129,9 @@ def test_a_full_queue_refuses_and_leaving_frees_it(painter, endless):
         with pytest.raises(openai.APITimeoutError):
             painter.client.images.generate(prompt="a wall", n=2, timeout=0.5)
     endless()
+    deadline = time.monotonic() + 60
     while open_requests(painter):
+        assert time.monotonic() < deadline
         time.sleep(0.01)
     assert len(painter.client.images.generate(prompt="a wall", n=16).data) == 16
 

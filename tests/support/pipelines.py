@@ -62,6 +62,7 @@ UNETS["if-2"] = _IF | {
     "sample_size": 32,
     "in_channels": 6,
     "layers_per_block": (1, 2),
+    "attention_head_dim": (4, 16),
     "class_embed_type": "timestep",
     "only_cross_attention": (False, True),
     "mid_block_scale_factor": 1.414,

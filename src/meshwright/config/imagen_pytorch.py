@@ -103,7 +103,7 @@ def from_imagen_pytorch(values: Mapping[str, Any], overrides: Mapping[str, Any],
         )
     if dropped:
         warn(f"{place}: Meshwright decides these itself, so they are not used: {', '.join(dropped)}.")
-    return {key: value for key, value in settings.items() if value is not None}
+    return {key: value for key, value in settings.items() if value is not None or key.endswith("crop_size")}
 
 
 def _translated(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], list[str]]:
@@ -166,7 +166,7 @@ def _network(imagen: _Part, unet: _Part, stage: int) -> dict[str, Any]:
     }
     return {
         "recipe": "diffusion",
-        "model.name": "imagen-tiny",
+        "model.name": "imagen",
         "model.encoder": encoder if reads_text else None,
         "model.conditioning": None if reads_text else "none",
         **{f"model.architecture.{key}": value for key, value in architecture.items()},

@@ -19,7 +19,7 @@ from meshwright.models.imagen.config import FromDiffusers
 from meshwright.models.imagen.family import ImagenModel
 from meshwright.models.imagen.hub_config import Scheduler
 from meshwright.models.imagen.hub_tensors import hub_tensors
-from meshwright.models.imagen.sampling import Bounds, Method, Progress, advance, moves_for, predict
+from meshwright.models.imagen.sampling import Bounds, Method, Progress, advance, caution, moves_for, predict
 from meshwright.nn.weights import named
 from meshwright.parallel.sharding import Execution
 from meshwright.store.weight_source import one_device_mesh
@@ -191,6 +191,15 @@ def test_too_many_steps_for_the_schedule_are_refused(pipeline_folder):
     short = FromDiffusers(unet=config.diffusers.unet, scheduler=Scheduler(num_train_timesteps=10))
     with pytest.raises(meshwright.InputError, match="10 timesteps, too few for 11"):
         moves_for(config.model_copy(update={"diffusers": short}), 1, DiffusionSampling(steps=[11]), None)
+
+
+def test_settings_that_spoil_images_get_a_caution(pipeline_folder):
+    linear = opened(pipeline_folder("grey"))[0].architecture
+    hub = FromDiffusers(unet=linear.diffusers.unet, scheduler=Scheduler(beta_schedule="squaredcos_cap_v2"))
+    cosine = linear.model_copy(update={"diffusers": hub})
+    usual, solver, odd = (DiffusionSampling(threshold=0, **each) for each in ({}, {"sampler": "dpm++"}, {"steps": 600}))
+    assert [caution(*each) for each in ((linear, 1, usual), (linear, 1, solver), (cosine, 1, usual))] == [None] * 3
+    assert "timestep 599" in caution(linear, 1, odd) and "magnifies" in caution(cosine, 1, solver)
 
 
 def test_the_first_layout_and_a_half_precision_variant_are_read(pipeline_folder, tmp_path):

@@ -39,6 +39,16 @@ def test_the_new_part_follows_the_rest_and_the_strength_says_how_much_changes(mo
     assert np.array_equal(found[1].pixels, model.draw("a red wall", seed=0)[0].pixels)
 
 
+def test_what_is_kept_keeps_its_transparency_and_shows_nothing_of_what_goes():
+    image = np.random.default_rng(0).integers(256, size=(16, 16, 4), dtype=np.uint8)
+    mask = np.tri(16, dtype=bool)
+    edit, other = (Edit.of(each, mask, None) for each in (image, image * ~mask[:, :, None]))
+    result = edit.finished(np.zeros((4, 4, 3), np.uint8))
+    assert np.array_equal(result[~mask], image[~mask]) and (result[mask] == (0, 0, 0, 255)).all()
+    kept = edit.canvas(4).kept
+    assert kept.any() and np.array_equal(edit.canvas(4).pixels[kept], other.canvas(4).pixels[kept])
+
+
 def saved(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)

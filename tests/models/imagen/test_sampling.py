@@ -98,6 +98,12 @@ def test_each_sampler_recovers_a_gaussian_mixture(config, settings, steps, repea
     assert errors.max() < 0.05
 
 
+@pytest.mark.parametrize("sampler", ["ddim", "ddpm", "dpm++", "edm"])
+@pytest.mark.parametrize("steps", [1, 2, 10_000])
+def test_any_number_of_steps_gives_finite_moves(sampler, steps):
+    assert np.isfinite(Course(COSINE, DiffusionSampling(sampler=sampler), steps).moves(repeats=2)).all()
+
+
 def test_the_edm_sampler_is_the_papers_second_algorithm():
     def denoise(x, sigma):
         return np.asarray(exact(jnp.float32(x / (1 + sigma**2) ** 0.5), jnp.full(1, -2 * np.log(sigma), jnp.float32)))

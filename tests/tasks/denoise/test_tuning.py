@@ -12,7 +12,9 @@ import meshwright
 from meshwright import InputError
 from meshwright.config.load import load_config
 from meshwright.models.imagen.distances import frechet_distance, kernel_distance
+from meshwright.models.imagen.family import ImagenModel
 from meshwright.store.run_folder import RunFolder
+from meshwright.store.weight_source import one_device_mesh
 from tests.support import captions, tiny
 from tests.support.references import require
 from tests.support.setups import prepared
@@ -35,6 +37,7 @@ def test_a_model_of_classes_learns_them_with_edm_and_self_conditioning(colours, 
     drawings = meshwright.draw(run, ["red", "Blue", "green"], seed=0, cpu_devices=1)
     assert [colour_of(each.pixels) for each in drawings] == ["red", "blue", "green"]
     assert drawings[0].settings["stages"][0]["sampler"] == "edm"
+    assert meshwright.evaluate(run, colours / "val/red", cpu_devices=1).examples == 5  # They have no labels.
     assert "Did you mean 'green'?" in command(f"generate {run} gren --out drawn")[2]
     assert len({colour_of(each.pixels) for each in meshwright.draw(run, n=12, seed=0, cpu_devices=1)}) > 1
 
@@ -70,6 +73,18 @@ def test_what_a_model_is_told_follows_from_it_and_the_data(pipeline_folder, colo
         setup("if-1", colours)
     with pytest.raises(InputError, match="reads no text"):
         setup("ddpm", painted, **{"model.conditioning": "captions"})
+
+
+def test_a_model_keeps_its_classes_when_it_gains_others(pipeline_folder):
+    (model,) = ImagenModel.cascade(pipeline_folder("classes")).values()
+    grown = model.with_classes(["1", "owl"])
+    before, after = (np.asarray(each.on_devices(one_device_mesh()).classes) for each in (model, grown))
+    assert (grown.classes.names, grown.lacks("classes"), model.with_classes(["2"])) == (
+        ["0", "1", "2", "owl"],
+        False,
+        model,
+    )
+    np.testing.assert_allclose(after, [*before, before.mean(0), before.mean(0)], atol=1e-6)
 
 
 def test_the_encoder_is_freed_once_the_captions_are_cached(painted, tmp_path):

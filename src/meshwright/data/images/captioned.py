@@ -59,6 +59,12 @@ def read_conditioned(sources: Sequence[ImageSource], conditioning: ConditionedOn
         return read_captioned(sources, *splits, other_way=". To train without, set model.conditioning=classes or none")
     name, listing = take_split(sources, *splits)
     if conditioning == "classes":
+        if all(each.label is None for each in listing.images):
+            raise InputError(
+                f"The images of {name} have no labels.",
+                "Put each class in a folder of its own, or list them in a CSV with the header path,label. "
+                "To name another column: data.columns.caption=NAME",
+            )
         return _as_read(name, *check_labelled(listing, name))
     account = Account()
     unused = [each.name for each in listing.images if each.label]
@@ -67,16 +73,16 @@ def read_conditioned(sources: Sequence[ImageSource], conditioning: ConditionedOn
     return _as_read(name, checked, account.notes(name) + checked.notes(name))
 
 
-def has_classes(paths: Sequence[str], data: CaptionedData) -> bool:
-    """Whether the images have two labels or more. A column that was named is taken to be there."""
-    if data.columns.caption:
-        return True
+def count_labels(paths: Sequence[str], data: CaptionedData, *splits: str) -> int:
+    """How many different ones the images have."""
     try:
         sources = open_sources(paths, data.as_labelled())
     except NoColumn:
-        return False
-    found = [source.first_of("train", "unsplit") for source in sources]
-    return len({image.label for each in found if each for image in each[1].images} - {None}) > 1
+        if data.columns.caption:
+            raise
+        return 0
+    found = [source.first_of(*splits) for source in sources]
+    return len({image.label for each in found if each for image in each[1].images} - {None})
 
 
 def has_captions(paths: Sequence[str], data: CaptionedData) -> bool:

@@ -12,7 +12,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Drawing:
-    """`pixels` are `[height, width, 3]` bytes. With the `prompt`, the `settings` give the same image again."""
+    """`pixels` are `[height, width, 3]` bytes; they have a fourth channel if a masked edit has kept transparency.
+
+    With the `prompt`, the `settings` give the same image again.
+    """
 
     prompt: str
     pixels: np.ndarray

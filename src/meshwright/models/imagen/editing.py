@@ -62,7 +62,7 @@ def _to_repaint(mask: Image.Image) -> tuple[np.ndarray, str]:
 
 @dataclass(frozen=True)
 class Edit:
-    image: Image.Image
+    image: Image.Image  # It is in RGBA only if some of what is kept is transparent.
     strength: float | None
     repainted: np.ndarray | None = None
     marked_by: str = ""
@@ -91,7 +91,8 @@ class Edit:
         repainted, marked_by = _to_repaint(marks)
         if not repainted.any():
             raise InputError("The mask marks nothing.", "Make the part to paint anew white, or transparent.")
-        return cls(in_rgb(start), strength, repainted, marked_by)
+        keeps_alpha = start.mode == "RGBA" and (np.asarray(start.getchannel("A"))[~repainted] < 255).any()
+        return cls(start if keeps_alpha else in_rgb(start), strength, repainted, marked_by)
 
     def describe(self, side: int) -> str:
         size = f"{self.image.width}x{self.image.height}"
@@ -100,9 +101,10 @@ class Edit:
         return size if self.image.size == (side, side) else f"{size}, whose central square is resized to {side}x{side}"
 
     def pixels(self, side: int) -> np.ndarray:
-        """With a mask all of the image is needed, so it is stretched."""
-        resize = ImageOps.fit if self.repainted is None else Image.Image.resize
-        return np.asarray(resize(self.image, (side, side), _BICUBIC))
+        """With a mask all of the image is needed, so it is stretched. No filter then mixes in what is to go."""
+        if self.repainted is None:
+            return np.asarray(ImageOps.fit(self.image, (side, side), _BICUBIC))
+        return np.asarray(in_rgb(self.image).resize((side, side), Image.Resampling.BOX))
 
     def canvas(self, side: int) -> Canvas:
         """A pixel is kept only if none of the mask falls in it."""
@@ -115,5 +117,5 @@ class Edit:
         """With a mask, the starting image at its own size, in which only the marked pixels have changed."""
         if self.repainted is None:
             return pixels
-        painted = np.asarray(Image.fromarray(pixels).resize(self.image.size, _BICUBIC))
+        painted = np.asarray(Image.fromarray(pixels).resize(self.image.size, _BICUBIC).convert(self.image.mode))
         return np.where(self.repainted[:, :, None], painted, np.asarray(self.image))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshwright.data.images.captioned import open_conditioned, read_conditioned, square
+from meshwright.config.diffusion import ConditionedOn
+from meshwright.data.images.captioned import count_labels, open_conditioned, read_conditioned, square
 from meshwright.data.images.opening import notes_of
 from meshwright.data.images.stored_image import StoredImage
 from meshwright.data.order import shuffled
@@ -28,6 +29,7 @@ from meshwright.parallel import hosts
 from meshwright.parallel.feed import HostBatch
 
 _DEFAULT_SAMPLES = 1000
+_SPLITS = ("test", "validation", "all")
 
 
 class Judges(NamedTuple):
@@ -40,15 +42,12 @@ def evaluate_cascade(cascade: Cascade, judges: Judges, limit: int | None) -> dic
     request = cascade.request
     if not request.paths:
         raise InputError("There are no images to evaluate on.", "Name some after the model.")
-    first = next(iter(cascade.stages.values()))
-    conditioning = first.usage.conditioning or (
-        "captions" if first.reads_text else "classes" if first.classes else "none"
-    )
-    if judges.prompts and conditioning == "none":
-        raise InputError(f"{cascade.name} takes no prompts, so there are none to score.", "Leave --prompt-scorer out.")
     with hosts.together():
+        conditioning = _conditioning(cascade)
+        if judges.prompts and conditioning == "none":
+            raise InputError("The model or the images have no prompts to score.", "Leave --prompt-scorer out.")
         sources = open_conditioned(request.paths, cascade.config.data, conditioning)
-        data = read_conditioned(sources, conditioning, "test", "validation", "all")
+        data = read_conditioned(sources, conditioning, *_SPLITS)
     hosts.agree({"the data's fingerprint": data.fingerprint[:12]})
     count = min(len(data.images), _DEFAULT_SAMPLES if limit is None else limit)
     some = [data.images[index] for index in shuffled(np.arange(max(count, 0)), len(data.images), "judged")]
@@ -64,6 +63,17 @@ def evaluate_cascade(cascade: Cascade, judges: Judges, limit: int | None) -> dic
     found = {"loss": next(iter(losses.values())), "stage_losses": losses, "examples": len(data.images)}
     scores = _scores(cascade, order, some, judges) if order else {}
     return found | scores | {"unreadable": len(data.unreadable)}
+
+
+def _conditioning(cascade: Cascade) -> ConditionedOn:
+    """As in training. But a model of classes that can do without one also takes images without labels."""
+    stage = next(iter(cascade.stages.values()))
+    if stage.reads_text:
+        return stage.usage.conditioning or "captions"
+    if not stage.takes_prompt or stage.usage.conditioning == "none":
+        return "none"
+    needs_labels = not stage.can_guide
+    return "classes" if needs_labels or count_labels(cascade.request.paths, cascade.config.data, *_SPLITS) else "none"
 
 
 def _loss(cascade: Cascade, stage: ImagenModel, images: Sequence[StoredImage]) -> float:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from meshwright.config.diffusion import ConditionedOn, DiffusionConfig, DiffusionSampling, Stage
 from meshwright.config.fields import Count, Section, Whole
 from meshwright.config.load import flattened, validated, with_changes
@@ -254,17 +256,29 @@ class ImagenModel(DescribedModel[ImagenDescription]):
         return ClassTable(list(map(str, range(count))) if names is None else names, count) if count else None
 
     @property
+    def takes_prompt(self) -> bool:
+        return self.reads_text or bool(self.classes and self.classes.names)
+
+    @property
     def can_guide(self) -> bool:
         """Whether it predicts both with a prompt and without."""
-        return self.reads_text or bool(self.classes and self.classes.names and self.classes.has_no_class)
+        return self.takes_prompt and (self.classes is None or self.classes.has_no_class)
 
     def with_classes(self, labels: Sequence[str]) -> Self:
-        """Able to read these labels, or with none to do without a class. A new table starts as no change."""
-        known = self.classes
-        if all(known.find(label) is not None for label in labels or [""]) if known else not labels:
+        """Able to read these labels too, or with none to do without a class. It keeps the classes that it has."""
+        known = self.classes or ClassTable([], 1)
+        if all(known.find(label) is not None for label in labels or [""]):
             return self
-        model = self.changed(architecture={"num_classes": len(labels) + 1}, class_names=list(labels))
-        return dataclasses.replace(model, new_head=True)
+        names = [*known.names, *(label for label in labels if known.find(label) is None)]
+        model = self.changed(architecture={"num_classes": len(names) + 1}, class_names=names)
+        return dataclasses.replace(model, new_head=self.classes is None)
+
+    def resized(self, name: str, table: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """A new class starts as no class at all or, if the model has no row for that, as the mean of the others."""
+        assert self.stored
+        num_named = len(table) if self.stored.class_names is None else len(self.stored.class_names)
+        start = table[-1] if num_named < len(table) else table.mean(0)
+        return np.concatenate([table[:num_named], np.tile(start, (shape[0] - num_named, 1))])
 
     def lacks(self, name: str) -> bool:
         return is_adapter(name) or (self.new_head and name == "classes")

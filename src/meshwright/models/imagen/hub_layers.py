@@ -35,10 +35,10 @@ def _residual(config: DiffusersUNet, inputs: int, outputs: int, divisor: float, 
 
 
 def _attention(
-    config: DiffusersUNet, level: int, text_width: int | None, to_self: bool, num_groups: int | None
+    config: DiffusersUNet, width: int, block: int, text_width: int | None, to_self: bool, num_groups: int | None
 ) -> SpatialAttention:
-    width = config.block_out_channels[level]
-    head_width = config.at_level("attention_head_dim", level) or width
+    """Unlike its other lists, diffusers reads `attention_head_dim` by the block's number on the way up too."""
+    head_width = config.at_level("attention_head_dim", block) or width
     epsilon = 1e-5 if text_width else config.norm_eps  # The blocks with text do not pass `norm_eps` on.
     has_text_norm = text_width and config.cross_attention_norm
     return dataclasses.replace(
@@ -57,18 +57,22 @@ def _divisor(config: DiffusersUNet, kind: str) -> float:
     return config.resnet_out_scale_factor if _resizes_in_a_block(kind) else 1.0
 
 
-def _group(config: DiffusersUNet, kind: str, level: int, prefix: str, index: int, inputs: int) -> NamedGroup:
-    block = _residual(config, inputs, config.block_out_channels[level], _divisor(config, kind))
-    group: NamedGroup = {f"{prefix}.resnets.{index}": block}
+def _group(config: DiffusersUNet, way: Resize, block: int, index: int, inputs: int) -> NamedGroup:
+    kind = (config.down_block_types if way == "down" else config.up_block_types)[block]
+    level = block if way == "down" else -1 - block
+    width = config.block_out_channels[level]
+    prefix = f"{way}_blocks.{block}"
+    group: NamedGroup = {f"{prefix}.resnets.{index}": _residual(config, inputs, width, _divisor(config, kind))}
     if "Attn" in kind:
         text_width = config.cross_attention_dim if "Cross" in kind else None
         to_self = not (text_width and config.at_level("only_cross_attention", level))
-        group[f"{prefix}.attentions.{index}"] = _attention(config, level, text_width, to_self, config.norm_num_groups)
+        attention = _attention(config, width, block, text_width, to_self, config.norm_num_groups)
+        group[f"{prefix}.attentions.{index}"] = attention
     return group
 
 
-def _resizer(config: DiffusersUNet, kind: str, width: int, prefix: str, resize: Resize) -> NamedGroup:
-    name = f"{prefix}.{resize}samplers.0"
+def _resizer(config: DiffusersUNet, kind: str, width: int, block: int, resize: Resize) -> NamedGroup:
+    name = f"{resize}_blocks.{block}.{resize}samplers.0"
     wanted = config.downsample_type if resize == "down" else config.upsample_type
     if _resizes_in_a_block(kind) or (kind.startswith("Attn") and wanted == "resnet"):
         return {name: _residual(config, width, width, _divisor(config, kind), resize)}
@@ -86,11 +90,11 @@ def _middle(config: DiffusersUNet) -> NamedGroup:
     if config.cross_attention_dim:
         only_text = config.mid_block_only_cross_attention
         to_self = not (config.only_cross_attention is True if only_text is None else only_text)
-        attention = _attention(config, -1, config.cross_attention_dim, to_self, config.norm_num_groups)
+        attention = _attention(config, width, -1, config.cross_attention_dim, to_self, config.norm_num_groups)
         middle["mid_block.attentions.0"] = attention
     elif config.add_attention:
         usual_groups = config.norm_num_groups if config.resnet_time_scale_shift == "default" else None
-        attention = _attention(config, -1, None, True, config.attn_norm_num_groups or usual_groups)
+        attention = _attention(config, width, -1, None, True, config.attn_norm_num_groups or usual_groups)
         middle["mid_block.attentions.0"] = dataclasses.replace(attention, divisor=config.mid_block_scale_factor)
     return middle | {"mid_block.resnets.1": block}
 
@@ -101,22 +105,20 @@ def hub_layers(config: DiffusersUNet) -> HubLayers:
     down: list[NamedGroup] = [{"conv_in": Convolution.blueprint(config.in_channels, widths[0])}]
     skips = [widths[0]]
     for level, down_kind in enumerate(config.down_block_types):
-        prefix = f"down_blocks.{level}"
         for index in range(config.at_level("layers_per_block", level)):
-            down.append(_group(config, down_kind, level, prefix, index, skips[-1]))
+            down.append(_group(config, "down", level, index, skips[-1]))
             skips.append(widths[level])
         if level < last:
-            down.append(_resizer(config, down_kind, widths[level], prefix, "down"))
+            down.append(_resizer(config, down_kind, widths[level], level, "down"))
             skips.append(widths[level])
 
     up: list[NamedGroup] = []
     current = widths[last]
     for number, up_kind in enumerate(config.up_block_types):
         level = last - number
-        prefix = f"up_blocks.{number}"
         for index in range(config.at_level("layers_per_block", level) + 1):
-            up.append(_group(config, up_kind, level, prefix, index, current + skips.pop()))
+            up.append(_group(config, "up", number, index, current + skips.pop()))
             current = widths[level]
         if level:
-            up[-1] |= _resizer(config, up_kind, current, prefix, "up")
+            up[-1] |= _resizer(config, up_kind, current, number, "up")
     return HubLayers(down, _middle(config), up)

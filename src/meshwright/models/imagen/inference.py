@@ -19,7 +19,7 @@ from meshwright.models.imagen.drawing import Drawing, save
 from meshwright.models.imagen.editing import Edit
 from meshwright.models.imagen.family import ImagenModel
 from meshwright.models.imagen.prompts import ReadPrompts, no_prompts
-from meshwright.models.imagen.sampling import Canvas, Method, StageSampler, most_at_once, moves_for
+from meshwright.models.imagen.sampling import Canvas, Method, StageSampler, caution, most_at_once, moves_for
 from meshwright.models.imagen.text import Encoder
 from meshwright.models.imagen.unet import UNet
 from meshwright.models.t5.hub import HeldT5Files, T5Files
@@ -137,6 +137,10 @@ class Cascade:
         return chain
 
     @property
+    def takes_prompt(self) -> bool:
+        return any(stage.takes_prompt for stage in self.chain)
+
+    @property
     def needs_prompt(self) -> bool:
         return any(stage.reads_text and stage.usage.conditioning != "none" for stage in self.chain)
 
@@ -170,7 +174,7 @@ class Cascade:
     def _check_prompts(self, prompts: Sequence[str]) -> None:
         given = self.config.samples
         negative = self.sampling(self.chain[0]).negative
-        if not any(stage.reads_text or stage.classes for stage in self.chain) and any(prompts):
+        if any(prompts) and not self.takes_prompt:
             raise InputError(f"{self.name} is unconditional, and takes no prompt.", "Leave it out.")
         wants_guidance = "guidance" in given.model_fields_set and set(given.guidance) != {1}
         if wants_guidance and not any(stage.can_guide for stage in self.chain):
@@ -267,6 +271,9 @@ class Cascade:
             except OSError as error:
                 raise InputError(f"Cannot write into {out}: {error.strerror}.", "Choose another --out.") from error
         self.announce()
+        for stage in order.chain:
+            if note := caution(stage.architecture, stage.description.stage, self.sampling(stage)):
+                warn(note)
         if order.edit:
             say("Image", order.edit.describe(order.chain[0].architecture.small_size or order.side))
         drawings = self.drawings(order)

@@ -190,7 +190,8 @@ class Course:
         steps = []
         for index, (now, then) in enumerate(_with_next_levels(points, end)):
             is_last = index == len(points) - 1
-            if index == 0 or scheduler.solver_order == 1 or (is_last and ends_in_first_order) or then <= now.level:
+            has_slope = index > 0 and points[index - 1].level < now.level < then  # Levels that are bounded may repeat.
+            if not has_slope or scheduler.solver_order == 1 or (is_last and ends_in_first_order):
                 steps.append([_ddim(now, then)])
             else:
                 steps.append([_second_order(points[index - 1].level, now, then, scheduler.solver_type)])

@@ -25,6 +25,7 @@ from meshwright.nn.weights import Arrays
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
 
+_NO_SIGNAL = -14.0
 # Told of each move: how many are done, of how many, and a function that gives a guess at the images under way.
 Watch = Callable[[int, int, Callable[[], np.ndarray]], None]
 
@@ -57,12 +58,13 @@ class Bounds(NamedTuple):
             return cls(method.threshold)
         scheduler = config.diffusers.scheduler
         if method.threshold:
-            return cls(method.threshold, scheduler.sample_max_value if scheduler.thresholding else np.inf)
+            most = scheduler.sample_max_value if scheduler.thresholding else np.inf
+            return cls(method.threshold if most > 1 else 0.0, most)
         clips = scheduler.clip_sample and method.sampler in ("ddim", "ddpm")
         return cls(0.0, scheduler.clip_sample_range if clips else np.inf)
 
     def applied(self, images: Grid) -> Grid:
-        if self.percentile and self.most > 1:
+        if self.percentile:
             return diffusion.thresholded(images, self.percentile, self.most)
         return jnp.clip(images, -self.most, self.most)
 
@@ -146,14 +148,22 @@ def _placed(state: Progress, execution: Execution) -> Progress:
     return Progress(*(execution.constrain(each, "batch", "side", "side", "colours") for each in state))
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6), donate_argnums=2)
+@functools.partial(jax.jit, static_argnames=("percentile", "execution"), donate_argnames="state")
 def _step(
-    model: UNet, batch: Arrays, state: Progress, row: jax.Array, number: jax.Array, bounds: Bounds, execution: Execution
+    model: UNet,
+    batch: Arrays,
+    state: Progress,
+    row: jax.Array,
+    number: jax.Array,
+    percentile: float,
+    most: float,
+    execution: Execution,
 ) -> Progress:
     def keep(images: Grid) -> Grid:
         return jnp.where(batch["kept"][..., None], diffusion.from_bytes(batch["start"], images.shape[3]), images)
 
     move = Move(*row)
+    bounds = Bounds(percentile, most)
     noise = diffusion.noise_for(keys_of(batch), 2 + number, state.noisy.shape)
     return _placed(advance(state, predict(model, batch, state, move, execution), noise, move, bounds, keep), execution)
 
@@ -180,6 +190,22 @@ def most_at_once(side: int, execution: Execution) -> int:
 def moves_for(config: UNetConfig, stage: int, settings: DiffusionSampling, canvas: Canvas | None) -> list[Move]:
     course = Course(config, settings, Method.of(settings, stage).steps)
     return course.moves(canvas.strength, settings.resample if canvas.kept.any() else 1) if canvas else course.moves()
+
+
+def caution(config: UNetConfig, stage: int, settings: DiffusionSampling) -> str | None:
+    """About settings that do as they do in diffusers, and give poor images."""
+    if not config.diffusers:
+        return None
+    method = Method.of(settings, stage)
+    first = moves_for(config, stage, settings, None)[0]
+    count = config.diffusers.scheduler.num_train_timesteps
+    if method.steps >= 20 and first.time < 0.9 * count and method.sampler in ("ddim", "ddpm"):
+        return (
+            f"{method.steps:,} steps start at timestep {first.time:,.0f} of {count:,}. Choose a number that divides it."
+        )
+    if first.level < _NO_SIGNAL and config.prediction == "noise" and Bounds.of(config, method) == Bounds():
+        return f"On this schedule, {method.sampler} magnifies the first step's error. Add --set samples.threshold=95"
+    return None
 
 
 @dataclass(frozen=True)
@@ -219,7 +245,7 @@ class StageSampler:
                 finished = f"{len(results) * batch_size:,} of {counted(count, 'image')} done"
                 state = _start(batch, moves[0, 0], config.channels, execution)
                 for number, row in enumerate(moves):
-                    state = _step(self.model, batch, state, row, np.int32(number), bounds, execution)
+                    state = _step(self.model, batch, state, row, np.int32(number), *bounds, execution)
                     state.noisy.block_until_ready()
                     done = len(results) * len(moves) + number + 1
                     update(done, f"stage {self.stage}, step {number + 1} of {len(moves)}; {finished}")

@@ -14,6 +14,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from PIL import Image
 
+from meshwright.data.images.decoding import in_rgb
 from meshwright.errors import InputError
 from meshwright.models.imagen.drawing import Drawing, write_png
 from meshwright.models.imagen.editing import Edit, NamedFile
@@ -32,6 +33,7 @@ MAX_BODY_BYTES = 2**25
 MAX_EDITED_PIXELS = 2**24  # Of all the images in one reply.
 _MAX_JSON_BYTES = 2**20
 _HELD_PIXELS = 2**27
+_LONGEST_WEBP = 16_383
 
 
 def build_image_app(cascade: Cascade, painter: Painter, name: str, max_queue: int, access: Access) -> FastAPI:
@@ -40,7 +42,7 @@ def build_image_app(cascade: Cascade, painter: Painter, name: str, max_queue: in
     usual = Method.of(cascade.sampling(first), first.description.stage)
     facts = {
         "size": f"{side}x{side}",
-        "prompt": "text" if first.reads_text else "class" if first.classes and first.classes.names else "none",
+        "prompt": "text" if first.reads_text else "class" if first.takes_prompt else "none",
         "classes": list(first.classes.names) if first.classes else [],
         "defaults": {"sampler": usual.sampler, "steps": usual.steps, "guidance": usual.guidance},
     }
@@ -58,6 +60,7 @@ def build_image_app(cascade: Cascade, painter: Painter, name: str, max_queue: in
         with routes.bodies.holding(min(MAX_BODY_BYTES, int(request.headers.get("content-length", MAX_BODY_BYTES)))):
             body, image, mask = await read_edit(request, await read_body(request, MAX_BODY_BYTES))
             given = await routes.decoded(image, mask, body.strength)
+            del image, mask  # The files are no longer counted, and the request may wait for long.
         return await routes.answer(request, body, given, "image_edit")
 
     return app
@@ -82,18 +85,19 @@ class _ImageRoutes:
 
     def _order(self, body: GenerationBody, edit: Edit | None) -> tuple[Cascade, Order]:
         given = body.model_dump(include={"steps", "guidance", "sampler"})
-        takes_prompt = any(stage.reads_text or stage.classes for stage in self._cascade.chain)
         try:
             cascade = self._cascade.sampling_with(sampling_settings(negative=body.negative_prompt, **given))
             if cascade.needs_prompt and not body.prompt.strip():
                 raise Refusal(400, "This model needs a prompt.", param="prompt")
             # OpenAI's clients insist on sending a prompt.
-            order = cascade.order([body.prompt if takes_prompt else ""], body.n, body.seed, edit)
+            order = cascade.order([body.prompt if cascade.takes_prompt else ""], body.n, body.seed, edit)
         except InputError as error:
             raise Refusal.of(error) from error
         width, height = order.size
         if body.size.lower() not in ("auto", f"{width}x{height}"):
             raise Refusal(400, f"The size would be {width}x{height}, and cannot be {body.size}.", param="size")
+        if body.output_format != "png" and max(order.size) > _LONGEST_WEBP:
+            raise Refusal(400, f"Only png can be over {_LONGEST_WEBP:,} pixels a side.", param="output_format")
         if edit and body.n * width * height > MAX_EDITED_PIXELS:
             problem = f"The reply would be past the limit of {MAX_EDITED_PIXELS:,} pixels. Send a smaller image."
             raise Refusal(413, problem, param="image")
@@ -149,7 +153,9 @@ class _ImageReply:
             write_png(drawing, file)
         else:
             quality = body.output_compression
-            Image.fromarray(drawing.pixels).save(file, body.output_format, quality=quality, lossless=quality == 100)
+            image = Image.fromarray(drawing.pixels)
+            image = in_rgb(image) if body.output_format == "jpeg" else image
+            image.save(file, body.output_format, quality=quality, lossless=quality == 100)
         return base64.b64encode(file.getvalue()).decode()
 
     def whole(self, drawings: list[Drawing]) -> str:

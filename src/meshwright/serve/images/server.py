@@ -1,4 +1,4 @@
-"""Loads a cascade, and compiles it for each size of batch."""
+"""Loads a cascade, and compiles it for each size of batch, with guidance and without."""
 
 from collections.abc import Callable
 
@@ -26,11 +26,15 @@ class ImageServer(Server):
         first = cascade.chain[0]
         prompt = first.classes.names[0] if first.classes and first.classes.names else ""
         blank = Edit.of(np.zeros((2, 2, 3), np.uint8), None, None)
-        brief = cascade.sampling_with({"samples.steps": 1})
+        guidances = (1, 2) if any(stage.can_guide for stage in cascade.chain) else (1,)
         with progress("Compiling", len(sizes), announce=True) as update:
             for done, size in enumerate(sizes):
                 update(done, f"{done} of {len(sizes)} sizes of batch")
-                brief.images(brief.order([prompt], size, 0, blank), lambda *_: None)
+                for guidance in guidances:
+                    brief = cascade.sampling_with(
+                        {"samples.steps": 1, "samples.guidance": guidance, "samples.negative": None}
+                    )
+                    brief.images(brief.order([prompt], size, 0, blank), lambda *_: None)
             update(len(sizes), f"{len(sizes)} of {len(sizes)} sizes of batch")
 
         self.limits = {

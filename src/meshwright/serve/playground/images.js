@@ -62,6 +62,7 @@ async function generate() {
       $("images").replaceChildren(...finished);
     }
   }
+  if (!finished.length) throw new Error("The server stopped before the images were done.");
   $("status").textContent = `Done in ${((performance.now() - started) / 1000).toFixed(1)} s`;
 }
 

@@ -11,7 +11,7 @@ from meshwright.tasks.denoise.batches import CaptionedBatches
 from meshwright.tasks.denoise.task import Denoising
 from meshwright.training.figures import Figure, Gallery, gallery
 
-_QUICK_STEPS = 12
+_QUICK_STEPS = 10
 
 
 def report_figures(
@@ -41,7 +41,7 @@ def sample_gallery(
         settings = settings.model_copy(update={"guidance": [1.0]})
     if unet.diffusers and not is_last:  # Or a short fine-tune would spend longer on samples than on its steps.
         steps = min(Method.of(settings, stage).steps, _QUICK_STEPS)
-        settings = settings.model_copy(update={"sampler": "dpm++", "steps": [steps]})
+        settings = settings.model_copy(update={"sampler": "ddim", "steps": [steps]})
     sampler = StageSampler(fill(task.blueprint, weights), stage, batches.read_sampled_prompts, settings, execution)
     pixels = sampler.sample(prompts, range(len(prompts)), small)
     return gallery(title, pixels, [prompt[:100] for prompt in prompts])

@@ -6,10 +6,10 @@ import numpy as np
 
 from meshwright.config.diffusion import ConditionedOn, DiffusionConfig
 from meshwright.config.load import revised
-from meshwright.data.images.captioned import has_classes
+from meshwright.data.images.captioned import count_labels
 from meshwright.data.images.stored_image import decode
 from meshwright.errors import InputError
-from meshwright.io.terminal import abbreviated, counted
+from meshwright.io.terminal import abbreviated, counted, listed
 from meshwright.models.imagen.family import ImagenModel
 from meshwright.models.imagen.sampling import moves_for
 from meshwright.models.imagen.text import Encoder
@@ -34,7 +34,10 @@ def prepare(config: DiffusionConfig, loader: ModelLoader) -> RunSetup:
     data = CaptionedDataset(config.data, conditioning)
     notes += data.notes + _notes_on_sizes(data, model, encoder)
     if encoder is None:
+        known = model.classes
         model = model.with_classes(sorted(filter(None, data.captions)))
+        if known and model.classes and (added := model.classes.names[len(known.names) :]):
+            notes.append(f"The model keeps its own classes, and gains {len(added):,}: {listed(list(added))}.")
 
     lr = 1e-3 if config.lora.rank else 1e-4
     config = scheduled(config, len(data.training), len(data.held_out), batch_size=DEFAULT_BATCH_SIZE, epochs=10, lr=lr)
@@ -70,7 +73,7 @@ def _conditioning(model: ImagenModel, config: DiffusionConfig, notes: list[str])
             f"{model.name} reads no text, so it takes neither captions nor an encoder.",
             "Set model.conditioning=classes or none, and leave model.encoder out.",
         )
-    if wanted or not has_classes(config.data.path, config.data):
+    if wanted or count_labels(config.data.path, config.data, "train", "unsplit") < 2:
         return wanted or "none"
     notes.append("The images' labels become classes, which a prompt can name. To ignore them: model.conditioning=none")
     return "classes"
