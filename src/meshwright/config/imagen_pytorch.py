@@ -56,6 +56,10 @@ def is_imagen_pytorch(values: Mapping[str, Any]) -> bool:
     return isinstance(values.get("imagen"), dict) and "model" not in values
 
 
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
 class _Part:
     """A section of the file, which remembers the keys that were taken from it."""
 
@@ -117,7 +121,7 @@ def _translated(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> tupl
     if unet.take("is_null"):
         raise ValueError(f"it has no U-Net for stage {stage}")
 
-    kind = top.take("type", "original")
+    kind = _word(top.take("type", "original"))
     if kind not in ("original", "elucidated"):
         raise ValueError(f"its type is {kind!r}, not original or elucidated")
     settings = _network(imagen, unet, stage) | _training(top, trainer, dataset)
@@ -150,7 +154,7 @@ def _network(imagen: _Part, unet: _Part, stage: int) -> dict[str, Any]:
     attention = zip(by_level("layer_attns", True), by_level("layer_cross_attns", True), strict=True)
     reads_text = imagen.take("condition_on_text", True) & unet.take("cond_on_text", True)
     encoder = imagen.take("text_encoder_name", "google/t5-v1_1-base")
-    percentile = 100 * imagen.take("dynamic_thresholding_percentile", 0.95)
+    percentile = 100 * float(imagen.take("dynamic_thresholding_percentile", 0.95))
     architecture = {
         "image_size": sizes[stage - 1],
         "small_size": sizes[stage - 2] if stage > 1 else None,
@@ -181,7 +185,7 @@ def _original(imagen: _Part, stage: int) -> dict[str, Any]:
     schedules = imagen.take("noise_schedules", "cosine")
     schedules = schedules if isinstance(schedules, list) else [schedules]
     usual = "cosine" if stage <= 2 else "linear"  # For the stages that the list does not reach.
-    objective = imagen.of_stage("pred_objectives", "noise")
+    objective = _word(imagen.of_stage("pred_objectives", "noise"))
     gamma = imagen.of_stage("min_snr_gamma", 5)
     return {
         "model.architecture.schedule": schedules[stage - 1] if stage <= len(schedules) else usual,
