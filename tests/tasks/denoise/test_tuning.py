@@ -45,7 +45,7 @@ def test_a_model_of_classes_learns_them_with_edm_and_self_conditioning(colours, 
 @pytest.mark.slow
 def test_an_unconditional_model_learns_its_images(painted, tmp_path, command):
     run = without_text(painted / "train/red", tmp_path / "run", "none")
-    assert "does not use the captions or labels of 4 images" in RunFolder(run).read_summary()["notes"][0]
+    assert "does not use the captions or labels of 8 images" in RunFolder(run).read_summary()["notes"][0]
     assert {colour_of(each.pixels) for each in meshwright.draw(run, n=4, seed=0, cpu_devices=1)} == {"red"}
     for options, message in (("wall", "takes no prompt"), ("--guidance 3", "which guidance needs")):
         assert message in command(f"generate {run} {options} --out drawn")[2]
