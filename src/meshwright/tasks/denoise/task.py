@@ -55,7 +55,8 @@ class Denoising(Task):
         self._costs = list(self.blueprint.costs(self.image_size, num_words))
         forward = sum(multiply_adds for multiply_adds, _, _ in self._costs)
         self.tokens_per_example = max(1, forward // self.num_parameters)
-        self.flops_per_example = 6.0 * forward
+        passes = 2 if config.lora.rank else 3  # Frozen weights need no gradient of their own.
+        self.flops_per_example = 2.0 * passes * forward
 
     @classmethod
     def abstract(cls, config: DiffusionConfig, loader: ModelLoader) -> Self:
