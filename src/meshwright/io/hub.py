@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub, with its failures put into words."""
 
 import contextlib
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -54,11 +55,19 @@ def _explained(repository: str, kind: str) -> Iterator[None]:
         ) from error
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Callers also ask for files that a repository need not have, and say so themselves if one is needed."""
+    return not record.getMessage().startswith("No files matched")
+
+
 def download(repository: str, revision: str | None, patterns: Sequence[str], kind: str) -> Path:
     """The cache folder, named after its commit, that holds the matching files. Works offline once cached."""
     # Bars are for weights and data. The few small files that every command checks need none.
     is_large = kind == "dataset" or any(each.endswith(".safetensors") for each in patterns)
     with _explained(repository, kind), contextlib.ExitStack() as afterwards:
+        hub_log = logging.getLogger(huggingface_hub.snapshot_download.__module__)
+        hub_log.addFilter(_is_news)
+        afterwards.callback(hub_log.removeFilter, _is_news)
         if not (is_large or utils.are_progress_bars_disabled()):
             utils.disable_progress_bars()
             afterwards.callback(utils.enable_progress_bars)

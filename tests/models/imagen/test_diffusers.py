@@ -84,13 +84,14 @@ def as_bytes(images):
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_the_published_ddpm_predicts_and_samples_as_in_diffusers(record_property):
+def test_the_published_ddpm_predicts_and_samples_as_in_diffusers(record_property, caplog):
     torch, diffusers = require("torch"), require("diffusers")
     model, _ = opened(CIFAR)
     model.origin()
     theirs = pipeline(model.weights.files.folder)
     check_agrees(CIFAR, theirs.unet, record_property)
     ours = meshwright.load(CIFAR, cpu_devices=1)
+    assert "No files matched" not in caplog.text  # It has no unet/ folder, and needs none.
     for sampler, kind in (("ddim", diffusers.DDIMScheduler), ("dpm++", diffusers.DPMSolverMultistepScheduler)):
         scheduler = kind.from_config(theirs.scheduler.config)
         scheduler.set_timesteps(20)
