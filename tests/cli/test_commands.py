@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import meshwright
 from tests.support import tiny
 
 
@@ -96,7 +95,7 @@ def test_bad_input_gets_one_message_before_compiling(command, tmp_path, line, me
 
 
 def test_a_traceback_appears_only_with_debug(command, monkeypatch):
-    monkeypatch.setattr(meshwright, "load", lambda *arguments, **options: 1 / 0)
+    monkeypatch.setattr("meshwright.api.load_language_model", lambda *arguments, **options: 1 / 0)
     (status, _, quiet), (_, _, loud) = command("generate MODEL a"), command("generate MODEL a --debug")
     assert (status, "Traceback" in quiet, "Traceback" in loud) == (1, False, True)
     assert command("generate --no-such-flag")[0] == 2
