@@ -80,6 +80,16 @@ def test_every_task_trains_a_family_of_the_registry():
     assert {family.recipe for family in registry.FAMILIES} == {task.family.recipe for task in registry.TASKS.values()}
 
 
+def test_an_architectures_name_is_not_looked_up_on_the_hub(monkeypatch):
+    monkeypatch.setattr("meshwright.store.location.find_model", lambda name: pytest.fail(f"Asked for {name}."))
+    owners = {name: family for family in registry.FAMILIES for name in family.architectures}
+    assert len(set(owners.values())) == 3
+    for name, family in owners.items():
+        assert registry.family_of(name) is family
+        with pytest.raises(InputError, match=r"trained|weights"):
+            registry.LOADER.open(family, name)
+
+
 def test_an_unknown_method_names_those_that_fit(config):
     with pytest.raises(InputError, match="There is no method 'nothing' for a"):
         registry.task_for(config.model_copy(update={"method": "nothing"}))

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import hashlib
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
@@ -35,6 +36,7 @@ Description = TypeVar("Description", bound="ModelDescription")
 class ModelFamily(abc.ABC):
     recipe: ClassVar[str]  # The `recipe` of its runs' configs.
     extra: ClassVar[tuple[str, ...]] = ()  # The package extra that reading its data needs, and that extra's modules.
+    architectures: ClassVar[Collection[str]] = ()  # Its names for models without weights, which no hub is asked for.
     # For messages: what such a model is, what one example is, the commands that take it, and one to try first.
     what: ClassVar[str]
     example: ClassVar[str]

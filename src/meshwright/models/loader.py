@@ -18,6 +18,9 @@ class ModelLoader:
     families: Sequence[type[ModelFamily]]  # They are asked in this order.
 
     def family_of(self, location: Location) -> type[ModelFamily] | None:
+        for family in self.families:
+            if location.names_one_of(family.architectures):
+                return family
         return next((family for family in self.families if family.recognises(location)), None)
 
     def open(self, wanted: type[Family], reference: str | Path, config: Any = None) -> Family:

@@ -63,11 +63,13 @@ class CoAtNetDescription(ModelDescription):
 
 
 class CoAtNetModel(ImageFamily[CoAtNetDescription]):
+    architectures = ARCHITECTURES
+
     @classmethod
     def recognises(cls, location: Location) -> bool:
         if location.recipe:  # A vision transformer's run has this recipe too, and its architecture has a kind.
             return location.recipe == cls.recipe and "kind" not in location.description.get("architecture", {})
-        return location.names_one_of(ARCHITECTURES) or is_timm(location.description)
+        return is_timm(location.description)
 
     @classmethod
     def open(cls, location: Location, loader: ModelLoader) -> Self:

@@ -88,6 +88,7 @@ def own_tensors(unet: UNet) -> list[Tensor]:
 class ImagenModel(DescribedModel[ImagenDescription]):
     recipe = "diffusion"
     extra = ("vision", "PIL", "pillow_heif")
+    architectures = CASCADES
     what = "a diffusion model"
     example = "image"
     commands = "generate, eval, finetune, export, serve and plan"
@@ -100,8 +101,6 @@ class ImagenModel(DescribedModel[ImagenDescription]):
     def recognises(cls, location: Location) -> bool:
         if location.recipe:
             return location.recipe == cls.recipe
-        if location.names_one_of(CASCADES):
-            return True
         return any(open_run(each.path).exists() or cls._is_stored(each) for each in _with_later_stages(location))
 
     @staticmethod

@@ -86,6 +86,7 @@ class VattDescription(ModelDescription):
 class VattModel(MediaFamily[VattDescription]):
     recipe = "contrastive"
     extra = CLIP_EXTRA
+    architectures = ARCHITECTURES
     what = "a VATT model"
     example = "clip"
     commands = "predict, eval, finetune, export, serve and plan"
@@ -101,7 +102,7 @@ class VattModel(MediaFamily[VattDescription]):
 
     @classmethod
     def recognises(cls, location: Location) -> bool:
-        return super().recognises(location) or location.names_one_of(ARCHITECTURES) or bool(index_at(location))
+        return super().recognises(location) or bool(index_at(location))
 
     @classmethod
     def open(cls, location: Location, loader: ModelLoader) -> Self:
