@@ -86,7 +86,8 @@ def test_each_sampler_recovers_a_gaussian_mixture(config, settings, steps, repea
     # DDPM's own step loses up to 3.9% of a variance, so it takes many values to keep chance within the rest.
     start = jax.random.normal(jax.random.key(0), (16, 96, 96, 3))
     moves = Course(config, DiffusionSampling(**settings), steps).moves(repeats=repeats)
-    values = np.ravel(sampled(Exact(config), moves, start))
+    optimised = {"xla_backend_optimization_level": 3}  # Unlike most tests, this one runs longer than it compiles.
+    values = np.ravel(jax.jit(lambda start: sampled(Exact(config), moves, start), compiler_options=optimised)(start))
     weights, means, variances = WEIGHTS, MEANS, VARIANCES
     for _ in range(20):  # Expectation and maximisation.
         shares = weights * np.exp(-((values[:, None] - means) ** 2) / variances / 2) / variances**0.5

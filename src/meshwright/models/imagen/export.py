@@ -27,6 +27,8 @@ from meshwright.store.tensor_map import Tensor
 from meshwright.store.weight_source import one_device_mesh
 
 Stages = Sequence[ImagenModel]
+# The classes of a pipeline's parts, where it was saved without them.
+_TEXT_PARTS = {"text_encoder": ["transformers", "T5EncoderModel"], "tokenizer": ["transformers", "T5Tokenizer"]}
 
 
 def export_usual(stages: Stages, request: ExportRequest) -> None:
@@ -53,7 +55,7 @@ def export_diffusers(stages: Stages, request: ExportRequest) -> None:
             warn(f"The export leaves out the pipeline's {', '.join(guards)}. Pass the original's to from_pretrained.")
             index |= dict.fromkeys(guards, (None, None))
         if stage.reads_text and stage.usage.encoder:
-            index |= {"text_encoder": ["transformers", "T5EncoderModel"], "tokenizer": ["transformers", "T5Tokenizer"]}
+            index |= {part: kind for part, kind in _TEXT_PARTS.items() if not has_part(index, part)}
             for name, file in stage.encoder_files.pipeline_files().items():
                 copy_file(file, folder / name)
         if stage.classes:
