@@ -37,6 +37,7 @@ from tests.support.buckets import bucket, s3  # noqa: E402, F401
 
 pytest_plugins = ["tests.support.fixtures", "tests.support.selection"]
 
+gc.set_threshold(50_000)  # As the command does.
 simulate_devices(8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -51,13 +52,18 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(autouse=True)
-def few_memory_maps():
-    """Each compiled program holds memory maps, and XLA crashes when a process reaches the system's limit."""
+def tidy_memory():
+    """Each compiled program holds memory maps, and XLA crashes when a process reaches the system's limit.
+
+    What outlives a test is mostly JAX's caches. Frozen, they are not walked again whenever a run collects its garbage.
+    """
     yield
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
-        gc.collect()
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import meshwright
 from meshwright.diagnose import log_lines
 from meshwright.diagnose.explain import explain, explain_text
 from tests.support.logs import HARMLESS, inside, traceback
@@ -150,7 +149,7 @@ def test_our_own_failures_pass_through_the_catalogue(command, monkeypatch, error
     def fail(*arguments, **options):
         raise error
 
-    monkeypatch.setattr(meshwright, "load", fail)
+    monkeypatch.setattr("meshwright.api.load_language_model", fail)
     status, _, err = command("generate MODEL a")
     assert (status, said in " ".join(err.split())) == (1, True), err
 
