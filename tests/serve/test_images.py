@@ -71,6 +71,12 @@ def test_an_edit_changes_only_the_transparent_part(painter):
         np.testing.assert_array_equal((np.array(decoded(result)) != PHOTO).any(2), HOLE[..., 3] == 0)
 
 
+def test_a_strength_without_a_mask_changes_all_of_a_partly_transparent_image(painter):
+    own_hole = png(np.dstack([PHOTO, HOLE[..., 3]]))
+    reply = painter.client.images.edit(image=own_hole, prompt="a red wall", extra_body={"seed": 0, "strength": 0.5})
+    assert decoded(reply.data[0].b64_json).size == (4, 4) != PHOTO.shape[1::-1]
+
+
 @pytest.mark.parametrize(
     ("route", "options", "status", "message"),
     [

@@ -44,9 +44,25 @@ def test_what_is_kept_keeps_its_transparency_and_shows_nothing_of_what_goes():
     mask = np.tri(16, dtype=bool)
     edit, other = (Edit.of(each, mask, None) for each in (image, image * ~mask[:, :, None]))
     result = edit.finished(np.zeros((4, 4, 3), np.uint8))
-    assert np.array_equal(result[~mask], image[~mask]) and (result[mask] == (0, 0, 0, 255)).all()
+    assert np.array_equal(result[~mask], image[~mask]) and (result[mask, 3] == 255).all()
+    assert np.array_equal(result, other.finished(np.zeros((4, 4, 3), np.uint8)))
     kept = edit.canvas(4).kept
     assert kept.any() and np.array_equal(edit.canvas(4).pixels[kept], other.canvas(4).pixels[kept])
+
+
+def test_the_new_part_of_a_larger_image_meets_the_rest_without_a_seam():
+    mask = np.zeros((200, 400), bool)
+    mask[:, 150:] = True
+    edit = Edit.of(np.full((200, 400, 3), 100, np.uint8), mask, None)
+    row = edit.finished(np.full((4, 4, 3), 200, np.uint8))[100, :, 0].astype(int)
+    assert (row[:150] == 100).all() and (row[260:] == 200).all()
+    assert np.abs(np.diff(row)).max() <= 2
+
+
+def test_a_small_mask_is_not_called_nothing():
+    mask = np.zeros((100, 100), bool)
+    mask[:5, :5] = True
+    assert "white 0.25% is painted" in Edit.of(np.zeros((100, 100, 3), np.uint8), mask, None).describe(4)
 
 
 def saved(image, kind="PNG", **options):

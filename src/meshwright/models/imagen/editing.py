@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFilter, ImageOps, UnidentifiedImageError
 
 from meshwright.data.images.decoding import KEPT_PIXELS, in_rgb, open_image
 from meshwright.data.images.stored_image import StoredImage
@@ -72,7 +72,10 @@ class Edit:
         """With `masks_itself`, an image's own transparency stands in for a missing mask."""
         if image is None:
             if mask is not None or strength is not None:
-                raise InputError("A mask or a strength needs an image to start from.", "Add --init-image FILE.")
+                raise InputError(
+                    "A mask or a strength needs an image to start from.",
+                    "Add --init-image FILE, or init_image= in Python.",
+                )
             return None
         if strength is not None and not 0 < strength <= 1:
             raise InputError(f"The strength is {strength:g}.", "Give one above 0, and up to 1 for a wholly new image.")
@@ -97,7 +100,8 @@ class Edit:
     def describe(self, side: int) -> str:
         size = f"{self.image.width}x{self.image.height}"
         if self.repainted is not None:
-            return f"{size}; the mask's {self.marked_by} {self.repainted.mean():.0%} is painted anew at {side}x{side}"
+            share = f"{100 * self.repainted.mean():.3g}%"
+            return f"{size}; the mask's {self.marked_by} {share} is painted anew at {side}x{side}"
         return size if self.image.size == (side, side) else f"{size}, whose central square is resized to {side}x{side}"
 
     def pixels(self, side: int) -> np.ndarray:
@@ -117,5 +121,26 @@ class Edit:
         """With a mask, the starting image at its own size, in which only the marked pixels have changed."""
         if self.repainted is None:
             return pixels
-        painted = np.asarray(Image.fromarray(pixels).resize(self.image.size, _BICUBIC).convert(self.image.mode))
-        return np.where(self.repainted[:, :, None], painted, np.asarray(self.image))
+        painted = np.asarray(Image.fromarray(pixels).resize(self.image.size, _BICUBIC))
+        model_pixel = (self.image.width / len(pixels), self.image.height / len(pixels))
+        result = np.array(self.image)
+        result[self.repainted] = 255  # Opaque, if there is an alpha channel.
+        result[self.repainted, :3] = _blended(painted, result[:, :, :3], self.repainted, model_pixel)
+        return result
+
+
+def _blended(painted: np.ndarray, original: np.ndarray, marked: np.ndarray, reach: tuple[float, float]) -> np.ndarray:
+    """The marked pixels of `painted`, shifted near the mask's edge by its difference from the kept pixels there.
+
+    The model repaints whole pixels of its own, which overhang the mask. Cutting them off would leave a seam.
+    """
+
+    def sum_of_kept_nearby(pixels: np.ndarray) -> np.ndarray:
+        kept = Image.fromarray(pixels * ~marked[:, :, None])
+        return np.asarray(kept.filter(ImageFilter.BoxBlur(reach)))[marked].astype(np.float32)
+
+    difference = sum_of_kept_nearby(original) - sum_of_kept_nearby(painted)
+    share_kept = sum_of_kept_nearby(np.full_like(painted, 255)) / 255
+    # Half of what is near is kept at a straight edge. Further in, the shift fades.
+    shifted = painted[marked] + difference / np.maximum(share_kept, 0.5)
+    return shifted.round().clip(0, 255).astype(np.uint8)

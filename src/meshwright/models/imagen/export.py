@@ -108,7 +108,10 @@ def export_adapters(stages: Stages, request: ExportRequest) -> None:
         if not isinstance(stage.weights, AdapterWeights):
             raise InputError(f"{stage.weights.reference} is not a LoRA run.", "Use --format diffusers.")
         if stage.classes:
-            raise InputError("The run trained a table of classes, which no adapter holds.", "Use --format diffusers.")
+            raise InputError(
+                "The run trained a table of classes, which no adapter holds.",
+                "Use --format diffusers, or fine-tune with --set model.conditioning=none",
+            )
     _write_stages(stages, request, write)
 
 

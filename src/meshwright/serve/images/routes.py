@@ -79,7 +79,7 @@ class _ImageRoutes:
     async def decoded(self, image: NamedFile, mask: NamedFile | None, strength: float | None) -> Edit | None:
         try:
             async with self._decoding:
-                return await asyncio.to_thread(Edit.of, image, mask, strength, masks_itself=True)
+                return await asyncio.to_thread(Edit.of, image, mask, strength, masks_itself=strength is None)
         except InputError as error:
             raise Refusal.of(error, "mask" if error.problem.startswith("The mask") else "image") from error
 

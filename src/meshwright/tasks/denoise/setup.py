@@ -75,7 +75,7 @@ def _conditioning(model: ImagenModel, config: DiffusionConfig, notes: list[str])
         )
     if wanted or count_labels(config.data.path, config.data, "train", "unsplit") < 2:
         return wanted or "none"
-    notes.append("The images' labels become classes, which a prompt can name. To ignore them: model.conditioning=none")
+    notes.append("The labels become classes, which a prompt can name. To ignore them: --set model.conditioning=none")
     return "classes"
 
 
@@ -97,9 +97,10 @@ def _facts(task: Denoising, data: CaptionedDataset, encoder: Encoder | None) -> 
     schedule = unet.diffusers.scheduler.beta_schedule if unet.diffusers else unet.schedule
     predicting = "" if schedule == "edm" else f", predicting {unet.prediction}"
     trained = f", {abbreviated(sum(spec.size for spec in task.trained.values()))} trained" if task.frozen else ""
+    some_names = ", ".join(data.captions[:5]) + (", ..." if len(data.captions) > 5 else "")
     prompts = {
         "captions": counted(len(data.captions), "different caption"),
-        "classes": f"{len(data.captions):,} {'class' if len(data.captions) == 1 else 'classes'}",
+        "classes": f"{len(data.captions):,} {'class' if len(data.captions) == 1 else 'classes'} ({some_names})",
         "none": "no captions or classes",
     }
     facts = {
