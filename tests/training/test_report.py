@@ -81,6 +81,8 @@ def rewritten(finished, tmp_path):
         ([3, 2, 2, 1], {2: 2.5, 4: 2.0}, None),
         ([3, 2, 2, 1], {2: 2.5, 4: 3.5}, "The model got worse. Its held-out loss rose from 3.000 to 3.500."),
         ([3, 2, 2, 1], {2: 2.0, 4: 2.5}, "The model is past its best. Its held-out loss was 2.000 at step 2,"),
+        ([7, 12, 6, 7, 7, 10], {}, None),
+        ([3, 3.1, 2.9, 3, 3.1, 40], {}, "Its training loss rose from 3.000 to 40.000."),
         ([3, 4, 5, 6], {}, "The model may have got worse. Its training loss rose from 3.000 to 6.000."),
     ],
 )

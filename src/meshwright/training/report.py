@@ -103,7 +103,10 @@ def _training_rose(losses: Sequence[tuple[float, float]]) -> tuple[float, float]
     if len(losses) < 2:
         return None
     first, last = (float(np.mean([loss for _, loss in part])) for part in (losses[:count], losses[-count:]))
-    return (first, last) if last > 1.1 * first else None
+    # A diffusion model's loss swings widely from step to step. The median keeps a real blow-up out of that estimate.
+    changes = np.diff([loss for _, loss in losses])
+    standard_error = 1.48 * np.median(np.abs(changes - np.median(changes))) / math.sqrt(count)
+    return (first, last) if last - first > max(0.1 * first, 3 * standard_error) else None
 
 
 def write_report(run: RunFolder) -> None:
