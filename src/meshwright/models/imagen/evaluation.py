@@ -17,7 +17,7 @@ from meshwright.models.batched import apply
 from meshwright.models.imagen.denoising import denoising_errors
 from meshwright.models.imagen.distances import frechet_distance, kernel_distance
 from meshwright.models.imagen.family import ImagenModel
-from meshwright.models.imagen.inference import Cascade, Order, check_size
+from meshwright.models.imagen.inference import Cascade, ImageOrder, check_size
 from meshwright.models.imagen.inputs import batch_of
 from meshwright.models.imagen.prompts import ReadPrompts, no_prompts
 from meshwright.models.imagen.sampling import most_at_once
@@ -102,7 +102,7 @@ def _loss(cascade: Cascade, stage: ImagenModel, images: Sequence[StoredImage]) -
     return float(errors.mean(dtype=np.float64))
 
 
-def _scores(cascade: Cascade, order: Order, images: Sequence[StoredImage], judges: Judges) -> dict[str, Any]:
+def _scores(cascade: Cascade, order: ImageOrder, images: Sequence[StoredImage], judges: Judges) -> dict[str, Any]:
     """The real images are first brought to the samples' size, so that sharpness alone does not tell them apart."""
     count = len(images)
     both = [*(np.asarray(square(each, order.side)) for each in images), *cascade.images(order)]

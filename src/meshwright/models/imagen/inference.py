@@ -41,7 +41,7 @@ _SETTINGS = (
 Watcher = Callable[[float, Callable[[], np.ndarray]], None]
 
 
-class Order(NamedTuple):
+class ImageOrder(NamedTuple):
     """Images to make, all checked. There is a prompt and a seed for each."""
 
     prompts: list[str]
@@ -148,7 +148,7 @@ class Cascade:
         if self.needs_prompt:
             raise InputError(f"{self.name} needs a prompt.", "Give a PROMPT, or --prompts FILE with one a line.")
 
-    def order(self, prompts: Sequence[str], n: int, seed: int | None, edit: Edit | None = None) -> Order:
+    def order(self, prompts: Sequence[str], n: int, seed: int | None, edit: Edit | None = None) -> ImageOrder:
         """A prompt's images have the seeds `seed`, `seed + 1` and so on."""
         seed = secrets.randbelow(10**6) if seed is None else seed
         if not prompts or n < 1 or not 0 <= seed <= 2**32 - n:
@@ -156,7 +156,7 @@ class Cascade:
                 "There is no prompt, or -n is below 1, or the seed is out of range.",
                 "Give a seed from 0 to 4,000,000,000.",
             )
-        order = Order([], [], edit, self.chain)
+        order = ImageOrder([], [], edit, self.chain)
         if self.chain[0].architecture.small_size and edit is None:
             raise InputError(
                 f"Stage 1 of {self.name} is not trained, so there is nothing to enlarge.",
@@ -189,7 +189,7 @@ class Cascade:
             if stage.classes:
                 stage.classes([*prompts, *filter(None, [negative])])
 
-    def _readers(self, order: Order) -> list[ReadPrompts]:
+    def _readers(self, order: ImageOrder) -> list[ReadPrompts]:
         """Every text is embedded first, so that no encoder is on the devices beside a U-Net."""
         with hosts.together():
             encoders = [self.encoder(stage) if stage.reads_text else None for stage in order.chain]
@@ -215,7 +215,7 @@ class Cascade:
         count = min(count, max(self.fixed_batch_sizes, default=count))
         return batch_size_for(count, most_at_once(stage.architecture.image_size, self.execution), self.execution)
 
-    def images(self, order: Order, watcher: Watcher | None = None) -> np.ndarray:
+    def images(self, order: ImageOrder, watcher: Watcher | None = None) -> np.ndarray:
         """At the last stage's size."""
         images = None
         if order.edit and (small_size := order.chain[0].architecture.small_size):
@@ -242,7 +242,7 @@ class Cascade:
         assert images is not None
         return images
 
-    def drawings(self, order: Order, watcher: Watcher | None = None) -> list[Drawing]:
+    def drawings(self, order: ImageOrder, watcher: Watcher | None = None) -> list[Drawing]:
         stages = [
             {"step": getattr(stage.weights, "step", None), **Method.of(self.sampling(stage), number)._asdict()}
             for number, stage in enumerate(order.chain, order.chain[0].description.stage)
@@ -264,7 +264,7 @@ class Cascade:
         say("Model", f"{self.name}: {counted(len(self.chain), 'stage')}, to {side} pixels")
         self.request.announce()
 
-    def draw(self, order: Order, out: Path | None) -> list[Drawing]:
+    def draw(self, order: ImageOrder, out: Path | None) -> list[Drawing]:
         if out:
             try:
                 out.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ import numpy as np
 from meshwright.errors import MeshwrightError, first_line
 from meshwright.io.terminal import warn
 from meshwright.models.imagen.drawing import Drawing
-from meshwright.models.imagen.inference import Cascade, Order
+from meshwright.models.imagen.inference import Cascade, ImageOrder
 from meshwright.serve.metrics import Metrics
 from meshwright.serve.refusal import Refusal
 
@@ -37,7 +37,7 @@ class _Abandoned(Exception):
 class Painting:
     """One request's work. `updates` is read on the event loop."""
 
-    def __init__(self, cascade: Cascade, order: Order, num_partial_images: int, reports_progress: bool) -> None:
+    def __init__(self, cascade: Cascade, order: ImageOrder, num_partial_images: int, reports_progress: bool) -> None:
         self.updates: asyncio.Queue[Update] = asyncio.Queue()
         self.is_over = False
         self._cascade = cascade

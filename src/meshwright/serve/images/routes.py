@@ -18,7 +18,7 @@ from meshwright.data.images.decoding import in_rgb
 from meshwright.errors import InputError
 from meshwright.models.imagen.drawing import Drawing, write_png
 from meshwright.models.imagen.editing import Edit, NamedFile
-from meshwright.models.imagen.inference import Cascade, Order
+from meshwright.models.imagen.inference import Cascade, ImageOrder
 from meshwright.models.imagen.opened import sampling_settings
 from meshwright.models.imagen.sampling import Method
 from meshwright.serve.admission import Allowance, unless_gone
@@ -83,7 +83,7 @@ class _ImageRoutes:
         except InputError as error:
             raise Refusal.of(error, "mask" if error.problem.startswith("The mask") else "image") from error
 
-    def _order(self, body: GenerationBody, edit: Edit | None) -> tuple[Cascade, Order]:
+    def _order(self, body: GenerationBody, edit: Edit | None) -> tuple[Cascade, ImageOrder]:
         given = body.model_dump(include={"steps", "guidance", "sampler"})
         try:
             cascade = self._cascade.sampling_with(sampling_settings(negative=body.negative_prompt, **given))
@@ -135,7 +135,7 @@ class _EventStream(StreamingResponse):
 
 
 class _ImageReply:
-    def __init__(self, body: GenerationBody, order: Order, kind: str, model: str) -> None:
+    def __init__(self, body: GenerationBody, order: ImageOrder, kind: str, model: str) -> None:
         self._body = body
         self._order = order
         self._kind = kind
