@@ -124,8 +124,8 @@ class Edit:
         painted = np.asarray(Image.fromarray(pixels).resize(self.image.size, _BICUBIC))
         model_pixel = (self.image.width / len(pixels), self.image.height / len(pixels))
         result = np.array(self.image)
-        result[self.repainted] = 255  # Opaque, if there is an alpha channel.
         result[self.repainted, :3] = _blended(painted, result[:, :, :3], self.repainted, model_pixel)
+        result[self.repainted, 3:] = 255  # Opaque, if there is an alpha channel.
         return result
 
 
@@ -135,12 +135,13 @@ def _blended(painted: np.ndarray, original: np.ndarray, marked: np.ndarray, reac
     The model repaints whole pixels of its own, which overhang the mask. Cutting them off would leave a seam.
     """
 
-    def sum_of_kept_nearby(pixels: np.ndarray) -> np.ndarray:
-        kept = Image.fromarray(pixels * ~marked[:, :, None])
-        return np.asarray(kept.filter(ImageFilter.BoxBlur(reach)))[marked].astype(np.float32)
+    def mean_nearby(pixels: np.ndarray) -> np.ndarray:
+        blurred = Image.fromarray(pixels).filter(ImageFilter.BoxBlur(reach))
+        return np.asarray(blurred)[marked].astype(np.float32)
 
-    difference = sum_of_kept_nearby(original) - sum_of_kept_nearby(painted)
-    share_kept = sum_of_kept_nearby(np.full_like(painted, 255)) / 255
+    kept = ~marked
+    difference = mean_nearby(original * kept[:, :, None]) - mean_nearby(painted * kept[:, :, None])
+    share_kept = mean_nearby(kept * np.uint8(255))[:, None] / 255
     # Half of what is near is kept at a straight edge. Further in, the shift fades.
     shifted = painted[marked] + difference / np.maximum(share_kept, 0.5)
     return shifted.round().clip(0, 255).astype(np.uint8)

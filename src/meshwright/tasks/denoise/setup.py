@@ -97,10 +97,10 @@ def _facts(task: Denoising, data: CaptionedDataset, encoder: Encoder | None) -> 
     schedule = unet.diffusers.scheduler.beta_schedule if unet.diffusers else unet.schedule
     predicting = "" if schedule == "edm" else f", predicting {unet.prediction}"
     trained = f", {abbreviated(sum(spec.size for spec in task.trained.values()))} trained" if task.frozen else ""
-    some_names = ", ".join(data.captions[:5]) + (", ..." if len(data.captions) > 5 else "")
     prompts = {
         "captions": counted(len(data.captions), "different caption"),
-        "classes": f"{len(data.captions):,} {'class' if len(data.captions) == 1 else 'classes'} ({some_names})",
+        "classes": f"{len(data.captions):,} {'class' if len(data.captions) == 1 else 'classes'} "
+        f"({listed(data.captions)})",
         "none": "no captions or classes",
     }
     facts = {
