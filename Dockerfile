@@ -13,20 +13,20 @@ CMD ["--help"]
 
 FROM base AS cuda
 ENV JAX_PLATFORMS=cuda,cpu NVIDIA_DRIVER_CAPABILITIES=compute,utility
-RUN pip install --no-cache-dir -c requirements.lock ".[serve,video,eval,gcs,cuda]"
+RUN pip install --no-cache-dir -c requirements.lock ".[serve,video,eval,gcs,s3,cuda]"
 USER 1000
 WORKDIR /home/meshwright
 
 # Stays root, as a TPU's device files belong to root.
 FROM base AS tpu
 ENV JAX_PLATFORMS=tpu,cpu
-RUN pip install --no-cache-dir -c requirements.lock ".[serve,video,eval,gcs,tpu]"
+RUN pip install --no-cache-dir -c requirements.lock ".[serve,video,eval,gcs,s3,tpu]"
 WORKDIR /home/meshwright
 
 FROM base AS cpu
 ENV JAX_PLATFORMS=cpu
 # The CPU kernels are compiled at first use, for the processor that the container runs on.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
-RUN pip install --no-cache-dir -c requirements.lock ".[serve,video,eval,gcs]"
+RUN pip install --no-cache-dir -c requirements.lock ".[serve,video,eval,gcs,s3]"
 USER 1000
 WORKDIR /home/meshwright

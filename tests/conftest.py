@@ -29,7 +29,7 @@ import tests.support.shapes  # noqa: E402, F401
 _ANNOTATED = [f"meshwright.{name}" for name in ("kernels", "nn", "models", "tasks", "engine.sampling")]
 jaxtyping.install_import_hook(_ANNOTATED, "tests.support.shapes.checked")
 
-from meshwright import InputError  # noqa: E402
+from meshwright import MeshwrightError  # noqa: E402
 from meshwright.cli.main import run  # noqa: E402
 from meshwright.parallel.devices import simulate_devices  # noqa: E402
 from tests.support import references, tiny  # noqa: E402
@@ -75,7 +75,7 @@ def pytest_runtest_setup(item):
 def pytest_runtest_call(item):
     try:
         return (yield)
-    except InputError as error:
+    except MeshwrightError as error:
         if item.get_closest_marker("hub") and "hub did not serve it" in error.problem:
             pytest.skip(error.problem)
         raise

@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These wait for a client, or need a cluster, a download, a TPU's compiler or the original project's files. They are
 # parsed here, and other tests run their like.
-NOT_RUN = re.compile(r"^(serve|launch|doctor|demo) ?|--tasks|--compile|/usr/share|timm/|example_config|runs/base")
+NOT_RUN = re.compile(r"^(serve|launch|doctor|demo) ?|--tasks|--compile|/usr/share|timm/|example_config|runs/base|gs://")
 NEEDED_RUNS = {"evaluation", "generating", "models"}
 # The fixture that stands for a page's images or clips.
 WITH_MEDIA = dict.fromkeys(("README", "deploying", "images", "pretrained"), "colours")
@@ -43,7 +43,7 @@ def blocks(page, language):
 def commands(page):
     """Each `meshwright` command's arguments."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    found = (re.search(r"(?:^|[/|] ?)(?:meshwright|python examples/dpo\.py) (.*)", line) for line in lines)
+    found = (re.search(r"(?:^|(?<!\.)[/|] ?)(?:meshwright|python examples/dpo\.py) (.*)", line) for line in lines)
     return [shlex.split(match[1], comments=True) for match in found if match]
 
 

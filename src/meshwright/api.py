@@ -23,7 +23,7 @@ from meshwright.models.media.labelling import Prediction
 from meshwright.models.media.opened import MediaModel
 from meshwright.parallel import hosts
 from meshwright.parallel.devices import find_hardware, use_cpu_only
-from meshwright.parallel.topology import find_target
+from meshwright.parallel.topology import find_target, this_machine
 from meshwright.registry import LOADER
 from meshwright.store.export_folder import ExportRequest
 from meshwright.store.run_folder import RunFolder
@@ -333,8 +333,15 @@ def preview_batch(config: RunConfig, step: int, out: str | None) -> dict[str, An
     return prepare(task, config, LOADER, task.find_run(config, out) if out else None, scan=False).preview(step)
 
 
-def plan(source: str, settings: Mapping[str, Any], target: str, ask_compiler: bool) -> RunPlan:
-    """`source` is a config file, a preset, a run, or a model to fine-tune."""
+def plan(
+    source: str,
+    settings: Mapping[str, Any],
+    on: str | None,
+    ask_compiler: bool,
+    platform: str | None = None,
+    cpu_devices: int | None = None,
+) -> RunPlan:
+    """`source` is a config file, a preset, a run, or a model to fine-tune. Without `on`, it is for this machine."""
     settings = {"data.path": "unread", **settings}
     run = RunFolder(source)
     is_config = run.path.is_file() or run.path.suffix.lower() in (".toml", ".json", ".yaml", ".yml")
@@ -345,9 +352,11 @@ def plan(source: str, settings: Mapping[str, Any], target: str, ask_compiler: bo
         config = load_config(source, settings)
     else:
         config = config_for(source, [], {}, settings)
-    use_cpu_only()
+    if on:
+        use_cpu_only()
+    target = find_target(on) if on else this_machine(find_hardware(platform, cpu_devices))
     task = registry.task_for(config)
-    return plan_run(task, task.with_implied_settings(config, LOADER), LOADER, find_target(target), ask_compiler)
+    return plan_run(task, task.with_implied_settings(config, LOADER), LOADER, target, ask_compiler)
 
 
 def open_server(

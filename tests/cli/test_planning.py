@@ -35,6 +35,38 @@ def test_what_does_not_fit_says_what_would(command):
     assert plan(command, "gptj-6b --on v2-8 --lora 16")["fits"]
 
 
+@pytest.mark.parametrize(
+    ("settings", "named", "unnamed"),
+    [
+        ("", ["--lora", "adafactor"], ["--quantize", "mesh", "compute."]),
+        ("optimizer.name=adafactor --mesh fsdp=1", ["--lora", "leave mesh"], ["adafactor", "compute."]),
+        ("--lora 8 compute.remat=none", ["--quantize int8", "compute.remat"], ["--lora", "adafactor", "mesh"]),
+        ("--lora 8 --quantize int8", ["--quantize int4"], ["--lora", "int8"]),
+    ],
+)
+def test_advice_names_no_setting_that_is_in_use(command, settings, named, unnamed):
+    (advice,) = [note for note in plan(command, f"gptj-6b --on 4gb {settings}")["notes"] if "needs least" in note]
+    assert [word for word in named + unnamed if word in advice] == named
+
+
+def test_any_gpu_goes_by_its_memory(command):
+    result, l4 = (plan(command, f"llama-1b --on {name}") for name in ("'RTX 3090 24GB x2'", "l4x2"))
+    assert (result["target"], result["min_step_seconds"], result["mesh"]) == ("gpu-24gbx2", None, l4["mesh"])
+    assert result["limit_bytes"] == pytest.approx(l4["limit_bytes"], rel=0.01)
+    assert "Step" not in command("plan llama-1b --on gpu-24gbx2")[1]
+
+
+def test_by_default_it_is_for_this_machine(command):
+    result = plan(command, "MODEL --seq-len 32 --cpu-devices 2 --compile")
+    assert (result["fits"], result["method"], result["dtype"]) == (True, "compiler", "float32")
+    assert "2 CPU devices" in result["target"] and result["min_step_seconds"] > 0
+
+
+def test_a_float32_step_is_bound_by_the_float32_peak(command):
+    t4, a100 = (plan(command, f"gpt2-124m --on {name}") for name in ("t4", "a100"))
+    assert t4["min_step_seconds"] / a100["min_step_seconds"] == pytest.approx(312 / 8.1)
+
+
 def test_a_model_folder_on_gpus(command):
     result = plan(command, "MODEL --on h100x2 --batch-size 4 --seq-len 64 --mesh data=2")
     assert (result["fits"], result["batch_size"], result["seq_len"], result["mesh"]["data"]) == (True, 4, 64, 2)

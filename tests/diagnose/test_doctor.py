@@ -109,6 +109,16 @@ def test_the_driver_against_cuda_and_the_cpus_features(tmp_path):
     assert list(found(tree(tmp_path, {"proc/cpuinfo": "flags\t: sse2 sse4_2\n"}))) == ["cpu-lacks-instructions"]
 
 
+@pytest.mark.parametrize(("product", "is_too_old"), [("0x1db4", True), ("0x1eb8", False)], ids=["V100", "T4"])
+def test_cuda_13_has_no_code_for_a_gpu_from_before_turing(tmp_path, product, is_too_old):
+    card = {"vendor": "0x10de", "device": product, "class": "0x030200"}
+    files = {name: text.replace("550", "580") for name, text in DRIVER.items()}
+    machine = tree(tmp_path, files | {f"sys/bus/pci/devices/0/{name}": text for name, text in card.items()})
+    faults = found(machine, "jax==0.7.2 jax-cuda13-plugin==0.7.2").values()
+    assert ["jax[cuda12]==0.7.2" in each.command for each in faults] == [True] * is_too_old
+    assert machine.runs_cuda_13 != is_too_old
+
+
 @pytest.mark.parametrize(
     ("name", "value"), [("JAX_PLATFORMS", "cpu"), ("CUDA_VISIBLE_DEVICES", ""), ("JAX_DISABLE_JIT", "True")]
 )

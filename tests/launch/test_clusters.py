@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import meshwright
+from meshwright.store.run_folder import RunFolder
 from tests.support import tiny
 from tests.support.hosts import QUICK, wait_for, workers
 
@@ -97,7 +98,8 @@ PartitionName=all Nodes=n1,n2 Default=YES
 """
 
 
-def test_slurm_restarts_a_killed_task(isolated, tune, tmp_path):
+def test_slurm_restarts_a_killed_task_and_scancel_saves(isolated, tune, tmp_path):
+    """The second job is cancelled with the command that `launch` printed. It saves only when it is asked to."""
     (tmp_path / "slurm.conf").write_text(SLURM.format(tmp_path))
     script = f"""
         echo '127.0.0.1 localhost n1 n2' > hosts; mount --bind hosts /etc/hosts
@@ -105,12 +107,18 @@ def test_slurm_restarts_a_killed_task(isolated, tune, tmp_path):
         export SLURM_CONF=$PWD/slurm.conf; mkdir state spool-n1 spool-n2; slurmctld; slurmd -N n1; slurmd -N n2
         until sinfo | grep -q '2 *idle'; do sleep 0.5; done
         {COMMAND} launch --slurm --num-hosts 2 --sbatch=--wait -- {tune[0]}
+        {COMMAND} launch --slurm --num-hosts 2 -- {tune[0]}-cancelled --steps 100000 --checkpoint-every 100000 > said
+        until grep -qs Training meshwright-2.log; do sleep 0.1; done
+        $(grep -o 'scancel.*' said)
+        while squeue --noheader | grep -q .; do sleep 0.5; done
     """
     job = isolated(script, "slurmctld", "slurmd", "sbatch")
     kill_one_after_a_checkpoint(tmp_path / "run", job)
     assert job.wait(600) == 0
     log = (tmp_path / "meshwright-1.log").read_text()
     assert all(part in log for part in ("Restarting", "was ended by SIGKILL", "[host 0] Resuming")), log
+    saved = RunFolder(tmp_path / "run-cancelled").checkpoints.steps()
+    assert saved == tiny.metrics(tmp_path / "run-cancelled", "step")[-1:], (tmp_path / "meshwright-2.log").read_text()
     tune[1]()
 
 

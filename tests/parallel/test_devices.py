@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -78,3 +79,23 @@ devices.find_hardware()
 def test_published_peaks(kind, teraflops):
     hardware = devices.Hardware((None, None), "tpu" if "TPU" in kind else "gpu", kind, 0)
     assert devices.peak_flops(hardware, "bfloat16") == 2e12 * teraflops
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "flops"),
+    [
+        ("NVIDIA RTX A1000", "bfloat16", None),
+        ("Tesla T4", "float32", 8.1e12),
+        ("NVIDIA A100-SXM4-40GB", "float32", 19.5e12),
+    ],
+)
+def test_a_peak_is_of_that_gpu_in_that_type(kind, dtype, flops):
+    assert devices.published_flops(kind, dtype) == flops
+
+
+@pytest.mark.parametrize(("platform", "num_hosts", "is_on"), [("gpu", 1, True), ("gpu", 2, False), ("tpu", 2, True)])
+def test_several_gpu_hosts_get_no_compile_cache_of_their_own(monkeypatch, platform, num_hosts, is_on):
+    config = Mock(values={"jax_compilation_cache_dir": None})
+    monkeypatch.setattr(devices, "jax", Mock(config=config))
+    devices._use_compile_cache(platform, num_hosts)
+    assert config.update.called == is_on

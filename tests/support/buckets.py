@@ -55,6 +55,7 @@ def s3(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports['s3.port']}")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+    monkeypatch.setenv("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1")  # Or it waits ten seconds before a second volume.
     weed, root = subprocess.Popen(command, cwd=tmp_path_factory.mktemp("s3")), locate("s3://mine")
 
     def ready():

@@ -5,6 +5,8 @@ Each fact is a line in `released/`. Lines may be added, and never changed or rem
 
 import dataclasses
 import inspect
+import re
+from pathlib import Path
 from typing import get_args
 
 import typer
@@ -13,6 +15,8 @@ from pydantic import BaseModel
 import meshwright
 from meshwright.cli import main, switches
 from meshwright.config.load import AnyConfig, preset_names
+
+RELEASED_FLAGS = Path(__file__).parent / "released/flags.txt"
 
 
 def describe_call(name, function):
@@ -50,7 +54,11 @@ def test_python(check_kept):
 def describe_command(name, command):
     arguments = [each for each in command.params if each.param_type_name == "argument"]
     yield from (f"{name} takes {each.name} at position {position}" for position, each in enumerate(arguments))
-    yield f"{name} needs only ({', '.join(each.name for each in command.params if each.required)})"
+    required = [each.name for each in command.params if each.required]
+    yield f"{name} needs only ({', '.join(required)})"
+    for released in re.findall(rf"(?m)^{name} needs only \((.*)\)$", RELEASED_FLAGS.read_text()):
+        if set(required) <= set(released.split(", ")):  # To need less breaks no program.
+            yield f"{name} needs only ({released})"
     for option in command.params:
         for flag in () if option in arguments else (*option.opts, *option.secondary_opts):
             value = "" if option.is_flag else " VALUE..." if option.multiple else " VALUE"

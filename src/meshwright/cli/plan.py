@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 
 
 def plan(
-    on: Annotated[str, Option(metavar="TARGET", help="A TPU slice such as v3-8 or v5e-256, or GPUs such as h100x8.")],
+    on: Annotated[
+        str | None, Option(metavar="TARGET", help="Such as v3-8, h100x8 or gpu-24gb. By default, this machine.")
+    ] = None,
     source: Annotated[
         str | None, Argument(metavar="CONFIG", help="A config file, a preset, a run, or a model to fine-tune.")
     ] = None,
     settings: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As for train.")] = None,
     more_settings: options.MoreSettings = None,
-    compile_it: Annotated[bool, Option("--compile", help="Ask the real TPU compiler. Needs no TPU.")] = False,
+    compile_it: Annotated[bool, Option("--compile", help="Ask the compiler. A TPU's needs no TPU.")] = False,
     batch_size: Annotated[int | None, Option(help="Examples in a step, over all devices.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in a sequence.")] = None,
     lora: Annotated[int | None, Option(metavar="RANK", help="Train adapters of this rank.")] = None,
@@ -35,7 +37,7 @@ def plan(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Say whether a run will fit on some hardware, and with what mesh, before you rent it."""
+    """Say whether a run will fit, and with what mesh: here, or on hardware that you may rent."""
     words = [each for each in (source, *(settings or ())) if each is not None]
     if config and words and "=" not in words[0]:
         words = words[1:]  # A checkpoint adds nothing to its config here.
@@ -48,7 +50,7 @@ def plan(
     overrides = settings_of(flags) | parse_overrides([*rest, *(more_settings or ())])
     from meshwright import api, registry
 
-    result = api.plan(name, overrides, on, compile_it)
+    result = api.plan(name, overrides, on, compile_it, platform, cpu_devices)
     if json:
         print_json(dataclasses.asdict(result))
     else:
@@ -76,13 +78,10 @@ def _print(result: "RunPlan", noun: str) -> None:
     line("Settings", " ".join(result.settings))
     line("Memory", ", ".join(f"{part} {memory_size(size)}" for part, size in result.parts.items() if size), "parts")
     if sent := [f"{memory_size(size)} over {axis}" for axis, size in result.traffic_bytes.items() if size]:
-        line(
-            "Traffic",
-            f"{', '.join(sent)} a device and step: {result.traffic_seconds:.3g} s of its links",
-            "traffic_bytes",
-        )
-    rate = abbreviated(result.max_tokens_per_second or result.max_examples_per_second)
-    speed = f"at least {result.min_step_seconds:.3g} s, so at most {rate} {'token' if result.seq_len else noun}s/s"
-    line("Step", speed, "min_step_seconds")
+        time = f": {result.traffic_seconds:.3g} s of its links" if result.traffic_seconds else ""
+        line("Traffic", f"{', '.join(sent)} a device and step{time}", "traffic_bytes")
+    if rate := result.max_tokens_per_second or result.max_examples_per_second:
+        speed = f"{abbreviated(rate)} {'token' if result.seq_len else noun}s/s"
+        line("Step", f"at least {result.min_step_seconds:.3g} s, so at most {speed}", "min_step_seconds")
     for note in result.notes:
         line("Note", note)

@@ -1,15 +1,14 @@
 """Options that must take effect before JAX starts, and so are applied around a command, not inside it."""
 
-import contextlib
 import functools
 import inspect
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from meshwright.io.variables import exported
 from meshwright.parallel import cluster, debugging
 
 _DEBUGGING = {
@@ -35,7 +34,7 @@ def with_switches(command: Callable[..., None], computes: bool, on_hosts: bool) 
     def switched(**arguments: Any) -> None:
         debug = [arguments.pop(name) for name in _DEBUGGING]
         given = {cluster.VARIABLES[_flag(name)]: arguments.pop(name) for name in _HOSTS if on_hosts}
-        with _exported({name: value for name, value in given.items() if value is not None}), debugging.switched(*debug):
+        with exported({name: value for name, value in given.items() if value is not None}), debugging.switched(*debug):
             command(**arguments)
 
     added = _parameters(_DEBUGGING, "Debugging", hidden=not computes)
@@ -61,13 +60,3 @@ def _parameters(options: Mapping[str, tuple[Any, str | None]], panel: str, hidde
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
         )
     return parameters
-
-
-@contextlib.contextmanager
-def _exported(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name, "") for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.update(before)

@@ -59,7 +59,7 @@ def preset_names() -> list[str]:
 
 
 def _preset(name: str) -> dict[str, Any]:
-    values = _read(_PRESETS / f"{name}.toml")
+    values = read_settings(_PRESETS / f"{name}.toml")
     return overridden(_preset(values.pop("extends")), flattened(values)) if "extends" in values else values
 
 
@@ -71,7 +71,7 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
     else:
         path = locate(source)
         if path.is_file():
-            values = {key: value for key, value in _read(path).items() if key not in RECORD_KEYS}
+            values = {key: value for key, value in read_settings(path).items() if key not in RECORD_KEYS}
         elif str(source).lower() in preset_names():
             values = _preset(str(source).lower())
         else:
@@ -115,7 +115,7 @@ def read_mtj_config(source: str | Path | Mapping[str, Any]) -> MtjConfig:
         values = dict(source)
         place = "The config"
     elif locate(source).is_file():
-        values = _read(locate(source))
+        values = read_settings(locate(source))
         place = f"The config {source}"
     else:
         raise InputError(
@@ -169,22 +169,29 @@ class _YamlLoader(yaml.SafeLoader):
 _YamlLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    parsers: dict[str, Any] = {
-        ".toml": tomllib.loads,
-        ".json": functools.partial(json.loads, object_pairs_hook=without_repeats),
-        ".yaml": functools.partial(yaml.load, Loader=_YamlLoader),
-        ".yml": functools.partial(yaml.load, Loader=_YamlLoader),
-    }
+_PARSERS: dict[str, Any] = {
+    ".toml": tomllib.loads,
+    ".json": functools.partial(json.loads, object_pairs_hook=without_repeats),
+    ".yaml": functools.partial(yaml.load, Loader=_YamlLoader),
+    ".yml": functools.partial(yaml.load, Loader=_YamlLoader),
+}
+
+
+def is_config_name(name: str) -> bool:
+    return name.lower().endswith(tuple(_PARSERS))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A config file's values as they stand there, unchecked."""
     suffix = path.suffix.lower()
-    if suffix not in parsers or path.stat().st_size > _MAX_BYTES:
+    if suffix not in _PARSERS or path.stat().st_size > _MAX_BYTES:
         raise InputError(
             f"{path} is not a config: those are .toml, .yaml or .json files of at most 1 MiB.",
             "To train on a data file, use: meshwright finetune MODEL DATA --out RUN",
         )
     text = read_text(path)
     try:
-        values = parsers[suffix](text)
+        values = _PARSERS[suffix](text)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}", "Correct the file there.") from error
     if not isinstance(values, dict):

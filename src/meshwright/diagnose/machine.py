@@ -11,6 +11,8 @@ _GOOGLE = 0x1AE0
 _NVIDIA = 0x10DE
 _TPU_PRODUCTS = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83)
 _DISPLAY_CLASS = 3
+_FIRST_TURING = 0x1E00  # NVIDIA's product numbers rise with the generation.
+OLDEST_DRIVERS = {"cuda11": 450, "cuda12": 525, "cuda13": 580}
 
 
 def _read(path: Path) -> str:
@@ -53,8 +55,23 @@ class Machine:
         return sorted(self.root.glob("dev/nvidia[0-9]*"))
 
     @property
+    def _gpu_products(self) -> list[int]:
+        return [product for vendor, product, kind in self._pci if vendor == _NVIDIA and kind >> 16 == _DISPLAY_CLASS]
+
+    @property
     def num_gpu_cards(self) -> int:
-        return sum(vendor == _NVIDIA and kind >> 16 == _DISPLAY_CLASS for vendor, _, kind in self._pci)
+        return len(self._gpu_products)
+
+    @property
+    def gpus_predate_turing(self) -> bool:
+        """As the V100, the P100 and the GTX 1080 do. CUDA 13 has no code for them."""
+        return bool(self._gpu_products) and max(self._gpu_products) < _FIRST_TURING
+
+    @property
+    def runs_cuda_13(self) -> bool:
+        """True unless something is known to stand in the way."""
+        has_old_driver = self.driver and int(self.driver.partition(".")[0]) < OLDEST_DRIVERS["cuda13"]
+        return not (has_old_driver or self.gpus_predate_turing)
 
     @property
     def accelerator(self) -> str | None:

@@ -8,17 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshwright.diagnose.checkup import Environment, Fault, within
-from meshwright.diagnose.machine import Machine
+from meshwright.diagnose.machine import OLDEST_DRIVERS, Machine
 from meshwright.diagnose.package_checks import PLUGINS, jax_pins, known
 from meshwright.io.terminal import memory_size
 
-_OLDEST_DRIVERS = {"cuda11": 450, "cuda12": 525, "cuda13": 580}
 _LEAST_DISK_BYTES = 2**30
 _LEAST_SHARED_BYTES = 2**28
 
 
 def cuda_extra(machine: Machine) -> str:
-    return "cuda13" if within(machine.driver or "0", f">={_OLDEST_DRIVERS['cuda13']}") else "cuda12"
+    return "cuda13" if machine.driver and machine.runs_cuda_13 else "cuda12"
+
+
+def _change_to_cuda_12(environment: Environment, build: str) -> str:
+    removal = environment.pip("uninstall", [name for name in PLUGINS if build in name])
+    return f"{removal} && {environment.pip('install', jax_pins(environment, 'cuda12'))}"
 
 
 def _tpu(machine: Machine) -> Iterator[Fault]:
@@ -61,7 +65,7 @@ def _tpu(machine: Machine) -> Iterator[Fault]:
 
 def _gpu(machine: Machine, environment: Environment) -> Iterator[Fault]:
     builds = sorted({name.split("-")[1] for name in PLUGINS if name in environment.versions})
-    builds = builds or [name for name in _OLDEST_DRIVERS if f"+{name}" in environment.versions.get("jaxlib", "")]
+    builds = builds or [name for name in OLDEST_DRIVERS if f"+{name}" in environment.versions.get("jaxlib", "")]
     if builds and machine.num_gpu_cards and not machine.driver:
         cause = "The card is on the bus, and no driver has claimed it."
         evidence = ["no /proc/driver/nvidia/version"]
@@ -75,13 +79,15 @@ def _gpu(machine: Machine, environment: Environment) -> Iterator[Fault]:
             evidence,
             "sudo ubuntu-drivers install",
         )
-    if builds and machine.driver and not within(machine.driver, f">={_OLDEST_DRIVERS[builds[-1]]}"):
-        evidence = [f"the driver is {machine.driver}", f"{builds[-1]} needs {_OLDEST_DRIVERS[builds[-1]]} or later"]
+    if builds and machine.driver and not within(machine.driver, f">={OLDEST_DRIVERS[builds[-1]]}"):
+        evidence = [f"the driver is {machine.driver}", f"{builds[-1]} needs {OLDEST_DRIVERS[builds[-1]]} or later"]
         command = None
-        if within(machine.driver, f">={_OLDEST_DRIVERS['cuda12']}"):
-            removal = environment.pip("uninstall", [name for name in PLUGINS if builds[-1] in name])
-            command = f"{removal} && {environment.pip('install', jax_pins(environment, 'cuda12'))}"
+        if within(machine.driver, f">={OLDEST_DRIVERS['cuda12']}"):
+            command = _change_to_cuda_12(environment, builds[-1])
         yield known("driver-too-old", evidence, command)
+    elif "cuda13" in builds and machine.gpus_predate_turing:
+        evidence = ["the GPU is from before Turing", "cuda13 needs compute capability 7.5 or later"]
+        yield known("gpu-unsupported", evidence, _change_to_cuda_12(environment, "cuda13"))
 
 
 def _room(machine: Machine) -> Iterator[Fault]:

@@ -52,8 +52,8 @@ def works(config: DecoderConfig, execution: Execution) -> bool:
     try:
         with working("Checking", "the attention kernel"):
             for layer in _on_one_device(config, execution):
-                expected = _trial(layer, config.max_positions, dataclasses.replace(alone, paged_attention="loop"))
-                if not np.abs(_trial(layer, config.max_positions, alone) - expected).max() < _TOLERANCE:
+                expected = trial(layer, config.max_positions, dataclasses.replace(alone, paged_attention="loop"))
+                if not np.abs(trial(layer, config.max_positions, alone) - expected).max() < _TOLERANCE:
                     raise ArithmeticError("it disagrees with the plain one")
     except Exception as error:  # Pallas raises many kinds.
         warn(f"The fused attention kernel is not in use, so generating is slower: {first_line(error)}")
@@ -61,12 +61,13 @@ def works(config: DecoderConfig, execution: Execution) -> bool:
     return True
 
 
-def _trial(layer: Attention, context: int, execution: Execution) -> np.ndarray:
+def trial(layer: Attention, context: int, execution: Execution) -> np.ndarray:
     """Feeds two prompts in the largest step, and decodes a token of each, then one more in the smallest."""
     tuning = TUNING[execution.platform]
     shapes = Shapes(execution.platform, tuning.default_max_batch, max(context, 256), num_pages=32)
     pages = range(31, 15, -1), range(16)
-    prompts = [Chunk([0] * 200, 0, pages[0]), Chunk([0] * 5, 0, pages[1])]
+    length = min(200, shapes.sizes[-1] - 5)
+    prompts = [Chunk([0] * length, 0, pages[0]), Chunk([0] * 5, 0, pages[1])]
     replies = [Chunk([0], len(each.tokens), each.pages) for each in prompts]
     place = functools.partial(jnp.asarray, dtype=execution.dtype, device=execution.sharding())
     cache = jax.tree.map(lambda spec: place(np.zeros(spec.shape)), layer.cache(shapes.num_pages, execution))
@@ -74,7 +75,8 @@ def _trial(layer: Attention, context: int, execution: Execution) -> np.ndarray:
     attend = jax.jit(functools.partial(paged.attend), static_argnums=(5, 6), compiler_options=options or None)
     random = np.random.default_rng(0)
     results = []
-    for chunks, size in ((prompts, shapes.sizes[-1]), (replies, shapes.max_batch), ([Chunk([0], 201, pages[0])], 1)):
+    last = [Chunk([0], length + 1, pages[0])]
+    for chunks, size in ((prompts, shapes.sizes[-1]), (replies, shapes.max_batch), (last, 1)):
         query, key, value = (
             random.standard_normal((size, num_heads, layer.head_dim))
             for num_heads in (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads)

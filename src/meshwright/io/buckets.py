@@ -4,17 +4,20 @@ import contextlib
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
-from meshwright.errors import InputError, at_place, first_line, require_extra
+from meshwright.errors import InputError, MeshwrightError, at_place, first_line, require_extra
 from meshwright.io.cache import cache_key, cached_folder
+from meshwright.io.outages import raise_if_outage
 
 # The extra, its client, and how to sign in.
 _SERVICES = {
     "gs": ("gcs", "gcsfs", "gcloud auth application-default login"),
     "s3": ("s3", "s3fs", "aws configure"),
 }
+_DOWNLOADS_AT_ONCE = 8
 
 
 def _scheme(reference: str | Path) -> str:
@@ -49,8 +52,9 @@ def reaching(path: Path, fix: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, InputError) or not is_url(path):
+        if isinstance(error, MeshwrightError) or not is_url(path):
             raise
+        raise_if_outage(error, f"Cannot use {path}")
         raise InputError(
             f"Cannot use {path}: {type(error).__name__}: {first_line(error)}",
             f"Check the bucket's name, and sign in with: {_SERVICES[_scheme(path)][2]}. {fix}".strip(),
@@ -60,7 +64,12 @@ def reaching(path: Path, fix: str = "") -> Iterator[None]:
 def names_in(folder: Path) -> list[str]:
     """Nothing if there is no such folder. Unlike `exists`, this does not take a refusal for an absence."""
     with reaching(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return sorted(each.name for each in folder.iterdir())
+        if not is_url(folder):
+            return sorted(each.name for each in folder.iterdir())
+        bucket: Any = folder  # Its `iterdir` first asks `is_dir`, which says no to any error.
+        prefix = f"{bucket.path.rstrip('/')}/"
+        listed = (name.rstrip("/") for name in bucket.fs.ls(bucket.path, detail=False))
+        return sorted({name.removeprefix(prefix) for name in listed if name.startswith(prefix)})
     return []
 
 
@@ -85,6 +94,20 @@ def mirror(files: Sequence[Any]) -> Path:
                 copy_file(each, folder / each.name)
 
     return cached_folder("buckets", cache_key(*([str(each), _version(each)] for each in files)), fetch)
+
+
+def mirror_folder(folder: Any) -> Path:
+    """A copy in the cache of all that is under a prefix. It is fetched again if any object has changed."""
+    with reaching(folder):
+        listed = folder.fs.find(folder.path, detail=True)
+    versions = {name.removeprefix(f"{folder.path}/"): version_in(facts) for name, facts in sorted(listed.items())}
+    names = [name for name in versions if not name.endswith("/") and ".." not in name.split("/") and name[0] != "/"]
+
+    def fetch(copy: Path) -> None:
+        with reaching(folder), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(lambda name: copy_file(folder / name, copy / name), names))
+
+    return cached_folder("buckets", cache_key(str(folder), versions), fetch)
 
 
 def _version(file: Any) -> list[str]:
@@ -142,6 +165,16 @@ def _prune(folder: Path, name: str) -> None:
     with contextlib.suppress(OSError):
         for parent in Path(name).parents[:-1]:
             (folder / parent).rmdir()
+
+
+def remove_empty_folders(folder: Any) -> None:
+    """A bucket with a hierarchical namespace keeps a folder after its last object. Others have no folders to list."""
+    with reaching(folder):
+        listed = folder.fs.find(folder.path, withdirs=True, detail=True)
+    folders = {name.rstrip("/") for name, facts in listed.items() if facts["type"] == "directory"}
+    for name in sorted(folders, reverse=True):
+        with contextlib.suppress(OSError):  # It holds a user's file.
+            folder.fs.rmdir(name)
 
 
 def check_writable(folder: Path, fix: str = "") -> None:

@@ -11,6 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors, utils
 
 from meshwright.errors import InputError, first_line
+from meshwright.io.outages import raise_if_outage
 from meshwright.io.terminal import warn
 
 _ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+(?::[\w.-]+)?))?(?:@([\w./-]+))?", re.ASCII)
@@ -48,6 +49,7 @@ def _explained(repository: str, kind: str) -> Iterator[None]:
             "Check the spelling. If it is private, run: hf auth login",
         ) from error
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
+        raise_if_outage(error, f"{repository} is not a path on this machine, and the hub did not serve it")
         reason = first_line(error.__cause__ or error)
         raise InputError(
             f"{repository} is not a path on this machine, and the Hugging Face hub did not serve it ({reason})",
@@ -75,6 +77,21 @@ def download(repository: str, revision: str | None, patterns: Sequence[str], kin
             repository, repo_type=kind, revision=revision, allow_patterns=list(patterns)
         )
     return Path(folder)
+
+
+def is_gated(repository: str, token: str | None) -> bool:
+    """Whether the hub refuses this model or data set to one who has only this token. False if it does not say."""
+    for kind in ("model", "dataset"):
+        try:
+            huggingface_hub.auth_check(repository, repo_type=kind, token=token or False)
+        except errors.GatedRepoError:
+            return True
+        except errors.RepositoryNotFoundError:
+            continue
+        except Exception:  # This machine may be offline, and each HTTP client has error classes of its own.
+            return False
+        return False
+    return False
 
 
 def list_dataset(repository: str, snapshot: Path) -> list[str]:

@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from meshwright.parallel.devices import Hardware
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,3 +94,29 @@ _GPU = dataclasses.replace(
     tokens_per_device=2**14,
 )
 TUNING: Mapping[str, Tuning] = {"cpu": _CPU, "gpu": _GPU, "tpu": _TPU}
+
+# These let XLA compute while devices exchange weights and gradients. MaxText trains with them.
+_OVERLAP_OPTIONS = {
+    "gpu": ("xla_gpu_enable_latency_hiding_scheduler",),
+    "tpu": (
+        "xla_enable_async_all_gather",
+        "xla_tpu_enable_async_collective_fusion",
+        "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
+        "xla_tpu_enable_async_collective_fusion_multiple_steps",
+        "xla_tpu_overlap_compute_collective_tc",
+        "xla_tpu_enable_data_parallel_all_reduce_opt",
+        "xla_tpu_data_parallel_opt_different_sized_ops",
+    ),
+}
+_V6E_SCOPED_VMEM_KIB = 98304  # Of its 128 MiB, what one operation may use.
+
+
+def speed_options(hardware: Hardware) -> dict[str, Any]:
+    """For the training step, which must compile without them too. A flag that the user has set is left to them."""
+    names = _OVERLAP_OPTIONS.get(hardware.platform, ()) if len(hardware.devices) > 1 else ()
+    options: dict[str, Any] = dict.fromkeys(names, True)
+    if hardware.platform == "tpu" and hardware.generation == 6:
+        options["xla_tpu_scoped_vmem_limit_kib"] = _V6E_SCOPED_VMEM_KIB
+    flags = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}".split()
+    given = {flag.lstrip("-").partition("=")[0] for flag in flags}
+    return {name: value for name, value in options.items() if name not in given}

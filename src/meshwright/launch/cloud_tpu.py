@@ -1,131 +1,155 @@
-"""Hosts of a Cloud TPU, through gcloud. It deletes a TPU only when asked to replace a preempted one."""
+"""Runs a command on the hosts of a Cloud TPU, through gcloud."""
 
 import contextlib
-import importlib.metadata
-import json
+import functools
+import itertools
 import re
 import shlex
+import shutil
+import signal
 import subprocess
-import tarfile
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from packaging.requirements import Requirement
-
-from meshwright.errors import InputError, MeshwrightError
-from meshwright.io.terminal import counted, memory_size, say
-from meshwright.launch.process import Process, host_flags
+from meshwright.errors import InputError
+from meshwright.io.terminal import counted, say
+from meshwright.launch import bundle, gcloud
+from meshwright.launch.process import News, Process, StartFailed, host_flags
+from meshwright.launch.tpu_node import TpuNode
 from meshwright.parallel.cluster import POD_PORT
 
-_RUNTIMES = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
-_OLDER_RUNTIME = "tpu-ubuntu2204-base"
-_POLL_S = 10
-_MOST_SENT_BYTES = 2**30
 _BUNDLE = "meshwright-job.tar.gz"
+_AGENT = "meshwright-agent.py"
+_SECRETS = "meshwright-secrets"
 _HOME = "meshwright-job"
+_AT_ONCE = 16  # Connections, while installing.
+_LOST = 255  # The status of an ssh that could not stay connected.
 # The images have Python 3.10, so uv brings a newer one.
 _INSTALL = (
-    f"mkdir -p {_HOME} && cd {_HOME} && rm -rf code && tar xzf ../{_BUNDLE} && python3 -m pip install --quiet --user uv"
+    f"cd {_HOME} && rm -rf code && tar xzf ../{_BUNDLE} && python3 -m pip install --quiet --user uv"
     " && python3 -m uv venv --quiet --allow-existing --python 3.12 env"
     " && python3 -m uv pip install --quiet --python env/bin/python -r requirements.txt"
 )
-_RUN = f'cd {_HOME}/files && echo $$ > ../pid && PYTHONPATH="$PWD/../code" exec ../env/bin/python -m meshwright'
-_SIGNAL = f"! grep -qs meshwright /proc/$(cat {_HOME}/pid)/cmdline || kill -{{}} $(cat {_HOME}/pid)"
+_TAKE_SECRETS = f". ./{_SECRETS} && rm {_SECRETS} && "
+_RUN = f'cd {_HOME}/files && PYTHONPATH="$PWD/../code" exec ../env/bin/python -m meshwright'
 
 
-@dataclass(frozen=True)
 class CloudTpu:
-    name: str
-    zone: str
-    accelerator: str | None
-    runtime: str | None
-    preemptible: bool
-    wait_s: float
+    """Each host has a connection of its own: gcloud's `--worker=all` fails if an ssh agent holds only other keys."""
 
-    def __post_init__(self) -> None:
-        for word in (self.name, self.zone):
-            if not re.fullmatch(r"[a-z][a-z0-9-]*", word):
-                raise InputError(f"{word!r} is not a TPU's or a zone's name.", "Use lower-case letters, digits and -.")
-
-    def gcloud(self, verb: str, *words: str) -> list[str]:
-        return ["gcloud", "compute", "tpus", "tpu-vm", verb, *words, f"--zone={self.zone}", "--quiet"]
-
-    def ssh(self, worker: int | str, line: str) -> list[str]:
-        return self.gcloud("ssh", self.name, f"--worker={worker}", f"--command={line}")
-
-    def _create(self) -> list[str]:
-        if not self.accelerator:
-            raise InputError(f"There is no TPU {self.name} in {self.zone}.", "To create it, add --type, such as v3-8.")
-        kind = self.accelerator.lower().replace("v5e-", "v5litepod-")
-        runtime = self.runtime or _RUNTIMES.get(kind.partition("-")[0], _OLDER_RUNTIME)
-        flags = [f"--accelerator-type={kind}", f"--version={runtime}", *(["--preemptible"] if self.preemptible else [])]
-        return self.gcloud("create", self.name, *flags)
-
-    def _install(self, bundle: str) -> list[list[str]]:
-        return [self.gcloud("scp", bundle, f"{self.name}:{_BUNDLE}", "--worker=all"), self.ssh("all", _INSTALL)]
+    def __init__(self, node: TpuNode, secrets: Mapping[str, str], wait_s: float) -> None:
+        self._node = node
+        self._secrets = secrets
+        self._wait_s = wait_s
+        launch = uuid.uuid4().hex[:12]
+        self._call_names = (f"{launch}-{number}" for number in itertools.count())
 
     def commands(self, command: Sequence[str]) -> list[list[str]]:
-        """As `start` runs them on a new TPU, except that it gives each worker a connection of its own."""
-        describe = self.gcloud("describe", self.name, "--format=json")
-        run = self.ssh("all", f"{_RUN} {shlex.join(command)}")
-        return [*([self._create()] if self.accelerator else []), describe, *self._install(_BUNDLE), run]
-
-    def _ready(self) -> dict[str, Any]:
-        deadline = time.monotonic() + self.wait_s
-        while True:
-            listed = _call(self.gcloud("describe", self.name, "--format=json"), unless="NOT_FOUND")
-            node = json.loads(listed or "{}")
-            state = node.get("state")
-            if state == "READY":
-                return node
-            if time.monotonic() > deadline:
-                raise MeshwrightError(f"The TPU {self.name} is still {state or 'absent'}.", "Raise --wait.")
-            if state is None:
-                say("Creating", f"the TPU {self.name}")
-                if _call(self._create(), unless="no more capacity") is not None:
-                    deadline = max(deadline, time.monotonic() + _POLL_S)
-                    continue
-            elif state == "PREEMPTED" and self.preemptible:
-                say("Replacing", f"the preempted TPU {self.name}")
-                replacement = CloudTpu(**vars(self) | _shape_of(node, self))
-                _call(self.gcloud("delete", self.name))
-                return replacement._ready()
-            elif state in ("PREEMPTED", "STOPPED", "TERMINATED"):
-                raise MeshwrightError(f"The TPU {self.name} is {state}.", "Start or delete it, or add --preemptible.")
-            time.sleep(_POLL_S)
+        """As `start` runs them on the first host of a new TPU, less the flags that tell it of the others."""
+        node = self._node
+        return [
+            *([node.create_command()] if node.accelerator else []),
+            node.describe_command(),
+            self._copy_command(0, _BUNDLE, _AGENT),
+            _agent_command(node, 0, "follow", next(self._call_names), _INSTALL),
+            *([self._copy_command(0, _SECRETS)] if self._secrets else []),
+            _agent_command(node, 0, "follow", next(self._call_names), self._run_line(command)),
+        ]
 
     def start(self, command: Sequence[str]) -> Iterator[tuple[int, Process]]:
-        with tempfile.TemporaryDirectory() as folder:
-            _pack(Path(folder, _BUNDLE), command)
-            addresses = [each["ipAddress"] for each in self._ready()["networkEndpoints"]]
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            bundle.pack(folder / _BUNDLE, command)
+            shutil.copy(Path(__file__).with_name("tpu_agent.py"), folder / _AGENT)
+            addresses = self._node.addresses(self._wait_s)
             say("Installing", f"on {counted(len(addresses), 'host')}")
-            for step in self._install(f"{folder}/{_BUNDLE}"):
-                _call(step)
-        for index in range(len(addresses)):
-            flags = host_flags(f"{addresses[0]}:{POD_PORT}", len(addresses), index)
-            yield index, _TpuVm(self, index, f"{_RUN} {shlex.join([*command, *flags])}")
+            installing = next(self._call_names)
+            _on_each(
+                len(addresses), lambda host: gcloud.call(self._copy_command(host, folder / _BUNDLE, folder / _AGENT))
+            )
+            _on_each(len(addresses), lambda host: self._install(host, installing), first_alone=False)
+            if self._secrets:
+                self._send_secrets(folder / _SECRETS, len(addresses))
+        running = next(self._call_names)
+        for host in range(len(addresses)):
+            flags = host_flags(f"{addresses[0]}:{POD_PORT}", len(addresses), host)
+            yield host, _Call(self._node, host, running, self._run_line([*command, *flags]))
+
+    def _copy_command(self, host: int, *files: Path | str) -> list[str]:
+        return self._node.command("scp", *map(str, files), f"{self._node.name}:.", f"--worker={host}")
+
+    def _run_line(self, command: Sequence[str]) -> str:
+        return f"{_TAKE_SECRETS if self._secrets else ''}{_RUN} {shlex.join(command)}"
+
+    def _send_secrets(self, file: Path, num_hosts: int) -> None:
+        file.touch(0o600)  # scp gives the copy the same mode.
+        exports = (f"export {name}={shlex.quote(value)}\n" for name, value in self._secrets.items())
+        file.write_text("".join(exports), encoding="utf-8")
+        _on_each(num_hosts, lambda host: gcloud.call(self._copy_command(host, file)), first_alone=False)
+
+    def _install(self, host: int, call_name: str) -> None:
+        call = _Call(self._node, host, call_name, _INSTALL)
+        log = []
+        while (news := call.poll()).status is None:
+            log += news.log
+            time.sleep(0.1)
+        said = "\n".join([*log, *news.log])
+        if refusal := re.search(r"^Error: (.*)\nFix: (.*)", said, re.MULTILINE):
+            raise InputError(refusal[1], refusal[2])
+        if news.status:
+            raise StartFailed(
+                f"Host {host} could not install Meshwright: {said[-1500:]}", "Check that the TPU can reach PyPI."
+            )
 
 
-def _shape_of(node: dict[str, Any], tpu: CloudTpu) -> dict[str, Any]:
-    return {"accelerator": tpu.accelerator or node["acceleratorType"], "runtime": tpu.runtime or node["runtimeVersion"]}
+def _on_each(num_hosts: int, work: Callable[[int], object], first_alone: bool = True) -> None:
+    """The first connection makes an ssh key, if there is none, and sends it to the project."""
+    if first_alone:
+        work(0)
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(work, range(first_alone, num_hosts)))
 
 
-class _TpuVm(Process):
-    """Ending the connection would leave the program running, so signals go by another."""
+def _agent_command(node: TpuNode, host: int, *words: str) -> list[str]:
+    line = shlex.join(["python3", _AGENT, *words])
+    # A preempted host says nothing, and does not close the connection either.
+    return node.command(
+        "ssh", node.name, f"--worker={host}", f"--command={line}", "--ssh-flag=-oServerAliveInterval=30"
+    )
 
-    def __init__(self, tpu: CloudTpu, index: int, line: str) -> None:
-        super().__init__(tpu.ssh(index, line), {})
-        self._tpu = tpu
-        self._index = index
-        self._killed = False
+
+class _Call(Process):
+    """A shell line on a host, as `tpu_agent` tells of it."""
+
+    def __init__(self, node: TpuNode, host: int, name: str, line: str) -> None:
+        super().__init__(_agent_command(node, host, "follow", name, line), {})
+        self._signal_command = functools.partial(_agent_command, node, host, "send", name)
+        self._seen = {"output": 0, "log": 0, "status": 0}
+        self._status: int | None = None
+        self._is_over = False
+
+    def poll(self) -> News:
+        connection = super().poll()
+        heard: dict[str, list[str]] = {"output": [], "log": [*connection.log], "status": []}
+        for line in connection.output:
+            match = re.fullmatch(r"<(output|log|status) (\d+) (.*)>", line, re.DOTALL)
+            if match and int(match[2]) > self._seen[match[1]]:
+                self._seen[match[1]] = int(match[2])
+                heard[match[1]].append(match[3])
+        for status in map(int, heard["status"]):
+            self._status = 128 - status if status - 128 in (signal.SIGKILL, signal.SIGTERM) else status
+            self._is_over = True
+        if connection.status is None:
+            return News(heard["output"], heard["log"], None)
+        return News(heard["output"], heard["log"], _LOST if self._status is None else self._status)
 
     def _signal(self, name: str) -> None:
-        command = self._tpu.ssh(self._index, _SIGNAL.format(name))
-        with contextlib.suppress(subprocess.TimeoutExpired):  # A preempted worker does not answer.
+        command = self._signal_command(name)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # A preempted host does not answer.
             subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=False)
 
     def ask_to_stop(self) -> None:
@@ -133,51 +157,6 @@ class _TpuVm(Process):
 
     def kill(self) -> None:
         super().kill()
-        if self._process.returncode and not self._killed:
-            self._killed = True
+        if not self._is_over:
+            self._is_over = True
             self._signal("KILL")
-
-
-def _call(command: Sequence[str], unless: str | None = None) -> str | None:
-    """None if it fails in the expected way."""
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-    if done.returncode and not (unless and unless in done.stderr):
-        problem = f"gcloud could not {command[4]}: {done.stderr.strip()[-1500:]}"
-        raise MeshwrightError(problem, "Check the project, the zone and the quota: gcloud config list")
-    return None if done.returncode else done.stdout
-
-
-_EXTRAS = ("tpu", "gcs", "s3", "vision", "video")
-
-
-def requirements() -> list[str]:
-    """Of this Meshwright on a TPU, with the versions that are installed here."""
-    wanted = [Requirement(each) for each in importlib.metadata.requires("meshwright") or ()]
-    installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
-    lines = []
-    for each in wanted:
-        if each.marker is None or any(each.marker.evaluate({"extra": extra}) for extra in _EXTRAS):
-            extras = f"[{','.join(sorted(each.extras))}]" if each.extras else ""
-            lines.append(each.name + extras + (f"=={installed[each.name]}" if each.name in installed else ""))
-    return lines
-
-
-def _pack(bundle: Path, command: Sequence[str]) -> None:
-    """This package, and whatever the command names inside the working directory."""
-    named = {Path(part) for word in command[1:] for part in (word, word.partition("=")[2]) if 0 < len(part) < 256}
-    sent = [path for path in named if not path.is_absolute() and ".." not in path.parts and path.exists()]
-    size = sum(file.stat().st_size for path in sent for file in (path, *path.rglob("*")) if file.is_file())
-    if size > _MOST_SENT_BYTES:
-        raise InputError(f"The command names {memory_size(size)} of local files.", "Put them in a gs:// bucket.")
-    listed = bundle.with_name("requirements.txt")
-    listed.write_text("\n".join(requirements()), encoding="utf-8")
-    with tarfile.open(bundle, "w:gz", dereference=True, compresslevel=1) as archive:
-        archive.add(listed, listed.name)
-        archive.add(Path(__file__).parents[1], "code/meshwright", filter=_without_caches)
-        archive.add(".", "files", recursive=False)
-        for path in sent:
-            archive.add(path, f"files/{path}")
-
-
-def _without_caches(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    return None if member.name.endswith("__pycache__") else member

@@ -11,9 +11,14 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
+from meshwright.errors import MeshwrightError
 from meshwright.launch.parent_pipe import PARENT_PIPE
 
 _LINE_BYTES = 2**16
+
+
+class StartFailed(MeshwrightError):
+    """The hosts could not be started, for a reason that may have passed by the next try."""
 
 
 class News(NamedTuple):
@@ -45,7 +50,7 @@ class Process:
 
     def poll(self) -> News:
         if (status := self._process.poll()) is not None:
-            self.kill()  # Whatever it started.
+            self._kill_group()  # Whatever it started.
             for reader in self._readers:
                 reader.join(1)
         output, log = ([lines.get() for _ in range(lines.qsize())] for lines in self._lines)
@@ -55,6 +60,9 @@ class Process:
         self._process.terminate()
 
     def kill(self) -> None:
+        self._kill_group()
+
+    def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

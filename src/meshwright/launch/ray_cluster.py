@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,8 @@ class _Agent:
     def address(self) -> str:
         return f"{ray.util.get_node_ip_address()}:{free_port()}"
 
-    def start(self, command: Sequence[str], folder: str) -> None:
-        self._process = start_host(command, {}, folder if Path(folder).is_dir() else None)
+    def start(self, command: Sequence[str], folder: str, variables: Mapping[str, str]) -> None:
+        self._process = start_host(command, variables, folder if Path(folder).is_dir() else None)
 
     def call(self, method: str) -> Any:
         return getattr(self._process, method)()
@@ -53,7 +53,7 @@ class _RayHost:
 class RayCluster:
     """What it holds on the cluster goes when this process ends, however that happens."""
 
-    def __init__(self, address: str, num_hosts: int | None, wait_s: float) -> None:
+    def __init__(self, address: str, num_hosts: int | None, secrets: Mapping[str, str], wait_s: float) -> None:
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError) as error:
@@ -66,6 +66,7 @@ class RayCluster:
         nodes = [node for node in nodes if node.get(kind)]
         self._bundle = {kind: min((node[kind] for node in nodes), default=1), "CPU": 1}
         self._num_hosts = num_hosts or max(1, len(nodes))
+        self._secrets = secrets
         self._wait_s = wait_s
         self._group: Any = None
 
@@ -97,5 +98,6 @@ class RayCluster:
                 "Install the same Meshwright on every node.",
             ) from error
         for index, agent in enumerate(agents):
-            agent.start.remote([*command, *host_flags(coordinator, len(agents), index)], str(Path.cwd()))
+            flags = host_flags(coordinator, len(agents), index)
+            agent.start.remote([*command, *flags], str(Path.cwd()), self._secrets)
             yield index, _RayHost(agent)

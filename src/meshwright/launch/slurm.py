@@ -1,6 +1,7 @@
 """Hosts under Slurm. The batch script runs `launch` again inside the allocation, where it watches srun."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -12,26 +13,30 @@ from meshwright.errors import InputError
 from meshwright.launch.process import Process
 
 _WARNING_S = 120
+_CPUS_PER_GPU = 4
 
 
-def batch_script(command: Sequence[str], num_hosts: int, options: Sequence[str], max_restarts: int) -> str:
+def _cpu_options(options: Sequence[str]) -> list[str]:
+    """sbatch's default is one CPU a task, which cannot read and decode a batch in time."""
+    if any(re.match(r"-c|--cpus-per-|--exclusive|--oversubscribe|--mincpus", each) for each in options):
+        return []
+    wants_gpus = any(re.match(r"-G|--gpus|--gres[= ].*gpu", each) for each in options)
+    return [f"--cpus-per-gpu={_CPUS_PER_GPU}" if wants_gpus else "--exclusive"]
+
+
+def stop_command(job: str) -> str:
+    """A plain `scancel` signals srun too, which kills its tasks before they have saved."""
+    return f"scancel --batch --signal=TERM {job}"
+
+
+def batch_script(command: Sequence[str], num_hosts: int, options: Sequence[str], launch_flags: Sequence[str]) -> str:
     if any(not each.startswith("-") or not each.isprintable() for each in options):
         raise InputError("--sbatch takes one of sbatch's options.", "Write it as in: --sbatch=--time=2:00:00")
     # Slurm splits these lines at spaces, except between double quotes.
     quoted = ['"' + each.replace("\\", "\\\\").replace('"', '\\"') + '"' if " " in each else each for each in options]
     settings = ["--job-name=meshwright", f"--nodes={num_hosts}", "--ntasks-per-node=1", "--output=meshwright-%j.log"]
-    settings += ["--open-mode=append", "--requeue", f"--signal=B:TERM@{_WARNING_S}", *quoted]
-    inner = [
-        sys.executable,
-        "-m",
-        "meshwright",
-        "launch",
-        "--srun",
-        "--max-restarts",
-        str(max_restarts),
-        "--",
-        *command,
-    ]
+    settings += ["--open-mode=append", "--requeue", f"--signal=B:TERM@{_WARNING_S}", *_cpu_options(options), *quoted]
+    inner = [sys.executable, "-m", "meshwright", "launch", "--srun", *launch_flags, "--", *command]
     return "\n".join(["#!/bin/sh", *(f"#SBATCH {each}" for each in settings), f"exec {shlex.join(inner)}", ""])
 
 

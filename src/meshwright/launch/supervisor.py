@@ -6,7 +6,7 @@ import re
 import signal
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -14,7 +14,8 @@ from meshwright.diagnose.explain import explain_text
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.io.signals import on_stop_signals
 from meshwright.io.terminal import console, counted, printable, say
-from meshwright.launch.process import News
+from meshwright.launch.process import News, StartFailed
+from meshwright.launch.secrets import without_secrets
 
 _POLL_S = 0.1
 _GRACE_S = 8
@@ -37,15 +38,20 @@ Starter = Callable[[Sequence[str]], Iterator[tuple[int | None, Host]]]
 
 @dataclass
 class _Attempt:
+    secrets: Mapping[str, str]
+    resumed_from: int = 0
     output: list[str] = field(default_factory=list)
     log: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=_KEPT_LINES))
     failures: list[tuple[int | None, int]] = field(default_factory=list)  # Hosts and statuses, the first first.
 
     def hear(self, number: int | None, news: News) -> None:
-        self.output += [re.sub(r"^ *\d+: ", "", line) if number is None else line for line in news.output]
-        for line in (each for each in news.log if each.strip() and "[Gloo] Rank" not in each):
+        output, log = ([without_secrets(line, self.secrets) for line in lines] for lines in (news.output, news.log))
+        self.output += [re.sub(r"^ *\d+: ", "", line) if number is None else line for line in output]
+        for line in (each for each in log if each.strip() and "[Gloo] Rank" not in each):
             line = re.sub(r"^ *(\d+): ", r"[host \1] ", line) if number is None else f"[host {number}] {line}"
             self.log.append(line)
+            if resumed := re.match(_PREFIX + r"Resuming +from step ([\d,]+)", line):
+                self.resumed_from = int(resumed[2].replace(",", ""))
             if number is None and (killed := re.match(_SRUN_KILLED, line)):
                 self.failures.append((int(killed[1]), -signal.SIGKILL))
             console.print(printable(line))
@@ -75,8 +81,8 @@ class _Attempt:
         return f"{ending} {explanation.error or ''}".strip(), "See the log above."
 
 
-def _watch(hosts: dict[int | None, Host], signals: list[float]) -> _Attempt:
-    attempt = _Attempt()
+def _watch(hosts: dict[int | None, Host], signals: list[float], secrets: Mapping[str, str]) -> _Attempt:
+    attempt = _Attempt(secrets)
     running = dict(hosts)
     asked = False
     deadline = float("inf")
@@ -96,26 +102,41 @@ def _watch(hosts: dict[int | None, Host], signals: list[float]) -> _Attempt:
     return attempt
 
 
-def supervise(start: Starter, command: Sequence[str], max_restarts: int) -> list[str]:
-    """Gives the job's standard output."""
+def _attempt(start: Starter, command: Sequence[str], secrets: Mapping[str, str]) -> _Attempt:
+    signals: list[float] = []  # When each came.
+    with contextlib.ExitStack() as stack:
+        hosts = {}
+        for number, host in start(command):
+            stack.callback(host.kill)
+            hosts[number] = host
+        with on_stop_signals(lambda: signals.append(time.monotonic())):
+            attempt = _watch(hosts, signals, secrets)
+    if signals and (attempt.failures or len(signals) > 1):
+        raise MeshwrightError("Stopped on request.", "Run the same command to resume.")
+    return attempt
+
+
+def supervise(start: Starter, command: Sequence[str], max_restarts: int, secrets: Mapping[str, str]) -> list[str]:
+    """Gives the job's standard output. Restarts are counted anew whenever the job is seen to have got further."""
     if "--overwrite" in command:  # The run records this id, and so knows at a restart that the work in it is new.
         command = [*command, "--job-id", uuid.uuid4().hex]
-    signals: list[float] = []  # When each came.
-    for restarts in range(max_restarts + 1):
-        with contextlib.ExitStack() as stack:
-            hosts = {}
-            for number, host in start(command):
-                stack.callback(host.kill)
-                hosts[number] = host
-            with on_stop_signals(lambda: signals.append(time.monotonic())):
-                attempt = _watch(hosts, signals)
-        if signals and (attempt.failures or len(signals) > 1):
-            raise MeshwrightError("Stopped on request.", "Run the same command to resume.")
-        if not attempt.failures:
-            return attempt.output
-        problem, fix = attempt.cause()
-        if any(status == InputError.exit_status for _, status in attempt.failures):
-            raise InputError(problem, fix)
-        if restarts < max_restarts:
-            say("Restarting", f"{restarts + 1} of {max_restarts}. {problem}")
-    raise MeshwrightError(f"The job failed after {counted(max_restarts, 'restart')}. {problem}", fix)
+    restarts = 0
+    furthest_step = 0
+    while True:
+        try:
+            attempt = _attempt(start, command, secrets)
+        except StartFailed as error:
+            problem, fix = error.problem, error.fix
+        else:
+            if not attempt.failures:
+                return attempt.output
+            problem, fix = attempt.cause()
+            if any(status == InputError.exit_status for _, status in attempt.failures):
+                raise InputError(problem, fix)
+            if attempt.resumed_from > furthest_step:
+                furthest_step = attempt.resumed_from
+                restarts = 0
+        if restarts == max_restarts:
+            raise MeshwrightError(f"The job failed after {counted(max_restarts, 'restart')}. {problem}", fix)
+        restarts += 1
+        say("Restarting", f"{restarts} of {max_restarts}. {problem}")

@@ -15,6 +15,7 @@ from meshwright.config.load import finetune_config
 from meshwright.errors import InputError
 from meshwright.io.terminal import counted, progress, say, warn
 from meshwright.kernels import native
+from meshwright.kernels.attention import trial
 from meshwright.kernels.attention.bidirectional import choose_encoder_kernel
 from meshwright.models.loader import Family, ModelLoader
 from meshwright.nn.weights import Arrays
@@ -73,7 +74,8 @@ class InferenceRequest:
         hardware = self.hardware
         attention = choose_kernel(None, hardware, hardware.compute_dtype(self.dtype), head_dims)
         is_native = all(hosts.gather(native.in_use(hardware.platform)))
-        return dataclasses.replace(self.execution, attention=attention, native=is_native)
+        fastest = dataclasses.replace(self.execution, attention=attention, native=is_native)
+        return fastest if all(hosts.gather(trial.compiles(fastest, head_dims))) else self.execution
 
     def announce(self, data: str | None = None, notes: Iterable[str] = ()) -> None:
         if data:

@@ -1,12 +1,14 @@
 """Finds out which of how many hosts this process is, from flags or from whatever started it. Imports no JAX."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from meshwright.diagnose.machine import Machine
-from meshwright.errors import InputError, MeshwrightError
+from meshwright.errors import InputError
+from meshwright.parallel.pod import find_place
 
 # Each flag, and the variable that it sets.
 VARIABLES = {
@@ -22,7 +24,7 @@ class Membership:
     coordinator: str
     num_hosts: int
     host_id: int
-    gpu: int | None = None  # Its own, where several processes share a machine.
+    gpus: tuple[int, ...] | None = None  # Its own, where several processes share a machine.
 
     @property
     def address(self) -> tuple[str, int]:
@@ -50,7 +52,7 @@ def find_membership(variables: Mapping[str, str], machine: Machine) -> Membershi
     if "--num-hosts" in given and number("--num-hosts", None, variables) == 1:
         return None
     complete = given >= {"--coordinator", "--num-hosts", "--host-id"}
-    found = {} if complete else _slurm(variables) or _open_mpi(variables) or _pod(variables, machine)
+    found = {} if complete else _slurm(variables, machine) or _open_mpi(variables, machine) or _pod(variables, machine)
     if not given & {"--coordinator", "--num-hosts", "--host-id"} and int(found.get("count", 1)) == 1:
         return None
     coordinator = variables.get(VARIABLES["--coordinator"], "").strip() or found.get("coordinator", "")
@@ -61,27 +63,28 @@ def find_membership(variables: Mapping[str, str], machine: Machine) -> Membershi
     host_id = number("--host-id", int(index) if index else None, variables)
     if not host_id < count <= MOST_HOSTS:
         raise InputError(f"There is no host {host_id} of {count}.", f"Count from 0, and up to {MOST_HOSTS:,} hosts.")
-    return Membership(coordinator, count, host_id, int(found["gpu"]) if found.get("gpu") else None)
+    gpus = tuple(map(int, found["gpus"].split(","))) if found.get("gpus") else None
+    return Membership(coordinator, count, host_id, gpus)
 
 
-def _slurm(variables: Mapping[str, str]) -> dict[str, str]:
+def _slurm(variables: Mapping[str, str], machine: Machine) -> dict[str, str]:
     if not variables.keys() >= {"SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"}:
         return {}
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables["SLURM_STEP_NODELIST"]).partition(",")[0]  # Of a[07-12],b.
     count = variables["SLURM_STEP_NUM_TASKS"]
     port = 20000 + int(variables.get("SLURM_JOB_ID", 0)) % 10000
-    shares = variables.get("SLURM_STEP_NUM_NODES") != count and "," in variables.get("CUDA_VISIBLE_DEVICES", ",")
-    gpu = variables.get("SLURM_LOCALID", "") if shares else ""
-    return {"coordinator": f"{first}:{port}", "count": count, "index": variables["SLURM_PROCID"], "gpu": gpu}
+    tasks_per_node = math.ceil(int(count) / int(variables.get("SLURM_STEP_NUM_NODES", 1)))
+    gpus = _own_gpus(variables, machine, variables.get("SLURM_LOCALID", ""), tasks_per_node)
+    return {"coordinator": f"{first}:{port}", "count": count, "index": variables["SLURM_PROCID"], "gpus": gpus}
 
 
-def _open_mpi(variables: Mapping[str, str]) -> dict[str, str]:
+def _open_mpi(variables: Mapping[str, str], machine: Machine) -> dict[str, str]:
     if "OMPI_COMM_WORLD_SIZE" not in variables:
         return {}
     count = variables["OMPI_COMM_WORLD_SIZE"]
     here = variables.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1")
-    gpu = variables.get("OMPI_COMM_WORLD_LOCAL_RANK", "") if here != "1" else ""
-    found = {"count": count, "index": variables["OMPI_COMM_WORLD_RANK"], "gpu": gpu}
+    gpus = _own_gpus(variables, machine, variables.get("OMPI_COMM_WORLD_LOCAL_RANK", ""), int(here))
+    found = {"count": count, "index": variables["OMPI_COMM_WORLD_RANK"], "gpus": gpus}
     # Open MPI 4 tells where mpirun runs, which is usually with rank 0. Version 5 does not.
     launcher = re.search(r"tcp://([\d.]+)", variables.get("OMPI_MCA_orte_hnp_uri", ""))
     name = "127.0.0.1" if here == count else launcher and launcher[1]
@@ -89,31 +92,18 @@ def _open_mpi(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _pod(variables: Mapping[str, str], machine: Machine) -> dict[str, str]:
-    """Kubernetes puts a slice's hosts in variables; on a TPU VM they are in the instance's metadata."""
-    if not machine.has_tpu or variables.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # That uses one host of a pod alone.
+    place = find_place(variables, machine)
+    if place is None:
         return {}
-    names = variables.get("TPU_WORKER_HOSTNAMES", "").split(",")
-    index = variables.get("TPU_WORKER_ID", "0")
-    if not names[0] and "TPU_SKIP_MDS_QUERY" not in variables:
-        names = [each.rpartition(":")[2] for each in _metadata("worker-network-endpoints", variables).split(",")]
-        index = _metadata("agent-worker-number", variables)
-    first = variables.get("MEGASCALE_COORDINATOR_ADDRESS", names[0]).partition(":")[0]
-    count = len(names) * int(variables.get("MEGASCALE_NUM_SLICES", 1))
-    place = int(index) + len(names) * int(variables.get("MEGASCALE_SLICE_ID", 0))
-    return {"coordinator": f"{first}:{POD_PORT}", "count": str(count), "index": str(place)}
+    return {"coordinator": f"{place.first_host}:{POD_PORT}", "count": str(place.num_hosts), "index": str(place.host_id)}
 
 
-def _metadata(key: str, variables: Mapping[str, str]) -> str:
-    import urllib.request  # Every command imports this module, and few need that.
-
-    server = variables.get("GCE_METADATA_IP", "metadata.google.internal")
-    url = f"http://{server}/computeMetadata/v1/instance/attributes/{key}"
-    try:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(urllib.request.Request(url, headers={"Metadata-Flavor": "Google"}), timeout=10) as reply:
-            return reply.read().decode()
-    except OSError as error:
-        raise MeshwrightError(
-            f"This TPU VM's metadata does not say which pod it is in: {error}.",
-            "Give --num-hosts 1, or --coordinator, --num-hosts and --host-id.",
-        ) from error
+def _own_gpus(variables: Mapping[str, str], machine: Machine, place: str, num_sharing: int) -> str:
+    """An equal part of the GPUs that several processes on one machine all see."""
+    listed = variables.get("CUDA_VISIBLE_DEVICES")
+    num_visible = len(machine.gpu_files if listed is None else listed.split(","))
+    is_bound = "SLURM_GPUS_PER_TASK" in variables or num_visible < int(variables.get("SLURM_GPUS_ON_NODE", 0))
+    if num_sharing == 1 or num_visible == 1 or is_bound or not place:
+        return ""
+    share = max(1, num_visible // num_sharing)
+    return ",".join(str(int(place) * share + each) for each in range(share))

@@ -22,9 +22,10 @@ from meshwright.io.cache import cache_folder, trim
 from meshwright.io.terminal import counted, log, memory_size
 from meshwright.parallel import hosts
 
-_EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
+_ACCELERATORS = ("gpu", "tpu")
+_TPU_FLOAT32_PASSES = 6  # Of bfloat16 products, for one exact product in float32.
 # Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.
-_PEAK_TFLOPS = {
+_TPU_TFLOPS = {
     "TPU v2": 22.5,
     "TPU v3": 61.5,
     "TPU v4$": 275,
@@ -32,16 +33,19 @@ _PEAK_TFLOPS = {
     "TPU v5": 459,
     "TPU v6": 918,
     "TPU7x": 1153,
-    "B200": 2250,
-    "H100 PCIe": 756,
-    "H[12]00 NVL": 835,
-    "H[12]00": 989,
-    "A100": 312,
-    "L40S": 362,
-    "L4$": 121,
-    "RTX 4090": 165,
-    "V100": 125,  # This and the next in float16.
-    "T4$": 65,
+}
+# In bfloat16, and in float32 without tensor cores. The last two have none for bfloat16 either.
+_GPU_TFLOPS = {
+    "G?B200": (2250, 75),
+    "H100 PCIe": (756, 51),
+    "H[12]00 NVL": (835, 60),
+    "G?H[12]00": (989, 67),
+    "A100": (312, 19.5),
+    "L40S": (362, 91.6),
+    "L4": (121, 30.3),
+    "RTX 4090(?! Laptop)": (165, 82.6),
+    "V100": (15.7, 15.7),
+    "T4": (8.1, 8.1),
 }
 
 
@@ -88,8 +92,8 @@ class Hardware:
 def find_hardware(platform: str | None = None, cpu_devices: int | None = None, join: bool = False) -> Hardware:
     """Starts JAX on `platform`, by default the best one present. With `join`, together with any other hosts."""
     platform = platform and {"cuda": "gpu"}.get(platform.lower(), platform.lower())
-    if platform not in (None, "cpu", *_EXTRAS):
-        raise InputError(f"There is no platform {platform!r}.", suggest(str(platform), ["cpu", *_EXTRAS]))
+    if platform not in (None, "cpu", *_ACCELERATORS):
+        raise InputError(f"There is no platform {platform!r}.", suggest(str(platform), ["cpu", *_ACCELERATORS]))
     if cpu_devices is not None:
         if platform not in (None, "cpu") or not 1 <= cpu_devices <= 1024:
             raise InputError("--cpu-devices simulates 1 to 1,024 devices on the CPU.", "Use it without --platform.")
@@ -98,16 +102,17 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None, j
             simulate_devices(cpu_devices)
     if platform == "cpu":
         use_cpu_only()
-    _use_compile_cache()
     if join:
         hosts.join()
     try:
-        devices = jax.devices(platform)
+        with hosts.alone_unless_joined():
+            devices = jax.devices(platform)
     except RuntimeError as error:
         raise InputError(
             f"JAX finds no {(platform or 'device').upper()} here: {first_line(error)}", _install_advice(platform)
         ) from error
     found = devices[0].platform
+    _use_compile_cache(found, hosts.count())
     if (
         found == "cpu"
         and platform is None
@@ -141,7 +146,8 @@ def find_hardware(platform: str | None = None, cpu_devices: int | None = None, j
 
 
 def _install_advice(platform: str | None) -> str:
-    install = f'pip install ".[{_EXTRAS.get(platform or "", "cuda")}]"'
+    extra = "tpu" if platform == "tpu" else "cuda" if Machine().runs_cuda_13 else "cuda12"
+    install = f'pip install ".[{extra}]"'
     return f"`meshwright doctor` says why. Most often, in Meshwright's folder: {install}. Or pass --platform cpu."
 
 
@@ -176,21 +182,30 @@ def _host_bytes() -> int:
     return int(0.85 * min(limits))
 
 
-def _use_compile_cache() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+def _use_compile_cache(platform: str, num_hosts: int) -> None:
+    # Only JAX's first process writes the cache. GPU hosts tune their kernels together, so if that one found a program
+    # in a cache that the others do not share, they would wait for it for a day.
+    may_hang = platform == "gpu" and num_hosts > 1
+    if jax.config.values["jax_compilation_cache_dir"] is None and not may_hang:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)  # Short ones add up.
     trim()
 
 
-def published_flops(kind: str) -> float | None:
-    return next((teraflops * 1e12 for pattern, teraflops in _PEAK_TFLOPS.items() if re.search(pattern, kind)), None)
+def published_flops(kind: str, dtype: str) -> float | None:
+    for pattern, teraflops in _TPU_TFLOPS.items():
+        if re.search(pattern, kind):
+            return teraflops * 1e12 / (_TPU_FLOAT32_PASSES if dtype == "float32" else 1)
+    for pattern, (in_bfloat16, in_float32) in _GPU_TFLOPS.items():
+        if re.search(rf"\b{pattern}\b", kind):
+            return (in_float32 if dtype == "float32" else in_bfloat16) * 1e12
+    return None
 
 
 def peak_flops(hardware: Hardware, dtype: str) -> float:
     """Of all devices together: the published figure where there is one, or else a measured matmul's."""
-    if (dtype == "bfloat16" or hardware.platform == "tpu") and (flops := published_flops(hardware.kind)):
+    if flops := published_flops(hardware.kind, dtype):
         return flops * len(hardware.devices)
     # Simulated devices share the same cores.
     return measure_matmul_flops(hardware, dtype) * (1 if hardware.platform == "cpu" else len(hardware.devices))
@@ -200,7 +215,8 @@ def peak_flops(hardware: Hardware, dtype: str) -> float:
 def measure_matmul_flops(hardware: Hardware, dtype: str) -> float:
     size = 2048 if hardware.platform == "cpu" else 8192
     matrix = jnp.ones((size, size), dtype, device=jax.local_devices(backend=hardware.platform)[0])
-    multiply = functools.partial(jax.jit(jnp.matmul), matrix, matrix)
+    product = functools.partial(jnp.matmul, precision="highest" if dtype == "float32" else None)
+    multiply = functools.partial(jax.jit(product), matrix, matrix)
     times: list[float] = []
     while len(times) < 2 or (len(times) < 7 and sum(times) < 0.25):
         start = time.perf_counter()

@@ -17,16 +17,20 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from meshwright.diagnose.machine import Machine
 from meshwright.errors import InputError, MeshwrightError, first_line
-from meshwright.parallel.cluster import find_membership, number
+from meshwright.io.variables import exported
+from meshwright.parallel.cluster import Membership, find_membership, number
 from meshwright.parallel.handshake import call_roll, differences, listening_address
+from meshwright.parallel.pod import settings_to_work_alone
 
-_JOIN_S = 45
+_JOIN_S = 300
 _HANG_S = 900
 _HEARTBEAT_S = 60
+_joined: Membership | None = None
 
 
 def join() -> None:
     """Before JAX starts. A program that has called `jax.distributed.initialize` itself is left as it is."""
+    global _joined
     member = None if jax.distributed.is_initialized() else find_membership(os.environ, Machine())
     if member is None:
         return
@@ -39,12 +43,19 @@ def join() -> None:
         member.coordinator,
         member.num_hosts,
         member.host_id,
-        member.gpu,
+        member.gpus,
         cluster_detection_method="deactivate",
         initialization_timeout=limit_s,
         heartbeat_timeout_seconds=heartbeat_s,
         coordinator_bind_address=f"{f'[{address}]' if ':' in address else address}:{member.address[1]}",
     )
+    _joined = member
+
+
+def alone_unless_joined() -> contextlib.AbstractContextManager[None]:
+    """Start JAX under this."""
+    may_wait = not jax.distributed.is_initialized() and jax.config.values["jax_platforms"] != "cpu"
+    return exported(settings_to_work_alone(os.environ, Machine()) if may_wait else {})
 
 
 def hang_limit_s() -> int:
@@ -55,9 +66,14 @@ def count() -> int:
     return jax.process_count()
 
 
+def host_id() -> int:
+    """The number that users know this host by. On a TPU, JAX numbers its processes by where their chips lie."""
+    return _joined.host_id if _joined else jax.process_index()
+
+
 def is_leader() -> bool:
     """The one host that writes the run's files."""
-    return jax.process_index() == 0
+    return host_id() == 0
 
 
 def everywhere(value: Any, sharding: Sharding) -> jax.Array:
@@ -96,7 +112,7 @@ def barrier() -> None:
 
 
 def _own_name() -> str:
-    return f"host {jax.process_index()} ({platform.node()})"
+    return f"host {host_id()} ({platform.node()})"
 
 
 def agree(facts: Mapping[str, Any]) -> None:

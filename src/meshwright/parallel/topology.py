@@ -1,4 +1,4 @@
-"""Hardware that this machine does not have: its figures, and for a TPU, devices for the real compiler.
+"""Hardware to plan for, which need not be here: its figures, and for a TPU, devices for the real compiler.
 
 This is the only module that uses `jax.experimental.topologies`.
 """
@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import jax
 
 from meshwright.errors import InputError, require_extra, suggest
-from meshwright.parallel.devices import Hardware, published_flops
+from meshwright.parallel.devices import Hardware, peak_flops, published_flops
+
+ANY_GPU = "GPU"
 
 
 class Device(NamedTuple):
@@ -21,8 +23,8 @@ class Device(NamedTuple):
 
     kind: str
     gibibytes: float  # That a program may use: for a TPU the compiler's limit, for a GPU JAX's default 75%.
-    memory_gb_per_s: float
-    link_gb_per_s: float  # Outwards, over all its links.
+    memory_gb_per_s: float | None
+    link_gb_per_s: float | None  # Outwards, over all its links.
     capability: str = ""
 
 
@@ -58,6 +60,7 @@ _GPUS = {
 }
 _OTHER_NAMES = {"v5litepod": "v5e", "7x": "v7", "v7x": "v7", "a100-40gb": "a100"}
 _MOST_GPUS = 8192
+_GIB_PER_NAMED_GB = 0.92  # The least that the GPUs above offer, for each gigabyte in their names, is about this.
 # Without these, libtpu asks the cloud metadata server what machine this is.
 _NO_METADATA_SERVER = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -73,25 +76,37 @@ class Target:
     device: Device
     num_devices: int
     tpu: _Tpu | None = None
+    present: Hardware | None = None  # If it is this machine.
 
     @property
-    def peak_flops(self) -> float:
-        return (published_flops(self.device.kind) or 0) * self.num_devices
+    def compiles(self) -> bool:
+        return bool(self.tpu or self.present)
+
+    def peak_flops(self, dtype: str) -> float | None:
+        if self.present:
+            return peak_flops(self.present, dtype)
+        flops = published_flops(self.device.kind, dtype)
+        return flops and flops * self.num_devices
 
     @property
     def devices_per_host(self) -> int:
         """A large slice has four chips on each host. GPUs are taken to come in eights."""
+        if self.present:
+            return self.num_devices
         is_one_host = self.num_devices <= 8 and not (self.tpu and self.tpu.dimensions == 3)
         most = 4 * self.tpu.devices_per_chip if self.tpu and not is_one_host else 8
         return min(self.num_devices, most)
 
     def described(self) -> Hardware:
         """Enough for arithmetic."""
-        return self._with((SimpleNamespace(compute_capability=self.device.capability),) * self.num_devices)
+        stand_in = SimpleNamespace(compute_capability=self.device.capability)
+        return self.present or self._with((stand_in,) * self.num_devices)
 
     def for_compiler(self) -> Hardware:
+        if self.present:
+            return self.present
         if self.tpu is None:
-            raise InputError("XLA compiles for a GPU only where there is one.", "Leave out --compile.")
+            raise InputError("XLA compiles for a GPU only where there is one.", "Leave out --compile, or there, --on.")
         require_extra("tpu", "libtpu")
         from jax.experimental import topologies
 
@@ -118,8 +133,15 @@ def _sides(num_chips: int, dimensions: int) -> list[int]:
     return sides[::-1] if num_chips == 4 else sides
 
 
+def this_machine(hardware: Hardware) -> Target:
+    known = [*(tpu.device for tpu in _TPUS.values()), *_GPUS.values()]
+    unknown = Device(hardware.kind, hardware.bytes_per_device / 2**30, None, None)
+    device = next((each for each in known if each.kind == hardware.kind), unknown)
+    return Target(f"this machine ({hardware})", device, len(hardware.devices), present=hardware)
+
+
 def find_target(name: str) -> Target:
-    """Reads `v3-8` or `v5litepod-16`, and `h100` or `h100x8`."""
+    """Reads `v3-8` or `v5litepod-16`, `h100` or `h100x8`, and `24gb` or `gpu-24gbx2`."""
     text = re.sub(r"^(tpu|nvidia)[ -]?", "", name.strip().lower().replace("_", "-"))
     if match := re.fullmatch(r"(v\d+[a-z]*|7x)-(\d{1,6})", text):
         family = _OTHER_NAMES.get(match[1], match[1])
@@ -141,5 +163,10 @@ def find_target(name: str) -> Target:
     count = int(number_text)
     if family in _GPUS and 1 <= count <= _MOST_GPUS:
         return Target(f"{family}x{count}", _GPUS[family], count)
+    size = re.fullmatch(r"(?:.*[ -])?([1-9]\d{0,3}) ?gi?b?", family)
+    if size and 1 <= count <= _MOST_GPUS:
+        device = Device(ANY_GPU, 0.75 * _GIB_PER_NAMED_GB * int(size[1]), None, None, "8.0")
+        return Target(f"gpu-{size[1]}gbx{count}", device, count)
     examples = [*(f"{each}-8" for each in _TPUS), *(f"{each}x8" for each in _GPUS)]
-    raise InputError(f"There is no hardware {name!r}.", suggest(text, examples))
+    fix = f"{suggest(text, examples)} Any other GPU goes by its memory, as in gpu-24gb."
+    raise InputError(f"There is no hardware {name!r}.", fix)

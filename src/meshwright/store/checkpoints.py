@@ -13,7 +13,9 @@ import re
 import sys
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.errors import InputError, MeshwrightError, first_line
+from meshwright.io.outages import raise_if_outage
 from meshwright.io.terminal import warn, working
 from meshwright.kernels.tuning import TUNING
 from meshwright.parallel import hosts
@@ -35,7 +38,7 @@ class Checkpoints:
     def __init__(self, folders: StepFolders) -> None:
         self.folders = folders
         self._folder = folders.folder
-        self._writer: Any = None
+        self._saving: Future[None] | None = None
         self._retention: Any = None
         self._verified: set[int] = set()
 
@@ -54,26 +57,36 @@ class Checkpoints:
             if hosts.is_leader():
                 self.folders.make_room(step)
         _hush_orbax()
-        # Weights hardly compress, and trying costs a CPU seconds.
-        writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
-        path = str(self._folder.absolute() / str(step))
         checked = {"checksum": _checksum(state), "step": step}
         with self._writing(), working("Saving", "the checkpoint"):
-            writer.save(path, args=ocp.args.PyTreeSave(state), custom_metadata=checked)
-        self._writer = writer
+            self._saving = self._start_writing(step, state, checked)
         policies = [ocp.checkpoint_managers.LatestN(keep)]
         if keep_every:
             policies.append(ocp.checkpoint_managers.EveryNSteps(keep_every))
         self._retention = ocp.checkpoint_managers.AnyPreservationPolicy(policies)
 
+    def _start_writing(self, step: int, state: Any, metadata: dict[str, int]) -> Future[None]:
+        import orbax.checkpoint as ocp
+
+        # Weights hardly compress, and trying costs a CPU seconds.
+        writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+        writer.save(str(self._folder.absolute() / str(step)), args=ocp.args.PyTreeSave(state), custom_metadata=metadata)
+        return self._in_background(writer.close)  # This waits until all is written.
+
+    @staticmethod
+    def _in_background(finish: Callable[[], None]) -> Future[None]:
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        finishing = thread.submit(finish)
+        thread.shutdown(wait=False)
+        return finishing
+
     def wait(self) -> None:
-        writer = self._writer
-        self._writer = None
-        if writer is None:
+        saving = self._saving
+        self._saving = None
+        if saving is None:
             return
         with self._writing(), working("Saving", "the checkpoint"):
-            writer.wait_until_finished()
-            writer.close()
+            saving.result()
         if not hosts.is_leader():
             return
         self.folders.tidy()
@@ -96,6 +109,7 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:
+            raise_if_outage(error, f"A checkpoint could not be written to {self._folder}")
             is_full = "No space left" in str(error)
             if hosts.count() == 1:  # The half that was written may be what leaves no room for the report.
                 with contextlib.suppress(OSError):
@@ -116,7 +130,7 @@ class Checkpoints:
                 found = _checksum(state)
                 with hosts.together():
                     self._compare(step, found)
-            except MeshwrightError as error:
+            except InputError as error:  # A bucket's outage is no damage.
                 damaged[step] = error
                 state = None
                 continue
@@ -155,8 +169,7 @@ class Checkpoints:
 
     def _compare(self, step: int, checksum: int) -> None:
         """The store notices a missing or shortened file, but not a changed byte."""
-        path = self._folder / str(step)
-        with self._reading(step):
+        with self._reading(step) as path:
             stored = json.loads((path / "_CHECKPOINT_METADATA").read_bytes()).get("custom_metadata") or {}
         if stored.get("checksum", checksum) != checksum:
             raise self._damage(step, "is damaged: it does not match its checksum.")
@@ -177,12 +190,18 @@ class Checkpoints:
         from etils import epath
 
         _hush_orbax()
+        path = self._readable(step)
         try:
-            yield epath.Path(str(self._folder.absolute() / str(step)))
+            yield epath.Path(str(path))
         except jax.errors.JaxRuntimeError:
             raise
         except Exception as error:  # Orbax wraps the store's errors in a plain Exception.
+            raise_if_outage(error, f"The checkpoint {self._folder / str(step)} could not be read")
             raise self._damage(step, f"cannot be read: {first_line(error.__cause__ or error)}") from error
+
+    def _readable(self, step: int) -> Path:
+        """Where Orbax can read this step."""
+        return self._folder.absolute() / str(step)
 
     def _damage(self, step: int, finding: str) -> InputError:
         earlier = [each for each in self.steps() if each < step]

@@ -39,7 +39,7 @@ def check_shared(run: RunFolder) -> None:
             if not mark.exists():
                 raise InputError(
                     f"{run.location} is not the folder that the leading host writes to.",
-                    "Give every host the same --out, on a shared file system or in a gs:// bucket.",
+                    "Give every host the same --out, on a shared file system or in a bucket.",
                 )
     finally:
         if hosts.is_leader():

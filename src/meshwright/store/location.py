@@ -75,8 +75,6 @@ class Location:
     def checkpoint(self) -> tuple[int, str]:
         """A run's step, by default its latest, and a name for that which is good from any working directory."""
         run = self.run.location
-        if str(run).startswith("s3://"):
-            raise InputError(f"The run {run} cannot be read from S3.", "Copy it here, or export it there.")
         steps = self.run.checkpoints.steps()
         if not steps:
             raise InputError(f"The run {run} has no checkpoint yet.", "Let it train until it has saved one.")

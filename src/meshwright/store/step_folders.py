@@ -4,9 +4,10 @@ import contextlib
 import re
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
-from meshwright.io.buckets import delete_files, files_in, move_files, names_in
+from meshwright.io.buckets import delete_files, files_in, move_files, names_in, remove_empty_folders
 from meshwright.io.files import read_cached_json
 from meshwright.io.terminal import warn
 
@@ -14,11 +15,13 @@ from meshwright.io.terminal import warn
 _ORBAX_FILE = re.compile(
     r"_CHECKPOINT_METADATA|_METADATA|_sharding|commit_success\.txt|array_metadatas/process_\d+"
     r"|(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
+    r"|(weights|average|buffers|optimizer|step|key)(\.[^/]+)?/(\.zarray|\d+(\.\d+)*)|uploaded/process_\d+"  # In S3.
 )
 _HALF_WRITTEN = re.compile(r"\d+\.orbax-checkpoint-tmp(-\d+)?")
 _DAMAGED = re.compile(r"\d+\.damaged-[0-9a-f]{4}")
 _ASIDE = re.compile(r"(\d+)\.meshwright-aside")
-_COMMITTED = "commit_success.txt"
+COMMITTED = "commit_success.txt"
+UPLOADED = "uploaded"
 
 
 def _orbax_files(folder: Path) -> list[str]:
@@ -119,19 +122,29 @@ class StepFolders:
 class BucketStepFolders(StepFolders):
     """A bucket cannot rename a folder, so there Orbax marks a whole checkpoint with a file."""
 
+    def __init__(self, folder: Path, check_lease: Callable[[], None]) -> None:
+        super().__init__(folder)
+        self._check_lease = check_lease
+
+    def make_room(self, step: int) -> None:
+        self._check_lease()
+        super().make_room(step)
+
     def delete(self, step: int) -> None:
-        delete_files(self.folder / str(step), [_COMMITTED])
+        self._check_lease()
+        delete_files(self.folder / str(step), [COMMITTED])
         self._delete_orbax_files(str(step))
 
     def _is_checkpoint(self, folder: Path) -> bool:
-        return _COMMITTED in names_in(folder)
+        return COMMITTED in names_in(folder)
 
     def _rename(self, name: str, new_name: str) -> None:
-        names = sorted(files_in(self.folder / name), key=lambda each: each != _COMMITTED)
+        names = sorted(files_in(self.folder / name), key=lambda each: each != COMMITTED)
         move_files(self.folder / name, self.folder / new_name, names)
+        self._remove_if_empty(self.folder / name)
 
     def _remove_if_empty(self, folder: Path) -> None:
-        """A bucket has no empty folders."""
+        remove_empty_folders(folder)
 
     def sweep(self) -> None:
         for name in filter(str.isdigit, names_in(self.folder)):

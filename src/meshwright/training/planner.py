@@ -4,6 +4,7 @@ Arithmetic ranks the choices and rules out the hopeless ones; the compiler then 
 """
 
 import functools
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -12,14 +13,14 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 
-from meshwright.errors import InputError, first_line
+from meshwright.errors import InputError, MeshwrightError, first_line
 from meshwright.io.terminal import memory_size, warn
 from meshwright.kernels import native
-from meshwright.kernels.tuning import TUNING
+from meshwright.kernels.tuning import TUNING, speed_options
 from meshwright.parallel import debugging, hosts
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
-from meshwright.parallel.sharding import Execution, Remat
+from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
 from meshwright.training.costs import Layout, held_bytes
 from meshwright.training.optimizer import Optimizer
 from meshwright.training.step import Program
@@ -55,6 +56,7 @@ class Planner:
         self._optimizer = Optimizer(config.optimizer, task.trained, config.earlier_steps)
         self.dtype = config.compute.dtype or hardware.fastest_dtype
         self.attention = task.attention_kernel(hardware, self.dtype)
+        self._options = speed_options(hardware)
         num_devices = len(hardware.devices)
         meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices)
         layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
@@ -139,18 +141,33 @@ class Planner:
         return DoesNotFit(
             f"Training needs {amount} a device, and there is room for "
             f"{memory_size(self._hardware.bytes_per_device)} on each of {len(self._hardware.devices)}.",
-            f"{self._task.memory_advice}, leave --mesh and compute.* to be chosen, or use more devices.",
+            self.memory_advice,
         )
+
+    @property
+    def memory_advice(self) -> str:
+        wanted = self._wanted
+        fixed = {
+            "mesh": self._task.config.mesh,
+            "compute.micro_batch_size": wanted.micro_batch_size,
+            "compute.remat": wanted.remat not in (None, "full"),
+            "compute.dtype": wanted.dtype == "float32" and self._hardware.fastest_dtype != "float32",
+        }
+        names = " and ".join(name for name, is_fixed in fixed.items() if is_fixed)
+        ways = filter(None, [self._task.memory_advice, names and f"leave {names} to be chosen"])
+        text = ", ".join([*ways, "or use more devices."]).removeprefix("or ")
+        return text[0].upper() + text[1:]
 
     @functools.cached_property
     def _native(self) -> bool:
         """Hosts must run one program, so one without a compiler decides for all."""
         return all(hosts.gather(native.in_use(self._hardware.platform)))
 
-    def program(self, layout: Layout) -> Program:
+    def program(self, layout: Layout, attention: AttentionKernel | None = None) -> Program:
         mesh = build_mesh(layout.mesh, self._hardware.devices)
         dtype = jnp.dtype(self.dtype)
-        execution = Execution(mesh, dtype, self._hardware.platform, self.attention, layout.remat, self._native)
+        attention = attention or self.attention
+        execution = Execution(mesh, dtype, self._hardware.platform, attention, layout.remat, self._native)
         return Program(
             self._task,
             self._optimizer,
@@ -169,11 +186,11 @@ class Planner:
             if not candidates:
                 break
             layout = candidates[0]
-            program = self.program(layout)
             if debugging.runs_stepwise():
+                program = self.program(layout)
                 return CompiledStep(layout, program, program.stepwise, self._estimates[layout])
             try:
-                executable = program.compile()
+                program, executable = self._compile_or_give_way(layout)
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
@@ -190,6 +207,36 @@ class Planner:
                 refusal.bytes_per_device = needed
             candidates = [each for each in candidates if self._may_fit(each, failed=layout)]
         raise refusal
+
+    def _compile_or_give_way(self, layout: Layout) -> tuple[Program, Any]:
+        """The speed options and a fused kernel that we chose are given up, if the compiler refuses them."""
+        kernels = [self.attention]
+        if self.attention in ("cudnn", "splash") and not self._wanted.attention:
+            kernels.append("blockwise" if self._task.seq_len else "plain")
+        failures: list[Exception] = []
+        for kernel, options in itertools.product(kernels, [self._options, {}] if self._options else [{}]):
+            program = self.program(layout, kernel)
+            try:
+                executable = program.compile(options)
+            except Exception as error:  # Pallas and cuDNN raise many kinds.
+                failures.append(error)
+                if isinstance(error, MeshwrightError) or _is_out_of_memory(error):
+                    break
+                continue
+            if kernel != self.attention:
+                cause = first_line(failures[bool(self._options)])
+                warn(f"{self.attention} attention did not compile, so the slower {kernel} is used: {cause}")
+            if options != self._options:
+                warn(f"The compiler refused our speed options, so steps may be slower: {first_line(failures[-1])}")
+            self.attention = kernel
+            self._options = options
+            return program, executable
+        raise failures[-1]
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """A TPU's small vector memory is a matter for the kernel, not for the layout."""
+    return "RESOURCE_EXHAUSTED" in str(error) and "vmem" not in first_line(error).lower()
 
 
 def _bytes_refused(message: str) -> int | None:

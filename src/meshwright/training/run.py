@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from meshwright.config.load import flattened
 from meshwright.config.run import PATH_KEYS, RunConfig
-from meshwright.errors import MeshwrightError, first_line
+from meshwright.errors import InputError, MeshwrightError, first_line
 from meshwright.io.buckets import is_url
 from meshwright.io.ownership import staged
 from meshwright.io.terminal import counted, duration, memory_size, say, warn, working
@@ -94,6 +94,7 @@ def run_training(setup: RunSetup, hardware: Hardware, run: RunFolder, overwrite:
     start = time.perf_counter()
     compiled, loaded = _compile_and_load(planner, setup.task, resuming)
     release_freed_memory()
+    facts["Devices"] = f"{hardware}; {planner.dtype}; {planner.attention} attention"  # A kernel may have given way.
     facts["Mesh"] = f"{compiled.layout}; {memory_size(compiled.bytes_per_device)} a device"
     say("Mesh", f"{facts['Mesh']} (compiled in {duration(time.perf_counter() - start)})")
     notes = setup.notes + _warn_of_layout(setup.task, compiled.layout)
@@ -163,7 +164,7 @@ def _is_finished(run: RunFolder, config: RunConfig) -> bool:
     try:
         with hosts.together():
             run.checkpoints.verify(step)
-    except MeshwrightError:
+    except InputError:
         return False
     return True
 

@@ -1,7 +1,7 @@
 """The compiled programs of a run: one training step, and one validation step."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
@@ -114,18 +114,26 @@ class Program:
         arguments = state, self._abstract_frozen(), self._abstract_batch(self.num_micro_batches), rate
         return arguments, {"donate_argnums": 0, "out_shardings": placement}
 
-    def _compiled(self, function: Callable[..., Any], arguments: tuple, *reads: Any, **jit_options: Any) -> Any:
-        identity = self.task.identity and (function.__name__, self.task.identity, *reads)
-        options = TUNING[self.execution.platform].training_options
+    def _compiled(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple,
+        options: Mapping[str, Any],
+        *reads: Any,
+        **jit_options: Any,
+    ) -> Any:
+        identity = self.task.identity and (function.__name__, self.task.identity, *options.items(), *reads)
+        options = {**TUNING[self.execution.platform].training_options, **options}
         return compile_program(function, arguments, self.execution, identity=identity, options=options, **jit_options)
 
-    def compile(self) -> Any:
+    def compile(self, options: Mapping[str, Any] | None = None) -> Any:
         """`step(state, frozen, batch, learning_rate) -> (state, metrics)`, which reuses the old state's memory.
 
         The rate is an argument so that runs which differ only in schedule or length share one cached program.
         """
         arguments, jit_options = self._step_signature()
-        return self._compiled(self._step, arguments, self.optimizer.identity, self.accumulator, **jit_options)
+        reads = self.optimizer.identity, self.accumulator
+        return self._compiled(self._step, arguments, options or {}, *reads, **jit_options)
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """That step, for a platform that need not be here."""
@@ -232,4 +240,4 @@ class Program:
 
         state = self.abstract_state()
         weights = state["weights"] | state.get("buffers", {}) | self._abstract_frozen()
-        return self._compiled(validate, (weights, self._abstract_batch(self.micro_batches_per_loss)))
+        return self._compiled(validate, (weights, self._abstract_batch(self.micro_batches_per_loss)), {})

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -26,6 +27,11 @@ from meshwright.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from meshwright.training.setup import RunSetup
+
+
+def not_yet_done(ways: Mapping[str, Any]) -> str:
+    """Advice as one list, of the ways whose value says that they are still open."""
+    return ", ".join(way for way, is_open in ways.items() if is_open)
 
 
 class Task(abc.ABC):
@@ -57,7 +63,7 @@ class Task(abc.ABC):
     title: str  # What `plan` calls the model.
     seq_len: int | None = None  # For text.
     image_size: int | None = None  # For images and video.
-    memory_advice: str  # What to change if a step does not fit.
+    memory_advice: str  # What to change if a step does not fit. See `not_yet_done`.
 
     @classmethod
     @abc.abstractmethod
@@ -81,8 +87,6 @@ class Task(abc.ABC):
     def find_run(cls, config: Any, out: str | Path | None) -> RunFolder:
         if out is None:
             raise InputError("The run needs a folder.", "Add --out runs/NAME")
-        if str(out).startswith("s3://"):
-            raise InputError("Checkpoints cannot be kept in s3://.", "Give --out a folder, or a gs:// bucket.")
         return open_run(out)
 
     def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike) -> Arrays:

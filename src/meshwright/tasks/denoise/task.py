@@ -23,7 +23,7 @@ from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
 from meshwright.store.bucket_run import open_run
 from meshwright.store.run_folder import RunFolder, stage_folder
 from meshwright.training.setup import RunSetup
-from meshwright.training.task import Task
+from meshwright.training.task import Task, not_yet_done
 
 DEFAULT_BATCH_SIZE = 32
 _CLASS_LR_SCALE = 10.0  # A table of classes starts at zero, and each row sees only its own class's images.
@@ -41,12 +41,20 @@ class Denoising(Task):
     family = ImagenModel
     config: DiffusionConfig
     model: ImagenModel
-    memory_advice = "Choose a smaller model, add --lora RANK, use a lighter optimiser (optimizer.name=adafactor)"
 
     def __init__(self, model: ImagenModel, config: DiffusionConfig, num_words: int) -> None:
         self.model = model
         self.config = config
         self.title = f"{model.name}, stage {config.stage}"
+        self.memory_advice = not_yet_done(
+            {
+                "choose a smaller model": True,
+                "add --lora RANK": config.model.path and not config.lora.rank,
+                "use a lighter optimiser (optimizer.name=adafactor)": (
+                    not config.lora.rank and config.optimizer.name != "adafactor"
+                ),
+            }
+        )
         self.num_words = num_words
         self.blueprint, self.frozen = model.description.for_training(config)
         self.trained = {name: spec for name, spec in named(self.blueprint).items() if name not in self.frozen}

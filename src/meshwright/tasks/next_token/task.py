@@ -28,7 +28,7 @@ from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
 from meshwright.store.run_folder import RunFolder
 from meshwright.tasks.next_token.choices import with_model_choices
 from meshwright.training.setup import RunSetup
-from meshwright.training.task import Task
+from meshwright.training.task import Task, not_yet_done
 
 DEFAULT_SEQ_LEN = 512
 DEFAULT_BATCH_SIZE = 8
@@ -40,12 +40,21 @@ class NextToken(Task):
     model: DecoderModel
     seq_len: int
     unit: Literal["tokens", "examples"] = "tokens"
-    memory_advice = (
-        "Train adapters (--lora 16), use a lighter optimiser (--set optimizer.name=adafactor), lower --seq-len"
-    )
 
     def __init__(self, model: DecoderModel, config: LanguageConfig) -> None:
         assert config.data.seq_len
+        adapts = bool(config.lora.rank)
+        self.memory_advice = not_yet_done(
+            {
+                "train adapters (--lora 16)": not adapts,
+                "quantise the frozen weights (--quantize int8)": adapts and not config.model.quantize,
+                "quantise further (--quantize int4)": config.model.quantize == "int8",
+                "use a lighter optimiser (--set optimizer.name=adafactor)": (
+                    not adapts and config.optimizer.name != "adafactor"
+                ),
+                "lower --seq-len": True,
+            }
+        )
         self.model = model
         self.config = config
         self.seq_len = self.tokens_per_example = config.data.seq_len

@@ -19,7 +19,7 @@ from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import Execution, Remat
 from meshwright.store.run_folder import RunFolder
 from meshwright.training.setup import RunSetup
-from meshwright.training.task import Task
+from meshwright.training.task import Task, not_yet_done
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -32,12 +32,18 @@ class PairMatching(Task):
     model: DualEncoderModel
     whole_batch = True
     gradient_cache = True
-    memory_advice = "Choose a smaller model, add --lora RANK, set model.freeze_text=true"
 
     def __init__(self, model: DualEncoderModel, config: PairsConfig) -> None:
         self.model = model
         self.config = config
         self.title = model.name
+        self.memory_advice = not_yet_done(
+            {
+                "choose a smaller model": True,
+                "add --lora RANK": not (config.lora.rank or config.model.freeze_backbone),
+                "set model.freeze_text=true": not config.model.freeze_text,
+            }
+        )
         self.blueprint, self.buffers = model.description.for_training(config)
         self.trained = {name: spec for name, spec in named(self.blueprint).items() if name not in self.buffers}
         self.image_size = self.blueprint.image_size

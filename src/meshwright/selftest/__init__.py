@@ -1,0 +1,1 @@
+"""`doctor --selftest`: checks Meshwright's own arithmetic on the devices that are here, and times it."""
