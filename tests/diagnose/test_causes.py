@@ -10,6 +10,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -121,11 +123,29 @@ MISTAKES = {
     "removed-jax-api": lambda: jax.random.KeyArray,
     "removed-numpy-api": lambda: np.float,
     "backend-not-installed": lambda: jax.devices("rocm"),
+    "static-arguments": lambda: jax.jit(lambda x: x, static_argnames="y"),
+    "not-callable": lambda: jax.grad(X),
+    "scalar-needed": lambda: jax.lax.cond(X > 0, lambda: 1, lambda: 2),
+    "scalar-iterated": lambda: list(jnp.ones(())),
+    "dtype-unsupported": lambda: jax.lax.sin(np.int32(1)),
+    "tangent-mismatch": lambda: jax.jvp(jnp.sin, (X,), (X[:2],)),
+    "compiled-for-other-inputs": lambda: jax.jit(jnp.sin).lower(X).compile()(X[:2]),
+    "mesh-axis-names": lambda: jax.sharding.Mesh(jax.devices("cpu"), ("data", "model")),
+    "array-argument": lambda: jnp.sort(X, order="name"),
+    "control-flow-arguments": lambda: jax.lax.scan(jnp.add, 0),
+    "schedule-steps": lambda: optax.warmup_cosine_decay_schedule(0, 1, warmup_steps=10, decay_steps=5),
+    "optimizer-needs-params": lambda: optax.add_decayed_weights(0.1).update(X, optax.EmptyState()),
+    "optimizer-state": lambda: optax.adamw(1).update(X, optax.sgd(1).init(X), X),
+    "optimizer-labels": lambda: optax.multi_transform({"a": optax.sgd(1)}, "b").init(X),
+    "checkpoint-leaf-type": lambda: ocp.StandardCheckpointer().save(Path("step").absolute(), {"f": len}),
+    "checkpoint-missing": lambda: ocp.CheckpointManager(Path("empty").absolute()).restore(3),
+    "checkpoint-arguments": lambda: ocp.CheckpointManager(Path("run").absolute()).save(1),
 }
 
 
 @pytest.mark.parametrize("cause", MISTAKES)
-def test_errors_that_this_jax_raises(cause):
+def test_errors_that_this_jax_raises(cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(Exception) as raised:
         MISTAKES[cause]()
     log = "".join(tracing.format_exception(raised.value))

@@ -65,6 +65,16 @@ def test_a_chex_from_before_this_jax(build, command):
     names_and_repairs(command, "removed-jax-api", "chex and JAX", "chex 0.1.7", "jax 0.4.30")
 
 
+def test_the_pins_of_explain_repair_a_program(build, command):
+    build("chex==0.1.7", "absl-py", "toolz", "dm-tree", "typing_extensions")
+    program = ["env/bin/python", "-c", "import chex; chex.assert_equal(1, 1)"]
+    Path("log").write_text(subprocess.run(program, capture_output=True, text=True).stderr)
+    finding = json.loads(command("explain log --python env --json")[1])["findings"][0]
+    assert finding["cause"].startswith("chex 0.1.7 uses jax.") and "JAX 0.4.30 is newer" in finding["cause"]
+    subprocess.run(finding["command"], shell=True, check=True)
+    subprocess.run(program, check=True)
+
+
 def test_numpy_2_under_an_old_jaxlib(build, command):
     build("jax==0.4.25", "jaxlib==0.4.25", "numpy==2.0.2")
     names_and_repairs(command, "numpy-abi-mismatch", "numpy 2.0.2", "jaxlib 0.4.25", "fails: ")

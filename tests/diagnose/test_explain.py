@@ -47,7 +47,9 @@ def test_an_unknown_error_is_shown_with_the_users_frame(log):
 
 def test_an_unknown_fatal_check_is_not_blamed_on_the_abort_that_follows():
     explanation = explain_text("F0102 10:00:00.1 7 novel.cc:9] Check failed: a == b\nAborted (core dumped)\n")
-    assert (explanation.findings, explanation.error) == ([], "novel.cc:9] Check failed: a == b")
+    assert (explanation.error, explanation.line) == ("novel.cc:9] Check failed: a == b", 1)
+    assert [(each.id, each.confidence) for each in explanation.findings] == [("xla-internal-error", "likely")]
+    assert [each.id for each in explanation.noticed] == ["crash"]
 
 
 def test_quoted_source_is_not_a_failure():
@@ -117,14 +119,20 @@ def test_the_command(command, tmp_path):
     assert status == 0
     assert all(part in out for part in ("ran out of memory", "[red]\\x1b]0;", "Fix: ", "Source: https://", "train.py"))
     (finding,) = json.loads(command("explain a.log.gz --json")[1])["findings"]
-    assert finding.keys() >= {"id", "title", "cause", "fix", "evidence"}
+    assert finding.keys() >= {"id", "title", "cause", "fix", "evidence"} and finding["confidence"] == "confident"
     (tmp_path / "b.log").write_text(UNKNOWN)
     assert json.loads(command("explain b.log --json")[1])["findings"] == []
     assert all(part in command("explain b.log")[1] for part in ("not known", "KeyError", "data.py"))
     assert "libtpu_lockfile" in command("explain TPU-lock-file")[1]
     assert "tpu-lock-file" in command("explain --list")[1]
     (tmp_path / "cut.gz").write_bytes((tmp_path / "a.log.gz").read_bytes()[:-20])
-    for argument, said in (("tpu-inuse", "tpu-in-use"), (".", "is a folder"), ("cut.gz", "Cannot read cut.gz")):
+    for argument, said in (
+        ("tpu-inuse", "tpu-in-use"),
+        (".", "is a folder"),
+        ("cut.gz", "Cannot read cut.gz"),
+        ("b.log --python none", "not a Python"),
+        ("b.log --python /bin/false", "could not list"),
+    ):
         status, _, err = command(f"explain {argument}")
         assert (status, said in err) == (2, True), err
 
@@ -143,6 +151,8 @@ def test_diagnosing_imports_no_jax(line):
         (OSError(28, "No space left on device"), "keep_checkpoints"),
         (RuntimeError("The TPU is already in use by process with pid 9"), "It is process 9"),
         (TypeError("JAX arrays are immutable"), "This is unexpected"),
+        (AttributeError("'NoneType' object has no attribute 'shape'"), "This is unexpected"),
+        (RuntimeError("INTERNAL: a novel complaint"), "This is unexpected"),
     ],
 )
 def test_our_own_failures_pass_through_the_catalogue(command, monkeypatch, error, said):

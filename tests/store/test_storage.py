@@ -1,12 +1,13 @@
 """Data, weights and runs in buckets."""
 
+import asyncio
 import contextlib
 import functools
 import http.server
 import json
 import threading
 import uuid
-from unittest.mock import Mock, patch
+from unittest.mock import AsyncMock, Mock, patch
 
 import gcsfs
 import huggingface_hub
@@ -149,8 +150,7 @@ def answering(status):
 
 
 def ask_gcs(address, monkeypatch):
-    monkeypatch.setattr(gcsfs.GCSFileSystem, "retries", 1)
-    monkeypatch.setitem(gcsfs.retry.retry_request.__kwdefaults__ or {}, "retries", 1)
+    monkeypatch.setattr(gcsfs.retry, "asyncio", Mock(wraps=asyncio, sleep=AsyncMock()))  # It would back off for 30 s.
     names_in(UPath("gs://mine/run", endpoint_url=address, token="anon", skip_instance_cache=True))
 
 

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from meshwright.cli import options
 from meshwright.cli.output import print_json, print_text
 from meshwright.diagnose.catalogue import AREAS, Finding, causes
+from meshwright.diagnose.checkup import Environment
 from meshwright.diagnose.explain import Explanation
 from meshwright.diagnose.explain import explain as explain_log
 from meshwright.errors import InputError, first_line, suggest
@@ -23,6 +24,10 @@ def explain(
         str | None, Argument(metavar="[LOG | - | ID]", help="A log file, - for standard input, or a cause's id.")
     ] = None,
     list_causes: Annotated[bool, Option("--list", help="List the known causes.")] = False,
+    python: Annotated[
+        str | None,
+        Option(metavar="PATH", help="The interpreter or virtual environment that failed, for exact versions and pins."),
+    ] = None,
     mesh: options.Mesh = None,
     platform: options.Platform = None,
     cpu_devices: options.CpuDevices = None,
@@ -36,12 +41,19 @@ def explain(
     if log and log.lower() in causes() and not Path(log).is_file():
         explanation = Explanation([causes()[log.lower()].finding()])
     else:
+        environment = _environment_of(python) if python else None
         with _opened(log) as file:
-            explanation = explain_log(file)
+            explanation = explain_log(file, environment)
     if json:
         print_json(dataclasses.asdict(explanation))
     else:
         _print(explanation)
+
+
+def _environment_of(given: str) -> Environment:
+    from meshwright.diagnose.doctor import find_python, list_packages
+
+    return list_packages(find_python(given))
 
 
 @contextlib.contextmanager
@@ -83,11 +95,14 @@ def _print_list(as_json: bool) -> None:
 
 
 def _print_finding(finding: Finding, line: int | None) -> None:
-    print_text((finding.title, "bold"), f" [{finding.id}]", f", at line {line:,}" if line else "")
+    hedge = "Likely: " if finding.confidence == "likely" else ""
+    print_text(hedge, (finding.title, "bold"), f" [{finding.id}]", f", at line {line:,}" if line else "")
     for text in finding.evidence:
         print_text((f"  | {text}", "dim"))
     print_text(("Cause: ", "bold"), finding.cause)
     print_text(("Fix: ", "bold"), finding.fix)
+    if finding.command:
+        print_text(f"  {finding.command}")
     print_text(("Source: ", "bold"), finding.sources[0])
 
 
@@ -95,7 +110,9 @@ def _print(explanation: Explanation) -> None:
     if explanation.findings:
         _print_finding(explanation.findings[0], explanation.line)
     elif explanation.error:
-        print_text(("The cause is not known.", "bold"), f" The innermost error is at line {explanation.line:,}:")
+        is_raised = explanation.parsed and explanation.parsed.raised
+        what = "The innermost error is" if is_raised else "Nothing was raised, and the first complaint is"
+        print_text(("The cause is not known.", "bold"), f" {what} at line {explanation.line:,}:")
         print_text(f"  | {explanation.error}")
     else:
         print_text("No failure was recognised in this log, and it holds no Python exception.")
@@ -103,3 +120,5 @@ def _print(explanation: Explanation) -> None:
         print_text(("Your code: ", "bold"), explanation.frame)
     for other in (*explanation.findings[1:], *explanation.noticed):
         print_text((f"Also in the log: {other.title} (meshwright explain {other.id})", "dim"))
+    if explanation.instead:
+        print_text(explanation.instead)

@@ -62,11 +62,13 @@ def _explained(error: Exception) -> MeshwrightError:
     from meshwright.diagnose.explain import explain_text
 
     reason = f"{type(error).__name__}: {first_line(error)}"
-    if findings := explain_text("".join(traceback.format_exception(error))).findings:
+    explanation = explain_text("".join(traceback.format_exception(error)))
+    if findings := explanation.findings:
         finding = findings[0]
         cause = causes()[findings[0].id]
         # A mistake in using JAX would be ours, and its usual fix is no help to the user.
-        if cause.fix_in_meshwright or cause.area not in ("program", "sharding", "others"):
+        is_ours = cause.area in ("program", "sharding", "libraries", "others", "python")
+        if cause.fix_in_meshwright or not (is_ours or explanation.error):
             problem = f"{finding.title}. {finding.cause} [{finding.id}]\n{reason}"
             return MeshwrightError(problem, cause.fix_in_meshwright or finding.fix)
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in reason:

@@ -46,6 +46,13 @@ class Environment:
             self.copies.setdefault(each["name"], []).append(each)
         self.versions: dict[str, str] = {name: copies[0]["version"] for name, copies in self.copies.items()}
 
+    @classmethod
+    def of_versions(cls, versions: Mapping[str, str], python: str) -> "Environment":
+        """As far as a log shows one. `python` may be empty."""
+        listed = [{"name": name, "version": each, "requires": [], "python": ""} for name, each in versions.items()]
+        facts = {"executable": "", "python": python, "system": "Linux", "machine": "", "origins": {}}
+        return cls({**facts, "distributions": listed})
+
     def requirements(self, package: str, extra: str = "") -> dict[str, str]:
         """The ranges that the package's own metadata asks for, in this environment."""
         markers = {"python_version": ".".join(self.python.split(".")[:2]), "python_full_version": self.python}
@@ -60,6 +67,8 @@ class Environment:
 
     def pip(self, verb: str, words: Iterable[str]) -> str:
         """A command for this very interpreter. uv's environments have no pip of their own."""
+        if not self.executable:
+            return shlex.join(["pip", verb, *words])
         if "pip" in self.origins:
             return shlex.join([self.executable, "-m", "pip", verb, *(["--yes"] if verb == "uninstall" else []), *words])
         return shlex.join(["uv", "pip", verb, "--python", self.executable, *words])

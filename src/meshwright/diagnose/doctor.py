@@ -12,17 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.diagnose.checkup import Environment, Fault
-from meshwright.diagnose.jax_facts import newest_jax
 from meshwright.diagnose.live_checks import check_live
 from meshwright.diagnose.machine import Machine
 from meshwright.diagnose.machine_checks import check_machine
 from meshwright.diagnose.package_checks import JAX_LIBRARIES, OTHER_FRAMEWORKS, WATCHED, check_packages
 from meshwright.diagnose.probing import run_probe
+from meshwright.diagnose.releases import newest_jax
 from meshwright.diagnose.secrets import redactor
 from meshwright.errors import InputError
 from meshwright.native import build
 
 _MODULES = ("jax", "jaxlib", "numpy", "pip", *JAX_LIBRARIES, *OTHER_FRAMEWORKS)
+_LISTING_LIMIT_S = 30
 _SUDO_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _RELEVANT = re.compile(
     r"(JAX|XLA|TPU|LIBTPU|PJRT|XRT|CUDA|NCCL|TF(?!_CLI)|MEGASCALE|MESHWRIGHT|KERAS)_.*|LD_\w+|PYTHON(PATH|HOME)"
@@ -52,6 +53,15 @@ def find_python(given: str | None) -> str:
     if found := next(filter(None, (shutil.which(str(each)) for each in places)), None):
         return str(Path(found).absolute())
     raise InputError(f"{given} is not a Python that can be run.", "Name an interpreter, or a virtual environment.")
+
+
+def list_packages(python: str) -> Environment:
+    """From their metadata. None of them is imported."""
+    listed = run_probe([python], ["facts", "pip"], os.environ, _LISTING_LIMIT_S)
+    if not listed.results:
+        fix = shlex.join(["meshwright", "doctor", "--python", python])
+        raise InputError(f"{python} could not list its packages.", f"See why with: {fix}")
+    return Environment(listed.results[0])
 
 
 def examine(python: str, limit_s: float, machine: Machine, variables: Mapping[str, str]) -> Checkup:

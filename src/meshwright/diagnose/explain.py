@@ -1,56 +1,58 @@
-"""Ranks what a log matched: the first real failure comes before its echoes, and before warnings."""
+"""Explains a log: by the catalogue if an entry fits, then by the versions, and otherwise by the error's family."""
 
+import dataclasses
 import io
+import re
 from dataclasses import dataclass
-from typing import IO, get_args
+from typing import IO
 
-from meshwright.diagnose.catalogue import Cause, Finding, Level, causes
-from meshwright.diagnose.jax_facts import about_name
-from meshwright.diagnose.log_lines import Line
-from meshwright.diagnose.scan import Hit, Scan, scan
-from meshwright.diagnose.tracebacks import Raised, calling_package, own_frame, python_version
+from meshwright.diagnose import ranking, skew
+from meshwright.diagnose.catalogue import Cause, Finding
+from meshwright.diagnose.checkup import Environment
+from meshwright.diagnose.failures import Failure, Gravity
+from meshwright.diagnose.families import family_of
+from meshwright.diagnose.program import FailedProgram, Project, failed_program
+from meshwright.diagnose.ranking import Candidate
+from meshwright.diagnose.scan import scan
 
-_RANKS = {level: 2 * index for index, level in enumerate(get_args(Level))}
-_ONLY_LOGGED = _RANKS["broad"] + 1  # A cause that was a warning, not an exception.
-_INDIRECT = ("sign", "echo")
 _MAX_FINDINGS = 5
 _MAX_EVIDENCE = 4
 _SHOWN_CHARS = 600
-_MESSAGE_LINES = 4
+_DETAIL_LINES = 40
+# The causes that say only that some versions do not fit, and those that versions out of step may also look like.
+_OF_A_NAME = {
+    "removed-jax-api",
+    "removed-numpy-api",
+    "library-name-missing",
+    "jax-signature-changed",
+    "ml-dtypes-mismatch",
+}
+_OF_VERSIONS = {*_OF_A_NAME, "versions-out-of-step", "jax-too-old", "jaxlib-interface-mismatch", "jax-half-imported"}
+_MAYBE_OF_VERSIONS = {"attribute-missing", "call-arguments", "library-failed", "array-as-dataclass-default"}
+_GENERAL = {*_OF_A_NAME, *_MAYBE_OF_VERSIONS, "versions-out-of-step", "package-missing"}
+_ADVISES_UPGRADE = re.compile(r"(?:upgrade|newest|update)[^.]*jax|jax[^.]*upgrade", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ParsedError:
+    line: int
+    error_class: str | None
+    status: str | None
+    vendor_code: str | None
+    message: str
+    package: str | None  # The deepest installed one.
+    raised: bool  # Otherwise it was only logged, and the program may have gone on.
 
 
 @dataclass(frozen=True)
 class Explanation:
-    findings: list[Finding]  # The best first. Empty if the cause is not known.
+    findings: list[Finding]  # The best first. Empty if not even the error's family is known.
     line: int | None = None  # Of the first finding, or else of the error.
-    error: str | None = None  # The innermost exception, if its cause is not known.
+    error: str | None = None  # The error, if no entry of the catalogue matches it.
     frame: str | None = None  # The last frame of the user's own code before it.
     noticed: tuple[Finding, ...] = ()  # What was recognised, and does not account for that error.
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    cause: Cause
-    hits: list[Hit]  # The one that says most comes first.
-    details: list[Hit]
-
-    @property
-    def line(self) -> Line:
-        return self.hits[0].line
-
-    @property
-    def rank(self) -> int:
-        return max(_RANKS[self.cause.level], _ONLY_LOGGED if self.line.is_quiet else 0)
-
-    def finding(self) -> Finding:
-        hits = [*self.hits, *(each for each in self.details if abs(each.line.number - self.line.number) < 40)]
-        values = {name: value for hit in reversed(hits) for name, value in hit.values.items()}
-        lines = list({hit.line.number: hit.line for hit in hits}.values())[:_MAX_EVIDENCE]
-        evidence = [_shortened(str(line), self.cause) for line in sorted(lines, key=lambda line: line.number)]
-        finding = self.cause.finding(values, evidence)
-        if self.cause.about:
-            return about_name(finding, self.hits[0].values, calling_package(self.line), python_version(self.line))
-        return finding
+    parsed: ParsedError | None = None
+    instead: str | None = None  # How Meshwright does the failing program's job, if it does.
 
 
 def _shortened(text: str, cause: Cause | None = None) -> str:
@@ -63,68 +65,109 @@ def _shortened(text: str, cause: Cause | None = None) -> str:
     return ("..." if start else "") + text[start : start + _SHOWN_CHARS] + "..."
 
 
-def _candidates(found: Scan) -> list[_Candidate]:
-    candidates = []
-    for cause in causes().values():
-        hits = sorted(found.hits[cause.id, "match"], key=lambda hit: (hit.line.is_quiet, hit.line.number))
-        if hits and (found.hits[cause.id, "needs"] or not cause.needs) and not found.hits[cause.id, "cancelled_by"]:
-            candidates.append(_Candidate(cause, hits, found.hits[cause.id, "details"]))
-    return candidates
-
-
-def _ranked(candidates: list[_Candidate]) -> list[_Candidate]:
-    # Hosts' logs are often joined one after another, so the clock says more than the order.
-    timed = {rank: all(each.line.time for each in candidates if each.rank == rank) for rank in range(10)}
-    ranked = sorted(
-        candidates, key=lambda each: (each.rank, timed[each.rank] and each.line.time, each.line.number, -len(each.hits))
+def _parsed(failure: Failure) -> ParsedError:
+    return ParsedError(
+        line=failure.line.number,
+        error_class=failure.error_class,
+        status=failure.status,
+        vendor_code=failure.vendor_code,
+        message=_shortened(failure.message),
+        package=failure.package,
+        raised=failure.gravity is Gravity.RAISED,
     )
-    for candidate in list(ranked):
-        underlying = [each for each in ranked if each.cause.id in candidate.cause.yields_to]
-        if underlying and ranked.index(underlying[0]) > ranked.index(candidate):
-            ranked.remove(underlying[0])
-            ranked.insert(ranked.index(candidate), underlying[0])
-    kept: list[_Candidate] = []
-    for candidate in ranked:  # One line has one cause.
-        if not {hit.line.number for hit in candidate.hits} <= {hit.line.number for each in kept for hit in each.hits}:
-            kept.append(candidate)
-    return kept
 
 
-def _unexplained(exceptions: list[Raised], candidates: list[_Candidate]) -> list[Raised]:
-    """A message may run over several lines, but an abort or an echo just below it does not explain it."""
-    spans = [
-        (hit.line.number, 1 if each.cause.level in _INDIRECT else _MESSAGE_LINES)
-        for each in candidates
-        for hit in each.hits
-    ]
-    unknown = [each for each in exceptions if not any(0 <= line - each.line.number < reach for line, reach in spans)]
-    return sorted(unknown, key=lambda each: (each.is_wrapper, each.is_from_the_runtime))
+def _of_candidate(candidate: Candidate, program: FailedProgram, is_in_doubt: bool = False) -> Finding:
+    near = (each for each in candidate.details if abs(each.line.number - candidate.line.number) < _DETAIL_LINES)
+    hits = [*candidate.hits, *near]
+    values = {name: value for hit in reversed(hits) for name, value in hit.values.items()}
+    lines = list({hit.line.number: hit.line for hit in hits}.values())[:_MAX_EVIDENCE]
+    evidence = [_shortened(str(line), candidate.cause) for line in sorted(lines, key=lambda line: line.number)]
+    finding = candidate.cause.for_framework(program.framework).finding(values, evidence)
+    is_certain = candidate.cause.level == "root" and not candidate.line.is_quiet and not is_in_doubt
+    return finding if is_certain else dataclasses.replace(finding, confidence="likely")
 
 
-def _outweighs(unknown: Raised, ranked: list[_Candidate]) -> bool:
-    """A warning accounts for no exception, and an echo only for the runtime's own that come after it."""
-    if unknown.is_wrapper or min(each.rank for each in ranked) < _ONLY_LOGGED:
-        return False
-    level = ranked[0].cause.level
-    came_first = unknown.line.number < ranked[0].line.number
-    return level == "warning" or not unknown.is_from_the_runtime or (came_first and level in _INDIRECT)
+def _of_family(failure: Failure, program: FailedProgram) -> Finding | None:
+    cause = family_of(failure) if failure.gravity is not Gravity.MENTIONED else None
+    if cause is None:
+        return None
+    finding = cause.for_framework(program.framework).finding(evidence=[_shortened(failure.text)])
+    return dataclasses.replace(finding, confidence="likely")
 
 
-def explain(file: IO[bytes]) -> Explanation:
+def _with_versions(finding: Finding | None, failure: Failure, program: FailedProgram) -> Finding | None:
+    """Puts what the libraries' history and the installed versions show in the place of a general answer."""
+    environment = program.environment
+    evidence = finding.evidence if finding else [_shortened(failure.text)]
+    if (finding is None or finding.id in _GENERAL) and program.framework in (None, "jax"):
+        named = skew.from_missing_package(failure, environment) or skew.from_missing_name(failure, environment)
+        finding = dataclasses.replace(named, evidence=evidence) if named else finding
+    if finding is None or finding.command:
+        return finding
+    is_of_versions = finding.id in _OF_VERSIONS
+    conflict = skew.from_metadata(environment, finding.id)
+    if conflict and conflict.id == finding.id != "versions-out-of-step":
+        return dataclasses.replace(finding, command=conflict.command)
+    better = (
+        skew.library_out_of_step(failure, environment) if is_of_versions or finding.id in _MAYBE_OF_VERSIONS else None
+    )
+    better = better or (conflict if is_of_versions else None)
+    if better and finding.confidence == "confident":
+        return dataclasses.replace(finding, cause=f"{finding.cause} {better.cause}", command=better.command)
+    return dataclasses.replace(better, evidence=evidence) if better else finding
+
+
+def _within_its_project(finding: Finding, project: Project | None) -> Finding:
+    """A program that cannot leave its JAX is not told to."""
+    if not (project and project.held_to):
+        return finding
+    is_of_versions = finding.id in _OF_VERSIONS
+    sentences = re.split(r"(?<=\.) (?=[A-Z`])", finding.fix)
+    kept = [each for each in sentences if not is_of_versions and not _ADVISES_UPGRADE.search(each)]
+    if kept == sentences and not finding.command:
+        return finding
+    return dataclasses.replace(finding, fix=" ".join([*kept, project.held_to]), command=project.command)
+
+
+def explain(file: IO[bytes], environment: Environment | None = None) -> Explanation:
+    """Without an environment, it goes by the versions that the log shows."""
     found = scan(file)
-    candidates = _candidates(found)
-    ranked = _ranked(candidates)[:_MAX_FINDINGS]
-    unknown = _unexplained(found.exceptions, candidates)
-    findings = [each.finding() for each in ranked]
-    if ranked and not (unknown and _outweighs(unknown[0], ranked)):
-        frame = own_frame(ranked[0].line)
-        return Explanation(findings, ranked[0].line.number, frame=frame and str(frame))
-    if not unknown:
-        return Explanation([])
-    frame = own_frame(unknown[0].line)
-    line = unknown[0].line.number
-    return Explanation([], line, _shortened(unknown[0].message), frame and str(frame), tuple(findings))
+    candidates = ranking.candidates_in(found)
+    harmless = [each for each in candidates if each.cause.level == "harmless"]
+    candidates = [each for each in candidates if each.cause.level != "harmless"]
+    known = ranking.ranked(candidates)[:_MAX_FINDINGS]
+    unknown = ranking.unexplained(found.failures, candidates)
+    is_matched = bool(known) and not (unknown and ranking.outweighs(unknown[0], known))
+    failure = known[0].failure_among(found.failures) if is_matched else next(iter(unknown), None)
+    line = known[0].line if is_matched else failure and failure.line
+    around = f"{line.before}{line.text}{line.after}" if line else ""
+    program = failed_program(failure, around, found.head, environment)
+
+    others = [_of_candidate(each, program) for each in known]
+    first = None
+    if is_matched:
+        rivals = (each for each in unknown if each.gravity is Gravity.RAISED and not each.is_wrapper)
+        is_in_doubt = any(not each.was_handled and each.line.number < known[0].line.number for each in rivals)
+        first = _of_candidate(known[0], program, is_in_doubt)
+    elif failure:
+        first = _of_family(failure, program)
+    if failure and failure.gravity is not Gravity.MENTIONED:
+        first = _with_versions(first, failure, program)
+
+    findings = [*filter(None, [first]), *(others[1:] if is_matched else ())]
+    noticed = [*(() if is_matched else others), *(_of_candidate(each, program) for each in harmless if not first)]
+    frame = failure and failure.own_frame
+    return Explanation(
+        findings=[_within_its_project(each, program.project) for each in findings],
+        line=line.number if line else None,
+        error=_shortened(failure.text) if failure and not is_matched else None,
+        frame=str(frame) if frame else None,
+        noticed=tuple(noticed),
+        parsed=_parsed(failure) if failure else None,
+        instead=program.project.instead if program.project else None,
+    )
 
 
-def explain_text(text: str) -> Explanation:
-    return explain(io.BytesIO(text.encode(errors="replace")))
+def explain_text(text: str, environment: Environment | None = None) -> Explanation:
+    return explain(io.BytesIO(text.encode(errors="replace")), environment)

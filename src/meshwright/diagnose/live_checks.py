@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from meshwright.diagnose.catalogue import Finding
 from meshwright.diagnose.checkup import Environment, Fault
 from meshwright.diagnose.explain import explain_text
-from meshwright.diagnose.jax_facts import table
 from meshwright.diagnose.machine import Machine
 from meshwright.diagnose.machine_checks import cuda_extra
 from meshwright.diagnose.package_checks import JAX_LIBRARIES, OTHER_FRAMEWORKS, jax_pins, known
 from meshwright.diagnose.probing import Probed, run_probe
+from meshwright.diagnose.releases import table
 
 _SIMULATED = "--xla_force_host_platform_device_count"
 _SHOWN_LINES = 6
@@ -82,10 +83,15 @@ def _reinstall(step: str, environment: Environment) -> str:
     )
 
 
+def _specific(log: str, environment: Environment) -> list[Finding]:
+    """Without an answer by family alone, which would only send the user back to `doctor`."""
+    explanation = explain_text(log, environment)
+    return [each for each in explanation.findings if each.command or not explanation.error]
+
+
 def _raised(step: str, traceback: str, log: str, environment: Environment) -> Fault:
     last = traceback.strip().splitlines()[-1][:400]
-    explanation = explain_text(traceback)
-    findings = explanation.findings or explain_text(f"{log}\n{traceback}").findings
+    findings = _specific(traceback, environment) or _specific(f"{log}\n{traceback}", environment)
     if not findings:
         evidence = traceback.strip().splitlines()[-_SHOWN_LINES:]
         cause = "The cause is not one that is known."
@@ -96,18 +102,18 @@ def _raised(step: str, traceback: str, log: str, environment: Environment) -> Fa
     finding = findings[0]
     fault = Fault(finding.id, "error", finding.title, finding.cause, finding.fix, [f"{_doing(step)} fails: {last}"])
     if step in JAX_LIBRARIES and finding.id in ("removed-jax-api", "jax-too-old", "jax-signature-changed"):
-        return _from_different_years(fault, step, environment)
+        return _from_different_years(fault, step, environment, finding.command)
     if finding.id == "package-missing":
         distribution = "jax" if step == "arithmetic" else {**JAX_LIBRARIES, **OTHER_FRAMEWORKS}.get(step, step)
         if distribution in environment.versions:
             return dataclasses.replace(
                 fault, command=environment.pip("install", [f"{distribution}=={environment.versions[distribution]}"])
             )
-    return fault
+    return dataclasses.replace(fault, command=finding.command)
 
 
-def _from_different_years(fault: Fault, step: str, environment: Environment) -> Fault:
-    """The installer finds the newest releases that accept this JAX, by their own metadata."""
+def _from_different_years(fault: Fault, step: str, environment: Environment, pinned: str | None) -> Fault:
+    """Without pins from the tables, the installer finds the newest releases that accept this JAX."""
     versions = environment.versions
     libraries = [name for name in JAX_LIBRARIES.values() if name in versions]
     evidence = [
@@ -123,7 +129,11 @@ def _from_different_years(fault: Fault, step: str, environment: Environment) -> 
         fix = "Upgrade the libraries, and keep this JAX."
     title = f"{step} and JAX are from different times"
     return dataclasses.replace(
-        fault, title=title, fix=fix, evidence=evidence, command=environment.pip("install", words)
+        fault,
+        title=title,
+        fix="Run the command." if pinned else fix,
+        evidence=evidence,
+        command=pinned or environment.pip("install", words),
     )
 
 
@@ -138,7 +148,7 @@ def _ended(step: str, probed: Probed, environment: Environment, limit_s: float) 
         max(0, len(lines) - _SHOWN_LINES),
     )
     evidence = [line[:300] for line in lines[max(0, start - 1) : start + _SHOWN_LINES]]
-    findings = [each for each in explain_text(probed.log).findings if each.id not in ("crash", "cpu-fallback")]
+    findings = [each for each in _specific(probed.log, environment) if each.id not in ("crash", "cpu-fallback")]
     how = "hangs" if probed.hung else "crashes"
     if probed.status == -signal.SIGILL:
         return known(
@@ -181,7 +191,7 @@ def _judge(
     hidden = machine.accelerator == "gpu" and variables.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if machine.accelerator and devices["platform"] == "cpu" and not (chosen or hidden):
         evidence = [f"this machine has a {machine.accelerator.upper()}, and JAX computed on the CPU"]
-        if findings := [each for each in explain_text(log).findings if each.id != "cpu-fallback"]:
+        if findings := [each for each in _specific(log, environment) if each.id != "cpu-fallback"]:
             first = findings[0]
             yield Fault(first.id, "error", first.title, first.cause, first.fix, [*evidence, *first.evidence])
         else:

@@ -1,5 +1,6 @@
 """Reads a log of any size and state in blocks, and tells what kind a line is."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,15 +9,19 @@ from typing import IO
 _BLOCK_BYTES = 2**20
 _LINE_BYTES = 2**11
 _CONTEXT_BYTES = 2**14
+_AHEAD_BYTES = 2**11
 _COLOUR = re.compile(rb"(?:\x1b|\\u001b|\\x1b)\[[0-9;?]{0,40}[A-Za-z]")
 # A notebook or a JSON log holds its line breaks and quotes as escapes.
 _ESCAPES = ((b"\r\n", b"\n"), (b"\r", b"\n"), (b"\0", b""), (b'\\"', b'"'), ("\xa0".encode(), b" "))
-_QUIET = re.compile(
-    r"\b[IW]\d{4} \d\d:|: [IW] +[\w/ ]+\.\w+:\d+\]|^[IW] \S+:\d+\]"
-    r"|\b(?:INFO|DEBUG|WARN|WARNING)\b|[a-z]Warning: |\[[IW]\]"
-    r"|Unable to initialize backend '(?:rocm|tpu|tpu_driver|plugin)'"  # JAX tries them all as it starts.
+_GLOG = r"\b{0}\d{{4}} (?:\d\d:|\S+:\d+\])|: {0} +[\w/ ]+\.\w+:\d+\]|^{0} \S+:\d+\]|\[{0}\]"
+_INFORMATION = re.compile(
+    _GLOG.format("I") + r"|\b(?:INFO|DEBUG)\b|(?:Deprecation|Future)Warning: "
+    r"|Unable to initialize backend '(?:rocm|tpu|tpu_driver|plugin)'(?!.*JAX_PLATFORMS)"  # JAX tries all at first.
 )
-_RAISED = re.compile(r"[A-Za-z](?:Error|Exception): ")
+WARNING_LINE = re.compile(_GLOG.format("W") + r"|\bWARN(?:ING)?\b|[a-z]Warning: ")
+ERROR_LINE = re.compile(_GLOG.format("E") + r"|\bERROR\b|\b[Ee]rror: +[^\d\s]")
+FATAL_LINE = re.compile(_GLOG.format("F") + r"|\b(?:FATAL|CRITICAL)\b")
+_RAISED = re.compile(r"[A-Za-z](?:Error|Exception): |Error recorded from ")
 # Code that a traceback quotes: it may hold any message, raised or not.
 _SOURCE = re.compile(
     r"^\s{2,}\[?\d+[\s\]]|^-+> ?\[?\d+[\s\]]|^\W*[│|] +(?:❱ +)?\d+ |\braise [\w.]+\(|^\s+except\b"
@@ -29,16 +34,21 @@ _TIME = re.compile(r"(?:\d{4}-(\d\d)-(\d\d)[ T]|\b[IWEF](\d\d)(\d\d) )(\d\d:\d\d
 class Line:
     number: int
     text: str
-    before: str  # The text above it, which may hold its traceback.
+    before: str = ""  # The text above it, which may hold its traceback.
+    after: str = ""  # The text below it, where its message may go on.
 
     @property
     def is_quiet(self) -> bool:
         """Logged as information or as a warning. A launcher may log a child's exception as either."""
-        return bool(_QUIET.search(self.text)) and not _RAISED.search(self.text)
+        return self.is_information or (bool(WARNING_LINE.search(self.text)) and not _RAISED.search(self.text))
 
     @property
     def is_source(self) -> bool:
         return bool(_SOURCE.search(self.text)) and not _TIME.search(self.text)
+
+    @property
+    def is_information(self) -> bool:
+        return bool(_INFORMATION.search(self.text)) and not _RAISED.search(self.text)
 
     @property
     def time(self) -> str | None:
@@ -56,6 +66,7 @@ class LogBlock:
     def __init__(self, data: bytes, start: int, first_number: int) -> None:
         self.data = data
         self.start = start
+        self.ahead = b""  # The start of the next block.
         self._first_number = first_number
 
     def span_at(self, place: int) -> tuple[int, int]:
@@ -71,10 +82,17 @@ class LogBlock:
 
     def line(self, start: int, stop: int) -> Line:
         number = self._first_number + self.data.count(b"\n", self.start, start)
-        return Line(number, self.text(start, stop), self.text(max(0, start - _CONTEXT_BYTES), start))
+        after = (self.data[stop : stop + _AHEAD_BYTES] + self.ahead)[:_AHEAD_BYTES].decode(errors="replace")
+        return Line(number, self.text(start, stop), self.text(max(0, start - _CONTEXT_BYTES), start), after)
 
 
 def read_blocks(file: IO[bytes]) -> Iterator[LogBlock]:
+    for block, following in itertools.pairwise(itertools.chain(_blocks(file), [LogBlock(b"", 0, 0)])):
+        block.ahead = following.data[following.start : following.start + _AHEAD_BYTES]
+        yield block
+
+
+def _blocks(file: IO[bytes]) -> Iterator[LogBlock]:
     context = b""
     held = b""
     number = 1

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from meshwright.diagnose.catalogue import causes
 from meshwright.diagnose.checkup import Environment, Fault, Severity, within
-from meshwright.diagnose.jax_facts import FACTS, table
+from meshwright.diagnose.releases import FACTS, table
 
 # The modules that are imported as a test, with their distributions.
 JAX_LIBRARIES = {"chex": "chex", "optax": "optax", "flax": "flax", "haiku": "dm-haiku"}
@@ -19,7 +19,7 @@ WATCHED = (
     *("jax", "jaxlib", *_LIBTPUS, *PLUGINS, *JAX_LIBRARIES.values(), "orbax-checkpoint"),
     *("numpy", "scipy", "ml-dtypes", "protobuf", *_TENSORFLOWS, "keras", "tf-keras", "torch", "torch-xla"),
 )
-_OLDEST_ON_PYPI = "0.4.18"  # Older jaxlib wheels have been deleted from it.
+OLDEST_JAXLIB_ON_PYPI = "0.4.18"  # Older wheels have been deleted from it.
 _OLD_WHEELS = ("-f", "https://storage.googleapis.com/jax-releases/jax_releases.html")
 
 
@@ -45,6 +45,20 @@ def jaxlib_range(environment: Environment) -> str:
     return environment.requirements("jax").get("jaxlib") or listed
 
 
+def _accelerator_extra(environment: Environment) -> str | None:
+    return next((name.split("-")[1] for name in reversed(PLUGINS) if name in environment.versions), None)
+
+
+def pins_of_jax(environment: Environment, jax: str) -> list[str]:
+    """That release, for the accelerator that this environment is set up for."""
+    if jax == environment.versions.get("jax"):
+        return jax_pins(environment)
+    has_libtpu = any(name in environment.versions for name in _LIBTPUS)
+    if extra := "tpu" if has_libtpu else _accelerator_extra(environment):
+        return [f"jax[{extra}]=={jax}"]
+    return [f"jax=={jax}", f"jaxlib<={jax}"]  # JAX's own metadata gives the lower bound.
+
+
 def jax_pins(environment: Environment, extra: str | None = None) -> list[str]:
     """What keeps this JAX, with a jaxlib and any plugin that fit it."""
     versions = environment.versions
@@ -52,12 +66,12 @@ def jax_pins(environment: Environment, extra: str | None = None) -> list[str]:
         return [f"jax[{extra}]" if extra else "jax"]
     jax = versions["jax"]
     wanted = jaxlib_range(environment)
-    extra = extra or next((name.split("-")[1] for name in reversed(PLUGINS) if name in versions), None)
+    extra = extra or _accelerator_extra(environment)
     fits = "jaxlib" in versions and within(versions["jaxlib"].partition("+")[0], wanted)
     made_with = table("jax_releases").get(jax, {}).get("jaxlib") or jax
     if extra:
         return [f"jax[{extra}]=={jax}"]
-    old = not fits and within(made_with, f"<{_OLDEST_ON_PYPI}")
+    old = not fits and within(made_with, f"<{OLDEST_JAXLIB_ON_PYPI}")
     return [f"jax=={jax}", f"jaxlib=={versions['jaxlib'] if fits else made_with}", *_OLD_WHEELS * old]
 
 
@@ -188,5 +202,9 @@ def _shadows(environment: Environment) -> Iterator[Fault]:
             )
 
 
+def check_versions(environment: Environment) -> list[Fault]:
+    return [*_jax_set(environment), *_undeclared(environment), *_declared(environment)]
+
+
 def check_packages(environment: Environment) -> list[Fault]:
-    return [*_shadows(environment), *_jax_set(environment), *_undeclared(environment), *_declared(environment)]
+    return [*_shadows(environment), *check_versions(environment)]

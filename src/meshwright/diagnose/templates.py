@@ -23,11 +23,18 @@ class Template:
         self.words = {word.lower().encode() for word in re.findall(r"(?<![A-Za-z\0])[A-Za-z]+(?![A-Za-z\0])", marked)}
         self.anchor = max(re.findall(r"[A-Za-z]+", marked), key=len).lower().encode()
 
+    @property
+    def num_fixed_characters(self) -> int:
+        """Of two templates that match one line, that with more says more."""
+        return sum(map(len, self._parts[::2]))
+
     @functools.cached_property
     def _regex(self) -> re.Pattern[str]:
         pieces = [_gap(part) if index % 2 else _literal(part) for index, part in enumerate(self._parts)]
         opening = "(?<![A-Za-z])" if self.text[0].isalpha() else r"(?<![\w./:+@=-])" if self.text[0] == "{" else ""
         closing = "(?![A-Za-z])" if self.text[-1].isalpha() else ""
+        if self.text.isidentifier():  # In quotes, a class's name is only spoken of.
+            closing += "(?!')"
         return re.compile(opening + "".join(pieces) + closing, re.IGNORECASE)
 
     def read(self, line: str) -> dict[str, str] | None:
