@@ -1,6 +1,7 @@
 """Compares a package's releases: when each name came and went, and which JAX each release fits."""
 
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -77,22 +78,23 @@ def _span(having: Sequence[Release], releases: Sequence[Release]) -> Span:
     return first, last
 
 
+def _spans_of(name: str, releases: Sequence[Release]) -> list[Span]:
+    """Several, if it went and came back."""
+    parent = name.rpartition(".")[0]
+    runs = itertools.groupby(releases, lambda each: (name in each.modules or parent in each.modules) and each.has(name))
+    return [_span(list(run), releases) for is_there, run in runs if is_there]
+
+
 def changed_names(releases: Sequence[Release], private_modules: set[str]) -> Iterator[tuple[str, str, str]]:
     """The public ones, and those of these modules. One that came and went with its module is left to that row."""
     names = set().union(*(each.public_names for each in releases))
     for release in releases:
         for module in private_modules & release.modules.keys():
             names |= {module, *(f"{module}.{name}" for name in release.exported(module) if name[0] != "_")}
-    having = {}
-    for name in names:
-        parent = name.rpartition(".")[0]
-        having[name] = [
-            each for each in releases if (name in each.modules or parent in each.modules) and each.has(name)
-        ]
-    spans = {name: _span(some, releases) for name, some in having.items() if some}
-    for name, span in sorted(spans.items()):
-        if any(span) and span != spans.get(name.rpartition(".")[0]):
-            yield name, *span
+    spans = {name: _spans_of(name, releases) for name in names}
+    for name in sorted(names):
+        if spans[name] != spans.get(name.rpartition(".")[0]):
+            yield from ((name, *span) for span in spans[name] if any(span))
 
 
 def changed_members(releases: Sequence[Release]) -> Iterator[tuple[str, str, str]]:

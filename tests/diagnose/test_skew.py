@@ -31,6 +31,9 @@ def lacks(module, name):
     [
         (lacks("flax.linen.initializers", "zeros_init"), "This flax is too old", "flax>=0.6.4"),
         ("ImportError: cannot import name 'optim' from 'flax'", "This flax is too new", "flax<=0.5.3"),
+        (lacks("flax.nnx", "List"), "This flax is too old", "flax>=0.12.0"),  # An early NNX had one too.
+        (lacks("chex", "warn_deprecated_function"), "This chex is too old", "chex>=0.1.86"),
+        ("TypeError: Missing required argument `wrt`.", "nnx.Optimizer is called as", "flax<=0.10.7"),
         (lacks("optax", "tree_utils"), "This optax is too old", "optax>=0.1.8"),
         (lacks("orbax.checkpoint", "args"), "This orbax-checkpoint is too old", "orbax-checkpoint>=0.4.1"),
         (lacks("numpy", "float"), "This NumPy is too new", "numpy<1.24"),
@@ -121,8 +124,8 @@ def test_pins_fit_each_other_and_the_python(data, python, libraries):
 def test_the_history_agrees_with_what_is_installed(module):
     imported = importlib.import_module(module)
     submodules = {each.name for each in pkgutil.iter_modules(getattr(imported, "__path__", []))}
-    rows = [rows[0] for name, rows in dated_names().items() if name.rpartition(".")[0] == module]
-    version = importlib.metadata.version(rows[0].package)
-    names = {row.name.rpartition(".")[2]: version in row.releases for row in rows if row.name != "numpy.bool"}
+    rows = [some for name, some in dated_names().items() if name.rpartition(".")[0] == module]
+    version = importlib.metadata.version(rows[0][0].package)
+    names = {some[0].name.rpartition(".")[2]: any(version in each.releases for each in some) for some in rows}
     assert len(names) > 20
     assert names == {name: name in submodules or hasattr(imported, name) for name in names}

@@ -64,6 +64,7 @@ class Cause:
     also_logged: bool = False  # It counts in a line of information or warning too.
     about: str = ""  # The package that the value `module` must lie in.
     fix_in_meshwright: str = ""
+    last_release: Mapping[str, str] = field(default_factory=dict)  # Of the one package that changed under the code.
     without_jax: Mapping[str, str] = field(default_factory=dict)  # A title, cause or fix for torch and TensorFlow.
 
     def for_framework(self, framework: str | None) -> "Cause":

@@ -19,17 +19,6 @@ _MAX_FINDINGS = 5
 _MAX_EVIDENCE = 4
 _SHOWN_CHARS = 600
 _DETAIL_LINES = 40
-# The causes that say only that some versions do not fit, and those that versions out of step may also look like.
-_OF_A_NAME = {
-    "removed-jax-api",
-    "removed-numpy-api",
-    "library-name-missing",
-    "jax-signature-changed",
-    "ml-dtypes-mismatch",
-}
-_OF_VERSIONS = {*_OF_A_NAME, "versions-out-of-step", "jax-too-old", "jaxlib-interface-mismatch", "jax-half-imported"}
-_MAYBE_OF_VERSIONS = {"attribute-missing", "call-arguments", "library-failed", "array-as-dataclass-default"}
-_GENERAL = {*_OF_A_NAME, *_MAYBE_OF_VERSIONS, "versions-out-of-step", "package-missing"}
 _ADVISES_UPGRADE = re.compile(r"(?:upgrade|newest|update)[^.]*jax|jax[^.]*upgrade", re.IGNORECASE)
 
 
@@ -96,33 +85,11 @@ def _of_family(failure: Failure, program: FailedProgram) -> Finding | None:
     return dataclasses.replace(finding, confidence="likely")
 
 
-def _with_versions(finding: Finding | None, failure: Failure, program: FailedProgram) -> Finding | None:
-    """Puts what the libraries' history and the installed versions show in the place of a general answer."""
-    environment = program.environment
-    evidence = finding.evidence if finding else [_shortened(failure.text)]
-    if (finding is None or finding.id in _GENERAL) and program.framework in (None, "jax"):
-        named = skew.from_missing_package(failure, environment) or skew.from_missing_name(failure, environment)
-        finding = dataclasses.replace(named, evidence=evidence) if named else finding
-    if finding is None or finding.command:
-        return finding
-    is_of_versions = finding.id in _OF_VERSIONS
-    conflict = skew.from_metadata(environment, finding.id)
-    if conflict and conflict.id == finding.id != "versions-out-of-step":
-        return dataclasses.replace(finding, command=conflict.command)
-    better = (
-        skew.library_out_of_step(failure, environment) if is_of_versions or finding.id in _MAYBE_OF_VERSIONS else None
-    )
-    better = better or (conflict if is_of_versions else None)
-    if better and finding.confidence == "confident":
-        return dataclasses.replace(finding, cause=f"{finding.cause} {better.cause}", command=better.command)
-    return dataclasses.replace(better, evidence=evidence) if better else finding
-
-
 def _within_its_project(finding: Finding, project: Project | None) -> Finding:
     """A program that cannot leave its JAX is not told to."""
     if not (project and project.held_to):
         return finding
-    is_of_versions = finding.id in _OF_VERSIONS
+    is_of_versions = finding.id in skew.OF_VERSIONS
     sentences = re.split(r"(?<=\.) (?=[A-Z`])", finding.fix)
     kept = [each for each in sentences if not is_of_versions and not _ADVISES_UPGRADE.search(each)]
     if kept == sentences and not finding.command:
@@ -153,7 +120,9 @@ def explain(file: IO[bytes], environment: Environment | None = None) -> Explanat
     elif failure:
         first = _of_family(failure, program)
     if failure and failure.gravity is not Gravity.MENTIONED:
-        first = _with_versions(first, failure, program)
+        refined = skew.with_versions(first, failure, program)
+        evidence = first.evidence if first else [_shortened(failure.text)]
+        first = refined and dataclasses.replace(refined, evidence=evidence)
 
     findings = [*filter(None, [first]), *(others[1:] if is_matched else ())]
     noticed = [*(() if is_matched else others), *(_of_candidate(each, program) for each in harmless if not first)]

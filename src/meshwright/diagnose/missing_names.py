@@ -1,6 +1,7 @@
 """Reads which name, attribute or keyword an error says is missing, and looks it up in the libraries' history."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from meshwright.diagnose.failures import Failure
@@ -18,7 +19,7 @@ _KEYWORD = re.compile(r"((?:\w+\.)?\w+)\(\) got an unexpected keyword argument '
 _REQUIRED = re.compile(r"((?:\w+\.)?\w+)\(\) missing \d required [\w-]+ arguments?: '(\w+)'")
 _CODE_CHARS = 300
 _PREFIXES = {"flax": r"\bnnx?\.", "dm-haiku": r"\bhk\.", "optax": r"\boptax\.", "orbax-checkpoint": r"\bocp\."}
-_SAID_REMOVED = re.compile(r"removed|deprecated|no longer", re.IGNORECASE)
+_SAID_REMOVED = re.compile(r"\b(?:removed|deprecated|no longer)\s|\b(?:removed|deprecated)(?:[.:]|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,24 +31,34 @@ class MissingName:
     said_removed: bool = False
 
 
-def _history_of(name: str) -> DatedName | None:
+def _nearest(rows: list[DatedName], version: str | None, said_removed: bool) -> DatedName:
+    """Of a name that went and came back, the stretch of releases that the error is about."""
+    if said_removed:
+        return next((each for each in reversed(rows) if each.releases.last), rows[-1])
+    return next((each for each in rows if version and not each.releases.ends_before(version)), rows[-1])
+
+
+def _rows_of(name: str) -> list[DatedName]:
     """A name without a row came and went with its module, if it ever existed."""
     for depth in range(name.count(".")):
         rows = dated_names().get(name.rsplit(".", depth)[0])
-        if rows and (not depth or rows[0].releases.last):
-            return rows[0]
-    return None
+        if rows and (not depth or rows[-1].releases.last):
+            return rows
+    return []
 
 
-def _of_a_module(message: str) -> MissingName | None:
+def _of_a_module(message: str, versions: Mapping[str, str]) -> MissingName | None:
     found = next(filter(None, (re.search(pattern, message) for pattern in _OF_A_MODULE)), None)
     if not found:
         return None
     name = ".".join(filter(None, (found["module"].rstrip("."), found.groupdict().get("name"))))
     name = re.sub(r"^np\.", "numpy.", name)
+    package = distribution(name)
+    said_removed = bool(_SAID_REMOVED.search(message))
     # `from jax.config import config` fails on the module, and the name that it shares with an object is still there.
-    history = _history_of("jax.config.config" if name == "jax.config" and "module named" in message else name)
-    return MissingName(name, distribution(name), history, said_removed=bool(_SAID_REMOVED.search(message)))
+    rows = _rows_of("jax.config.config" if name == "jax.config" and "module named" in message else name)
+    history = _nearest(rows, versions.get(package), said_removed) if rows else None
+    return MissingName(name, package, history, said_removed=said_removed)
 
 
 def _of_a_member(key: str, failure: Failure) -> MissingName | None:
@@ -66,8 +77,8 @@ def _of_a_member(key: str, failure: Failure) -> MissingName | None:
     return MissingName(seen[0].name, seen[0].package, seen[0], is_of_a_module=False)
 
 
-def missing_name(failure: Failure) -> MissingName | None:
-    if missing := _of_a_module(failure.message):
+def missing_name(failure: Failure, versions: Mapping[str, str]) -> MissingName | None:
+    if missing := _of_a_module(failure.message, versions):
         return missing
     if found := _ATTRIBUTE.search(failure.message):
         return _of_a_member(f"{found[1]}.{found[2]}", failure)

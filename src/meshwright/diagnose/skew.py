@@ -2,27 +2,25 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from meshwright.diagnose import repairs
 from meshwright.diagnose.catalogue import Confidence, Finding, causes
 from meshwright.diagnose.checkup import Environment
 from meshwright.diagnose.failures import Failure
 from meshwright.diagnose.missing_names import MissingName, missing_name
-from meshwright.diagnose.package_checks import check_versions, jax_pins
-from meshwright.diagnose.pins import matching_pins
+from meshwright.diagnose.package_checks import check_versions
+from meshwright.diagnose.program import FailedProgram
 from meshwright.diagnose.releases import (
     LIBRARIES,
     NUMERIC,
     ReleaseRange,
     distribution,
     jax_for_python,
-    numbers,
     releases,
 )
 
 Verdict = Literal["too old", "too new", "has it", "either"]
-Wanted = Mapping[str, ReleaseRange]
 _DEPENDENCIES = (
     "absl-py",
     "dm-tree",
@@ -34,6 +32,17 @@ _DEPENDENCIES = (
     "toolz",
     "typing-extensions",
 )
+# The causes that say only that versions do not fit, and those that versions out of step may also look like.
+_OF_A_NAME = {
+    "removed-jax-api",
+    "removed-numpy-api",
+    "library-name-missing",
+    "jax-signature-changed",
+    "ml-dtypes-mismatch",
+    "versions-out-of-step",
+}
+OF_VERSIONS = {*_OF_A_NAME, "jax-too-old", "jaxlib-interface-mismatch", "jax-half-imported", "install-mixed"}
+_MAYBE_OF_VERSIONS = {"attribute-missing", "call-arguments", "library-failed", "array-as-dataclass-default"}
 _SHOWN = {"jax": "JAX", "numpy": "NumPy", "scipy": "SciPy"}
 
 
@@ -59,7 +68,7 @@ def _named(package: str, environment: Environment) -> str:
 def _verdict(missing: MissingName, span: ReleaseRange, environment: Environment) -> Verdict:
     if version := environment.versions.get(missing.package):
         return "too old" if span.starts_after(version) else "too new" if span.ends_before(version) else "has it"
-    if missing.said_removed:
+    if missing.said_removed and span.last:
         return "too new"
     possible = jax_for_python(environment.python) if missing.package == "jax" and environment.python else ReleaseRange()
     may_be_newer = span.last and (not possible.last or span.ends_before(possible.last))
@@ -69,48 +78,6 @@ def _verdict(missing: MissingName, span: ReleaseRange, environment: Environment)
     if may_be_newer:
         return "too new"
     return "too old" if may_be_older or not span.first else "has it"
-
-
-def _other_releases(package: str, environment: Environment, newer: bool) -> Wanted | None:
-    """Those on one side of the installed one."""
-    installed = numbers(environment.versions.get(package, ""))
-    side = [each for each in releases(package) if numbers(each) != installed and (numbers(each) > installed) == newer]
-    return {package: ReleaseRange(side[0], side[-1])} if side else None
-
-
-def _held(package: str, environment: Environment) -> Wanted:
-    version = environment.versions.get(package, "")
-    return {package: ReleaseRange(version, version)}
-
-
-def _first_that_resolves(choices: Sequence[Wanted | None], environment: Environment) -> str | None:
-    pins = (matching_pins(environment, wanted) for wanted in choices if wanted is not None)
-    found = next(filter(None, pins), None)
-    return environment.pip("install", found) if found else None
-
-
-def _command(
-    package: str, span: ReleaseRange, verdict: Verdict, caller: str | None, environment: Environment
-) -> str | None:
-    """The older of two libraries moves forward if it can. For other code, the package moves to where the name is."""
-    knows_jax = "jax" in environment.versions
-    if package in NUMERIC:
-        neighbours = [name for name in NUMERIC if name != package and name in environment.versions]
-        held = jax_pins(environment) if knows_jax else []
-        return environment.pip("install", [package + span.specifier(), *neighbours, *held])
-    library = caller if package == "jax" and caller in LIBRARIES else None
-    if not knows_jax:
-        if library and verdict == "too new":
-            return environment.pip("install", ["--upgrade", library])
-        return environment.pip(
-            "install", [each + span.specifier() for each in (package, *["jaxlib"] * (package == "jax"))]
-        )
-    choices: list[Wanted | None] = [{package: span}]
-    if library and verdict == "too new":
-        choices.insert(0, _other_releases(library, environment, newer=True))
-    elif library:
-        choices = [{package: span, **_held(library, environment)}, _other_releases(library, environment, newer=False)]
-    return _first_that_resolves(choices, environment)
 
 
 def _cause_id(missing: MissingName, verdict: Verdict) -> str:
@@ -154,6 +121,7 @@ def _dated(missing: MissingName, span: ReleaseRange, failure: Failure, environme
         "too new": f"which {shown} had up to {span.last}. {installed} is newer.",
         "either": f"which only {shown} {span} had. {installed} is older or, more often, newer.",
     }
+    library = caller if package == "jax" and caller in LIBRARIES and verdict != "either" else None
     state = "from another time than" if verdict == "either" else f"{verdict} for"
     is_certain = verdict != "either" and (missing.is_of_a_module or package in environment.versions)
     confidence: Confidence = "confident" if is_certain else "likely"
@@ -163,11 +131,11 @@ def _dated(missing: MissingName, span: ReleaseRange, failure: Failure, environme
         cause=f"{user} uses {missing.name}, {history[verdict]}",
         fix=_fix(missing, span, verdict, caller),
         confidence=confidence,
-        command=_command(package, span, verdict, caller, environment),
+        command=repairs.to_reach(package, span, environment, library, is_too_new=verdict == "too new"),
     )
 
 
-def from_missing_package(failure: Failure, environment: Environment) -> Finding | None:
+def _from_missing_package(failure: Failure, environment: Environment) -> Finding | None:
     """Only for packages that are known here: a name from a log may be anyone's on PyPI."""
     found = re.search(r"No module named '(\w+)(?:(?<=orbax)\.checkpoint)?'", failure.message)
     package = distribution(found[1]) if found else ""
@@ -175,14 +143,14 @@ def from_missing_package(failure: Failure, environment: Environment) -> Finding 
         return None
     command = environment.pip("install", [package])
     if package in LIBRARIES and "jax" in environment.versions:
-        command = _first_that_resolves([{package: ReleaseRange()}], environment) or command
+        command = repairs.to_reach(package, ReleaseRange(), environment) or command
     finding = causes()["package-missing"].finding()
     return dataclasses.replace(finding, cause=f"It is {package}. {finding.cause}", command=command)
 
 
-def from_missing_name(failure: Failure, environment: Environment) -> Finding | None:
-    """For a name, attribute or keyword of JAX, one of its libraries, NumPy or SciPy. It has no evidence yet."""
-    missing = missing_name(failure)
+def _from_missing_name(failure: Failure, environment: Environment) -> Finding | None:
+    """For a name, attribute or keyword of JAX, one of its libraries, NumPy or SciPy."""
+    missing = missing_name(failure, environment.versions)
     if missing is None:
         return None
     if missing.history:
@@ -199,7 +167,7 @@ def from_missing_name(failure: Failure, environment: Environment) -> Finding | N
     return dataclasses.replace(finding, cause=cause, confidence="likely")
 
 
-def library_out_of_step(failure: Failure, environment: Environment) -> Finding | None:
+def _library_out_of_step(failure: Failure, environment: Environment) -> Finding | None:
     """For the deepest library of the traceback whose installed release does not fit the installed JAX."""
     jax = environment.versions.get("jax")
     for library in (each for each in _packages_in(failure) if jax and each in LIBRARIES):
@@ -207,18 +175,17 @@ def library_out_of_step(failure: Failure, environment: Environment) -> Finding |
         if not release or not jax or jax in release.jax:
             continue
         is_older = release.jax.ends_before(jax)
-        choices = [_other_releases(library, environment, newer=is_older), _held(library, environment)]
         return dataclasses.replace(
             causes()["versions-out-of-step"].finding(),
             title=f"This {library} is too {'old' if is_older else 'new'} for this JAX",
             cause=f"{_named(library, environment)} fits JAX {release.jax}, and JAX {jax} is installed.",
             confidence="likely",
-            command=_first_that_resolves(choices if is_older else choices[::-1], environment),
+            command=repairs.to_fit_jax(library, environment, is_older),
         )
     return None
 
 
-def from_metadata(environment: Environment, cause_id: str) -> Finding | None:
+def _from_metadata(environment: Environment, cause_id: str) -> Finding | None:
     """What `doctor` would say of these versions: of that cause, or else of the first conflict."""
     faults = [each for each in check_versions(environment) if each.command and each.id != "jaxlib-missing"]
     fault = min(faults, key=lambda each: (each.id != cause_id, each.severity != "error"), default=None)
@@ -227,3 +194,27 @@ def from_metadata(environment: Environment, cause_id: str) -> Finding | None:
     finding = causes().get(fault.id, causes()["versions-out-of-step"]).finding()
     cause = f"{'; '.join(fault.evidence).rstrip('.')}. {finding.cause}"
     return dataclasses.replace(finding, cause=cause, confidence="likely", command=fault.command)
+
+
+def _with_a_repair(finding: Finding, failure: Failure, environment: Environment) -> Finding:
+    if last_release := causes()[finding.id].last_release:
+        ((package, last),) = last_release.items()
+        return dataclasses.replace(finding, command=repairs.to_reach(package, ReleaseRange(last=last), environment))
+    conflict = _from_metadata(environment, finding.id)
+    if conflict and conflict.id == finding.id != "versions-out-of-step":
+        return dataclasses.replace(finding, command=conflict.command)
+    if finding.id not in OF_VERSIONS | _MAYBE_OF_VERSIONS:
+        return finding
+    better = _library_out_of_step(failure, environment) or (conflict if finding.id in OF_VERSIONS else None)
+    if better and finding.confidence == "confident":
+        return dataclasses.replace(finding, cause=f"{better.cause} {finding.cause}", command=better.command)
+    return better or finding
+
+
+def with_versions(finding: Finding | None, failure: Failure, program: FailedProgram) -> Finding | None:
+    """Puts what the libraries' history and the installed versions show in the place of a general answer."""
+    environment = program.environment
+    is_general = finding is None or finding.id in {*_OF_A_NAME, *_MAYBE_OF_VERSIONS, "package-missing"}
+    if is_general and program.framework in (None, "jax"):
+        finding = _from_missing_package(failure, environment) or _from_missing_name(failure, environment) or finding
+    return _with_a_repair(finding, failure, environment) if finding and not finding.command else finding

@@ -1,0 +1,56 @@
+"""Decides which package moves to mend a version fault, and writes the command. None if this Python has no such set."""
+
+from collections.abc import Mapping
+
+from meshwright.diagnose.checkup import Environment
+from meshwright.diagnose.package_checks import jax_pins
+from meshwright.diagnose.pins import matching_pins
+from meshwright.diagnose.releases import NUMERIC, ReleaseRange, numbers, releases
+
+Wanted = Mapping[str, ReleaseRange]
+
+
+def _moved(package: str, environment: Environment, forward: bool) -> Wanted | None:
+    """The releases on one side of the installed one."""
+    installed = numbers(environment.versions.get(package, ""))
+    side = [each for each in releases(package) if (numbers(each) > installed if forward else numbers(each) < installed)]
+    return {package: ReleaseRange(side[0], side[-1])} if side else None
+
+
+def _held(package: str, environment: Environment) -> Wanted:
+    version = environment.versions.get(package, "")
+    return {package: ReleaseRange(version, version)}
+
+
+def _first_that_resolves(environment: Environment, *choices: Wanted | None) -> str | None:
+    pins = (matching_pins(environment, wanted) for wanted in choices if wanted is not None)
+    found = next(filter(None, pins), None)
+    return environment.pip("install", found) if found else None
+
+
+def to_fit_jax(library: str, environment: Environment, is_older: bool) -> str | None:
+    """The older of the library and JAX moves forward if it can. Otherwise the newer goes back."""
+    choices = [_moved(library, environment, forward=is_older), _held(library, environment)]
+    return _first_that_resolves(environment, *(choices if is_older else reversed(choices)))
+
+
+def to_reach(
+    package: str, span: ReleaseRange, environment: Environment, library: str | None = None, is_too_new: bool = False
+) -> str | None:
+    """Moves the package into those releases, unless a library that needs JAX there is better moved itself."""
+    knows_jax = "jax" in environment.versions
+    if package in NUMERIC:
+        neighbours = [name for name in NUMERIC if name != package and name in environment.versions]
+        held = jax_pins(environment) if knows_jax else []
+        return environment.pip("install", [package + span.specifier(), *neighbours, *held])
+    if not knows_jax and library and is_too_new:
+        return environment.pip("install", ["--upgrade", library])
+    if not knows_jax:
+        together = ["jax", "jaxlib"] if package == "jax" else [package]
+        return environment.pip("install", [each + span.specifier() for each in together])
+    if library is None:
+        return _first_that_resolves(environment, {package: span})
+    if is_too_new:
+        return _first_that_resolves(environment, _moved(library, environment, forward=True), {package: span})
+    with_the_library = {package: span, **_held(library, environment)}
+    return _first_that_resolves(environment, with_the_library, _moved(library, environment, forward=False))
