@@ -73,6 +73,16 @@ def test_an_exception_outranks_logged_errors_and_one_that_was_handled():
     assert explanation.error == "OddError: real"
 
 
+def test_one_wording_accounts_for_each_process_that_printed_it():
+    log = "Status: Aborted: Session 1def is not found.\n\nException in device=TPU:6: Aborted: Session 9bc is not found."
+    assert [each.id for each in explain_text(log).findings] == ["tpu-session-lost"]
+
+
+def test_a_level_that_a_message_speaks_of_is_not_its_own():
+    log = "E0102 10:00:00.1 7 a.cc:9] INTERNAL: NCCL gave up (run with NCCL_DEBUG=WARN or NCCL_DEBUG=INFO)"
+    assert [each.id for each in explain_text(log).findings] == ["nccl-failed"]
+
+
 def test_lines_that_only_look_like_errors_are_named_as_harmless():
     explanation = explain_text(HARMLESS)
     assert (explanation.findings, explanation.parsed) == ([], None)

@@ -15,10 +15,10 @@ _COLOUR = re.compile(rb"(?:\x1b|\\u001b|\\x1b)\[[0-9;?]{0,40}[A-Za-z]")
 _ESCAPES = ((b"\r\n", b"\n"), (b"\r", b"\n"), (b"\0", b""), (b'\\"', b'"'), ("\xa0".encode(), b" "))
 _GLOG = r"\b{0}\d{{4}} (?:\d\d:|\S+:\d+\])|: {0} +[\w/ ]+\.\w+:\d+\]|^{0} \S+:\d+\]|\[{0}\]"
 _INFORMATION = re.compile(
-    _GLOG.format("I") + r"|\b(?:INFO|DEBUG)\b|(?:Deprecation|Future)Warning: "
+    _GLOG.format("I") + r"|(?<!=)\b(?:INFO|DEBUG)\b(?!=)|(?:Deprecation|Future)Warning: "
     r"|Unable to initialize backend '(?:rocm|tpu|tpu_driver|plugin)'(?!.*JAX_PLATFORMS)"  # JAX tries all at first.
 )
-WARNING_LINE = re.compile(_GLOG.format("W") + r"|\bWARN(?:ING)?\b|[a-z]Warning: ")
+WARNING_LINE = re.compile(_GLOG.format("W") + r"|(?<!=)\bWARN(?:ING)?\b|[a-z]Warning: ")
 ERROR_LINE = re.compile(_GLOG.format("E") + r"|\bERROR\b|\b[Ee]rror: +[^\d\s]")
 FATAL_LINE = re.compile(_GLOG.format("F") + r"|\b(?:FATAL|CRITICAL)\b")
 _RAISED = re.compile(r"[A-Za-z](?:Error|Exception): |Error recorded from ")

@@ -149,7 +149,9 @@ def scan(file: IO[bytes]) -> Scan:
     result.failures = sorted(failures.found.values(), key=lambda each: each.line.number)
     for failure in (each for each in result.failures if each.gravity is Gravity.RAISED):
         present = set(failure.whole_text.encode().translate(WORDS_ONLY).split())
-        for search in searches:
-            if not search.done and search.template.words <= present:
-                result.hits[search.cause.id, search.role] += search.hit_in(failure)
+        for search in (each for each in searches if each.template.words <= present):
+            hits = result.hits[search.cause.id, search.role]
+            lines = range(failure.line.number, failure.line.number + 1 + len(failure.continuation))
+            if not any(hit.line.number in lines and hit.template is search.template for hit in hits):
+                hits += search.hit_in(failure)
     return result

@@ -42,7 +42,13 @@ _OF_A_NAME = {
     "versions-out-of-step",
 }
 OF_VERSIONS = {*_OF_A_NAME, "jax-too-old", "jaxlib-interface-mismatch", "jax-half-imported", "install-mixed"}
-_MAYBE_OF_VERSIONS = {"attribute-missing", "call-arguments", "library-failed", "array-as-dataclass-default"}
+_MAYBE_OF_VERSIONS = {
+    "attribute-missing",
+    "call-arguments",
+    "library-failed",
+    "call-outdated",
+    "array-as-dataclass-default",
+}
 _SHOWN = {"jax": "JAX", "numpy": "NumPy", "scipy": "SciPy"}
 
 
