@@ -124,8 +124,9 @@ def test_pins_fit_each_other_and_the_python(data, python, libraries):
 def test_the_history_agrees_with_what_is_installed(module):
     imported = importlib.import_module(module)
     submodules = {each.name for each in pkgutil.iter_modules(getattr(imported, "__path__", []))}
-    rows = [some for name, some in dated_names().items() if name.rpartition(".")[0] == module]
-    version = importlib.metadata.version(rows[0][0].package)
-    names = {some[0].name.rpartition(".")[2]: any(version in each.releases for each in some) for some in rows}
+    rows = [each for each in dated_names(module) if each.name.rpartition(".")[0] == module]
+    version = importlib.metadata.version(rows[0].package)
+    present = {each.name for each in rows if version in each.releases}
+    names = {each.name.rpartition(".")[2]: each.name in present for each in rows}
     assert len(names) > 20
     assert names == {name: name in submodules or hasattr(imported, name) for name in names}

@@ -10,7 +10,7 @@ from meshwright.cli.output import print_json, print_text
 from meshwright.config.load import preset_names, settings_of
 from meshwright.config.overrides import parse_overrides
 from meshwright.errors import InputError
-from meshwright.io.terminal import abbreviated, counted, memory_size
+from meshwright.io.terminal import abbreviated, counted, duration, memory_size
 
 if TYPE_CHECKING:
     from meshwright.training.plan import RunPlan
@@ -82,6 +82,11 @@ def _print(result: "RunPlan", noun: str) -> None:
         line("Traffic", f"{', '.join(sent)} a device and step{time}", "traffic_bytes")
     if rate := result.max_tokens_per_second or result.max_examples_per_second:
         speed = f"{abbreviated(rate)} {'token' if result.seq_len else noun}s/s"
-        line("Step", f"at least {result.min_step_seconds:.3g} s, so at most {speed}", "min_step_seconds")
+        seconds = result.min_step_seconds
+        line(
+            "Step",
+            f"at least {f'{seconds:.3g} s' if seconds < 100 else duration(seconds)}, so at most {speed}",
+            "min_step_seconds",
+        )
     for note in result.notes:
         line("Note", note)

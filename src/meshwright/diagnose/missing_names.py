@@ -41,7 +41,8 @@ def _nearest(rows: list[DatedName], version: str | None, said_removed: bool) -> 
 def _rows_of(name: str) -> list[DatedName]:
     """A name without a row came and went with its module, if it ever existed."""
     for depth in range(name.count(".")):
-        rows = dated_names().get(name.rsplit(".", depth)[0])
+        part = name.rsplit(".", depth)[0]
+        rows = [each for each in dated_names(f",{part},") if each.name == part]
         if rows and (not depth or rows[-1].releases.last):
             return rows
     return []
@@ -64,10 +65,9 @@ def _of_a_module(message: str, versions: Mapping[str, str]) -> MissingName | Non
 def _of_a_member(key: str, failure: Failure) -> MissingName | None:
     """Before Python 3.10, an error names a method without its class."""
     is_method = "." not in key.partition("(")[0]
-    rows = dated_names().get(key, [])
-    rows = rows or [
-        each for name, some in dated_names().items() if is_method and name.endswith(f".{key}") for each in some
-    ]
+    similar = dated_names(key)
+    rows = [each for each in similar if each.name == key]
+    rows = rows or [each for each in similar if is_method and each.name.endswith(f".{key}")]
     # Several libraries have a jit or a scan. The code just above the error shows whose is meant.
     code = failure.line.before[-_CODE_CHARS:]
     meant = next((package for package, prefix in _PREFIXES.items() if re.search(prefix, code)), "jax")

@@ -6,7 +6,6 @@ In the tables, an empty `first` or `last` lies outside the releases on record.
 import csv
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,9 +76,10 @@ class DatedName:
         return table("replacements").get(self.name, {}).get("replacement")
 
 
-def _rows(name: str) -> Iterator[dict[str, str]]:
-    with (FACTS / f"{name}.csv").open(encoding="utf-8") as file:
-        yield from csv.DictReader(file)
+def _rows(name: str, part: str = "") -> Iterator[dict[str, str]]:
+    """Only those with that text in them, as parsing all would take longer than the rest of `explain`."""
+    header, *lines = (FACTS / f"{name}.csv").read_text(encoding="utf-8").splitlines()
+    return csv.DictReader([header, *(line for line in lines if part in line)])
 
 
 @functools.cache
@@ -100,13 +100,10 @@ def releases(package: str) -> dict[str, PackageRelease]:
     }
 
 
-@functools.cache
-def dated_names() -> dict[str, list[DatedName]]:
-    """Only names that came or went. Two packages may have a class or function of one name."""
-    found = defaultdict(list)
-    for row in (*_rows("names"), *_rows("numeric_names")):
-        found[row["name"]].append(DatedName(row["package"], row["name"], ReleaseRange(row["first"], row["last"])))
-    return dict(found)
+def dated_names(part: str) -> list[DatedName]:
+    """Those with this in them. A name has several rows if it went and came back, or if two packages have it."""
+    rows = (*_rows("names", part), *_rows("numeric_names", part))
+    return [DatedName(row["package"], row["name"], ReleaseRange(row["first"], row["last"])) for row in rows]
 
 
 def jax_for_python(python: str) -> ReleaseRange:

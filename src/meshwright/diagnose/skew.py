@@ -104,9 +104,7 @@ def _fix(missing: MissingName, span: ReleaseRange, verdict: Verdict, caller: str
     replacement = missing.history and missing.history.replacement
     change = f"Use {replacement} in its place" if replacement else "Change the code"
     forward = f"Upgrade {caller}" if caller else change
-    return f"{forward}, or go {'back ' * (verdict == 'too new')}to {pin}." + f" {change}." * bool(
-        caller and replacement
-    )
+    return f"{forward}, or go back to {pin}." if verdict == "too new" else f"{forward}, or install {pin}."
 
 
 def _dated(missing: MissingName, span: ReleaseRange, failure: Failure, environment: Environment) -> Finding | None:
@@ -125,7 +123,7 @@ def _dated(missing: MissingName, span: ReleaseRange, failure: Failure, environme
     history = {
         "too old": f"which came with {shown} {span.first}. {installed} is older.",
         "too new": f"which {shown} had up to {span.last}. {installed} is newer.",
-        "either": f"which only {shown} {span} had. {installed} is older or, more often, newer.",
+        "either": f"which only {shown} {span} had. {installed} is older or newer.",
     }
     library = caller if package == "jax" and caller in LIBRARIES and verdict != "either" else None
     state = "from another time than" if verdict == "either" else f"{verdict} for"
@@ -214,7 +212,10 @@ def _with_a_repair(finding: Finding, failure: Failure, environment: Environment)
     better = _library_out_of_step(failure, environment) or (conflict if finding.id in OF_VERSIONS else None)
     if better and finding.confidence == "confident":
         return dataclasses.replace(finding, cause=f"{better.cause} {finding.cause}", command=better.command)
-    return better or finding
+    library = _caller(failure, "jax") if finding.id in OF_VERSIONS and finding.confidence == "confident" else None
+    return better or (
+        dataclasses.replace(finding, cause=f"It failed in {library}. {finding.cause}") if library else finding
+    )
 
 
 def with_versions(finding: Finding | None, failure: Failure, program: FailedProgram) -> Finding | None:

@@ -201,9 +201,10 @@ def test_settings_that_spoil_images_get_a_caution(pipeline_folder):
     usual, solver, odd = (DiffusionSampling(threshold=0, **each) for each in ({}, {"sampler": "dpm++"}, {"steps": 600}))
     assert [caution(*each) for each in ((linear, 1, usual), (linear, 1, solver), (cosine, 1, usual))] == [None] * 3
     assert "timestep 599" in caution(linear, 1, odd) and "magnifies" in caution(cosine, 1, solver)
-    wide = FromDiffusers(unet=linear.diffusers.unet, scheduler=Scheduler(variance_type="fixed_large"))
     few = DiffusionSampling(sampler="ddpm", steps=8)
-    assert "leave noise" in caution(linear.model_copy(update={"diffusers": wide}), 1, few)
+    for variance in ("fixed_large", "fixed_large_log"):
+        wide = FromDiffusers(unet=linear.diffusers.unet, scheduler=Scheduler(variance_type=variance))
+        assert "leave noise" in caution(linear.model_copy(update={"diffusers": wide}), 1, few)
 
 
 def test_the_first_layout_and_a_half_precision_variant_are_read(pipeline_folder, tmp_path):

@@ -170,6 +170,10 @@ class Scheduler(Section):
     lambda_min_clipped: float | None = None
 
     @property
+    def has_large_variance(self) -> bool:
+        return self.variance_type in ("fixed_large", "fixed_large_log")
+
+    @property
     def learns_variance(self) -> bool:
         return self.variance_type in ("learned", "learned_range")
 

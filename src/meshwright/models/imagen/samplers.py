@@ -169,14 +169,14 @@ class Course:
         return steps
 
     def _ddpm(self, points: Sequence[Point]) -> list[list[Move]]:
-        variance = (self._scheduler and self._scheduler.variance_type) or "fixed_small"
+        scheduler = self._scheduler or Scheduler()
         steps = []
         for now, then in _with_next_levels(points):
             move = _ddpm(now, then)
             forward_noise = (1 - (_alpha(now.level) / _alpha(then)) ** 2) ** 0.5 if now.time else 0.0
-            if variance.startswith("fixed_large"):
+            if scheduler.has_large_variance:
                 move = move._replace(noise=forward_noise)
-            elif variance.startswith("learned"):
+            elif scheduler.learns_variance:
                 move = move._replace(noise=max(move.noise, 1e-10), most_noise=forward_noise)
             steps.append([move])
         return steps

@@ -203,8 +203,7 @@ def caution(config: UNetConfig, stage: int, settings: DiffusionSampling) -> str 
         return (
             f"{method.steps:,} steps start at timestep {first.time:,.0f} of {count:,}. Choose a number that divides it."
         )
-    is_wide = config.diffusers.scheduler.variance_type == "fixed_large"
-    if method.sampler == "ddpm" and is_wide and method.steps < min(50, count):
+    if method.sampler == "ddpm" and config.diffusers.scheduler.has_large_variance and method.steps < min(50, count):
         return f"{method.steps} steps of ddpm leave noise in the images. Take 100 or more, or use --sampler dpm++"
     if first.level < _NO_SIGNAL and config.prediction == "noise" and Bounds.of(config, method) == Bounds():
         return f"On this schedule, {method.sampler} magnifies the first step's error. Add --set samples.threshold=95"
