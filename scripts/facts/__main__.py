@@ -55,13 +55,14 @@ def release_rows(histories: dict[str, list[Release]]) -> Iterator[tuple[object, 
 
 
 def wordings(histories: dict[str, list[Release]]) -> dict[str, list[str]]:
-    """For each module, the first words of the longest fixed part of each message that it raises."""
+    """For each module, six fixed words of each message that it raises, or else four or five that open it."""
     raised_in = {}
     for release in (each for releases in histories.values() for each in releases):
         for path, file in release.files.items():
             module = module_name(path).replace("._src", "")
             for _, message in file.raises if is_for_users(module) else ():
-                words = max((re.findall("[a-z]+", part.lower()) for part in message.split("\0")), key=len)
+                parts = [re.findall("[a-z]+", part.lower()) for part in message.split("\0")]
+                words = next((each for each in parts if len(each) >= _FRAGMENT_WORDS[-1]), parts[0])
                 if len(words) >= _FRAGMENT_WORDS[0] and not _PYTHONS_OWN.search(message):
                     raised_in[" ".join(words[: _FRAGMENT_WORDS[-1]])] = module  # The newest release's stays.
     by_module: dict[str, list[str]] = {module: [] for module in sorted(set(raised_in.values()))}

@@ -83,6 +83,41 @@ def test_a_level_that_a_message_speaks_of_is_not_its_own():
     assert [each.id for each in explain_text(log).findings] == ["nccl-failed"]
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["No checkpoint found, starting from scratch", "Op(s) not lowered: aten::odd", "retried: Too many open files"],
+)
+def test_an_everyday_line_does_not_hide_the_error(line):
+    assert explain_text(f"{line}\n{traceback('ZeroDivisionError: odd')}").error == "ZeroDivisionError: odd"
+    memory = traceback("RuntimeError: Ran out of memory in memory space hbm")
+    assert explain_text(f"{line}\n{memory}").findings[0].id == "tpu-out-of-memory-compiling"
+
+
+def steps(first, last):
+    return "".join(f"step {number} loss 2.5\n" for number in range(first, last))
+
+
+def test_an_error_that_the_program_survived_yields_to_the_one_that_ended_it():
+    memory = inside("jax", "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory")
+    fatal = traceback("KeyError: 'labels'")
+    assert explain_text(steps(0, 9) + memory + steps(9, 99) + fatal).error == "KeyError: 'labels'"
+    assert explain_text(steps(0, 9) + memory + steps(9, 99)).findings[0].confidence == "likely"
+    joined = explain_text(steps(0, 9) + memory + steps(0, 9) + fatal)
+    assert (joined.findings[0].confidence, joined.last_error.error_class) == ("confident", "KeyError")
+
+
+def test_the_users_own_check_is_not_put_down_to_a_library():
+    message = "ValueError: scan got no values to scan over"
+    assert explain_text(traceback(message).replace("work()", "raise ValueError(text)")).findings == []
+    assert explain_text("ValueError: batch size 30 is not divisible by 8 workers").findings == []
+
+
+def test_of_hosts_that_print_at_once_the_frame_is_that_hosts():
+    first, second = traceback("OddError: a", "/me/model.py"), traceback("EOFError: b", "/me/ckpt.py")
+    pairs = zip(first.splitlines(), second.splitlines(), strict=True)
+    assert explain_text("".join(f"[rank0]: {a}\n[rank1]: {b}\n" for a, b in pairs)).frame == "/me/model.py, line 12"
+
+
 def test_lines_that_only_look_like_errors_are_named_as_harmless():
     explanation = explain_text(HARMLESS)
     assert (explanation.findings, explanation.parsed) == ([], None)
@@ -128,7 +163,7 @@ def test_an_unknown_error_gets_its_family_as_likely(cause, log):
 
 def test_every_cause_can_be_given():
     by_family = {each.cause for each in family_rules()}
-    by_versions = {"name-unknown", "name-not-loaded", "install-mixed"}
+    by_versions = {"name-unknown", "name-not-loaded", "install-mixed", "log-outdated"}
     assert by_family <= causes().keys()
     assert {each.id for each in causes().values() if not each.match} <= by_family | by_versions
 

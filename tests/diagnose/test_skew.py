@@ -66,6 +66,32 @@ def test_without_a_version_it_claims_no_direction():
         assert first(f"{spoken_of}\n{lacks('jax.random', 'KeyArray')}").cause == finding.cause
 
 
+def test_a_pin_in_the_log_yields_to_what_was_installed():
+    assert "JAX 0.6.2 is newer" in first(f"installed jax-0.6.2\ntry jax==0.4.20\n{lacks('jax', 'tree_map')}").cause
+
+
+def test_a_submodule_that_was_not_imported_proves_no_old_release():
+    finding = first(traceback(lacks("jax.experimental", "pallas")))
+    assert (finding.confidence, "not imported" in finding.cause) == ("likely", True)
+    assert first("ModuleNotFoundError: No module named 'flax.nnx'; 'flax' is not a package").id == "package-shadowed"
+
+
+def test_no_pin_names_a_jax_that_cannot_be_installed():
+    finding = first(traceback(lacks("jax.ops", "index_update")))
+    assert (finding.command, "x.at[index].set(value)" in finding.fix, "<=" in finding.fix) == (None, True, False)
+
+
+@pytest.mark.parametrize(("python", "error"), [("3.12", lacks("numpy", "float")), ("3.9", lacks("jax", "shard_map"))])
+def test_no_pin_names_a_release_that_this_python_lacks(python, error):
+    finding = first(traceback(error), python, tqdm="4.0.0")
+    assert (finding.command, "Python" in finding.fix) == (None, True)
+
+
+def test_a_log_from_before_the_repair_does_not_undo_it():
+    finding = first(inside("flax", lacks("jax", "linear_util")), jax="0.6.2", jaxlib="0.6.2", flax="0.10.7")
+    assert (finding.id, finding.command) == ("log-outdated", None)
+
+
 def test_a_name_that_never_was_is_not_called_removed():
     assert first(traceback(lacks("jax.numpy", "zeroes"))).id == "name-unknown"
 

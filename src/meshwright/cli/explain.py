@@ -16,6 +16,7 @@ from meshwright.diagnose.catalogue import AREAS, Finding, causes
 from meshwright.diagnose.checkup import Environment
 from meshwright.diagnose.explain import Explanation
 from meshwright.diagnose.explain import explain as explain_log
+from meshwright.diagnose.skew import OF_VERSIONS
 from meshwright.errors import InputError, first_line, suggest
 
 
@@ -48,6 +49,8 @@ def explain(
         print_json(dataclasses.asdict(explanation))
     else:
         _print(explanation)
+        if not python and any(each.command or each.id in OF_VERSIONS for each in explanation.findings[:1]):
+            print_text(("With --python ENVIRONMENT, it pins JAX and all its libraries to fit each other.", "dim"))
 
 
 def _environment_of(given: str) -> Environment:
@@ -102,7 +105,7 @@ def _print_finding(finding: Finding, line: int | None) -> None:
     print_text(("Cause: ", "bold"), finding.cause)
     print_text(("Fix: ", "bold"), finding.fix)
     if finding.command:
-        print_text(f"  {finding.command}")
+        print_text(("To change versions: ", "bold"), finding.command)
     print_text(("Source: ", "bold"), finding.sources[0])
 
 
@@ -118,6 +121,10 @@ def _print(explanation: Explanation) -> None:
         print_text("No failure was recognised in this log, and it holds no Python exception.")
     if explanation.frame:
         print_text(("Your code: ", "bold"), explanation.frame)
+    if last := explanation.last_error:
+        print_text(
+            (f"The last exception, at line {last.line:,}: ", "bold"), f"{last.error_class or ''} {last.message}".strip()
+        )
     for other in (*explanation.findings[1:], *explanation.noticed):
         print_text((f"Also in the log: {other.title} (meshwright explain {other.id})", "dim"))
     if explanation.instead:

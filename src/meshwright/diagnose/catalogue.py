@@ -75,7 +75,7 @@ class Cause:
         said: dict[str, str] = {}
         for sentence in self.specifics:
             if (names := re.findall(r"\{(\w+)\}", sentence)) and shown.keys() >= set(names):
-                said.setdefault(names[0].removesuffix("_bytes"), sentence.format_map(shown))
+                said.setdefault(names[0].removesuffix("_bytes"), sentence.format_map(shown).rstrip(".") + ".")
         return Finding(self.id, self.title, " ".join([*said.values(), self.cause]), self.fix, [*evidence], self.sources)
 
 

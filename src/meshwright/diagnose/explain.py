@@ -41,6 +41,7 @@ class Explanation:
     frame: str | None = None  # The last frame of the user's own code before it.
     noticed: tuple[Finding, ...] = ()  # What was recognised, and does not account for that error.
     parsed: ParsedError | None = None
+    last_error: ParsedError | None = None  # The log's last exception, if that is another, and nothing explains it.
     instead: str | None = None  # How Meshwright does the failing program's job, if it does.
 
 
@@ -73,7 +74,7 @@ def _of_candidate(candidate: Candidate, program: FailedProgram, is_in_doubt: boo
     lines = list({hit.line.number: hit.line for hit in hits}.values())[:_MAX_EVIDENCE]
     evidence = [_shortened(str(line), candidate.cause) for line in sorted(lines, key=lambda line: line.number)]
     finding = candidate.cause.for_framework(program.framework).finding(values, evidence)
-    is_certain = candidate.cause.level == "root" and not candidate.line.is_quiet and not is_in_doubt
+    is_certain = candidate.cause.level == "root" and not candidate.is_in_passing and not is_in_doubt
     return finding if is_certain else dataclasses.replace(finding, confidence="likely")
 
 
@@ -92,8 +93,8 @@ def _within_its_project(finding: Finding, project: Project | None) -> Finding:
     is_of_versions = finding.id in skew.OF_VERSIONS
     sentences = re.split(r"(?<=\.) (?=[A-Z`])", finding.fix)
     kept = [each for each in sentences if not is_of_versions and not _ADVISES_UPGRADE.search(each)]
-    if kept == sentences and not finding.command:
-        return finding
+    if kept == sentences:
+        return dataclasses.replace(finding, command=None)  # It would install today's releases.
     return dataclasses.replace(finding, fix=" ".join([*kept, project.held_to]), command=project.command)
 
 
@@ -123,6 +124,10 @@ def explain(file: IO[bytes], environment: Environment | None = None) -> Explanat
         refined = skew.with_versions(first, failure, program)
         evidence = first.evidence if first else [_shortened(failure.text)]
         first = refined and dataclasses.replace(refined, evidence=evidence)
+    if first and failure and (failure.was_handled or failure.is_the_users_own):
+        first = dataclasses.replace(first, confidence="likely")
+    last = [each for each in found.failures if each.gravity is Gravity.RAISED and not each.is_wrapper][-1:]
+    ending = next((each for each in last if each is not failure and each in unknown), None)
 
     findings = [*filter(None, [first]), *(others[1:] if is_matched else ())]
     noticed = [*(() if is_matched else others), *(_of_candidate(each, program) for each in harmless if not first)]
@@ -134,6 +139,7 @@ def explain(file: IO[bytes], environment: Environment | None = None) -> Explanat
         frame=str(frame) if frame else None,
         noticed=tuple(noticed),
         parsed=_parsed(failure) if failure else None,
+        last_error=_parsed(ending) if ending else None,
         instead=program.project.instead if program.project else None,
     )
 

@@ -39,6 +39,9 @@ _NEXT_ENTRY = re.compile(
     r"^\s*$|^\W*File |Traceback \(|^\W*(?:[IWEF]\d{4} |\d{4}-\d\d-\d\d|INFO|WARN|ERROR)|stack trace|^[-=*]{5}|^\S+\$ "
 )
 _KILLED = re.compile(r"core dumped|^Aborted$|Segmentation fault|Killed|\bSIG[A-Z]{3}|exit(?:ed| ?code)")
+_PROCESS_LABEL = re.compile(r"\[[a-z]* ?\d{1,5}\]|\(\w*\W?pid=\d+|\d{1,5}: ", re.IGNORECASE)
+_STEP = re.compile(r"\b(?:step|iter(?:ation)?)\W{1,3}(\d{1,12})\b", re.IGNORECASE)
+_STEPS_THAT_SHOW_LIFE = 5
 _MESSAGE_LINES = 6
 _NOT_ON_JAX = ("torch", "tensorflow", "numpy.", "scipy.")  # JAX shares some of their wordings.
 # These only pass on that something else failed.
@@ -113,13 +116,34 @@ class Failure:
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
-        return frames_in(self.line.before + self.line.text[: self.start]) if self.gravity is Gravity.RAISED else []
+        return frames_in(self._traceback) if self.gravity is Gravity.RAISED else []
+
+    @functools.cached_property
+    def _traceback(self) -> str:
+        """Where several processes print at once, only this one's lines."""
+        label = _PROCESS_LABEL.match(self.line.text)
+        above = self.line.before.splitlines(keepends=True)
+        own = (each for each in above if not label or each.startswith(label[0]))
+        return "".join(own) + self.line.text[: self.start]
+
+    @property
+    def is_the_users_own(self) -> bool:
+        """Raised by a statement of theirs, and not by a call whose frames JAX has hidden."""
+        last_statement = self._traceback.rpartition("File ")[2]
+        return bool(self.frames and self.frames[-1].is_the_users and re.search(r"\b(raise|assert) ", last_statement))
 
     @functools.cached_property
     def module(self) -> str | None:
         """Where it was raised. JAX hides its own frames, so a known wording says more than the last frame."""
+        if self.is_the_users_own:
+            return None
         last = self.frames[-1].module if self.frames else None
-        return last if last and last.startswith(_NOT_ON_JAX) else module_raising(self.message) or last
+        worded = module_raising(self.message)
+        if not worded or (last and last.startswith(_NOT_ON_JAX)):
+            return last
+        packages = {"jax", *(each.package for each in self.frames)}
+        may_be_hidden = not self.frames or "JAX" in self.line.after  # It says so when it has removed frames.
+        return worded if may_be_hidden or worded.partition(".")[0] in packages else last
 
     @property
     def source_file(self) -> str | None:
@@ -157,8 +181,17 @@ class Failure:
 
     @property
     def was_handled(self) -> bool:
-        """The program caught it, and failed in another way while it did."""
-        return "During handling of the above exception" in self.line.after.partition("Traceback (")[0]
+        """The program caught it, and failed in another way while it did, or went on to later steps."""
+        return (
+            self.was_survived or "During handling of the above exception" in self.line.after.partition("Traceback (")[0]
+        )
+
+    @functools.cached_property
+    def was_survived(self) -> bool:
+        """The next log of a joined file starts its steps again, and another host takes only one or two more."""
+        reached = max(map(int, _STEP.findall(self.line.before)[-1:]), default=-1)
+        after = sorted({int(each) for each in _STEP.findall(self.line.after)})
+        return len(after) >= _STEPS_THAT_SHOW_LIFE and after[0] >= reached
 
 
 def _starts_another(text: str) -> bool:

@@ -15,8 +15,8 @@ _OF_A_MODULE = (
     r"\b(?P<module>(?:jax|flax|optax|np)\.[\w.]+)`?(?:\(\))? (?:was|is|has been) (?:removed|deprecated)",
 )
 _ATTRIBUTE = re.compile(r"'(?:[\w.]+\.)?(\w+)' (?:object )?has no attribute '(\w+)'")
-_KEYWORD = re.compile(r"((?:\w+\.)?\w+)\(\) got an unexpected keyword argument '(\w+)'")
-_REQUIRED = re.compile(r"((?:\w+\.)?\w+)\(\) missing \d required [\w-]+ arguments?: '(\w+)'")
+_KEYWORD = re.compile(r"\b((?:\w{1,80}\.)?\w{1,80})\(\) got an unexpected keyword argument '(\w+)'")
+_REQUIRED = re.compile(r"\b((?:\w{1,80}\.)?\w{1,80})\(\) missing \d required [\w-]+ arguments?: '(\w+)'")
 _CODE_CHARS = 300
 _PREFIXES = {"flax": r"\bnnx?\.", "dm-haiku": r"\bhk\.", "optax": r"\boptax\.", "orbax-checkpoint": r"\bocp\."}
 _SAID_REMOVED = re.compile(r"\b(?:removed|deprecated|no longer)\s|\b(?:removed|deprecated)(?:[.:]|$)", re.IGNORECASE)

@@ -25,7 +25,7 @@ _SIGNS: dict[Framework, re.Pattern[str]] = {
 _NAMES = "|".join(sorted((name.replace("-", "[-_]") for name in (*WATCHED, "haiku")), key=len, reverse=True))
 # As pip lists and installs them, as bug reports give them, and in the names of folders.
 _VERSION = re.compile(
-    rf"(\b[a-z]{{2,12}} )?(?<![\w.])({_NAMES})(?:\.__version__| version)?(?::? +|==|-|=| is version )"
+    rf"(\b[a-z]{{2,12}} )?(?<![\w.])({_NAMES})(?:\.__version__| version)?(:? +|==|-|=| is version )"
     r"(\d{1,4}\.\d{1,4}\.\d{1,4}(?:\.\d{1,4})?)(?!\d| requires| depends| or | and (?:later|newer|above))",
     re.IGNORECASE,
 )
@@ -70,7 +70,8 @@ def _framework(failure: Failure | None, text: str) -> Framework | None:
 
 def _environment_in(text: str) -> Environment:
     found = (each for each in _VERSION.findall(text) if not _SPOKEN_OF.fullmatch(each[0]))
-    versions = {distribution(name.lower()): version for _, name, version in found}
+    in_order = sorted(found, key=lambda each: each[2] != "==")  # A pin may be only what was asked for. The last wins.
+    versions = {distribution(name.lower()): version for _, name, _, version in in_order}
     return Environment.of_versions(versions, python_version(text) or "".join(_PYTHON.findall(text)[:1]))
 
 

@@ -1,5 +1,6 @@
 """Ranks what a log matched: the first real failure comes before its echoes, and before warnings."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import get_args
 
@@ -12,6 +13,7 @@ _RANKS = {level: 2 * index for index, level in enumerate(get_args(Level))}
 _ONLY_LOGGED = _RANKS["broad"] + 1  # A cause that was a warning, not an exception.
 _INDIRECT = ("sign", "echo")
 _MESSAGE_LINES = 4
+_PASTED_CHARS = 600  # With no more than this around it, a line was pasted as the error.
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Candidate:
     cause: Cause
     hits: list[Hit]  # The one that says most comes first.
     details: list[Hit]
+    is_in_passing: bool = False  # It was a warning or an ordinary line of a log, or the program went on after it.
 
     @property
     def line(self) -> Line:
@@ -26,7 +29,7 @@ class Candidate:
 
     @property
     def rank(self) -> int:
-        return max(_RANKS[self.cause.level], _ONLY_LOGGED if self.line.is_quiet else 0)
+        return max(_RANKS[self.cause.level], _ONLY_LOGGED if self.is_in_passing else 0)
 
     def accounts_for(self, failure: Failure) -> bool:
         """A message may run over several lines, but an abort or an echo just below it does not explain it."""
@@ -42,11 +45,15 @@ class Candidate:
 
 
 def candidates_in(found: Scan) -> list[Candidate]:
+    errors = [each for each in found.failures if each.gravity is not Gravity.MENTIONED]
     candidates = []
     for cause in causes().values():
         hits = sorted(found.hits[cause.id, "match"], key=lambda hit: (hit.line.is_quiet, hit.line.number))
         if hits and (found.hits[cause.id, "needs"] or not cause.needs) and not found.hits[cause.id, "cancelled_by"]:
-            candidates.append(Candidate(cause, hits, found.hits[cause.id, "details"]))
+            candidate = Candidate(cause, hits, found.hits[cause.id, "details"])
+            is_log = bool(errors) or len(candidate.line.before + candidate.line.after) > _PASTED_CHARS
+            is_ordinary = is_log and not any(candidate.accounts_for(each) for each in errors if not each.was_survived)
+            candidates.append(dataclasses.replace(candidate, is_in_passing=candidate.line.is_quiet or is_ordinary))
     return candidates
 
 

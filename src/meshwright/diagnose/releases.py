@@ -14,8 +14,12 @@ FACTS = Path(__file__).with_name("facts")
 LIBRARIES = ("flax", "orbax-checkpoint", "optax", "chex", "dm-haiku")
 NUMERIC = ("numpy", "scipy", "ml-dtypes")
 _DISTRIBUTIONS = {"haiku": "dm-haiku", "orbax": "orbax-checkpoint", "absl": "absl-py", "tree": "dm-tree"}
-# The first JAX with a jaxlib for each Python.
-_OLDEST_JAX = {"3.10": "0.2.25", "3.11": "0.3.24", "3.12": "0.4.17", "3.13": "0.4.34", "3.14": "0.7.1"}
+# The first release with a wheel for each Python.
+_OLDEST = {
+    "jax": {"3.10": "0.2.25", "3.11": "0.3.24", "3.12": "0.4.17", "3.13": "0.4.34", "3.14": "0.7.1"},
+    "numpy": {"3.10": "1.21", "3.11": "1.23", "3.12": "1.26", "3.13": "2.1", "3.14": "2.3"},
+    "scipy": {"3.10": "1.7", "3.11": "1.9", "3.12": "1.11", "3.13": "1.14", "3.14": "1.16"},
+}
 
 
 def numbers(version: str) -> list[int]:
@@ -106,8 +110,12 @@ def dated_names(part: str) -> list[DatedName]:
     return [DatedName(row["package"], row["name"], ReleaseRange(row["first"], row["last"])) for row in rows]
 
 
+def oldest_for_python(package: str, python: str) -> str:
+    return _OLDEST.get(package, {}).get(".".join(python.split(".")[:2]), "")
+
+
 def jax_for_python(python: str) -> ReleaseRange:
-    return ReleaseRange(_OLDEST_JAX.get(".".join(python.split(".")[:2]), ""), newest_jax(python) or "")
+    return ReleaseRange(oldest_for_python("jax", python), newest_jax(python) or "")
 
 
 def newest_jax(python: str) -> str | None:

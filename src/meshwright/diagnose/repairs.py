@@ -1,11 +1,12 @@
 """Decides which package moves to mend a version fault, and writes the command. None if this Python has no such set."""
 
+import re
 from collections.abc import Mapping
 
 from meshwright.diagnose.checkup import Environment
-from meshwright.diagnose.package_checks import jax_pins
+from meshwright.diagnose.package_checks import OLDEST_JAXLIB_ON_PYPI, jax_pins
 from meshwright.diagnose.pins import matching_pins
-from meshwright.diagnose.releases import NUMERIC, ReleaseRange, numbers, releases
+from meshwright.diagnose.releases import NUMERIC, ReleaseRange, jax_for_python, numbers, oldest_for_python, releases
 
 Wanted = Mapping[str, ReleaseRange]
 
@@ -28,6 +29,17 @@ def _first_that_resolves(environment: Environment, *choices: Wanted | None) -> s
     return environment.pip("install", found) if found else None
 
 
+def is_out_of_reach(package: str, span: ReleaseRange, environment: Environment) -> bool:
+    """Whether none of these releases has a wheel on PyPI for this Python, or is new enough for this JAX."""
+    if package == "jax":
+        possible = jax_for_python(environment.python)
+        is_too_new = bool(possible.last) and span.starts_after(possible.last)
+        return is_too_new or any(map(span.ends_before, (OLDEST_JAXLIB_ON_PYPI, possible.first)))
+    asked = environment.requirements("jax").get(package, "")
+    floors = [*re.findall(r">=([\d.]+)", asked), oldest_for_python(package, environment.python)]
+    return any(map(span.ends_before, floors))
+
+
 def to_fit_jax(library: str, environment: Environment, is_older: bool) -> str | None:
     """The older of the library and JAX moves forward if it can. Otherwise the newer goes back."""
     choices = [_moved(library, environment, forward=is_older), _held(library, environment)]
@@ -39,6 +51,8 @@ def to_reach(
 ) -> str | None:
     """Moves the package into those releases, unless a library that needs JAX there is better moved itself."""
     knows_jax = "jax" in environment.versions
+    if package in NUMERIC and is_out_of_reach(package, span, environment):
+        return None
     if package in NUMERIC:
         neighbours = [name for name in NUMERIC if name != package and name in environment.versions]
         held = jax_pins(environment) if knows_jax else []
@@ -46,8 +60,8 @@ def to_reach(
     if not knows_jax and library and is_too_new:
         return environment.pip("install", ["--upgrade", library])
     if not knows_jax:
-        together = ["jax", "jaxlib"] if package == "jax" else [package]
-        return environment.pip("install", [each + span.specifier() for each in together])
+        pins = [each + span.specifier() for each in (["jax", "jaxlib"] if package == "jax" else [package])]
+        return None if is_out_of_reach(package, span, environment) else environment.pip("install", pins)
     if library is None:
         return _first_that_resolves(environment, {package: span})
     if is_too_new:

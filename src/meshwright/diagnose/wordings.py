@@ -8,7 +8,6 @@ from meshwright.diagnose.releases import FACTS
 
 _FRAGMENT_WORDS = (6, 5, 4)
 _WORDS_READ = 60
-_OPENING_WORDS = 4  # A short fragment counts only this near the start, as it may be an everyday phrase.
 
 
 @functools.cache
@@ -21,7 +20,8 @@ def module_raising(message: str) -> str | None:
     words = re.findall("[a-z]+", message.lower())[:_WORDS_READ]
     for count in _FRAGMENT_WORDS:
         starts = range(len(words) - count + 1)
-        for start in starts if count == _FRAGMENT_WORDS[0] else starts[:_OPENING_WORDS]:
+        # A shorter fragment opens its message. Elsewhere it may be an everyday phrase.
+        for start in starts if count == _FRAGMENT_WORDS[0] else starts[:1]:
             if module := _modules().get(" ".join(words[start : start + count])):
                 return module
     return None
