@@ -49,7 +49,8 @@ class Cloud:
 
     def has(self, state, **fields):
         node = {"acceleratorType": "v3-16", "runtimeVersion": "r", "networkEndpoints": [{"ipAddress": "192.0.2.1"}] * 2}
-        (self.folder / "node.json").write_text(json.dumps(node | {"state": state} | fields))
+        node |= {"state": state, "schedulingConfig": {"spot": True}}
+        (self.folder / "node.json").write_text(json.dumps(node | fields))
 
     def fails(self, verb, *errors):
         (self.folder / f"faults.{verb}").write_text("\n".join(errors))
@@ -75,6 +76,7 @@ def cloud(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FAKE_CLOUD", str(cloud.folder))
     monkeypatch.setenv("PATH", f"{cloud.folder}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(tpu_node, "_POLL_S", 0.01)
+    monkeypatch.setattr("meshwright.launch.supervisor._PAUSE_S", 0.01)
     monkeypatch.setattr(cloud_tpu, "POD_PORT", free_port())
     yield cloud
     cloud.preempt("STOPPED")
@@ -89,7 +91,11 @@ def test_a_dry_run_calls_nothing(command, cloud):
 
 @pytest.mark.parametrize(
     ("job", "file", "needs"),
-    [("train my.toml --out gs://b/run", "story.txt", b"wandb"), ("eval my.toml --tasks piqa", "my.toml", b"lm-eval")],
+    [
+        ("train my.toml --out gs://b/run", "story.txt", b"wandb"),
+        ("train --config=my.toml --out gs://b/run", "story.txt", b"wandb"),
+        ("eval my.toml --tasks piqa", "my.toml", b"lm-eval"),
+    ],
 )
 def test_the_hosts_get_the_code_the_files_and_the_extras(command, cloud, job, file, needs):
     Path("my.toml").write_text('[data]\npath = ["story.txt"]')
@@ -112,6 +118,29 @@ def test_no_tpu_is_deleted_unasked(command, cloud, state):
     assert (status, f"is {state}" in err, cloud.calls("create", "delete")) == (1, True, [])
 
 
+def test_spot_deletes_neither_a_reserved_tpu_nor_its_siblings(command, cloud):
+    cloud.has("TERMINATED", schedulingConfig={"reserved": True})
+    assert "is TERMINATED" in command(f"{LAUNCH} --spot {JOB}")[2]
+    cloud.has("PREEMPTED", queuedResource="projects/p/queuedResources/many")
+    (cloud.folder / "request.json").write_text(
+        json.dumps({"state": {"state": "ACTIVE"}, "tpu": {"nodeSpec": [{"multisliceParams": {}}]}})
+    )
+    assert "holds other TPUs" in command(f"{LAUNCH} --spot {JOB}")[2]
+    assert cloud.calls("create", "delete") == []
+
+
+def test_a_queued_tpu_that_vanishes_comes_back_with_its_access_through_outages(cloud):
+    cloud.has("READY", queuedResource="projects/p/queuedResources/mine", serviceAccount={"email": "me@example.com"})
+    node = TpuNode("pod", "us-east1-d", pricing="spot")
+    node.addresses(60)
+    (cloud.folder / "node.json").unlink()
+    (cloud.folder / "request.json").write_text(json.dumps({"state": {"state": "SUSPENDED"}}))
+    cloud.fails("describe", *["UNAVAILABLE: Try again."] * 5)
+    assert len(node.addresses(60)) == 2
+    (creating,) = cloud.calls("create")
+    assert {"queued-resources", "mine", "--service-account=me@example.com", "--accelerator-type=v3-16"} <= set(creating)
+
+
 def test_a_replacement_has_the_same_access_however_long_it_takes(command, cloud):
     cloud.has(
         "TERMINATED",
@@ -129,6 +158,12 @@ def test_a_replacement_has_the_same_access_however_long_it_takes(command, cloud)
         *("--service-account=trainer@example.com", "--scopes=a,b", "--data-disk=source=disks/data,mode=read-only"),
         *("--network=private", "--subnetwork=east", "--internal-ips", "--zone=us-east1-d", "--quiet"),
     }
+
+
+@pytest.mark.parametrize(("job", "said"), [("data --stepz 3", "--stepz"), ("absent.txt", "no file absent.txt")])
+def test_no_tpu_is_ordered_for_a_job_that_cannot_start(command, cloud, job, said):
+    status, _, err = command(f"{LAUNCH} --type v3-16 -- finetune model {job} --out gs://b/run")
+    assert (status, said in err, (cloud.folder / "calls").exists()) == (2, True, False), err
 
 
 def test_a_missing_quota_is_not_waited_for(command, cloud):

@@ -174,6 +174,25 @@ def test_a_services_outage_is_not_the_users_mistake(ask, status, exit_status, mo
     assert caught.value.exit_status == exit_status, caught.value
 
 
+@pytest.mark.parametrize("ask", [ask_gcs, ask_s3])
+def test_a_lost_connection_is_an_outage_too(ask, monkeypatch):
+    with answering(200) as address:
+        pass  # Nothing listens there any more.
+    with pytest.raises(MeshwrightError, match="the connection failed") as caught:
+        ask(address, monkeypatch)
+    assert caught.value.exit_status == 1
+
+
+def test_files_that_are_only_named_like_an_arrays_are_not_deleted(tmp_path):
+    checkpoints = RunFolder(tmp_path).checkpoints
+    mine = ["key/0", "step/2024.01", "weights.backup/1"]
+    for name in (*mine, "_METADATA", "weights.head/.zarray", "weights.head/0.0"):
+        (checkpoints.folders.folder / "1" / name).parent.mkdir(parents=True, exist_ok=True)
+        (checkpoints.folders.folder / "1" / name).touch()
+    checkpoints.folders.delete(1)
+    assert sorted(files_in(checkpoints.folders.folder / "1")) == mine
+
+
 def test_a_checkpoint_that_an_outage_hides_is_not_set_aside(tmp_path, monkeypatch):
     checkpoints = RunFolder(tmp_path).checkpoints
     state = {"step": jax.device_put(np.int32(1))}

@@ -9,12 +9,13 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from meshwright.cli import options
+from meshwright.cli.main import check_arguments
 from meshwright.cli.output import print_json, print_text
 from meshwright.errors import InputError, require_extra
 from meshwright.io.terminal import say
 from meshwright.io.variables import exported
 from meshwright.launch import slurm as on_slurm
-from meshwright.launch.bundle import names_in_command
+from meshwright.launch.bundle import check_files, names_in_command
 from meshwright.launch.cloud_tpu import CloudTpu
 from meshwright.launch.local import start_local
 from meshwright.launch.secrets import check_hub_access, read_secrets
@@ -81,6 +82,8 @@ def launch(
     command += [f"{flag}={value}" for flag, value in passed.items() if value is not None]
     command += (["--json"] if json and "--json" not in command else []) + (["--debug"] if debug else [])
 
+    if tpu or slurm:  # Before a wait in a queue, or a bill.
+        check_arguments(command)
     secrets = read_secrets(secret or ())
     source = context.get_parameter_source("wait")
     if queued and source and source.name == "DEFAULT":
@@ -97,13 +100,15 @@ def launch(
         request = tpu if queued else None
         node = TpuNode(tpu, _checked_zone(zone, command), kind, runtime_version, pricing, request, gcloud or ())
         cloud = CloudTpu(node, secrets, wait)
+        check_files(command)
         if dry_run:
             lines = [shlex.join(each) for each in cloud.commands(command)]
             print_json({"commands": lines}) if json else print_text("\n".join(lines))
+            say("Note", "The copies and the ssh calls are shown for the first host, and are made for each")
             return
         _require("gcloud", "Install the Google Cloud CLI, and sign in.")
         check_hub_access(names_in_command(command), secrets)
-        say("Note", f"The TPU is billed until you run: {shlex.join(node.delete_command())}")
+        say("Note", f"Once it exists, the TPU is billed until you run: {shlex.join(node.delete_command())}")
         start = cloud.start
     elif ray:
         require_extra("ray", "ray")

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
@@ -53,6 +53,15 @@ def _app(commands: Sequence[str]) -> typer.Typer:
         function = getattr(importlib.import_module(f"meshwright.cli.{name}"), name)
         app.command(command)(with_switches(function, computes=command in COMPUTING, on_hosts=command in _ON_HOSTS))
     return app
+
+
+def check_arguments(arguments: Sequence[str]) -> None:
+    """Raises the usage error that this command line would, and runs nothing."""
+    name = next(word for word in arguments if word in COMMANDS)
+    others = list(arguments)
+    others.remove(name)
+    group: Any = typer.main.get_command(_app([name]))
+    group.commands[name].make_context(name, others)
 
 
 def _explained(error: Exception) -> MeshwrightError:

@@ -82,11 +82,8 @@ def _print(result: "RunPlan", noun: str) -> None:
         line("Traffic", f"{', '.join(sent)} a device and step{time}", "traffic_bytes")
     if rate := result.max_tokens_per_second or result.max_examples_per_second:
         speed = f"{abbreviated(rate)} {'token' if result.seq_len else noun}s/s"
-        seconds = result.min_step_seconds
-        line(
-            "Step",
-            f"at least {f'{seconds:.3g} s' if seconds < 100 else duration(seconds)}, so at most {speed}",
-            "min_step_seconds",
-        )
+        seconds = result.min_step_seconds or 0
+        least = f"{seconds:.3g} s" if seconds < 100 else duration(seconds)
+        line("Step", f"at least {least}, so at most {speed}", "min_step_seconds")
     for note in result.notes:
         line("Note", note)

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from meshwright.errors import InputError, MeshwrightError, at_place, first_line, require_extra
 from meshwright.io.cache import cache_key, cached_folder
-from meshwright.io.outages import raise_if_outage
+from meshwright.io.outages import raise_if_unreachable
 
 # The extra, its client, and how to sign in.
 _SERVICES = {
@@ -54,7 +54,7 @@ def reaching(path: Path, fix: str = "") -> Iterator[None]:
     except Exception as error:
         if isinstance(error, MeshwrightError) or not is_url(path):
             raise
-        raise_if_outage(error, f"Cannot use {path}")
+        raise_if_unreachable(error, f"Cannot use {path}")
         raise InputError(
             f"Cannot use {path}: {type(error).__name__}: {first_line(error)}",
             f"Check the bucket's name, and sign in with: {_SERVICES[_scheme(path)][2]}. {fix}".strip(),

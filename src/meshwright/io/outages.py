@@ -5,6 +5,15 @@ import re
 from meshwright.errors import MeshwrightError, first_line
 
 _PASSING = (408, 429, 500, 502, 503, 504)
+# Python's, aiohttp's and botocore's, by name, as those clients are optional.
+_LOST_CONNECTIONS = {
+    "ConnectionError",
+    "TimeoutError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "HTTPClientError",
+}
+_TENSORSTORE_GAVE_UP = re.compile(r"All \d+ retry attempts failed|\b(?:UNAVAILABLE|DEADLINE_EXCEEDED): ")
 
 
 def _http_status(error: BaseException) -> object:
@@ -25,5 +34,19 @@ def raise_if_outage(error: BaseException, what: str) -> None:
             raise MeshwrightError(
                 f"{what}: the service answered with status {status} ({first_line(cause)})",
                 "It is busy or down. Run the same command again in a few minutes.",
+            ) from error
+        cause = cause.__cause__
+
+
+def raise_if_unreachable(error: BaseException, what: str) -> None:
+    """For a bucket, where a lost connection is an outage too. A path that is taken for a hub's id may be a typo."""
+    raise_if_outage(error, what)
+    cause: BaseException | None = error
+    while cause:
+        classes = {each.__name__ for each in type(cause).__mro__}
+        if classes & _LOST_CONNECTIONS or _TENSORSTORE_GAVE_UP.search(str(cause)):
+            raise MeshwrightError(
+                f"{what}: the connection failed ({type(cause).__name__}: {first_line(cause)})",
+                "Check the network and the service's address, and run the same command again.",
             ) from error
         cause = cause.__cause__

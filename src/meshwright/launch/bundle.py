@@ -1,6 +1,7 @@
 """What a TPU's hosts are sent: this package, the list of what it needs, and the job's local files."""
 
 import importlib.metadata
+import re
 import tarfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -9,20 +10,32 @@ from packaging.requirements import Requirement
 
 from meshwright.config.load import flattened, is_config_name, read_settings
 from meshwright.errors import InputError
-from meshwright.io.terminal import memory_size
+from meshwright.io.terminal import memory_size, warn
 
 _MOST_SENT_BYTES = 2**30
+_DATA_FILE = re.compile(r"[\w./-]+\.(?:txt|jsonl?|csv|tsv|parquet|toml|ya?ml)(?:\.gz|\.zst)?")
 _EXTRAS = ("tpu", "gcs", "s3", "vision", "video", "wandb")
 
 
 def names_in_command(command: Sequence[str]) -> set[str]:
     """Every text that may be a path or a hub id: its words, their values, and the values in its config files."""
     names = {part for word in command[1:] for part in (word, word.partition("=")[2])}
-    configs = [Path(word) for word in command if "train" in command and is_config_name(word)]
+    configs = [Path(name) for name in names if "train" in command and is_config_name(name)]
     for config in filter(Path.is_file, configs):
         for value in flattened(read_settings(config)).values():
             names.update(each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str))
     return {name for name in names if 0 < len(name) < 256 and name.isprintable()}
+
+
+def check_files(command: Sequence[str]) -> None:
+    """A name without a data file's ending may be a hub id, and an absolute path may be the hosts' own."""
+    for name in sorted(names_in_command(command)):
+        path = Path(name)
+        if path.is_absolute() or ".." in path.parts:
+            if path.is_file():
+                warn(f"{name} is not sent, as it lies outside this folder. The hosts must have it at that path.")
+        elif _DATA_FILE.fullmatch(name) and not path.exists():
+            raise InputError(f"There is no file {name} to send to the TPU.", "Check its name, and the current folder.")
 
 
 def requirements(extras: Collection[str]) -> list[str]:

@@ -29,4 +29,6 @@ def call(words: Sequence[str], unless: str | None = None) -> str | None:
     problem = f"gcloud could not {verb}: {done.stderr.strip()[-1500:]}"
     if verb == "scp" or re.search(OUTAGE, done.stderr):
         raise StartFailed(problem, "If it goes on, check that `gcloud compute tpus tpu-vm ssh` reaches the TPU.")
-    raise MeshwrightError(problem, "Check the project, the zone and the quota: gcloud config list")
+    raise MeshwrightError(
+        problem, "Check the project, the zone, the quota and that the TPU API is on: gcloud config list"
+    )

@@ -7,6 +7,7 @@ import signal
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -19,6 +20,8 @@ from meshwright.launch.secrets import without_secrets
 
 _POLL_S = 0.1
 _GRACE_S = 8
+_PAUSE_S = 10  # After a failed start, times the number of that restart.
+_SIGNALS_AT_ONCE = 64
 _KEPT_LINES = 4000
 _PREFIX = r"^\[host (\d+)\] "
 _SRUN_KILLED = r"srun: error: \S+: task (\d+): (Killed|Out Of Memory)"
@@ -73,12 +76,19 @@ class _Attempt:
             )
             return f"{prefix}{problem}", next(fixes, "See the log above.")
         explanation = explain_text("\n".join(lines))
-        if explanation.findings:
+        if explanation.findings and not explanation.error:  # A family's answer says less than the error itself.
             finding = explanation.findings[0]
-            return f"{finding.title} [{finding.id}]. {finding.cause}\n{finding.evidence[0]}", finding.fix
+            hedge = "Likely: " if finding.confidence == "likely" else ""
+            return f"{hedge}{finding.title} [{finding.id}]. {finding.cause}\n{finding.evidence[0]}", finding.fix
         number, status = self.failures[0]
         ending = f"{'A host' if number is None else f'Host {number}'} ended with status {status}."
         return f"{ending} {explanation.error or ''}".strip(), "See the log above."
+
+
+def _at_once(calls: Sequence[Callable[[], None]]) -> None:
+    """A host that was preempted takes a whole timeout not to answer."""
+    with ThreadPoolExecutor(_SIGNALS_AT_ONCE) as pool:
+        list(pool.map(lambda call: call(), calls))
 
 
 def _watch(hosts: dict[int | None, Host], signals: list[float], secrets: Mapping[str, str]) -> _Attempt:
@@ -90,8 +100,7 @@ def _watch(hosts: dict[int | None, Host], signals: list[float], secrets: Mapping
         if signals and not asked:
             asked = True
             say("Stopping", "all hosts, after a checkpoint. Ask again to stop at once")
-            for host in running.values():
-                host.ask_to_stop()
+            _at_once([host.ask_to_stop for host in running.values()])
         time.sleep(_POLL_S)
         for number, host in list(running.items()):
             attempt.hear(number, news := host.poll())
@@ -105,9 +114,9 @@ def _watch(hosts: dict[int | None, Host], signals: list[float], secrets: Mapping
 def _attempt(start: Starter, command: Sequence[str], secrets: Mapping[str, str]) -> _Attempt:
     signals: list[float] = []  # When each came.
     with contextlib.ExitStack() as stack:
-        hosts = {}
+        hosts: dict[int | None, Host] = {}
+        stack.callback(lambda: _at_once([host.kill for host in hosts.values()]))
         for number, host in start(command):
-            stack.callback(host.kill)
             hosts[number] = host
         with on_stop_signals(lambda: signals.append(time.monotonic())):
             attempt = _watch(hosts, signals, secrets)
@@ -123,10 +132,12 @@ def supervise(start: Starter, command: Sequence[str], max_restarts: int, secrets
     restarts = 0
     furthest_step = 0
     while True:
+        pause_s = 0.0
         try:
             attempt = _attempt(start, command, secrets)
         except StartFailed as error:
             problem, fix = error.problem, error.fix
+            pause_s = _PAUSE_S
         else:
             if not attempt.failures:
                 return attempt.output
@@ -140,3 +151,4 @@ def supervise(start: Starter, command: Sequence[str], max_restarts: int, secrets
             raise MeshwrightError(f"The job failed after {counted(max_restarts, 'restart')}. {problem}", fix)
         restarts += 1
         say("Restarting", f"{restarts} of {max_restarts}. {problem}")
+        time.sleep(pause_s * restarts)

@@ -11,11 +11,11 @@ from typing import Any
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.io.terminal import say
 from meshwright.launch import gcloud
+from meshwright.launch.process import StartFailed
 
 _RUNTIMES = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
 _OLDER_RUNTIME = "tpu-ubuntu2204-base"
 _POLL_S = 10
-_PREEMPTED = ("PREEMPTED", "TERMINATED")
 
 
 @dataclass
@@ -66,10 +66,13 @@ class TpuNode:
         deadline = time.monotonic() + wait_s
         said = None
         while True:
-            node = _described(self.describe_command())
-            if node.get("state") == "READY":
-                break
-            state = self._advance(node)
+            try:
+                node = _described(self.describe_command())
+                if node.get("state") == "READY":
+                    break
+                state = self._advance(node)
+            except StartFailed as outage:
+                state = f"out of sight, as {outage.problem}"
             if state != said:
                 say("Waiting", f"for the TPU {self.name}, which is {state}")
                 said = state
@@ -79,6 +82,8 @@ class TpuNode:
                     f"The TPU {self.name} is still {state}.", "Raise --wait." + (left if self.request else "")
                 )
             time.sleep(_POLL_S)
+        if self.pricing:  # A queued resource's TPU is gone by the time that it is seen to be preempted.
+            self._remember(node)
         # A host has an endpoint on each network, and they are listed host by host.
         num_networks = len(node.get("networkConfigs", ())) or 1
         return [each["ipAddress"] for each in node["networkEndpoints"][::num_networks]]
@@ -86,18 +91,20 @@ class TpuNode:
     def _advance(self, node: Mapping[str, Any]) -> str:
         """Takes the next step towards a ready TPU, and says how things stand."""
         state = node.get("state")
-        if state in _PREEMPTED and self.pricing:
+        if _was_preempted(node) and self.pricing:
+            self.request = None  # Unless the TPU itself names one.
             self._remember(node)
             return self._delete()
-        if state in (*_PREEMPTED, "STOPPED"):
-            fix = "Start it." if state == "STOPPED" else "Delete it, or add --spot or --preemptible to replace it."
+        if state in ("PREEMPTED", "TERMINATED", "STOPPED"):
+            replace = ", or add --spot or --preemptible to replace it" if _was_preempted(node) else ""
+            fix = "Start it." if state == "STOPPED" else f"Delete it{replace}."
             raise MeshwrightError(f"The TPU {self.name} is {state}.", fix)
         if state:
             return state
         if self.request and (request := _described(self._on_request("describe", "--format=json"))):
             return self._follow(request["state"])
         if gcloud.call(self.create_command(), unless=gcloud.NO_CAPACITY) is None:
-            return f"not to be had in {self.zone} for lack of capacity"
+            return f"not yet created, for lack of capacity in {self.zone}"
         return "ordered"
 
     def _follow(self, request: Mapping[str, Any]) -> str:
@@ -114,6 +121,11 @@ class TpuNode:
         return state
 
     def _delete(self) -> str:
+        if self.request and _holds_several(_described(self._on_request("describe", "--format=json"))):
+            raise MeshwrightError(
+                f"The TPU {self.name} was preempted, and its queued resource {self.request} holds other TPUs too.",
+                "Replace that yourself, and launch again.",
+            )
         say("Replacing", f"the preempted TPU, with: {shlex.join(self.create_command())}")
         gcloud.call(self.delete_command(), unless=gcloud.ABSENT)
         return "being replaced"
@@ -122,7 +134,7 @@ class TpuNode:
         """So that its replacement is like it, in all that the user has not said."""
         self.accelerator = self.accelerator or node["acceleratorType"]
         self.runtime = self.runtime or node["runtimeVersion"]
-        self.request = node.get("queuedResource", "").rpartition("/")[2] or None
+        self.request = node.get("queuedResource", "").rpartition("/")[2] or self.request
         if self.request:
             self.pricing = "spot"
         given = {each.partition("=")[0] for each in self.options}
@@ -131,6 +143,18 @@ class TpuNode:
 
 def _described(command: Sequence[str]) -> dict[str, Any]:
     return json.loads(gcloud.call(command, unless=gcloud.ABSENT) or "{}")
+
+
+def _was_preempted(node: Mapping[str, Any]) -> bool:
+    """Only a TPU that can be preempted is known to have been terminated for that reason."""
+    scheduling = node.get("schedulingConfig", {})
+    can_be = bool(scheduling.get("spot") or scheduling.get("preemptible"))
+    return node.get("state") == "PREEMPTED" or (node.get("state") == "TERMINATED" and can_be)
+
+
+def _holds_several(request: Mapping[str, Any]) -> bool:
+    specs = request.get("tpu", {}).get("nodeSpec", ())
+    return len(specs) > 1 or any("multisliceParams" in each or "multiNodeParams" in each for each in specs)
 
 
 def _options_of(node: Mapping[str, Any]) -> list[str]:

@@ -106,7 +106,10 @@ class Target:
         if self.present:
             return self.present
         if self.tpu is None:
-            raise InputError("XLA compiles for a GPU only where there is one.", "Leave out --compile, or there, --on.")
+            raise InputError(
+                "XLA compiles for a GPU only where there is one.",
+                "Leave out --compile. Or run it on that GPU's machine, without --on.",
+            )
         require_extra("tpu", "libtpu")
         from jax.experimental import topologies
 

@@ -74,7 +74,9 @@ def _training_step(hardware: Hardware) -> str:
 
     examples = batch_size / _median_s(step)
     share = examples * task.flops_per_example / peak_flops(hardware, planner.dtype)
-    speed = f"{per_second(examples * seq_len)} tokens/s, {share:.0%} of peak"
+    speed = f"{per_second(examples * seq_len)} tokens/s"
+    if hardware.platform != "cpu":  # A CPU's peak is itself a timing, which other work disturbs.
+        speed += f", {share:.0%} of peak"
     return f"{speed}: a Llama of {abbreviated(task.num_parameters)} parameters, {planner.attention} attention"
 
 

@@ -23,7 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.errors import InputError, MeshwrightError, first_line
-from meshwright.io.outages import raise_if_outage
+from meshwright.io.outages import raise_if_unreachable
 from meshwright.io.terminal import warn, working
 from meshwright.kernels.tuning import TUNING
 from meshwright.parallel import hosts
@@ -109,7 +109,7 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:
-            raise_if_outage(error, f"A checkpoint could not be written to {self._folder}")
+            raise_if_unreachable(error, f"A checkpoint could not be written to {self._folder}")
             is_full = "No space left" in str(error)
             if hosts.count() == 1:  # The half that was written may be what leaves no room for the report.
                 with contextlib.suppress(OSError):
@@ -196,7 +196,7 @@ class Checkpoints:
         except jax.errors.JaxRuntimeError:
             raise
         except Exception as error:  # Orbax wraps the store's errors in a plain Exception.
-            raise_if_outage(error, f"The checkpoint {self._folder / str(step)} could not be read")
+            raise_if_unreachable(error, f"The checkpoint {self._folder / str(step)} could not be read")
             raise self._damage(step, f"cannot be read: {first_line(error.__cause__ or error)}") from error
 
     def _readable(self, step: int) -> Path:

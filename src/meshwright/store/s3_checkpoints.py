@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from meshwright.errors import MeshwrightError
+from meshwright.errors import InputError, MeshwrightError
 from meshwright.io.buckets import copy_file, files_in, mirror_folder, names_in, reaching
 from meshwright.io.cache import cache_folder, cache_key
 from meshwright.io.terminal import working
@@ -65,4 +65,7 @@ class S3Checkpoints(Checkpoints):
 
     def _readable(self, step: int) -> Path:
         with working("Fetching", f"the checkpoint of step {step:,}"):
-            return mirror_folder(self._folder / str(step))
+            try:
+                return mirror_folder(self._folder / str(step))
+            except InputError as error:  # That class would have the checkpoint set aside as damaged.
+                raise MeshwrightError(error.problem, error.fix) from error

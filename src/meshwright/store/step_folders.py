@@ -15,8 +15,10 @@ from meshwright.io.terminal import warn
 _ORBAX_FILE = re.compile(
     r"_CHECKPOINT_METADATA|_METADATA|_sharding|commit_success\.txt|array_metadatas/process_\d+"
     r"|(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
-    r"|(weights|average|buffers|optimizer|step|key)(\.[^/]+)?/(\.zarray|\d+(\.\d+)*)|uploaded/process_\d+"  # In S3.
+    r"|uploaded/process_\d+"
 )
+# In S3, each array is a folder of plain Zarr.
+_ZARR_FILE = re.compile(r"((?:weights|average|buffers|optimizer|step|key)(?:\.[^/]+)?)/(?:\.zarray|\d+(?:\.\d+)*)")
 _HALF_WRITTEN = re.compile(r"\d+\.orbax-checkpoint-tmp(-\d+)?")
 _DAMAGED = re.compile(r"\d+\.damaged-[0-9a-f]{4}")
 _ASIDE = re.compile(r"(\d+)\.meshwright-aside")
@@ -25,7 +27,9 @@ UPLOADED = "uploaded"
 
 
 def _orbax_files(folder: Path) -> list[str]:
-    return [name for name in files_in(folder) if _ORBAX_FILE.fullmatch(name)]
+    names = set(files_in(folder))
+    arrays = [match[0] for match in map(_ZARR_FILE.fullmatch, names) if match and f"{match[1]}/.zarray" in names]
+    return sorted([*filter(_ORBAX_FILE.fullmatch, names), *arrays])
 
 
 class StepFolders:
@@ -135,10 +139,15 @@ class BucketStepFolders(StepFolders):
         delete_files(self.folder / str(step), [COMMITTED])
         self._delete_orbax_files(str(step))
 
+    def _delete_orbax_files(self, name: str) -> None:
+        self._check_lease()
+        super()._delete_orbax_files(name)
+
     def _is_checkpoint(self, folder: Path) -> bool:
         return COMMITTED in names_in(folder)
 
     def _rename(self, name: str, new_name: str) -> None:
+        self._check_lease()
         names = sorted(files_in(self.folder / name), key=lambda each: each != COMMITTED)
         move_files(self.folder / name, self.folder / new_name, names)
         self._remove_if_empty(self.folder / name)
