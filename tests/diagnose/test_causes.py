@@ -158,7 +158,12 @@ def test_errors_that_this_jax_raises(cause, tmp_path, monkeypatch):
         ("3.11", "tree_map", "removed-jax-api", "jax.tree.map"),
         ("3.11", "linear_util", "removed-jax-api", "jax<=0.4.23"),
         ("3.11", "shard_map", "jax-too-old", "came with JAX 0.6.1"),
-        ("3.7", "linear_util", "jax-too-old", "flax uses"),  # Every JAX that dropped it needs a later Python.
+        (
+            "3.7",
+            "linear_util",
+            "name-not-loaded",
+            "Every JAX for this Python",
+        ),  # Every JAX that dropped it needs a later Python.
     ],
 )
 def test_a_missing_name_is_dated(python, name, cause, said):

@@ -92,6 +92,15 @@ def test_a_log_from_before_the_repair_does_not_undo_it():
     assert (finding.id, finding.command) == ("log-outdated", None)
 
 
+def test_jax_that_is_not_installed_has_removed_nothing():
+    finding = first(traceback("ModuleNotFoundError: No module named 'jax'"))
+    assert (finding.id, finding.command) == ("package-missing", "pip install jax")
+
+
+def test_a_module_that_is_there_is_not_blamed_for_its_later_removal():
+    assert "had up to" not in first(inside("gadget", lacks("jax.lib.xla_bridge", "canonicalize_dtype"))).cause
+
+
 def test_a_name_that_never_was_is_not_called_removed():
     assert first(traceback(lacks("jax.numpy", "zeroes"))).id == "name-unknown"
 
@@ -108,7 +117,7 @@ def test_the_older_of_two_packages_moves_forward_if_python_allows():
 
 def test_a_plain_error_in_a_library_that_does_not_fit_this_jax():
     log = inside("haiku", "AttributeError: 'Gadget' object has no attribute 'level'")
-    assert first(log, jax="0.6.2", jaxlib="0.6.2", dm_haiku="0.0.14").id == "attribute-missing"
+    assert first(log, jax="0.6.2", jaxlib="0.6.2", dm_haiku="0.0.14").command is None
     finding = first(log, jax="0.6.2", jaxlib="0.6.2", dm_haiku="0.0.12")
     assert (finding.title, finding.confidence) == ("This dm-haiku is too old for this JAX", "likely")
     assert "dm-haiku==0.0.14" in finding.command

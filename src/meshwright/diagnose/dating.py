@@ -45,7 +45,7 @@ def _verdict(missing: MissingName, span: ReleaseRange, environment: Environment)
         return "either"
     if may_be_newer:
         return "too new"
-    return "too old" if may_be_older or not span.first else "has it"
+    return "too old" if may_be_older else "has it"
 
 
 def _cause_id(missing: MissingName, verdict: Verdict) -> str:
@@ -92,6 +92,8 @@ def _doubt(missing: MissingName, verdict: Verdict, failure: Failure, environment
         return ""
     if verdict == "too old" and failure.error_class not in ("ImportError", "ModuleNotFoundError"):
         return " Or it is a submodule that was not imported."
+    if not failure.frames and not missing.said_removed:
+        return " Or its own files are from two releases, if the import is its own."
     return None
 
 
@@ -101,7 +103,8 @@ def _dated(missing: MissingName, span: ReleaseRange, failure: Failure, environme
     caller = calling_package(failure, package)
     user = named(caller, environment) if caller else "The code"
     if verdict == "has it":
-        fact = f"{named(package, environment)} has {missing.name}."
+        which = named(package, environment) if package in environment.versions else "Every JAX for this Python"
+        fact = f"{which} has {missing.name}."
         return _likely("name-not-loaded", fact) if missing.is_of_a_module else None
     if package == "jax" and verdict == "too new" and _has_moved_on(caller, span, environment):
         return _likely("log-outdated", f"{user} does not use {missing.name}.")

@@ -42,6 +42,11 @@ _KILLED = re.compile(r"core dumped|^Aborted$|Segmentation fault|Killed|\bSIG[A-Z
 _PROCESS_LABEL = re.compile(r"\[[a-z]* ?\d{1,5}\]|\(\w*\W?pid=\d+|\d{1,5}: ", re.IGNORECASE)
 _STEP = re.compile(r"\b(?:step|iter(?:ation)?)\W{1,3}(\d{1,12})\b", re.IGNORECASE)
 _STEPS_THAT_SHOW_LIFE = 5
+_PYTHONS_OWN = {
+    "AttributeError": r"has no attribute",
+    "ImportError": r"cannot import name|No module named",
+    "TypeError": r"unexpected keyword argument|positional argument|' object is not [a-z]+able|unsupported operand",
+}
 _MESSAGE_LINES = 6
 _NOT_ON_JAX = ("torch", "tensorflow", "numpy.", "scipy.")  # JAX shares some of their wordings.
 # These only pass on that something else failed.
@@ -239,6 +244,7 @@ def parse(line: Line) -> Failure | None:
 
 def parse_bare(line: Line) -> Failure | None:
     """A message that was copied without its class is known only by its wording, or by the file that it names."""
-    failure = Failure(line, Gravity.LOGGED)
-    is_known = module_raising(line.text) or failure.source_file
+    error_class = next((name for name, pattern in _PYTHONS_OWN.items() if re.search(pattern, line.text)), None)
+    failure = Failure(line, Gravity.LOGGED, error_class=error_class)
+    is_known = error_class or module_raising(line.text) or failure.source_file
     return failure if is_known and not line.is_quiet and not line.is_source else None

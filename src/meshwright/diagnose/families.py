@@ -22,6 +22,7 @@ class FamilyRule:
     source_file: str = ""  # Any part of the compiled code's file that it names.
     message: str = ""
     during_import: bool = False
+    outside_own_code: bool = False  # The last frame, if there is one, is not the user's.
 
     def fits(self, failure: Failure) -> bool:
         tests = (
@@ -32,6 +33,8 @@ class FamilyRule:
             (self.source_file, re.search, failure.source_file),
             (self.message and f"(?i){self.message}", re.search, failure.message),
         )
+        if self.outside_own_code and any(each.is_the_users for each in failure.frames[-1:]):
+            return False
         if self.during_import and not failure.is_during_import:
             return False
         return all(text is not None and matches(pattern, text) for pattern, matches, text in tests if pattern)

@@ -14,7 +14,7 @@ _OF_A_MODULE = (
     rf"No module named {_Q}(?P<module>\w+\.[\w.]+)",
     r"\b(?P<module>(?:jax|flax|optax|np)\.[\w.]+)`?(?:\(\))? (?:was|is|has been) (?:removed|deprecated)",
 )
-_ATTRIBUTE = re.compile(r"'(?:[\w.]+\.)?(\w+)' (?:object )?has no attribute '(\w+)'")
+_ATTRIBUTE = re.compile(r"(?<!odule )'(?:[\w.]+\.)?(\w+)' (?:object )?has no attribute '(\w+)'")
 _KEYWORD = re.compile(r"\b((?:\w{1,80}\.)?\w{1,80})\(\) got an unexpected keyword argument '(\w+)'")
 _REQUIRED = re.compile(r"\b((?:\w{1,80}\.)?\w{1,80})\(\) missing \d required [\w-]+ arguments?: '(\w+)'")
 _CODE_CHARS = 300
@@ -38,9 +38,9 @@ def _nearest(rows: list[DatedName], version: str | None, said_removed: bool) -> 
     return next((each for each in rows if version and not each.releases.ends_before(version)), rows[-1])
 
 
-def _rows_of(name: str) -> list[DatedName]:
+def _rows_of(name: str, module_exists: bool) -> list[DatedName]:
     """A name without a row came and went with its module, if it ever existed."""
-    for depth in range(name.count(".")):
+    for depth in range(1 if module_exists else name.count(".")):
         part = name.rsplit(".", depth)[0]
         rows = [each for each in dated_names(f",{part},") if each.name == part]
         if rows and (not depth or rows[-1].releases.last):
@@ -50,14 +50,16 @@ def _rows_of(name: str) -> list[DatedName]:
 
 def _of_a_module(message: str, versions: Mapping[str, str]) -> MissingName | None:
     found = next(filter(None, (re.search(pattern, message) for pattern in _OF_A_MODULE)), None)
-    if not found:
+    if not found or found.groupdict().get("name") == "_src":  # JAX has hidden that module from `jax.` at times.
         return None
     name = ".".join(filter(None, (found["module"].rstrip("."), found.groupdict().get("name"))))
     name = re.sub(r"^np\.", "numpy.", name)
     package = distribution(name)
     said_removed = bool(_SAID_REMOVED.search(message))
     # `from jax.config import config` fails on the module, and the name that it shares with an object is still there.
-    rows = _rows_of("jax.config.config" if name == "jax.config" and "module named" in message else name)
+    rows = _rows_of(
+        "jax.config.config" if name == "jax.config" and "module named" in message else name, "name" in found.groupdict()
+    )
     history = _nearest(rows, versions.get(package), said_removed) if rows else None
     return MissingName(name, package, history, said_removed=said_removed)
 

@@ -20,7 +20,9 @@ _SIGNS: dict[Framework, re.Pattern[str]] = {
         r"\b(?:jax|jaxlib|flax|haiku|optax|orbax|XlaRuntimeError|JaxRuntimeError)\b|org_tensorflow", re.I
     ),
     "torch": re.compile(r"torch|\bxmp?\.\w|Exception in device=|\bXRT|xrt_|compiler/xla/xla_client/|\bc10::"),
-    "tensorflow": re.compile(r"tensorflow(?:_core)?[/.\\]python|errors_impl|\btf\.\w|\[Op:|\[\[\{*node |:tensorflow:"),
+    "tensorflow": re.compile(
+        r"tensorflow(?:_core)?[/.\\]python|errors_impl|\btf\.\w|\[Op:|\[\[\{*node |:tensorflow:|local_xla/"
+    ),
 }
 _NAMES = "|".join(sorted((name.replace("-", "[-_]") for name in (*WATCHED, "haiku")), key=len, reverse=True))
 # As pip lists and installs them, as bug reports give them, and in the names of folders.

@@ -52,7 +52,7 @@ def _from_missing_package(failure: Failure, environment: Environment) -> Finding
     """Only for packages that are known here: a name from a log may be anyone's on PyPI."""
     found = re.search(r"No module named '(\w+)(?:(?<=orbax)\.checkpoint)?'", failure.message)
     package = distribution(found[1]) if found else ""
-    if package not in (*LIBRARIES, *NUMERIC, *_DEPENDENCIES) or package in environment.versions:
+    if package not in ("jax", *LIBRARIES, *NUMERIC, *_DEPENDENCIES) or package in environment.versions:
         return None
     command = environment.pip("install", [package])
     if package in LIBRARIES and "jax" in environment.versions:
