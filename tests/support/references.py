@@ -4,6 +4,7 @@ With MESHWRIGHT_TEST_REFERENCES set to a folder, they are kept there, so that an
 torch can be checked against what another one computed.
 """
 
+import copy
 import os
 from pathlib import Path
 
@@ -23,6 +24,15 @@ _BASE = {
 _GROUPED = {**_BASE, "num_key_value_heads": 2}
 _GEMMA = {**_GROUPED, "head_dim": 16, "sliding_window": 5, "query_pre_attn_scalar": 12}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+_GRANITE = {
+    **_GROUPED,
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 2.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 32}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [2.0, 3.0, 9.0]}
 CONFIGS = {
     "gpt2": ("gpt2", _GPT),
     "gptj": ("gptj", {**_GPT, "rotary_dim": 8}),
@@ -49,12 +59,7 @@ CONFIGS = {
             **_GROUPED,
             "head_dim": 16,
             "tie_word_embeddings": True,
-            "rope_parameters": {
-                "rope_type": "yarn",
-                "rope_theta": 1000.0,
-                "factor": 4.0,
-                "original_max_position_embeddings": 32,
-            },
+            "rope_parameters": {**_YARN},
         },
     ),
     "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
@@ -67,6 +72,50 @@ CONFIGS = {
             "rope_theta": 5000.0,
             "rope_local_base_freq": 100.0,
             "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        },
+    ),
+    "gemma": ("gemma", {**_GROUPED, "head_dim": 16, "hidden_act": "gelu"}),
+    "phi": ("phi", {**_GROUPED, "qk_layernorm": True}),
+    "phi3": (
+        "phi3",
+        {
+            **_GROUPED,
+            "max_position_embeddings": 512,
+            "original_max_position_embeddings": 128,
+            "partial_rotary_factor": 0.75,
+            "rope_scaling": _LONGROPE,
+            "sliding_window": 40,
+        },
+    ),
+    "smollm3": ("smollm3", {**_GROUPED, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6}),
+    "olmo2": ("olmo2", {**_GROUPED, "attention_bias": True}),
+    "olmo3": (
+        "olmo3",
+        {
+            **_GROUPED,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 5,
+            "rope_scaling": {**_YARN, "rope_theta": 500_000.0},
+        },
+    ),
+    "granite": ("granite", {**_GRANITE, "mlp_bias": True}),
+    "granite4": (
+        "granitemoehybrid",
+        {
+            **_GRANITE,
+            "num_local_experts": 0,
+            "shared_intermediate_size": 40,
+            "layer_types": ["full_attention"] * 2,
+            "position_embedding_type": "rope",
+            "mamba_n_heads": 6,
+        },
+    ),
+    "ministral3": (
+        "ministral3",
+        {
+            **_GROUPED,
+            "head_dim": 16,
+            "rope_parameters": {**_YARN, "mscale": 2.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3},
         },
     ),
 }
@@ -110,7 +159,7 @@ class Peers:
 def _save(folder, family, values):
     torch, transformers = require("torch"), require("transformers")
     special = {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, vocab_size=tiny.VOCAB_SIZE, **special, **values)
+    config = transformers.AutoConfig.for_model(family, vocab_size=tiny.VOCAB_SIZE, **special, **copy.deepcopy(values))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

@@ -117,7 +117,7 @@ class Programs:
 
     def read(self, model: Decoder, x: Hidden, reading: Reading) -> Read:
         with self.execution.precision():
-            logits = model.head.logits(model.final_norm(x[:, reading.places]), self.execution)[0]
+            logits = model.head.logits(model.head_input(x[:, reading.places]), self.execution)[0]
         logits = jax.lax.with_sharding_constraint(logits, self.execution.sharding())
         chosen = choose(logits, reading.settings, reading.history, self.num_spelled)
         ids = jnp.pad(chosen.ids, (0, MAX_BATCH - len(logits)))

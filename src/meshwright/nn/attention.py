@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
 
 from meshwright.kernels.attention import attend, paged
 from meshwright.kernels.attention.paged import KvCache, Paging
 from meshwright.kernels.attention.plain import Pattern
+from meshwright.nn.norm import Norm
 from meshwright.nn.rotary import Rotary
 from meshwright.nn.sublayers import Auxiliary, Costs, Hidden, Positions, ResidualStream, per_shard
 from meshwright.nn.weights import weight
@@ -27,6 +30,9 @@ class Attention:
     rotary: Rotary | None = None
     soft_cap: float | None = None
     query_key_norm: bool = False
+    norm_across_heads: bool = False  # Whether that norm takes all heads as one vector (OLMo 2).
+    # With (b, n), a query at position p is scaled by 1 + b log(1 + floor(p / n)), as in Llama 4.
+    query_growth: tuple[float, int] | None = None
     query_key_value_bias: bool = False
     output_bias: bool = False
 
@@ -39,7 +45,9 @@ class Attention:
             "value": stream.reader(kv_heads, self.query_key_value_bias),
             "output": stream.writer(heads, self.output_bias),
         }
-        if self.query_key_norm:
+        if self.query_key_norm and self.norm_across_heads:
+            weights |= {"query_norm": stream.norm(heads), "key_norm": stream.norm(kv_heads)}
+        elif self.query_key_norm:
             weights["query_norm"] = weights["key_norm"] = stream.norm(Axis("dim", self.head_dim))
         return weights
 
@@ -66,12 +74,16 @@ class Attention:
         key = weights["key"](x, execution).reshape(batch, seq, -1, self.head_dim)
         value = weights["value"](x, execution).reshape(batch, seq, -1, self.head_dim)
         if self.query_key_norm:
-            query = weights["query_norm"](checkpoint_name(query, "attention"))
-            key = weights["key_norm"](checkpoint_name(key, "attention"))
+            query = _normalised(query, weights["query_norm"])
+            key = _normalised(key, weights["key_norm"])
         if self.rotary:
             query = self.rotary(query, positions.angles[self.rotary])
             key = self.rotary(key, positions.angles[self.rotary])
         query *= self.scale or self.head_dim**-0.5
+        if self.query_growth:
+            rate, length = self.query_growth
+            growth = 1 + rate * jnp.log1p((positions.ids // length).astype(jnp.float32))
+            query *= growth[:, :, None, None].astype(query.dtype)
 
         pattern = Pattern(self.window, self.soft_cap)
         sequences = positions.sequences
@@ -84,3 +96,9 @@ class Attention:
             mixed = attend(query, key, value, sequences, pattern, execution, positions.bias)
         output = weights["output"](mixed.reshape(batch, seq, -1), execution)
         return checkpoint_name(output, "attention"), cache, {}
+
+
+def _normalised(x: Float[Array, "batch seq heads dim"], norm: Norm) -> Float[Array, "batch seq heads dim"]:
+    """Over one head or over all, whichever the norm is as wide as."""
+    vectors = checkpoint_name(x, "attention").reshape(*x.shape[:2], -1, max(norm.weight.shape[-1], x.shape[-1]))
+    return norm(vectors).reshape(x.shape)

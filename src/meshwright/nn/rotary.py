@@ -17,22 +17,26 @@ class Rotary:
 
     Scaling slows each frequency by up to `factor`: `linear` slows all of them, while `llama3` and
     `yarn` (Peng et al. 2023) slow fully those that turn fewer than `slow_turns` times within
-    `original_length`, keep those that turn more than `fast_turns` times, and blend between.
+    `original_length`, keep those that turn more than `fast_turns` times, and blend between. `longrope`
+    (Ding et al. 2024) lists a factor for each frequency.
     """
 
     width: int
     base: float = 10_000.0
     interleaved: bool = False  # GPT-J pairs neighbouring features; the others pair the two halves.
-    scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
+    scaling: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
     factor: float = 1.0
     original_length: int = 0
     slow_turns: float = 0.0
     fast_turns: float = 0.0
     amplitude: float = 1.0
+    factors: tuple[float, ...] = ()
 
     def frequencies(self) -> np.ndarray:
         pairs = np.arange(self.width // 2)
         plain = self.base ** (-2 * pairs / self.width)
+        if self.scaling == "longrope":
+            return (plain / np.array(self.factors)).astype(np.float32)
         if self.scaling == "llama3":
             turns = self.original_length * plain / (2 * math.pi)
             slowed = (self.fast_turns - turns) / (self.fast_turns - self.slow_turns)

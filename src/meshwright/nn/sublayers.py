@@ -44,6 +44,7 @@ class ResidualStream:
 class Positions:
     """Where the tokens of one call stand. Every layer shares it."""
 
+    ids: Int[Array, "batch seq"]  # Within its own text.
     sequences: Int[Array, "batch seq"] | Paging  # Each token's segment in training, or its place in the KV cache.
     angles: Mapping[Rotary, Angles]
     bias: DistanceBias | None

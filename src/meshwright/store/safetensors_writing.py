@@ -44,7 +44,7 @@ def write_weights(
 
     def converted(tensor: Tensor) -> np.ndarray:
         arrays = fetch(tensor.parts)
-        joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape))] for part in tensor.parts])
+        joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape_of(part)))] for part in tensor.parts])
         return storable(tensor.name, tensor.as_stored(joined), dtype)
 
     for tensor in tensors:

@@ -32,10 +32,14 @@ class Tensor:
     run: int = 0
     # Its shape in the file, where that differs in more than the order of the axes, as a convolution's does.
     file_shape: tuple[int, ...] | None = None
+    widths: tuple[int, ...] = ()  # Of the parts' last axes, where those may differ.
+
+    def shape_of(self, part: str) -> tuple[int, ...]:
+        return (*self.shape[:-1], self.widths[self.parts.index(part)]) if self.widths else self.shape
 
     @property
     def joined_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:-1], self.shape[-1] * len(self.parts))
+        return (*self.shape[:-1], sum(self.shape_of(part)[-1] for part in self.parts))
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -72,7 +76,8 @@ class Tensor:
         if self.run:
             columns = slice(last.start * len(self.parts), last.stop * len(self.parts))
         else:
-            columns = slice(last.start + place * self.shape[-1], last.stop + place * self.shape[-1])
+            offset = sum(self.shape_of(each)[-1] for each in self.parts[:place])
+            columns = slice(offset + last.start, offset + last.stop)
         joined = (*leading, columns)
 
         if self.file_shape is not None:
@@ -163,7 +168,7 @@ class SafetensorsWeights(WeightSource):
         arrays = {}
         for name, spec in weights.items():
             tensor, stored = self._parts[name]
-            values = tensor.read(stored, name, [slice(0, size) for size in tensor.shape])
+            values = tensor.read(stored, name, [slice(0, size) for size in tensor.shape_of(name)])
             padding = [(0, padded - size) for padded, size in zip(spec.shape, values.shape, strict=True)]
             arrays[name] = values if values.shape == spec.shape else np.pad(values, padding)
         return arrays
@@ -181,7 +186,8 @@ class SafetensorsWeights(WeightSource):
 
     def _read_into(self, target: np.ndarray, name: str, spans: Sequence[range]) -> None:
         tensor, stored = self._parts[name]
-        index = [slice(span.start, min(span.stop, size)) for span, size in zip(spans, tensor.shape, strict=True)]
+        shape = tensor.shape_of(name)
+        index = [slice(span.start, min(span.stop, size)) for span, size in zip(spans, shape, strict=True)]
         if any(part.start >= part.stop for part in index):
             return  # Nothing here but the vocabulary's padding.
         values = tensor.read(stored, name, index)

@@ -43,6 +43,7 @@ def test_transformers_reads_the_exported_config_alike(peers, tmp_path, name):
         pytest.param("gpt2", {}, marks=pytest.mark.slow),
         ("neox", {"lora.targets": "query,value,down"}),
         ("gemma3", {"compute.scan": True}),
+        ("phi3", {"lora.targets": "query,value,up"}),
     ],
 )
 def test_live_merged_and_adapter_agree(peers, story, tmp_path, name, settings, record_property):
@@ -123,6 +124,22 @@ def test_a_scaled_rope_base_survives_at_long_positions(tmp_path, version):
     for name, folder in zip(spellings, folders, strict=True):
         ours = meshwright.load(tmp_path / name).logprobs(tokens)[-16:]
         np.testing.assert_allclose(np.load(folder / "theirs.npy"), ours, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_transformers_4_reads_the_later_families_exports_alike(peers, tmp_path):
+    if "MESHWRIGHT_TEST_TRANSFORMERS_4" not in os.environ:
+        pytest.skip("MESHWRIGHT_TEST_TRANSFORMERS_4 names no folder with transformers 4 in it")
+    names = ["gemma", "phi", "phi3", "smollm3", "olmo2", "olmo3", "granite", "granite4"]
+    folders = [meshwright.export(peers.model(name)[0], tmp_path / name) for name in names]
+    for folder in folders:
+        np.save(folder / "tokens.npy", TOKENS)
+    variables = os.environ | {"PYTHONPATH": os.environ["MESHWRIGHT_TEST_TRANSFORMERS_4"]}
+    subprocess.run([sys.executable, "-c", _SCORE, "4", *folders], env=variables, check=True)
+    errors = {
+        name: np.abs(np.load(tmp_path / name / "theirs.npy") - peers.model(name)[1][-16:]).max() for name in names
+    }
+    assert {name: error for name, error in errors.items() if error > 1e-4} == {}
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

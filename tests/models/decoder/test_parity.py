@@ -27,15 +27,15 @@ def test_small_models_that_transformers_saved(peers, name, record_property):
     folder, expected = peers.model(name)
     largest = max(error(folder, expected).max(), np.abs(uncached_logprobs(folder, TOKENS) - expected).max())
     record_property("largest_error", float(largest))
-    assert largest < BOUND
+    assert largest < 1e-4
 
 
-@pytest.mark.parametrize("name", ["neox", "gptj", "llama3", "gemma3"])
+@pytest.mark.parametrize("name", ["neox", "gptj", "llama3", "gemma3", "phi3", "olmo2"])
 def test_a_mesh_changes_nothing_even_where_sizes_do_not_divide(peers, name):
     assert error(*peers.model(name), mesh="data=2,fsdp=2,model=2").max() < BOUND
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gptj", "mistral", "qwen3-yarn", "gemma2", "gemma3"])
+@pytest.mark.parametrize("name", ["gpt2", "gptj", "mistral", "qwen3-yarn", "gemma2", "gemma3", "ministral3"])
 def test_cached_decoding_sees_the_keys_that_transformers_does(peers, name):
     """A prompt of 35 is fed in tiles, and then come single steps."""
     folder, expected = peers.model(name)
@@ -87,6 +87,14 @@ def test_real_models_match_and_a_planted_fault_does_not(peers, monkeypatch, name
     record_property("largest_error", float(right))
     record_property("planted_error", float(wrong))
     assert right < BOUND < wrong
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_granite_4_matches(peers, record_property):
+    largest = error(*real(peers, "ibm-granite/granite-4.0-350m")).max()
+    record_property("largest_error", float(largest))
+    assert largest < BOUND
 
 
 @pytest.mark.hub

@@ -19,7 +19,9 @@ class LayerSpec:
     feed_forward: FeedForward
     # sequential: the mixer, then the feed-forward. parallel: both read the layer's input, through a norm each
     # (GPT-NeoX) or through one (GPT-J). sandwich: sequential, with a norm on each output too (Gemma).
-    arrangement: Literal["sequential", "parallel", "parallel_shared_norm", "sandwich"] = "sequential"
+    # output_norms: sequential, with those norms alone (OLMo 2).
+    arrangement: Literal["sequential", "parallel", "parallel_shared_norm", "sandwich", "output_norms"] = "sequential"
+    branch_scale: float = 1.0  # Of what each of the two adds to the residual stream.
 
 
 class LayerGroup(NamedTuple):
@@ -45,6 +47,7 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     head_bias: bool = False
     tied_head: bool = False
+    head_input_scale: float = 1.0
     logit_soft_cap: float | None = None
     init_std: float = 0.02
 

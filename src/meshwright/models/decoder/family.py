@@ -15,11 +15,11 @@ from meshwright.errors import InputError
 from meshwright.io.account import Account
 from meshwright.io.files import read_json
 from meshwright.models.decoder.config import DecoderConfig
-from meshwright.models.decoder.families.gemma import text_config
 from meshwright.models.decoder.forms import load_in_form
 from meshwright.models.decoder.hub_config import read_config
 from meshwright.models.decoder.hub_export import write_description
 from meshwright.models.decoder.model import Decoder
+from meshwright.models.decoder.multimodal import text_config
 from meshwright.models.decoder.weight_sources import DecoderRunWeights, HubWeights
 from meshwright.models.family import ModelFamily
 from meshwright.models.loader import ModelLoader
@@ -43,6 +43,8 @@ class DecoderModel(ModelFamily):
         self.values = text_config(values)
         self.folder = folder  # Of the tokenizer's files.
         account = Account()
+        if self.values.get("model_type") != values.get("model_type"):
+            account.guess("only its language model is read, and not its image encoder")
         self.config = self._read_config(place, None if typed else account)
         self.notes = account.notes(place)
 

@@ -1,5 +1,6 @@
 """Reads a hub `config.json` into a `DecoderConfig`, and refuses what transformers would compute differently."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +15,11 @@ from meshwright.models.hub_keys import Keys
 def hub_family(values: Mapping[str, Any], place: str = "config.json") -> HubFamily:
     model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in HUB_FAMILIES:
+        nearest = difflib.get_close_matches(str(model_type)[:80], HUB_FAMILIES, n=1)
+        hint = f"The nearest that is supported is {nearest[0]} ({HUB_FAMILIES[nearest[0]].models}). " if nearest else ""
         raise InputError(
             f"{place}: the architecture {model_type!r} is not supported.",
-            f"Use a model whose model_type is one of: {', '.join(HUB_FAMILIES)}.",
+            f"{hint}Use a model whose model_type is one of: {', '.join(HUB_FAMILIES)}.",
         )
     return HUB_FAMILIES[model_type]
 

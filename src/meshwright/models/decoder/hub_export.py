@@ -61,12 +61,13 @@ def write_adapter(
             continue
         down = np.concatenate([adapters[f"{layer}.lora_a"] for layer in adapted], axis=1)
         ups = {layer: adapters[f"{layer}.lora_b"] for layer in adapted}
-        up = np.concatenate(
-            [
-                tensor.join([own if each == layer else np.zeros_like(own) for each in layers])
-                for layer, own in ups.items()
-            ]
-        )
+        widths = [tensor.shape_of(part)[-1] for part in tensor.parts]
+        rows = []
+        for layer, own in ups.items():
+            blocks = [np.zeros((len(own), width), own.dtype) for width in widths]
+            blocks[layers.index(layer)] = own
+            rows.append(tensor.join(blocks))
+        up = np.concatenate(rows)
         module = tensor.name.removesuffix(".weight")
         stored[f"base_model.model.{module}.lora_A.weight"] = storable(module, down.T, dtype)
         stored[f"base_model.model.{module}.lora_B.weight"] = storable(module, up.T, dtype)

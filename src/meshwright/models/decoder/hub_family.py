@@ -15,6 +15,8 @@ QUERY_KEY_VALUE = "attention.query attention.key attention.value"
 
 @dataclass(frozen=True, kw_only=True)
 class HubFamily:
+    models: str  # These two are its row on the page of models.
+    notes: str = ""
     class_name: str
     read_config: Callable[[Keys], DecoderConfig]  # Defaults for absent keys are transformers' own.
     exported_keys: Callable[[Keys], dict[str, Any]] | None = None  # Those that transformers 4 and 5 spell differently.
@@ -38,7 +40,8 @@ class HubFamily:
             if spec := weights.get(parts[0]):
                 shape = tuple(config.vocab_size if axis.name == "vocab" else axis.size for axis in spec.axes)
                 run = spec.axes[-1].width if self.fused_by_head and len(parts) > 1 else 0
-                tensors.append(Tensor(name, tuple(parts), shape, transposed and len(shape) == 2, run))
+                widths = tuple(weights[part].shape[-1] for part in parts) if len(parts) > 1 else ()
+                tensors.append(Tensor(name, tuple(parts), shape, transposed and len(shape) == 2, run, widths=widths))
 
         add(f"{self.root}.{self.embedding}.weight", ["embedding"])
         add(f"{self.root}.wpe.weight", ["position_embedding"])

@@ -35,10 +35,28 @@ def merged(keys: Keys, old: Rope, new: Rope, **defaults: Any) -> Rope:
     return {"rope_type": "default", "rope_theta": 10_000.0, **defaults, **old, **new}
 
 
-def whole_head_rope(keys: Keys) -> Rope:
+def whole_head_rope(keys: Keys, **defaults: Any) -> Rope:
     """For a family that turns all of each head, alike in every layer."""
     keys.require(partial_rotary_factor=1.0)
-    return merged(keys, *both_as_written(keys))
+    return merged(keys, *both_as_written(keys), **defaults)
+
+
+def partial_rope(keys: Keys, **defaults: Any) -> Rope:
+    """For a family that may turn only the first part of each head."""
+    old, new = both_as_written(keys)
+    return merged(
+        keys, {"partial_rotary_factor": keys.optional_number("partial_rotary_factor"), **old}, new, **defaults
+    )
+
+
+def ropes_by_layer_type(keys: Keys, sliding_theta: float | None, **defaults: Any) -> tuple[Rope, Rope]:
+    """For the layers that see everything, and for those with a window, which version 4 never scales."""
+    keys.require(partial_rotary_factor=1.0)
+    old, new = both_as_written(keys)
+    if not set(new) <= {"full_attention", "sliding_attention"}:
+        raise keys.error("rope_parameters should have an entry for each type of layer")
+    full = merged(keys, old, new.get("full_attention") or {}, **defaults)
+    return full, merged(keys, {"rope_theta": sliding_theta}, new.get("sliding_attention") or {})
 
 
 def read_rotary(keys: Keys, parameters: Rope, head_dim: int, max_positions: int, partial: bool = False) -> Rotary:
@@ -61,10 +79,10 @@ def read_rotary(keys: Keys, parameters: Rope, head_dim: int, max_positions: int,
             fast = rope.number("high_freq_factor")
             amplitude = 1.0
         else:
-            rope.require(truncate=True, mscale=None, mscale_all_dim=None)
+            rope.require(truncate=True)
             slow = rope.number("beta_slow", 1)
             fast = rope.number("beta_fast", 32)
-            amplitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+            amplitude = rope.number("attention_factor", _yarn_amplitude(rope, factor))
         if slow >= fast:
             raise rope.error(f"the slow bound {slow} should be below the fast bound {fast}")
         scaling: Any = kind
@@ -74,6 +92,13 @@ def read_rotary(keys: Keys, parameters: Rope, head_dim: int, max_positions: int,
     rope.require(full_attention=None, sliding_attention=None)
     rope.close()
     return rotary
+
+
+def _yarn_amplitude(rope: Keys, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    mscale = rope.read("mscale", None, float | None)
+    of_all = rope.read("mscale_all_dim", None, float | None)
+    return (1 + mscale * growth) / (1 + of_all * growth) if mscale and of_all else 1 + growth
 
 
 def spelled_both_ways(parameters: Rope) -> dict[str, Any]:

@@ -36,7 +36,7 @@ _KEPT = {"none": ("attention", "adapter", "mlp"), "mlp": ("attention", "adapter"
 class Block:
     """The weights of one layer. `attention` and `mlp` are those of its mixer and its feed-forward."""
 
-    attention_norm: Norm
+    attention_norm: Norm | None
     attention: dict[str, Any]
     attention_output_norm: Norm | None
     mlp_norm: Norm | None
@@ -46,12 +46,13 @@ class Block:
     @classmethod
     def blueprint(cls, spec: LayerSpec, stream: ResidualStream) -> Self:
         norm = stream.norm(stream.embed)
-        output_norm = norm if spec.arrangement == "sandwich" else None
+        input_norm = None if spec.arrangement == "output_norms" else norm
+        output_norm = norm if spec.arrangement in ("sandwich", "output_norms") else None
         return cls(
-            attention_norm=norm,
+            attention_norm=input_norm,
             attention=spec.mixer.blueprint(stream),
             attention_output_norm=output_norm,
-            mlp_norm=None if spec.arrangement == "parallel_shared_norm" else norm,
+            mlp_norm=None if spec.arrangement == "parallel_shared_norm" else input_norm,
             mlp=spec.feed_forward.blueprint(stream),
             mlp_output_norm=output_norm,
         )
@@ -69,16 +70,20 @@ class Block:
     ) -> tuple[Hidden, Any, Auxiliary]:
         def finish(branch: jax.Array, norm: Norm | None, index: int) -> jax.Array:
             branch = norm(branch) if norm else branch
+            if spec.branch_scale != 1:
+                branch *= spec.branch_scale
             if key is None:
                 return branch
             kept = jax.random.bernoulli(jax.random.fold_in(key, index), 1 - dropout, branch.shape)
             return jnp.where(kept, branch / (1 - dropout), 0)
 
-        normed = self.attention_norm(x)
+        normed = self.attention_norm(x) if self.attention_norm else x
         mixed, cache, mixer_terms = spec.mixer(self.attention, normed, positions, cache, execution)
         after_mixer = x + finish(mixed, self.attention_output_norm, 0)
         if self.mlp_norm:
             normed = self.mlp_norm(x if spec.arrangement == "parallel" else after_mixer)
+        elif spec.arrangement == "output_norms":
+            normed = after_mixer
         fed, terms = spec.feed_forward(self.mlp, normed, execution)
         x = after_mixer + finish(fed, self.mlp_output_norm, 1)
         return execution.constrain(x, "batch", "seq", "embed"), cache, _summed([mixer_terms, terms])
@@ -96,7 +101,8 @@ def block_calls(
     specs = dict.fromkeys(specs)
     rotaries = dict.fromkeys(spec.mixer.rotary for spec in specs if spec.mixer.rotary)
     angles = {rotary: computed_once(rotary.angles, position_ids, execution.platform) for rotary in rotaries}
-    positions = Positions(sequences, angles, None if relative_embedding is None else by_distance(relative_embedding))
+    bias = None if relative_embedding is None else by_distance(relative_embedding)
+    positions = Positions(position_ids, sequences, angles, bias)
     policy = with_kernel_outputs(jax.checkpoint_policies.save_only_these_names(*_KEPT[execution.remat]), execution)
 
     def call(spec: LayerSpec, block: Block, x: jax.Array, cache: Any, key: PRNGKeyArray | None) -> Any:
@@ -246,7 +252,11 @@ class Decoder:
             for group in config.groups:
                 x, group_terms = self._scan(x, group, calls, keys)
                 terms.append(group_terms)
-        return self.final_norm(x), _summed(terms)
+        return self.head_input(x), _summed(terms)
+
+    def head_input(self, x: Hidden) -> Hidden:
+        scale = self.config.head_input_scale
+        return self.final_norm(x) if scale == 1 else self.final_norm(x) * scale
 
     def _scan(
         self, x: Hidden, group: LayerGroup, calls: Mapping[LayerSpec, Callable[..., Any]], keys: jax.Array | None

@@ -26,7 +26,7 @@ from meshwright.store.safetensors_files import StoredTensor
 from meshwright.store.tensor_map import SafetensorsWeights
 from meshwright.store.weight_source import WeightSource, digest
 
-# Buffers that old checkpoints saved, and the image half of Gemma 3.
+# Buffers that old checkpoints saved, and the image half of a multimodal one.
 _NOT_WEIGHTS = (
     r".*\.(attn|attention)\.(masked_)?bias|.*\.inv_freq|.*\.embed_positions|(vision_tower|multi_modal_projector)\..*"
 )

@@ -1,22 +1,34 @@
-"""Gemma 2 and 3: a norm on each side of every sublayer, a scaled embedding, and windows in most layers."""
+"""Gemma is Llama with a scaled embedding. 2 and 3 add a norm after every sublayer, and windows in most layers."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
-from meshwright.models.decoder.families.llama import LLAMA, Sizes, read_sizes, read_windows
+from meshwright.models.decoder.families.llama import LLAMA, Sizes, llama_like, read_sizes, read_windows, with_layers
 from meshwright.models.decoder.hub_rope import (
     Rope,
-    both_as_written,
-    merged,
     read_rotary,
+    ropes_by_layer_type,
     spelled_both_ways,
     whole_head_rope,
 )
 from meshwright.models.hub_keys import Keys
 from meshwright.nn.mlp import Mlp
+
+
+def _read_gemma1(keys: Keys) -> DecoderConfig:
+    sizes = read_sizes(keys, Sizes(256000, 8192, 3072, 24576, 28, 16, 16, 256))
+    keys.require(use_bidirectional_attention=False)
+    keys.expect(hidden_activation="gelu_pytorch_tanh")
+    bias = keys.switch("attention_bias", False)
+    activation = keys.activation("hidden_act", "gelu_pytorch_tanh")
+    # The published configs say gelu, and mean its approximation.
+    mlp = Mlp(size=sizes.mlp_size, activation="gelu_tanh" if activation == "gelu" else activation, gated=True)
+    config = llama_like(keys, sizes, [None] * sizes.num_layers, tied=True, query_key_value_bias=bias, output_bias=bias)
+    return dataclasses.replace(
+        with_layers(config, feed_forward=mlp), norm="rms_from_zero", embedding_scale=sizes.hidden_size**0.5
+    )
 
 
 def _gemma(
@@ -62,14 +74,7 @@ def _read_gemma2(keys: Keys) -> DecoderConfig:
 
 
 def _gemma3_ropes(keys: Keys) -> tuple[Rope, Rope]:
-    """For the layers that see everything, and for those with a window."""
-    keys.require(partial_rotary_factor=1.0)
-    old, new = both_as_written(keys)
-    if not set(new) <= {"full_attention", "sliding_attention"}:
-        raise keys.error("rope_parameters should have an entry for each type of layer")
-    full = merged(keys, old, new.get("full_attention") or {}, rope_theta=1_000_000.0)
-    old_sliding = {"rope_theta": keys.optional_number("rope_local_base_freq")}
-    return full, merged(keys, old_sliding, new.get("sliding_attention") or {})
+    return ropes_by_layer_type(keys, keys.optional_number("rope_local_base_freq"), rope_theta=1_000_000.0)
 
 
 def _read_gemma3(keys: Keys) -> DecoderConfig:
@@ -87,17 +92,11 @@ def _exported_gemma3(keys: Keys) -> dict[str, Any]:
     }
 
 
-def text_config(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a Gemma 3 that also reads images, the language model alone. Any other config stays as it is."""
-    if values.get("model_type") != "gemma3":
-        return dict(values)
-    shared = ("eos_token_id", "dtype", "torch_dtype", "quantization_config")
-    outer = {key: values[key] for key in shared if key in values}
-    return {**values.get("text_config", {}), **outer, "model_type": "gemma3_text"}
-
-
+GEMMA = dataclasses.replace(LLAMA, models="Gemma", class_name="GemmaForCausalLM", read_config=_read_gemma1)
 GEMMA2 = dataclasses.replace(
     LLAMA,
+    models="Gemma 2",
+    notes="Alternating local and global attention; soft-capping",
     class_name="Gemma2ForCausalLM",
     read_config=_read_gemma2,
     block={
@@ -108,5 +107,10 @@ GEMMA2 = dataclasses.replace(
     },
 )
 GEMMA3 = dataclasses.replace(
-    GEMMA2, class_name="Gemma3ForCausalLM", read_config=_read_gemma3, exported_keys=_exported_gemma3
+    GEMMA2,
+    models="Gemma 3",
+    notes="Local and global attention; QK normalisation",
+    class_name="Gemma3ForCausalLM",
+    read_config=_read_gemma3,
+    exported_keys=_exported_gemma3,
 )

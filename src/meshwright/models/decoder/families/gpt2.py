@@ -51,6 +51,8 @@ def _read_config(keys: Keys) -> DecoderConfig:
 
 
 GPT2 = HubFamily(
+    models="GPT-2",
+    notes="Learned position embeddings",
     class_name="GPT2LMHeadModel",
     read_config=_read_config,
     block={

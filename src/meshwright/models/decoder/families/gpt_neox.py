@@ -54,6 +54,8 @@ def _exported_keys(keys: Keys) -> dict[str, Any]:
 
 
 GPT_NEOX = HubFamily(
+    models="GPT-NeoX, Pythia",
+    notes="Attention and MLP in parallel or in sequence",
     class_name="GPTNeoXForCausalLM",
     read_config=_read_config,
     exported_keys=_exported_keys,

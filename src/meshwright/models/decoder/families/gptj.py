@@ -19,6 +19,8 @@ def _read_config(keys: Keys) -> DecoderConfig:
 
 GPTJ = dataclasses.replace(
     GPT2,
+    models="GPT-J",
+    notes="Interleaved rotary embeddings (RoPE) on part of each head; attention and MLP in parallel",
     class_name="GPTJForCausalLM",
     read_config=_read_config,
     block={

@@ -1,5 +1,6 @@
 """Llama: RMS norms, rotary positions, grouped queries and a gated MLP. Most later families start from it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from meshwright.models.decoder.hub_rope import read_rotary, spelled_both_ways, w
 from meshwright.models.hub_keys import Keys
 from meshwright.nn.attention import Attention
 from meshwright.nn.mlp import Mlp
+from meshwright.nn.rotary import Rotary
 
 
 class Sizes(NamedTuple):
@@ -54,20 +56,40 @@ def read_windows(keys: Keys, window: int | None, sliding: Sequence[bool]) -> lis
 
 
 def llama_like(
-    keys: Keys, sizes: Sizes, windows: Sequence[int | None], mlp_bias: bool = False, **attention: bool
+    keys: Keys,
+    sizes: Sizes,
+    windows: Sequence[int | None],
+    mlp_bias: bool = False,
+    *,
+    rotaries: Sequence[Rotary | None] | None = None,
+    epsilon: float = 1e-6,
+    tied: bool = False,
+    **attention: Any,
 ) -> DecoderConfig:
-    rotary = read_rotary(keys, whole_head_rope(keys), sizes.head_dim, sizes.max_positions)
+    """`windows` and `rotaries` are for each layer. `epsilon` and `tied` are the family's defaults."""
+    rotaries = rotaries or [read_rotary(keys, whole_head_rope(keys), sizes.head_dim, sizes.max_positions)] * len(
+        windows
+    )
+    mixers = (
+        sizes.attention(window=window, rotary=rotary, **attention)
+        for window, rotary in zip(windows, rotaries, strict=True)
+    )
     mlp = Mlp(size=sizes.mlp_size, activation=keys.activation("hidden_act", "silu"), gated=True, bias=mlp_bias)
     return DecoderConfig(
         vocab_size=sizes.vocab_size,
         max_positions=sizes.max_positions,
         hidden_size=sizes.hidden_size,
-        layers=tuple(LayerSpec(sizes.attention(window=window, rotary=rotary, **attention), mlp) for window in windows),
+        layers=tuple(LayerSpec(mixer, mlp) for mixer in mixers),
         norm="rms",
-        norm_epsilon=keys.number("rms_norm_eps", 1e-6),
-        tied_head=keys.switch("tie_word_embeddings", False),
+        norm_epsilon=keys.number("rms_norm_eps", epsilon),
+        tied_head=keys.switch("tie_word_embeddings", tied),
         init_std=keys.number("initializer_range", 0.02),
     )
+
+
+def with_layers(config: DecoderConfig, **changes: Any) -> DecoderConfig:
+    """With these fields changed in every layer's spec."""
+    return dataclasses.replace(config, layers=tuple(dataclasses.replace(each, **changes) for each in config.layers))
 
 
 def _read_config(keys: Keys) -> DecoderConfig:
@@ -78,6 +100,7 @@ def _read_config(keys: Keys) -> DecoderConfig:
 
 
 LLAMA = HubFamily(
+    models="Llama, SmolLM2",
     class_name="LlamaForCausalLM",
     read_config=_read_config,
     exported_keys=lambda keys: spelled_both_ways(whole_head_rope(keys)),

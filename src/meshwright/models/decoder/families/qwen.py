@@ -27,5 +27,7 @@ def _read_qwen3(keys: Keys) -> DecoderConfig:
     return llama_like(keys, sizes, windows, query_key_norm=True, query_key_value_bias=bias, output_bias=bias)
 
 
-QWEN2 = dataclasses.replace(LLAMA, class_name="Qwen2ForCausalLM", read_config=_read_qwen2)
-QWEN3 = dataclasses.replace(LLAMA, class_name="Qwen3ForCausalLM", read_config=_read_qwen3)
+QWEN2 = dataclasses.replace(LLAMA, models="Qwen 2 and 2.5", class_name="Qwen2ForCausalLM", read_config=_read_qwen2)
+QWEN3 = dataclasses.replace(
+    LLAMA, models="Qwen 3", notes="QK normalisation", class_name="Qwen3ForCausalLM", read_config=_read_qwen3
+)

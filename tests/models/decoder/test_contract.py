@@ -1,0 +1,112 @@
+"""What every family of language models must do, on small models that transformers saved with random weights."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import meshwright
+from meshwright.models.decoder.families import HUB_FAMILIES
+from meshwright.models.decoder.hub_config import hub_family
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.weights import fill, named
+from meshwright.parallel.mesh import MeshShape, build_mesh
+from meshwright.parallel.sharding import Execution
+from tests.support import tiny
+from tests.support.engines import deployed
+from tests.support.references import CONFIGS, TOKENS, require, torch_logprobs, torch_model
+
+ROOT = Path(__file__).parents[3]
+ONE_OF_EACH = list({family: name for name, (family, _) in CONFIGS.items()}.values())
+TEXTS = [TOKENS[:41], TOKENS[41:64]]
+
+
+def test_every_family_has_a_reference():
+    assert {family for family, _ in CONFIGS.values()} == HUB_FAMILIES.keys()
+
+
+def their_gradients(folder):
+    """Of the two texts' summed log-likelihoods, by the names in the file, which `save_pretrained` restores."""
+    torch = require("torch")
+    model = torch_model(folder)
+    for text in TEXTS:
+        logprobs = model(torch.tensor([text])).logits[0].log_softmax(-1)
+        logprobs[range(len(text) - 1), text[1:]].sum().backward()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.copy_(parameter.grad)
+    return model
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_packed_texts_give_the_gradients_that_transformers_gives_for_them_apart(peers, tmp_path, name):
+    folder, _ = peers.model(name)
+    their_gradients(folder).save_pretrained(tmp_path)
+    execution = Execution(build_mesh(MeshShape(), jax.devices("cpu")[:1]))
+    blueprint = Decoder.blueprint(deployed(folder).config)
+    weights, expected = (deployed(each).model.load(named(blueprint), execution.mesh) for each in (folder, tmp_path))
+    tokens = np.concatenate(TEXTS)[None]
+    positions = np.concatenate([np.arange(len(text)) for text in TEXTS])[None]
+    segments = np.cumsum(positions == 0, axis=1)
+
+    def log_likelihood(weights):
+        model = fill(blueprint, weights)
+        hidden, _ = model(
+            jnp.asarray(tokens), execution, positions=jnp.asarray(positions), segments=jnp.asarray(segments)
+        )
+        logprobs = jax.nn.log_softmax(model.head.logits(hidden, execution))[0]
+        return jnp.where(positions[0, 1:] > 0, logprobs[np.arange(63), tokens[0, 1:]], 0).sum()
+
+    found = jax.device_get(jax.jit(jax.grad(log_likelihood))(weights))
+    largest = max(np.linalg.norm(each) for each in found.values())
+    for key, theirs in jax.device_get(expected).items():
+        # A key's bias has no true gradient, so its own size is only rounding.
+        assert np.linalg.norm(found[key] - theirs) < 1e-4 * max(np.linalg.norm(theirs), 1e-2 * largest), key
+
+
+def test_a_planted_fault_in_the_branches_scale_is_seen(peers, tmp_path):
+    folder, expected = peers.model("granite")
+    tiny.edit_json(shutil.copytree(folder, tmp_path / "model") / "config.json", residual_multiplier=0.401)
+    assert np.abs(meshwright.load(tmp_path / "model").logprobs(TOKENS) - expected).max() > 1e-4
+
+
+def test_longrope_is_held_to_the_length_for_which_it_is_exact(peers, tmp_path, caplog):
+    folder = shutil.copytree(peers.model("phi3")[0], tmp_path / "model")
+    with pytest.raises(meshwright.InputError, match="128"):
+        meshwright.load(folder).logprobs(TOKENS * 2)
+    assert "held to 128 tokens" in caplog.text
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    tiny.edit_json(folder / "config.json", rope_parameters=rope | {"short_factor": rope["long_factor"]})
+    expected = torch_logprobs(torch_model(peers.model("phi3")[0]), TOKENS * 2)
+    np.testing.assert_allclose(meshwright.load(folder).logprobs(TOKENS * 2), expected, atol=1e-4)
+
+
+def test_of_a_mistral_that_reads_images_the_language_model_is_read(tmp_path, caplog):
+    transformers = require("transformers")
+    text = {"model_type": "ministral3", "vocab_size": tiny.VOCAB_SIZE, **CONFIGS["ministral3"][1]}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Mistral3Config(text_config=text, vision_config=vision, image_token_index=400)
+    model = transformers.Mistral3ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path)
+    np.testing.assert_allclose(meshwright.load(tmp_path).logprobs(TOKENS), torch_logprobs(model, TOKENS), atol=1e-4)
+    assert "only its language model is read" in caplog.text
+
+
+@pytest.mark.parametrize(("asked", "nearest"), [("qwen3_moe", "qwen3"), ("phimoe", "phi"), ("mixtral", "mistral")])
+def test_an_unknown_architecture_is_told_the_nearest(asked, nearest):
+    with pytest.raises(meshwright.InputError) as raised:
+        hub_family({"model_type": asked})
+    assert f"nearest that is supported is {nearest} (" in raised.value.fix
+
+
+def test_the_table_of_models_is_current():
+    table = subprocess.run([sys.executable, ROOT / "scripts/models-table"], capture_output=True, text=True, check=True)
+    in_the_page = re.search(r"(?m)^\| `model_type`.*\n(\|.*\n)+", (ROOT / "docs/models.md").read_text())
+    assert in_the_page[0] == table.stdout, "paste in the output of scripts/models-table"
