@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,7 @@ def write_inputs(page, model, fixture):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(tiny.prose(3000))
     Path("prompts.txt").write_text("the keeper\n")
+    Path(".venv").symlink_to(sys.prefix)
     Path("train.log").write_text(
         "RuntimeError: Unable to initialize backend 'tpu': ABORTED: The TPU is already in use by process with pid 1.\n"
     )
