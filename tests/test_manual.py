@@ -113,7 +113,8 @@ def write_inputs(page, model, fixture):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(tiny.prose(3000))
     Path("prompts.txt").write_text("the keeper\n")
-    Path(".venv").symlink_to(sys.prefix)
+    if page.stem == "diagnosing":
+        Path(".venv").symlink_to(sys.prefix)
     Path("train.log").write_text(
         "RuntimeError: Unable to initialize backend 'tpu': ABORTED: The TPU is already in use by process with pid 1.\n"
     )
