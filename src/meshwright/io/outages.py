@@ -1,6 +1,7 @@
 """Tells a service's passing failures from the user's mistakes. `launch` tries again only after the first kind."""
 
 import re
+from collections.abc import Iterator
 
 from meshwright.errors import MeshwrightError, first_line
 
@@ -16,6 +17,13 @@ _LOST_CONNECTIONS = {
 _TENSORSTORE_GAVE_UP = re.compile(r"All \d+ retry attempts failed|\b(?:UNAVAILABLE|DEADLINE_EXCEEDED): ")
 
 
+def _with_its_causes(error: BaseException) -> Iterator[BaseException]:
+    cause: BaseException | None = error
+    while cause:
+        yield cause
+        cause = cause.__cause__
+
+
 def _http_status(error: BaseException) -> object:
     """Each client keeps it somewhere else. TensorStore has it only in the message."""
     response = getattr(error, "response", None)
@@ -28,25 +36,21 @@ def _http_status(error: BaseException) -> object:
 
 def raise_if_outage(error: BaseException, what: str) -> None:
     """`what` is the start of the message."""
-    cause: BaseException | None = error
-    while cause:
+    for cause in _with_its_causes(error):
         if (status := _http_status(cause)) in _PASSING:
             raise MeshwrightError(
                 f"{what}: the service answered with status {status} ({first_line(cause)})",
                 "It is busy or down. Run the same command again in a few minutes.",
             ) from error
-        cause = cause.__cause__
 
 
 def raise_if_unreachable(error: BaseException, what: str) -> None:
     """For a bucket, where a lost connection is an outage too. A path that is taken for a hub's id may be a typo."""
     raise_if_outage(error, what)
-    cause: BaseException | None = error
-    while cause:
+    for cause in _with_its_causes(error):
         classes = {each.__name__ for each in type(cause).__mro__}
         if classes & _LOST_CONNECTIONS or _TENSORSTORE_GAVE_UP.search(str(cause)):
             raise MeshwrightError(
                 f"{what}: the connection failed ({type(cause).__name__}: {first_line(cause)})",
                 "Check the network and the service's address, and run the same command again.",
             ) from error
-        cause = cause.__cause__

@@ -108,3 +108,7 @@ def spelled_both_ways(parameters: Rope) -> dict[str, Any]:
         "rope_theta": parameters["rope_theta"],
         "rope_scaling": None if parameters["rope_type"] == "default" else scaling,
     }
+
+
+def spelled_by_layer_type(full: Rope, sliding: Rope) -> dict[str, Any]:
+    return spelled_both_ways(full) | {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}

@@ -10,7 +10,7 @@ from meshwright.models.decoder.hub_rope import (
     Rope,
     read_rotary,
     ropes_by_layer_type,
-    spelled_both_ways,
+    spelled_by_layer_type,
     whole_head_rope,
 )
 from meshwright.models.hub_keys import Keys
@@ -86,10 +86,7 @@ def _read_gemma3(keys: Keys) -> DecoderConfig:
 
 def _exported_gemma3(keys: Keys) -> dict[str, Any]:
     full, sliding = _gemma3_ropes(keys)
-    return spelled_both_ways(full) | {
-        "rope_parameters": {"full_attention": full, "sliding_attention": sliding},
-        "rope_local_base_freq": sliding["rope_theta"],
-    }
+    return spelled_by_layer_type(full, sliding) | {"rope_local_base_freq": sliding["rope_theta"]}
 
 
 GEMMA = dataclasses.replace(LLAMA, models="Gemma", class_name="GemmaForCausalLM", read_config=_read_gemma1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families.llama import LLAMA, Sizes, llama_like, read_sizes, read_windows, with_layers
-from meshwright.models.decoder.hub_rope import Rope, merged, read_rotary, ropes_by_layer_type, spelled_both_ways
+from meshwright.models.decoder.hub_rope import Rope, merged, read_rotary, ropes_by_layer_type, spelled_by_layer_type
 from meshwright.models.hub_keys import Keys
 from meshwright.nn.rotary import Rotary
 
@@ -48,8 +48,7 @@ def _read_olmo3(keys: Keys) -> DecoderConfig:
 
 
 def _exported_olmo3(keys: Keys) -> dict[str, Any]:
-    full, sliding = _olmo3_ropes(keys)
-    return spelled_both_ways(full) | {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+    return spelled_by_layer_type(*_olmo3_ropes(keys))
 
 
 OLMO2 = dataclasses.replace(
