@@ -33,6 +33,29 @@ _GRANITE = {
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [2.0, 3.0, 9.0]}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+_BIASED_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "n_shared_experts": 2,
+    "n_group": 3,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+}
+_LATENT = {**_BASE, **_BIASED_EXPERTS, "num_key_value_heads": 6, "kv_lora_rank": 20, "qk_rope_head_dim": 8}
+_DELTA = {
+    **_GROUPED,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_DELTA_EXPERTS = {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 20}
+_GEMMA4 = {**_GROUPED, "head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 3.0}
 CONFIGS = {
     "gpt2": ("gpt2", _GPT),
     "gptj": ("gptj", {**_GPT, "rotary_dim": 8}),
@@ -118,6 +141,68 @@ CONFIGS = {
             "rope_parameters": {**_YARN, "mscale": 2.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3},
         },
     ),
+    "gemma4-experts": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 24,
+        },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": tiny.VOCAB_SIZE,
+        },
+    ),
+    "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 4, "sliding_window": 20}),
+    "qwen3-moe": ("qwen3_moe", {**_GROUPED, **_EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "olmoe": ("olmoe", {**_GROUPED, "num_experts": 8, "num_experts_per_tok": 3}),
+    "granite-moe": ("granitemoe", {**_GRANITE, "num_local_experts": 6}),
+    "glm": ("glm4_moe", {**_GROUPED, **_BIASED_EXPERTS, "use_qk_norm": True, "attention_bias": True}),
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            **_GROUPED,
+            "hidden_size": 64,
+            "intermediate_size": 32,
+            "head_dim": 16,
+            "num_local_experts": 8,
+            "sliding_window": 6,
+            "swiglu_limit": 2.0,
+            "rope_parameters": {**_YARN, "truncate": False},
+        },
+    ),
+    "deepseek-whole-queries": (
+        "deepseek_v3",
+        {**_LATENT, "q_lora_rank": None, "qk_nope_head_dim": 4, "v_head_dim": 16, "rope_interleave": False},
+    ),
+    "deepseek": (
+        "deepseek_v3",
+        {
+            **_LATENT,
+            "q_lora_rank": 24,
+            "qk_nope_head_dim": 12,
+            "v_head_dim": 10,
+            "attention_bias": True,
+            "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+    ),
+    "qwen3-next": ("qwen3_next", {**_DELTA_EXPERTS, "attention_bias": True}),
+    "qwen3.5": ("qwen3_5_text", _DELTA),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA_EXPERTS),
+    "lfm2": ("lfm2", {**_GROUPED, "full_attn_idxs": [1], "block_multiple_of": 8, "conv_bias": True}),
 }
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB_SIZE, 100).tolist()
 
@@ -137,6 +222,14 @@ def torch_logprobs(model, tokens):
     torch = require("torch")
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
+
+
+def torch_greedy(model, prompt, count):
+    """By its own cached decoding, whatever stop tokens come."""
+    torch = require("torch")
+    model.generation_config.eos_token_id = None
+    ids = torch.tensor([prompt])
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)[0, -count:]
 
 
 class Peers:
@@ -165,5 +258,10 @@ def _save(folder, family, values):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.2 * torch.randn_like(parameter)
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):
+                tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("dt_bias"):
+                tensor -= 6  # As transformers starts it, a state would be forgotten within a token.
     model.save_pretrained(folder, max_shard_size="100KB" if family == "mistral" else "1GB")
     return tiny.save_tokenizer(folder)

@@ -77,7 +77,7 @@ def test_gptj_6b_prefills_and_decodes_within_memory_and_moves_no_cache(target):
     config = tiny.decoder_config(load_config("gptj-6b", {"data.path": "unread"}).model.architecture)
     placement = Placement.choose(config, absent_tpu(target), None, None, None)
     cache_tokens = placement.default_cache_tokens(64)
-    shapes, cache_bytes = Shapes("tpu", 64, 2048, cache_tokens // 16), cache_tokens * placement.bytes_per_token
+    shapes, cache_bytes = Shapes("tpu", 64, 2048, cache_tokens // 16), placement.cache_bytes(64, cache_tokens)
     assert (placement.execution.mesh.shape["model"], cache_tokens) == (8, 64 * 2048)
     for size in (64, 1024):
         programs = compile_step(placement.blueprint, placement.execution, shapes, size)

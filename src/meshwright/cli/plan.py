@@ -64,10 +64,10 @@ def _print(result: "RunPlan", noun: str) -> None:
     verdict = ("It fits", "bold green") if result.fits else ("It does not fit", "bold red")
     need = f"{memory_size(result.bytes_per_device)} of {memory_size(result.limit_bytes)} a device"
     print_text(verdict, f" on {result.target}: {need}", (f"  [{result.method}]", "dim"))
-    line(
-        "Model",
-        f"{result.model}, {abbreviated(result.parameters)} parameters; {result.dtype}; {result.attention} attention",
-    )
+    parameters = f"{abbreviated(result.parameters)} parameters"
+    if result.active_parameters < result.parameters:
+        parameters += f" ({abbreviated(result.active_parameters)} active)"
+    line("Model", f"{result.model}, {parameters}; {result.dtype}; {result.attention} attention")
     if result.encoder_parameters:
         size = f"{abbreviated(result.encoder_parameters)} parameters, {memory_size(result.encoder_bytes_per_device)}"
         line("Encoder", f"{size} a device; it is freed once the captions are cached")

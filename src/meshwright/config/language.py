@@ -85,6 +85,12 @@ class SamplesConfig(Section):
     max_tokens: Whole = 40
 
 
+class ExpertsConfig(Section):
+    balance: Annotated[Literal["loss", "bias", "none"] | None, ANY_CASE] = None
+    loss_weight: NonNegative | None = None
+    bias_rate: Positive | None = None
+
+
 class LanguageConfig(RunConfig):
     recipe: Annotated[Literal["language"], ANY_CASE] = "language"
     model: ModelConfig
@@ -92,6 +98,7 @@ class LanguageConfig(RunConfig):
     z_loss: NonNegative = 0.0
     dropout: Share = 0.0
     lora: LoraConfig = LoraConfig()
+    experts: ExpertsConfig = ExpertsConfig()
     samples: SamplesConfig = SamplesConfig()
     mtj: MtjConfig | None = None
     start: MtjStart = MtjStart()
@@ -112,5 +119,7 @@ class LanguageConfig(RunConfig):
             raise ValueError("sets start.*, which is only for a mesh-transformer-jax config")
         if self.model.quantize and not self.lora.rank:
             raise ValueError("quantises the weights, which can then train only through adapters; add --lora RANK")
+        if self.start.adam_count and self.optimizer.moments != "float32":
+            raise ValueError("continues from stored moments, which are in float32; leave out optimizer.moments")
         self.lora.check_has_rank()
         return self

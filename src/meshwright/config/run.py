@@ -32,7 +32,8 @@ def _mesh_text(value: Any) -> Any:
 
 
 class OptimizerConfig(Section):
-    name: Annotated[Literal["adamw", "adafactor", "lamb"], ANY_CASE] = "adamw"
+    name: Annotated[Literal["adamw", "adafactor", "lamb", "muon"], ANY_CASE] = "adamw"
+    moments: Annotated[Literal["float32", "bfloat16", "int8"], ANY_CASE] = "float32"
     lr: Positive | None = None
     schedule: Annotated[Literal["cosine", "linear", "constant"], ANY_CASE] = "cosine"
     warmup_steps: Whole | None = None
@@ -44,6 +45,12 @@ class OptimizerConfig(Section):
     epsilon: Positive = 1e-8
     clip_norm: NonNegative = 1.0
     average_decay: Share = 0.0
+
+    @model_validator(mode="after")
+    def _has_moments_to_narrow(self) -> Self:
+        if self.name == "adafactor" and self.moments != "float32":
+            raise ValueError("sets moments for adafactor, which keeps next to none; leave it out")
+        return self
 
     def warmup(self, num_steps: int) -> int:
         if self.warmup_steps is not None:

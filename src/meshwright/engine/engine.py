@@ -7,13 +7,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from meshwright.engine.pages import PagePool
+from meshwright.engine.pages import Pools
 from meshwright.engine.request import Delta, Request, Token
 from meshwright.engine.runner import Runner
 from meshwright.engine.sequence import Deliver, SequenceState
-from meshwright.engine.shapes import Chunk, Shapes
+from meshwright.engine.shapes import Shapes
 from meshwright.errors import MeshwrightError, PromptTooLongError
-from meshwright.kernels.attention.paged import PAGE_TOKENS
 from meshwright.models.decoder.model import Decoder
 from meshwright.parallel.sharding import Execution
 from meshwright.text.tokenizer import Tokenizer
@@ -40,13 +39,11 @@ class Engine:
         cache_tokens: int,
     ) -> None:
         """`model` has the shapes and shardings of the weights that `load` gives."""
-        num_pages = -(-cache_tokens // PAGE_TOKENS)
-        # One sequence always fits, so the oldest can always go on.
-        self.context = min(model.config.max_positions, num_pages * PAGE_TOKENS)
-        self.shapes = Shapes(execution.platform, max_batch, self.context, num_pages)
+        self.shapes = Shapes.of(model.config, execution.platform, max_batch, cache_tokens)
+        self.context = self.shapes.context
         self.runner = Runner(model, execution, self.shapes, tokenizer.vocab_size, load)
         self.tokenizer = tokenizer
-        self.pool = PagePool(num_pages)
+        self.pools = Pools(self.shapes)
         self.running: list[SequenceState] = []  # The oldest first.
         self.waiting: deque[SequenceState] = deque()
         self._arrived: deque[SequenceState] = deque()
@@ -63,7 +60,7 @@ class Engine:
 
     @property
     def cache_use(self) -> float:
-        return 1 - self.pool.num_available / self.shapes.num_pages
+        return 1 - self.pools.pages.num_available / self.shapes.num_pages
 
     def check_fits(self, request: Request) -> None:
         if len(request.prompt) - (not request.max_tokens) > self.context:  # A last token is scored without being fed.
@@ -75,7 +72,7 @@ class Engine:
     def submit(self, request: Request, deliver: Deliver) -> SequenceState:
         """`deliver` gets each delta of the reply, or the error that ended it, on the thread that steps."""
         self.check_fits(request)
-        sequence = SequenceState(request, deliver, self.tokenizer, self.context)
+        sequence = SequenceState(request, deliver, self.tokenizer, self.shapes)
         self._arrived.append(sequence)
         return sequence
 
@@ -96,7 +93,7 @@ class Engine:
         for (sequence, count), num_read in zip(step.counts.items(), step.num_read, strict=True):
             own = list(itertools.islice(read, num_read))
             if not sequence.over:
-                sequence.advance(count, own, self.pool)
+                sequence.advance(count, own, self.pools)
         self._retire()
         if not self.running:
             self._ahead = None
@@ -115,13 +112,8 @@ class Engine:
         logit_positions = []
         place = 0
         for sequence, count in counts.items():
-            chunks.append(
-                Chunk(
-                    sequence.tokens[sequence.num_computed : sequence.num_computed + count],
-                    sequence.num_computed,
-                    sequence.pages,
-                )
-            )
+            start = sequence.num_computed
+            chunks.append(sequence.holding.chunk(sequence.tokens[start : start + count], start))
             logit_positions.append(sequence.logit_positions(count, place))
             place += count
         # While the prompts' programs compile, so can the one that will decode their replies.
@@ -142,12 +134,14 @@ class Engine:
         # Penalties are counted from the tokens so far, which the host sends.
         if can_admit or any(sequence.request.sampling.penalises for sequence in step.counts):
             return None
-        lacking = [each for each in step.counts if len(each.tokens) == len(each.pages) * PAGE_TOKENS]
-        if len(lacking) > self.pool.num_available:
-            return None
-        for sequence in lacking:
-            sequence.pages.append(self.pool.take())
-        chunks = [Chunk([-1 - row], len(each.tokens), each.pages) for row, each in enumerate(step.counts)]
+        for sequence, count in step.counts.items():
+            # The window's pages are held for one step ahead, which a step of the largest size has used up.
+            if count == self.shapes.sizes[-1] and self.shapes.window:
+                return None
+            if not sequence.holding.can_grow(self.pools, len(sequence.tokens) + 1):
+                return None
+            sequence.holding.grow(self.pools, len(sequence.tokens) + 1)
+        chunks = [each.holding.chunk([-1 - row], len(each.tokens)) for row, each in enumerate(step.counts)]
         logit_positions = [each.next_logit_position(row) for row, each in enumerate(step.counts)]
         wait = self.runner.start(chunks, self.shapes.size_for(len(chunks), len(chunks)), logit_positions)
         return _QueuedStep(dict.fromkeys(step.counts, 1), step.num_read, wait)
@@ -155,27 +149,31 @@ class Engine:
     def _retire(self) -> None:
         for sequence in [each for each in self.running if each.over]:
             self.running.remove(sequence)
-            sequence.release(self.pool)
+            sequence.holding.release(self.pools)
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.over)
 
     def _make_room(self) -> None:
         """When the KV cache is full the youngest sequence waits again, and later recomputes what it has lost."""
         for sequence in self.running:
-            sequence.reuse(self.pool)
-            while sequence in self.running and sequence.num_pages_lacking > self.pool.num_available:
+            holding = sequence.holding
+            holding.reuse(self.pools, sequence.num_shareable)
+            while sequence in self.running and not holding.can_grow(self.pools, sequence.num_to_feed):
                 self.waiting.appendleft(self.running.pop())
-                self.waiting[0].release(self.pool)
+                self.waiting[0].holding.release(self.pools)
             if sequence in self.running:
-                sequence.pages += [self.pool.take() for _ in range(sequence.num_pages_lacking)]
+                holding.grow(self.pools, sequence.num_to_feed)
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.shapes.max_batch:
             sequence = self.waiting[0]
-            sequence.reuse(self.pool)
-            if sequence.num_pages_lacking + len(self.running) > self.pool.num_available:  # A spare page for each.
-                sequence.release(self.pool)
+            holding = sequence.holding
+            holding.reuse(self.pools, sequence.num_shareable)
+            if not holding.can_grow(self.pools, sequence.num_to_feed, spare_pages=len(self.running)):
+                holding.release(self.pools)
                 return
-            sequence.pages += [self.pool.take() for _ in range(sequence.num_pages_lacking)]
+            holding.grow(self.pools, sequence.num_to_feed)
+            others = ((each.holding, each.num_shareable) for each in self.running)
+            holding.plan_snapshots(sequence.num_shareable, others)
             self.running.append(self.waiting.popleft())
 
     def _schedule(self) -> tuple[int, dict[SequenceState, int]]:
@@ -184,12 +182,12 @@ class Engine:
         coming = set()
         for sequence in self.running:
             # Of sequences that start alike, one computes each page and the others wait to share it.
-            key = sequence.next_shareable_key()
-            if key is None or key not in coming:
+            key = None if self.shapes.is_recurrent else sequence.holding.next_key(sequence.num_shareable)
+            if (key is None or key not in coming) and not sequence.holding.awaits_snapshot:
                 ready.append(sequence)
             coming.add(key)
         ready.sort(key=lambda sequence: sequence.num_uncomputed > 1)
-        wanted = [sequence.num_uncomputed for sequence in ready]
+        wanted = [sequence.holding.most_in_one_step(sequence.num_uncomputed) for sequence in ready]
         size = left = self.shapes.size_for(sum(wanted), wanted.count(1))
         counts = {}
         for sequence, count in zip(ready, wanted, strict=True):
@@ -204,7 +202,7 @@ class Engine:
         self.running = []
         self._ahead = None
         self.waiting = deque()
-        self.pool = PagePool(self.shapes.num_pages)
+        self.pools = Pools(self.shapes)
         self.runner.clear()
         interrupted = MeshwrightError("Generating was interrupted.", "Ask again.")
         for sequence in sequences:

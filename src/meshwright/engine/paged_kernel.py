@@ -25,7 +25,8 @@ _TOLERANCE = 0.05  # For sums of values near 1, in bfloat16.
 
 
 def fitting_kernel(config: DecoderConfig, execution: Execution, generation: float) -> PagedKernel:
-    if config.relative_position_heads or not build.wanted():
+    has_more_scores = config.relative_position_heads or any(each.sinks for each in config.attentions)
+    if has_more_scores or not config.attentions or not build.wanted():
         return "loop"
     dtype = jnp.dtype(execution.dtype)
     layers = _on_one_device(config, execution)
@@ -42,7 +43,7 @@ def _on_one_device(config: DecoderConfig, execution: Execution) -> list[Attentio
     for layer in dict.fromkeys(config.attentions):
         num_kv_heads = per_shard(layer.num_kv_heads, execution.mesh.shape["model"])
         num_heads = layer.num_heads // layer.num_kv_heads * num_kv_heads
-        layers.append(dataclasses.replace(layer, num_heads=num_heads, num_kv_heads=num_kv_heads))
+        layers.append(dataclasses.replace(layer, num_heads=num_heads, num_kv_heads=num_kv_heads, sharing=None))
     return layers
 
 

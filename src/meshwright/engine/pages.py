@@ -1,10 +1,12 @@
-"""Hands out the KV cache's pages, and remembers what full ones hold, so that sequences can share their start."""
+"""Hands out the cache's pages and states, and remembers what they hold, so that sequences can share their start."""
 
 import hashlib
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
+
+from meshwright.engine.shapes import Shapes
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
@@ -30,11 +32,13 @@ class PagePool:
         self._users[page] = 1
         return page
 
-    def share(self, key: bytes) -> int | None:
-        page = self._page_of.get(key)
-        if page is not None:
-            self._idle.pop(page, None)
-            self._users[page] += 1
+    def has(self, key: bytes) -> bool:
+        return key in self._page_of
+
+    def share(self, key: bytes) -> int:
+        page = self._page_of[key]
+        self._idle.pop(page, None)
+        self._users[page] += 1
         return page
 
     def publish(self, page: int, key: bytes) -> None:
@@ -49,3 +53,12 @@ class PagePool:
             if not self._users[page]:
                 self._idle[page] = None
                 self._idle.move_to_end(page, last=page in self._key_of)
+
+
+class Pools:
+    """The layers that keep the same of a sequence share a pool: an entry stands for that place in each one's cache."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.pages = PagePool(shapes.num_pages)
+        self.window_pages = PagePool(shapes.cache_size("window") if shapes.window else 0)
+        self.states = PagePool(shapes.cache_size("state") if shapes.is_recurrent else 0)

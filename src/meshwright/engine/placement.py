@@ -1,5 +1,6 @@
 """Where a model that is in use lives: its mesh, the form of its weights, and the room for its cache."""
 
+import bisect
 import dataclasses
 from dataclasses import dataclass
 from typing import Self
@@ -7,7 +8,8 @@ from typing import Self
 import jax.numpy as jnp
 
 from meshwright.engine.paged_kernel import fitting_kernel, works
-from meshwright.engine.programs import cache_bytes_per_token
+from meshwright.engine.programs import cache_bytes
+from meshwright.engine.shapes import Shapes
 from meshwright.errors import InputError
 from meshwright.io.terminal import memory_size
 from meshwright.kernels import native
@@ -44,8 +46,11 @@ class Placement:
         blueprint = Decoder.blueprint(config).for_generating(_BITS[quantize])
         num_devices = len(hardware.devices)
         limit = hardware.bytes_per_device
-        shapes = [parse_mesh(mesh, num_devices)] if mesh else [MeshShape(), *reversed(all_shapes(num_devices))]
-        sizes = {shape: bytes_per_device(named(blueprint), shape._asdict(), dtype) for shape in shapes}
+        unasked = [MeshShape(), *reversed(all_shapes(num_devices, config.num_experts))]
+        shapes = [parse_mesh(mesh, num_devices)] if mesh else unasked
+        shapes[0].check_splits(config.num_experts)
+        weights = named(blueprint)
+        sizes = {shape: bytes_per_device(weights, shape.sizes, dtype) for shape in shapes}
         fitting = [shape for share in (0.6, 0.9) for shape in shapes if mesh or sizes[shape] <= share * limit]
         if not fitting:
             raise InputError(
@@ -72,23 +77,32 @@ class Placement:
 
     @property
     def default_max_batch(self) -> int:
-        return TUNING[self.hardware.platform].default_max_batch
+        """Fewer than usual where recurrent states alone would take half of the cache's room."""
+        max_batch = TUNING[self.hardware.platform].default_max_batch
+        is_recurrent = self.blueprint.config.is_recurrent
+        while is_recurrent and max_batch > 1 and self.cache_bytes(max_batch, PAGE_TOKENS) > self._cache_room / 2:
+            max_batch //= 2
+        return max_batch
+
+    def cache_bytes(self, max_batch: int, cache_tokens: int) -> int:
+        """On each device. Windows and recurrent states grow with the batch, and not with the tokens."""
+        config = self.blueprint.config
+        return cache_bytes(config, Shapes.of(config, self.hardware.platform, max_batch, cache_tokens), self.execution)
+
+    def _tokens_within(self, num_bytes: float, max_batch: int) -> int:
+        sizes = range(PAGE_TOKENS, 2**31, PAGE_TOKENS)
+        return sizes[max(0, bisect.bisect(sizes, num_bytes, key=lambda each: self.cache_bytes(max_batch, each)) - 1)]
+
+    def most_cache_tokens(self, max_batch: int) -> int:
+        return self._tokens_within(self._cache_room, max_batch)
 
     @property
-    def bytes_per_token(self) -> int:
-        return cache_bytes_per_token(self.blueprint.config, self.execution)
-
-    @property
-    def most_cache_tokens(self) -> int:
+    def _cache_room(self) -> float:
         """Leaves a quarter of the free memory for a step's own work."""
-        free = self.hardware.bytes_per_device - self.weight_bytes
-        return max(1, int(0.75 * free) // self.bytes_per_token // PAGE_TOKENS) * PAGE_TOKENS
+        return 0.75 * (self.hardware.bytes_per_device - self.weight_bytes)
 
     def default_cache_tokens(self, max_batch: int) -> int:
         """A whole context for every sequence, within the platform's budget; but at least one context if that fits."""
         context = self.blueprint.config.max_positions
-        wanted = max_batch * context
-        budget = TUNING[self.hardware.platform].default_cache_bytes
-        if wanted * self.bytes_per_token > budget:
-            wanted = max(context, int(budget) // self.bytes_per_token // PAGE_TOKENS * PAGE_TOKENS)
-        return min(wanted, self.most_cache_tokens)
+        in_budget = self._tokens_within(TUNING[self.hardware.platform].default_cache_bytes, max_batch)
+        return min(max_batch * context, max(context, in_budget), self.most_cache_tokens(max_batch))

@@ -7,6 +7,7 @@ stage serves many, and compiling takes a fraction of the time.
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,12 +19,13 @@ from jaxtyping import Array, Float, Int
 
 from meshwright.engine.sampling import Settings, choose
 from meshwright.engine.shapes import MAX_BATCH, Shapes
-from meshwright.kernels.attention.paged import PAGE_TOKENS, Paging
+from meshwright.kernels.attention.paged import Paging
 from meshwright.kernels.compiling import compile_program, is_ours
 from meshwright.kernels.tuning import TUNING
+from meshwright.models.decoder.block import Block, block_calls
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
-from meshwright.models.decoder.model import Block, Decoder, block_calls
-from meshwright.nn.sublayers import Hidden
+from meshwright.models.decoder.model import Decoder
+from meshwright.nn.sublayers import Hidden, keeps
 from meshwright.nn.weights import abstract, bytes_per_device, fill, named
 from meshwright.parallel.sharding import Execution
 
@@ -44,14 +46,18 @@ def _stage_length(num_layers: int, period: int) -> int:
     return min(reversed(lengths), key=lambda each: abs(each - _STAGE_LAYERS) + (2 if num_layers % each else 0))
 
 
-def cache_bytes_per_token(config: DecoderConfig, execution: Execution) -> int:
+def cache_bytes(config: DecoderConfig, shapes: Shapes, execution: Execution) -> int:
     """On each device."""
-    page = named([layer.mixer.cache(1, execution) for layer in config.layers])
-    return bytes_per_device(page, execution.mesh.shape, execution.dtype) // PAGE_TOKENS
+    counts = Counter(layer.mixer for layer in config.layers)
+    caches = (
+        (named(mixer.cache(shapes.cache_size(keeps(mixer)), execution)), count) for mixer, count in counts.items()
+    )
+    return sum(count * bytes_per_device(cache, execution.mesh.shape, execution.dtype) for cache, count in caches)
 
 
-def abstract_caches(specs: Sequence[LayerSpec], num_pages: int, execution: Execution) -> list[Any]:
-    blueprints = [spec.mixer.cache(num_pages, execution) for spec in specs]
+def abstract_caches(specs: Sequence[LayerSpec], shapes: Shapes | None, execution: Execution) -> list[Any]:
+    """Without `shapes`, only their shardings mean anything."""
+    blueprints = [spec.mixer.cache(shapes.cache_size(keeps(spec.mixer)) if shapes else 1, execution) for spec in specs]
     return fill(blueprints, abstract(named(blueprints), execution.mesh, execution.dtype))
 
 
@@ -66,6 +72,10 @@ class Feed(NamedTuple):
     tokens: Int[Array, " tokens"]
     paging: Paging
     earlier: Int[Array, " max_batch"]
+
+    @property
+    def ids(self) -> Int[Array, "1 tokens"]:
+        return jnp.where(self.tokens < 0, self.earlier[(-1 - self.tokens).clip(0)], self.tokens)[None]
 
 
 class Reading(NamedTuple):
@@ -92,8 +102,7 @@ class Programs:
 
     def embed(self, model: Decoder, feed: Feed) -> tuple[Hidden, Paging]:
         """Also gives back the paging, now on the devices."""
-        tokens = jnp.where(feed.tokens < 0, feed.earlier[(-1 - feed.tokens).clip(0)], feed.tokens)
-        x = model.embed(tokens[None], feed.paging.positions[None], self.execution)
+        x = model.embed(feed.ids, feed.paging.positions[None], self.execution)
         return jax.lax.with_sharding_constraint((x, feed.paging), self.execution.sharding())
 
     def stage(
@@ -104,15 +113,18 @@ class Programs:
         x: Hidden,
         paging: Paging,
         relative_embedding: jax.Array | None,
+        own_inputs: jax.Array | None = None,
     ) -> tuple[list[Any], Hidden]:
+        """Unless the model `is_chain`, these must be all its layers."""
         execution = self.execution
-        updated = []
+        updated = list(caches)
         with execution.precision():
             calls = block_calls(specs, paging.positions[None], paging, relative_embedding, execution)
-            for spec, block, cache in zip(specs, blocks, caches, strict=True):
-                x, written, _ = calls[spec](block, x, cache, None)
-                updated.append(written)
-        shardings = jax.tree.map(lambda cache: cache.sharding, abstract_caches(specs, 1, execution))
+            for layer, (spec, block) in enumerate(zip(specs, blocks, strict=True)):
+                owner = layer if spec.keys_from is None else spec.keys_from
+                own_input = None if own_inputs is None else own_inputs[layer]
+                x, updated[owner], _ = calls[spec](block, x, updated[owner], None, own_input)
+        shardings = jax.tree.map(lambda cache: cache.sharding, abstract_caches(specs, None, execution))
         return jax.lax.with_sharding_constraint((updated, x), (shardings, execution.sharding()))
 
     def read(self, model: Decoder, x: Hidden, reading: Reading) -> Read:
@@ -125,11 +137,16 @@ class Programs:
         return jax.lax.with_sharding_constraint(Read(table, logits, ids), self.execution.sharding())
 
     def whole_step(self, caches: Sequence[Any], model: Decoder, feed: Feed, reading: Reading) -> tuple[list[Any], Read]:
+        updated, x = self.all_layers(caches, model, feed)
+        return updated, self.read(model, x, reading)
+
+    def all_layers(self, caches: Sequence[Any], model: Decoder, feed: Feed) -> tuple[list[Any], Hidden]:
         blocks = model.unstacked().blocks
         assert isinstance(blocks, tuple)
         x, paging = self.embed(model, feed)
-        updated, x = self.stage(self.config.layers, caches, blocks, x, paging, model.relative_embedding)
-        return updated, self.read(model, x, reading)
+        with self.execution.precision():
+            own_inputs = model.layer_inputs(feed.ids, x, self.execution) if model.layer_inputs else None
+        return self.stage(self.config.layers, caches, blocks, x, paging, model.relative_embedding, own_inputs)
 
     def bundled_step(
         self,
@@ -162,9 +179,10 @@ def bundle(feed: Feed, reading: Reading) -> np.ndarray:
 
 @dataclass(frozen=True)
 class CompiledSize:
-    """The programs for steps of one size: either `whole_step`, or all the others."""
+    """The programs for steps of one size: either `whole_step`, or `read` after `all_layers` or its parts."""
 
     whole_step: Any = None
+    all_layers: Any = None
     embed: Any = None
     stages: tuple[tuple[slice, Any], ...] = ()
     read: Any = None
@@ -181,7 +199,7 @@ def step_arguments(programs: Programs, shapes: Shapes, size: int) -> tuple[list[
     num_rows = shapes.rows(size)
     settings = stand_in(len(Settings._fields), num_rows, dtype=jnp.float32)
     return (
-        abstract_caches(programs.config.layers, shapes.num_pages, programs.execution),
+        abstract_caches(programs.config.layers, shapes, programs.execution),
         Feed(tokens, paging, stand_in(MAX_BATCH)),
         Reading(stand_in(num_rows), settings, stand_in(num_rows, shapes.context)),
     )
@@ -199,7 +217,7 @@ def compile_size(programs: Programs, model: Decoder, shapes: Shapes, size: int) 
             execution,
             identity=(name, programs, fixed) if is_ours(*config.sublayers) else None,
             options=TUNING[execution.platform].decoding_options,
-            donate_argnums=(0,) if name in ("stage", "bundled_step") else (),
+            donate_argnums=(0,) if name in ("stage", "all_layers", "bundled_step") else (),
         )
 
     caches, feed, reading = step_arguments(programs, shapes, size)
@@ -212,6 +230,9 @@ def compile_size(programs: Programs, model: Decoder, shapes: Shapes, size: int) 
     assert isinstance(model.blocks, tuple)
     ends = without_blocks(model)
     x = _stand_in(execution, 1, size, config.hidden_size, dtype=execution.dtype)
+    read = build("read", ends, x, reading)
+    if not config.is_chain:
+        return CompiledSize(all_layers=build("all_layers", caches, model, feed), read=read)
     by_specs: dict[tuple[LayerSpec, ...], Any] = {}
     staged = []
     for layers in (slice(each.start, each.stop) for each in stages(config)):
@@ -220,4 +241,4 @@ def compile_size(programs: Programs, model: Decoder, shapes: Shapes, size: int) 
             inputs = caches[layers], model.blocks[layers], x, feed.paging, model.relative_embedding
             by_specs[specs] = build("stage", *inputs, fixed=(specs,))
         staged.append((layers, by_specs[specs]))
-    return CompiledSize(embed=build("embed", ends, feed), stages=tuple(staged), read=build("read", ends, x, reading))
+    return CompiledSize(embed=build("embed", ends, feed), stages=tuple(staged), read=read)

@@ -77,7 +77,7 @@ class Runner:
         return hosts.everywhere(array, self._execution.sharding())
 
     def _empty_caches(self) -> list[Any]:
-        caches = abstract_caches(self._config.layers, self.shapes.num_pages, self._execution)
+        caches = abstract_caches(self._config.layers, self.shapes, self._execution)
 
         def empty(cache: Any) -> Any:
             # The native kernel ignores what it has not written, but --debug-nans does not.
@@ -122,12 +122,8 @@ class Runner:
             reads = [read]
             last = read.chosen
         else:
-            assert isinstance(model.blocks, tuple)
             ends = without_blocks(model)
-            last, paging = programs.embed(ends, feed)
-            for layers, stage in programs.stages:
-                inputs = model.blocks[layers], last, paging, model.relative_embedding
-                self._caches[layers], last = stage(self._caches[layers], *inputs)
+            last = self._through_layers(programs, feed)
             reads = [programs.read(ends, last, self._reading(part, num_rows)) for part in parts]
         if reads:
             self._earlier = reads[0].ids
@@ -137,6 +133,18 @@ class Runner:
             return [token for read, part in zip(reads, parts, strict=False) for token in self._tokens(read, part)]
 
         return tokens
+
+    def _through_layers(self, programs: CompiledSize, feed: Feed) -> jax.Array:
+        model = self._model
+        if programs.all_layers:
+            self._caches, x = programs.all_layers(self._caches, model, feed)
+            return x
+        assert isinstance(model.blocks, tuple)
+        x, paging = programs.embed(without_blocks(model), feed)
+        for layers, stage in programs.stages:
+            inputs = model.blocks[layers], x, paging, model.relative_embedding
+            self._caches[layers], x = stage(self._caches[layers], *inputs)
+        return x
 
     def _blank_history(self, num_rows: int) -> np.ndarray:
         return np.full((num_rows, self.shapes.context), self._config.padded_vocab_size, np.int32)

@@ -5,27 +5,26 @@ from collections.abc import Callable
 import numpy as np
 
 from meshwright.engine.detokenizer import TextStream
-from meshwright.engine.pages import PagePool, page_key
+from meshwright.engine.holding import Holding
+from meshwright.engine.pages import Pools
 from meshwright.engine.request import Delta, FinishReason, Request, Token
 from meshwright.engine.runner import LogitPosition
-from meshwright.kernels.attention.paged import PAGE_TOKENS
+from meshwright.engine.shapes import Shapes
 from meshwright.text.tokenizer import Tokenizer
 
 Deliver = Callable[[Delta | BaseException], None]
 
 
 class SequenceState:
-    def __init__(self, request: Request, deliver: Deliver, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(self, request: Request, deliver: Deliver, tokenizer: Tokenizer, shapes: Shapes) -> None:
         self.request = request
         self.deliver = deliver
         self.tokens = list(request.prompt)
-        self.pages: list[int] = []
-        self.num_computed = 0
+        self.holding = Holding(self.tokens, shapes)
         self.over = False  # Any thread may set this, to cancel.
-        self._max_length = min(context, len(self.tokens) + request.max_tokens)
+        self._max_length = min(shapes.context, len(self.tokens) + request.max_tokens)
         self._next_scored = request.score_from or len(self.tokens)
         self._scores: list[Token] = []
-        self._keys: list[bytes] = []
         self._num_reused: int | None = None
         self._stop_ids = () if request.ignore_stop_tokens else tokenizer.stop_ids
         self._text = TextStream(tokenizer, self.tokens, request.stop)
@@ -42,37 +41,22 @@ class SequenceState:
         return self._next_scored < len(self.request.prompt)
 
     @property
-    def num_uncomputed(self) -> int:
-        return len(self.tokens) - self.num_computed - (not self._samples)
-
-    def _key(self, page: int) -> bytes:
-        while len(self._keys) <= page:
-            start = len(self._keys) * PAGE_TOKENS
-            self._keys.append(page_key(b"".join(self._keys[-1:]), self.tokens[start : start + PAGE_TOKENS]))
-        return self._keys[page]
-
-    def next_shareable_key(self) -> bytes | None:
-        """Of the page that is to be fed next, unless it is begun, unfinished, or its logits are needed."""
-        page, offset = divmod(self.num_computed, PAGE_TOKENS)
-        first_read = (self._next_scored if self._scoring else len(self.tokens)) - 1
-        return self._key(page) if not offset and self.num_computed + PAGE_TOKENS <= first_read else None
-
-    def reuse(self, pool: PagePool) -> None:
-        while (key := self.next_shareable_key()) and (page := pool.share(key)) is not None:
-            index = self.num_computed // PAGE_TOKENS
-            pool.release(self.pages[index : index + 1])
-            self.pages[index : index + 1] = [page]
-            self.num_computed += PAGE_TOKENS
+    def num_computed(self) -> int:
+        return self.holding.num_computed
 
     @property
-    def num_pages_lacking(self) -> int:
-        return -(-(self.num_computed + self.num_uncomputed) // PAGE_TOKENS) - len(self.pages)
+    def num_to_feed(self) -> int:
+        """Of its tokens so far, with those that are computed."""
+        return len(self.tokens) - (not self._samples)
 
-    def release(self, pool: PagePool) -> None:
-        """Its tokens stay, so the sequence can be taken up again."""
-        pool.release(self.pages)
-        self.pages = []
-        self.num_computed = 0
+    @property
+    def num_uncomputed(self) -> int:
+        return self.num_to_feed - self.num_computed
+
+    @property
+    def num_shareable(self) -> int:
+        """The tokens before the first whose logits are needed."""
+        return (self._next_scored if self._scoring else len(self.tokens)) - 1
 
     def logit_positions(self, count: int, place: int) -> list[LogitPosition]:
         """For a step that feeds its next `count` tokens, from `place` on."""
@@ -92,13 +76,11 @@ class SequenceState:
         """For the step that feeds that token, which is not yet known."""
         return LogitPosition(place, self.request, (), self._random.random())
 
-    def advance(self, count: int, read: list[Token], pool: PagePool) -> None:
+    def advance(self, count: int, read: list[Token], pools: Pools) -> None:
         """Takes what that step read."""
         if self._num_reused is None:
             self._num_reused = self.num_computed
-        for index in range(self.num_computed // PAGE_TOKENS, (self.num_computed + count) // PAGE_TOKENS):
-            pool.publish(self.pages[index], self._key(index))
-        self.num_computed += count
+        self.holding.advance(pools, count)
         sampled = read.pop() if self.num_computed == len(self.tokens) else None
         self._scores += read
         self._next_scored += len(read)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from meshwright.kernels.attention.paged import PAGE_TOKENS, Paging, blocking_for
 from meshwright.kernels.tuning import TUNING
+from meshwright.models.decoder.config import DecoderConfig
+from meshwright.nn.sublayers import Keeps
 
 MAX_BATCH = 256
 
@@ -18,6 +20,8 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
+    window_pages: Sequence[int] = ()
+    states: tuple[int, int] = (-1, -1)  # The recurrent state that it reads, if any, and the one that it writes.
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,22 @@ class Shapes:
     max_batch: int
     context: int
     num_pages: int
+    window: int | None = None
+    is_recurrent: bool = False
+
+    @classmethod
+    def of(cls, config: DecoderConfig, platform: str, max_batch: int, cache_tokens: int) -> Self:
+        num_pages = -(-cache_tokens // PAGE_TOKENS)
+        context = min(config.max_positions, num_pages * PAGE_TOKENS)  # One sequence always fits, so the oldest goes on.
+        return cls(platform, max_batch, context, num_pages, config.window, config.is_recurrent)
+
+    def cache_size(self, keeps: Keeps) -> int:
+        """The pages or the states of a layer that keeps this. What running sequences leave over holds prefixes."""
+        if keeps == "state":
+            return self.max_batch + max(4, self.max_batch // 4)
+        if keeps == "window" and self.window:
+            return min(self.num_pages, (self.max_batch + 1) * ((self.window + self.sizes[-1]) // PAGE_TOKENS + 3))
+        return self.num_pages
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -53,14 +73,20 @@ class Shapes:
         table = np.zeros((min(size, self.max_batch), -(-self.context // kv_block) * kv_block // PAGE_TOKENS), np.int32)
         singles: Any = np.full((num_rows, 4), -1, np.int32)
         tiled: Any = np.full((size // tile + len(table), 4), -1, np.int32) if size > num_rows else None
+        window_table: Any = np.zeros_like(table) if self.window else None
+        spans: Any = np.zeros((len(table), 4), np.int32) if self.is_recurrent else None
         begin = num_tiled = 0
-        for slot, (chunk_tokens, start, pages) in enumerate(chunks):
+        for slot, (chunk_tokens, start, pages, window_pages, states) in enumerate(chunks):
             end = begin + len(chunk_tokens)
             shift = start - begin
             tokens[begin:end] = chunk_tokens
             positions[begin:end] = range(start, end + shift)
             slots[begin:end] = slot
             table[slot, : len(pages)] = pages
+            if self.window:
+                window_table[slot, : len(window_pages)] = window_pages
+            if self.is_recurrent:
+                spans[slot] = begin, len(chunk_tokens), *states
             if tiled is None or (len(chunk_tokens) == 1 and begin < num_rows):
                 singles[begin:end] = [(each, slot, each + shift, each + shift) for each in range(begin, end)]
             else:
@@ -70,5 +96,5 @@ class Shapes:
                     tiled[num_tiled] = index, slot, first + shift, last + shift
                     num_tiled += 1
             begin = end
-        arrays: Any = (positions, slots, table, singles, tiled)
+        arrays: Any = (positions, slots, table, singles, tiled, window_table, spans)
         return tokens, Paging(*arrays)

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from meshwright.kernels import native
 from meshwright.kernels.quantised import whole_groups
 
-Panels = UInt32[Array, "panels words width"]
+Panels = UInt32[Array, "*experts panels words width"]
 
 
 def packed_shape(num_outputs: int, num_words: int) -> tuple[int, int, int]:
@@ -19,11 +19,12 @@ def packed_shape(num_outputs: int, num_words: int) -> tuple[int, int, int]:
 def pack(matrix: np.ndarray, multiple: int) -> np.ndarray:
     """The 32-bit words of a matrix of any type, whose rows are outputs and are padded to a `multiple` of entries."""
     width = native.panel_width()
-    padding = (-matrix.shape[0] % width, -matrix.shape[1] % multiple)
+    *experts, num_outputs, num_inputs = matrix.shape
+    padding = (*(0 for _ in experts), -num_outputs % width, -num_inputs % multiple)
     if any(padding):
         matrix = np.pad(matrix, [(0, each) for each in padding])
     words = np.ascontiguousarray(matrix).view(np.uint32)
-    return words.reshape(len(words) // width, width, -1).swapaxes(1, 2)
+    return words.reshape(*experts, -1, width, words.shape[-1]).swapaxes(-1, -2)
 
 
 def unpacked_rows(panels: Panels, outputs: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
@@ -33,13 +34,20 @@ def unpacked_rows(panels: Panels, outputs: jax.Array, dtype: jax.typing.DTypeLik
 
 
 def times_packed(
-    rows: Float[Array, "rows inputs"], words: Panels, scales: jax.Array | None, bits: int, num_outputs: int
+    rows: Float[Array, "rows inputs"],
+    words: Panels,
+    scales: jax.Array | None,
+    bits: int,
+    num_outputs: int,
+    counts: Int[Array, " experts"] | None = None,
 ) -> Float[Array, "rows outputs"]:
+    """With `counts`, each expert's matrix takes so many of the rows, in turn."""
     return native.call(
-        "packed_product",
+        "packed_product" if counts is None else "grouped_packed_product",
         jax.ShapeDtypeStruct((len(rows), num_outputs), jnp.float32),
         whole_groups(rows.astype(jnp.float32)),
         words,
         words if scales is None else scales,
+        *([] if counts is None else [counts]),
         bits=np.int64(bits),
     )

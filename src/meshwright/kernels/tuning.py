@@ -16,6 +16,7 @@ class Tuning:
     scan_layers: bool  # On a CPU a scan copies every layer's weights; elsewhere it saves minutes of compiling.
     copies_weights: bool  # Whether XLA casts the weights, or lays them out anew, ahead of the loop over layers.
     overlaps_buffers: bool  # Whether a layer's backward pass, the logits and the head's gradient share memory.
+    copies_of_experts: int  # How many times over a step holds one layer's experts, in gathered copies and gradients.
     micro_batch_tokens: int  # Past this many on a device, a larger micro-batch costs memory and gains no speed.
     least_logits_per_chunk: int
     chunk_as_large_as_table: bool
@@ -47,6 +48,7 @@ _CPU = Tuning(
     scan_layers=False,
     copies_weights=False,
     overlaps_buffers=False,
+    copies_of_experts=1,
     micro_batch_tokens=2048,
     least_logits_per_chunk=2**25,
     chunk_as_large_as_table=True,
@@ -68,6 +70,7 @@ _TPU = Tuning(
     scan_layers=True,
     copies_weights=True,
     overlaps_buffers=True,
+    copies_of_experts=2,
     micro_batch_tokens=16384,
     least_logits_per_chunk=2**27,
     chunk_as_large_as_table=False,
@@ -87,6 +90,7 @@ _TPU = Tuning(
 _GPU = dataclasses.replace(
     _TPU,
     overlaps_buffers=False,
+    copies_of_experts=5,
     micro_batch_tokens=32768,
     # By default a loop stays out of CUDA graphs, and each of its small kernels is launched from the host.
     decoding_options={"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"},

@@ -64,6 +64,7 @@ class InferenceRequest:
         hardware = self.hardware
         count = len(hardware.devices)
         shape = parse_mesh(self.mesh, count) if self.mesh else MeshShape(data=count)
+        shape.check_splits()
         dtype = jnp.dtype(hardware.compute_dtype(self.dtype))
         return Execution(build_mesh(shape, hardware.devices), dtype, hardware.platform, "plain")
 

@@ -63,6 +63,10 @@ class Keys:
     def depth(self, key: str, default: int) -> int:
         return self.read(key, default, Annotated[int, Field(gt=0, le=1024)])
 
+    def taps(self, key: str, default: int) -> int:
+        """The length of a convolution."""
+        return self.read(key, default, Annotated[int, Field(ge=2, le=64)])
+
     def optional_count(self, key: str, default: int | None = None) -> int | None:
         return self.read(key, default, PositiveInt | None)
 

@@ -6,7 +6,9 @@
 #include "adam.h"
 #include "attention.h"
 #include "cross_entropy.h"
+#include "delta.h"
 #include "group_norm.h"
+#include "grouped.h"
 #include "matmul.h"
 #include "packed.h"
 #include "paged.h"
@@ -37,6 +39,9 @@ using Places = ffi::BufferR3<ffi::F32>;
 using Grid = ffi::BufferR4<ffi::F32>;
 using Taps = ffi::BufferR4<ffi::F32>;
 using PackedWords = ffi::BufferR3<ffi::U32>;
+using Matrices = ffi::BufferR3<ffi::F32>;
+using ExpertWords = ffi::BufferR4<ffi::U32>;
+using States = ffi::BufferR4<ffi::F32>;
 using IndexList = ffi::BufferR1<ffi::S32>;
 using IndexTable = ffi::BufferR2<ffi::S32>;
 
@@ -118,19 +123,127 @@ ffi::Error adam(AnyFloats old_weights, AnyFloats old_means, AnyFloats old_square
   return ffi::Error::Success();
 }
 
-ffi::Error packed_product(Matrix rows, PackedWords words, PackedWords scales, int64_t bits, Result<Matrix> out) {
-  const Index num_rows = size_of(rows, 0), num_inputs = size_of(rows, 1), num_outputs = size_of(*out, 1);
-  const Index num_panels = divide_up(num_outputs, kPanel);
+// Whatever axes come before the last three of the words run over experts.
+template <class Packed>
+ffi::Error check_packed(const Matrix& rows, const Packed& words, const Packed& scales, Index bits, const Matrix& out) {
+  const Index num_rows = size_of(rows, 0), num_inputs = size_of(rows, 1);
+  const Index num_panels = divide_up(size_of(out, 1), kPanel);
+  const auto has_panels = [&](const Packed& buffer, Index num_words) {
+    const Index rank = buffer.dimensions().size();
+    return size_of(buffer, rank - 3) == num_panels && size_of(buffer, rank - 2) == num_words &&
+           size_of(buffer, rank - 1) == kPanel;
+  };
   REQUIRE(bits == 32 || bits == 16 || bits == 8 || bits == 4);
-  REQUIRE(num_rows > 0 && num_inputs > 0 && num_inputs % kGroup == 0 && size_of(*out, 0) == num_rows);
-  REQUIRE(has_shape(words, {num_panels, num_inputs * bits / 32, kPanel}));
-  REQUIRE(bits > 8 || has_shape(scales, {num_panels, divide_up(num_inputs, 2 * kGroup), kPanel}));
-  const auto kernel = bits == 32   ? multiply_packed<32>
-                      : bits == 16 ? multiply_packed<16>
-                      : bits == 8  ? multiply_packed<8>
-                                   : multiply_packed<4>;
-  kernel({rows.typed_data(), words.typed_data(), scales.typed_data(), out->typed_data(), num_rows, num_inputs,
-          num_outputs});
+  REQUIRE(num_rows > 0 && num_inputs > 0 && num_inputs % kGroup == 0 && size_of(out, 0) == num_rows);
+  REQUIRE(has_panels(words, num_inputs * bits / 32) && size_of(words, 0) == size_of(scales, 0));
+  REQUIRE(bits > 8 || has_panels(scales, divide_up(num_inputs, 2 * kGroup)));
+  return ffi::Error::Success();
+}
+
+auto packed_kernel(Index bits) {
+  return bits == 32   ? multiply_packed<32>
+         : bits == 16 ? multiply_packed<16>
+         : bits == 8  ? multiply_packed<8>
+                      : multiply_packed<4>;
+}
+
+ffi::Error packed_product(Matrix rows, PackedWords words, PackedWords scales, int64_t bits, Result<Matrix> out) {
+  if (ffi::Error error = check_packed(rows, words, scales, bits, *out); error.failure()) return error;
+  packed_kernel(bits)({rows.typed_data(), words.typed_data(), scales.typed_data(), out->typed_data(), size_of(rows, 0),
+                       size_of(rows, 1), size_of(*out, 1)});
+  return ffi::Error::Success();
+}
+
+// How many rows the groups have together, or -1 if they do not fit these rows and experts.
+Index grouped_rows(const IndexList& counts, Index num_experts, Index num_rows) {
+  if (!num_experts || !has_shape(counts, {num_experts})) return -1;
+  Index total = 0;
+  for (Index expert = 0; expert < num_experts; total += counts.typed_data()[expert++]) {
+    if (counts.typed_data()[expert] < 0) return -1;
+  }
+  return total <= num_rows ? total : -1;
+}
+
+void zero_from(const Matrix& matrix, Index row) {
+  std::fill(matrix.typed_data() + row * size_of(matrix, 1), matrix.typed_data() + matrix.element_count(), 0.f);
+}
+
+ffi::Error grouped_product(Matrix rows, Matrices matrices, IndexList counts, bool transposed, Result<Matrix> out) {
+  const Index num_experts = size_of(matrices, 0), depth = size_of(rows, 1), width = size_of(matrices, 2 - transposed);
+  const Index total = grouped_rows(counts, num_experts, size_of(rows, 0));
+  REQUIRE(total >= 0 && depth > 0 && width > 0);
+  REQUIRE(size_of(matrices, 1 + transposed) == depth && has_shape(*out, {size_of(rows, 0), width}));
+  const Output products{out->typed_data(), width};
+  for_groups(counts.typed_data(), num_experts, [&](Group group) {
+    const Input matrix{matrices.typed_data() + group.expert * depth * width, size_of(matrices, 2)};
+    multiply(as_input(rows, false).from(group.start, 0), transposed ? matrix.transposed() : matrix,
+             products.from(group.start, 0), group.count, depth, width, false);
+  });
+  zero_from(*out, total);
+  return ffi::Error::Success();
+}
+
+// For each expert, `left.T @ right` over its own rows.
+ffi::Error grouped_outer_products(Matrix left, Matrix right, IndexList counts, Result<Matrices> out) {
+  const Index num_experts = size_of(*out, 0), height = size_of(left, 1), width = size_of(right, 1);
+  REQUIRE(grouped_rows(counts, num_experts, size_of(left, 0)) >= 0 && height > 0 && width > 0);
+  REQUIRE(size_of(right, 0) == size_of(left, 0) && has_shape(*out, {num_experts, height, width}));
+  const auto sums_of = [&](Index expert) { return Output{out->typed_data() + expert * height * width, width}; };
+  for_groups(counts.typed_data(), num_experts, [&](Group group) {
+    multiply(as_input(left, true).from(0, group.start), as_input(right, false).from(group.start, 0),
+             sums_of(group.expert), height, group.count, width, false);
+  });
+  for (Index expert = 0; expert < num_experts; ++expert) {
+    if (!counts.typed_data()[expert]) std::fill_n(sums_of(expert).data, height * width, 0.f);
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error grouped_packed_product(Matrix rows, ExpertWords words, ExpertWords scales, IndexList counts, int64_t bits,
+                                  Result<Matrix> out) {
+  if (ffi::Error error = check_packed(rows, words, scales, bits, *out); error.failure()) return error;
+  const Index num_experts = size_of(words, 0), num_inputs = size_of(rows, 1), num_outputs = size_of(*out, 1);
+  const Index total = grouped_rows(counts, num_experts, size_of(rows, 0));
+  REQUIRE(total >= 0);
+  for_groups(counts.typed_data(), num_experts, [&](Group group) {
+    const auto own = [&](const ExpertWords& all) {
+      return all.typed_data() + group.expert * (all.element_count() / num_experts);
+    };
+    packed_kernel(bits)({rows.typed_data() + group.start * num_inputs, own(words), own(scales),
+                         out->typed_data() + group.start * num_outputs, group.count, num_inputs, num_outputs});
+  });
+  zero_from(*out, total);
+  return ffi::Error::Success();
+}
+
+// A row of `spans` has a sequence's first token, its number of tokens, the state that it reads, and that it writes.
+ffi::Error delta_rule(Heads query, Heads key, Heads value, Matrix log_decay, Matrix strength, States old_states,
+                      IndexTable spans, Result<Heads> out, Result<States> states) {
+  const Index num_tokens = size_of(query, 0), num_heads = size_of(query, 1), num_states = size_of(*states, 0);
+  const Index key_dim = size_of(query, 2), value_dim = size_of(value, 2), num_spans = size_of(spans, 0);
+  REQUIRE(same_shape(query, key) && has_shape(value, {num_tokens, num_heads, value_dim}) && same_shape(value, *out));
+  REQUIRE(has_shape(log_decay, {num_tokens, num_heads}) && same_shape(log_decay, strength) && size_of(spans, 1) == 4);
+  REQUIRE(in_place(old_states, *states) && has_shape(*states, {num_states, num_heads, key_dim, value_dim}));
+  const Strided<const int32_t> table{spans.typed_data(), 4};
+  for (Index span = 0; span < num_spans; ++span) {
+    const Index first = table(span, 0), count = table(span, 1), read = table(span, 2), written = table(span, 3);
+    REQUIRE(count >= 0 && first >= 0 && first + count <= num_tokens);
+    REQUIRE(!count || (read < num_states && written >= 0 && written < num_states));
+  }
+  std::fill_n(out->typed_data(), out->element_count(), 0.f);
+  in_parallel(num_spans * num_heads, [&](Index task) {
+    const Index span = task / num_heads, head = task % num_heads, first = table(span, 0);
+    const auto state = [&](Index index) {
+      return index < 0 ? nullptr : states->typed_data() + (index * num_heads + head) * key_dim * value_dim;
+    };
+    for (Index token = first; token < first + table(span, 1); ++token) {
+      const Index at = token * num_heads + head;
+      DeltaHead{key_dim, value_dim}.step(query.typed_data() + at * key_dim, key.typed_data() + at * key_dim,
+                                         value.typed_data() + at * value_dim, log_decay.typed_data()[at],
+                                         strength.typed_data()[at], state(table(span, token == first ? 2 : 3)),
+                                         state(table(span, 3)), out->typed_data() + at * value_dim);
+    }
+  });
   return ffi::Error::Success();
 }
 
@@ -151,12 +264,14 @@ ffi::Error check_pages(const PagedStep& step, Index num_slots, Index num_pages) 
 }
 
 ffi::Error paged_attention(Heads query, Heads key, Heads value, Any old_keys, Any old_values, IndexList positions,
-                           IndexList slots, IndexTable table, Matrix bias, int64_t window, float soft_cap,
+                           IndexList slots, IndexTable table, Matrix bias, FloatList sinks, int64_t window, float soft_cap,
                            Result<Heads> out, Result<Any> keys, Result<Any> values) {
   const Index num_tokens = size_of(query, 0), num_heads = size_of(query, 1), dim = size_of(query, 2);
   const Index num_kv_heads = size_of(key, 1), padded_dim = round_up(dim, kPageTokens);
   REQUIRE(num_heads > 0 && num_kv_heads > 0 && num_heads % num_kv_heads == 0 && window >= 0);
-  REQUIRE(has_shape(key, {num_tokens, num_kv_heads, dim}) && same_shape(key, value) && same_shape(query, *out));
+  const bool writes = key.element_count(), has_sinks = sinks.element_count();
+  REQUIRE(has_shape(key, {writes * num_tokens, num_kv_heads, dim}) && same_shape(key, value));
+  REQUIRE(same_shape(query, *out) && has_shape(sinks, {has_sinks * num_heads}));
   REQUIRE(has_shape(positions, {num_tokens}) && has_shape(slots, {num_tokens}) && size_of(bias, 0) == num_heads);
   REQUIRE(in_place(old_keys, *keys) && in_place(old_values, *values));
   const Index num_pages = keys->dimensions().size() ? size_of(*keys, 0) : 0;
@@ -166,8 +281,9 @@ ffi::Error paged_attention(Heads query, Heads key, Heads value, Any old_keys, An
   REQUIRE((type == ffi::F32 || type == ffi::BF16) && values->element_type() == type);
 
   const PagedStep step{query.typed_data(),
-                       key.typed_data(),
+                       writes ? key.typed_data() : nullptr,
                        value.typed_data(),
+                       has_sinks ? sinks.typed_data() : nullptr,
                        positions.typed_data(),
                        slots.typed_data(),
                        {table.typed_data(), size_of(table, 1)},
@@ -316,10 +432,24 @@ HANDLER(packed_product,
         .Arg<Matrix>().Arg<PackedWords>().Arg<PackedWords>()
         .Attr<int64_t>("bits")
         .Ret<Matrix>())
+HANDLER(grouped_product,
+        .Arg<Matrix>().Arg<Matrices>().Arg<IndexList>()
+        .Attr<bool>("transposed")
+        .Ret<Matrix>())
+HANDLER(grouped_outer_products,
+        .Arg<Matrix>().Arg<Matrix>().Arg<IndexList>()
+        .Ret<Matrices>())
+HANDLER(grouped_packed_product,
+        .Arg<Matrix>().Arg<ExpertWords>().Arg<ExpertWords>().Arg<IndexList>()
+        .Attr<int64_t>("bits")
+        .Ret<Matrix>())
+HANDLER(delta_rule,
+        .Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Matrix>().Arg<Matrix>().Arg<States>().Arg<IndexTable>()
+        .Ret<Heads>().Ret<States>())
 HANDLER(allocate, .Ret<Any>())
 HANDLER(paged_attention,
         .Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Any>().Arg<Any>()
-        .Arg<IndexList>().Arg<IndexList>().Arg<IndexTable>().Arg<Matrix>()
+        .Arg<IndexList>().Arg<IndexList>().Arg<IndexTable>().Arg<Matrix>().Arg<FloatList>()
         .Attr<int64_t>("window").Attr<float>("soft_cap")
         .Ret<Heads>().Ret<Any>().Ret<Any>())
 HANDLER(attention,

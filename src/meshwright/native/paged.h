@@ -4,6 +4,8 @@
 // There, `dim` is padded to a multiple of 16. No result depends on a part of a page that was never written.
 #pragma once
 
+#include <cmath>
+
 #include "threads.h"
 #include "tiles.h"
 
@@ -23,7 +25,8 @@ INLINE Floats load_cached(const uint16_t* from) {
 INLINE void store_cached(uint16_t* to, float value) { *to = load<uint32_t>(&value) >> 16; }
 
 struct PagedStep {
-  const float *query, *key, *value;
+  const float *query, *key, *value;  // Without a key and a value, the pages hold the step's already.
+  const float* sinks;                // For each head, if any, the score of a key that has no value.
   const int32_t *positions, *slots;
   Strided<const int32_t> table;
   Input bias;  // For each head and distance. The last distance stands for all longer ones.
@@ -48,7 +51,7 @@ class PagedAttention : PagedStep {
         std::fill_n(out + token * num_heads * dim, num_heads * dim, 0.f);
         continue;
       }
-      write(token);
+      if (key) write(token);
       bool follows = token && slots[token] == slots[token - 1] && positions[token] == positions[token - 1] + 1;
       if (!follows || runs.back().second == most_tokens) runs.push_back({token, 0});
       ++runs.back().second;
@@ -142,7 +145,8 @@ class PagedAttention : PagedStep {
     }
     std::fill(scores, scores + first, -kInfinity);
     std::fill(scores + own + 1, scores + width, -kInfinity);
-    return exponentiate(scores, width).sum;
+    const auto [top, sum] = exponentiate(scores, width);
+    return sinks ? sum + std::exp(sinks[head] - top) : sum;
   }
 
   Number *keys_, *values_;

@@ -28,10 +28,11 @@ class Threads {
 
   int count() const { return count_; }
 
-  // Calls `task(0)` to `task(num_tasks - 1)`. The caller works too, so it never waits for a helper to wake.
+  // Calls `task(0)` to `task(num_tasks - 1)`. The caller works too, so it never waits for a helper to wake. A task
+  // that has tasks of its own does them itself.
   template <class Task>
   void run(Index num_tasks, const Task& task) {
-    if (num_tasks < 2 || count_ == 1) {
+    if (num_tasks < 2 || count_ == 1 || in_task_) {
       for (Index index = 0; index < num_tasks; ++index) task(index);
       return;
     }
@@ -57,7 +58,9 @@ class Threads {
     for (Index left; (left = unclaimed_--) > 0; --unfinished_) {
       // XLA flushes tiny numbers to zero. A result must not depend on which thread took the task.
       if (std::exchange(as_helper, false)) std::fesetenv(&rounding_);
+      in_task_ = true;
       call_(task_, num_tasks_ - left);
+      in_task_ = false;
     }
   }
 
@@ -75,6 +78,7 @@ class Threads {
     }
   }
 
+  static inline thread_local bool in_task_ = false;
   int count_ = 1;
   std::mutex turn_, sleep_;
   std::condition_variable alarm_;

@@ -45,7 +45,7 @@ class Head:
             logits = self.weight.times(rows, execution)
         else:
             logits = times_transposed(rows, self.weight.astype(rows.dtype), execution)
-        logits = execution.constrain(logits, "batch", "vocab")
+        logits = execution.constrain(logits, "rows", "vocab")
         if self.bias is not None:
             logits += self.bias.astype(jnp.float32)[None]
         logits = soft_cap(logits, self.soft_cap)
@@ -86,12 +86,15 @@ class Head:
 
         batch, seq = targets.shape
         by_chunk = jax.lax.map(one_chunk, self._chunks(execution, hidden, targets))
-        return by_chunk.swapaxes(0, 1).reshape(batch, -1)[:, :seq]
+        num_rows = by_chunk.shape[1]
+        folded = by_chunk.swapaxes(0, 1).reshape(num_rows, -1, 1)[:, : batch * seq // num_rows]
+        return execution.unfold(folded, batch, seq)[..., 0]
 
     def _chunks(self, execution: Execution, *arrays: jax.Array) -> list[jax.Array]:
         """Splits along the sequence, so that every chunk is spread over the devices as the batch is."""
+        arrays = tuple(map(execution.fold, arrays))
         batch, seq = arrays[0].shape[:2]
-        axes = (Axis("batch", batch), Axis("seq", seq), Axis("vocab", self.weight.shape[0]))
+        axes = (Axis("rows", batch), Axis("seq", seq), Axis("vocab", self.weight.shape[0]))
         num_logits = size_per_device(axes, execution.mesh.shape)
         num_chunks = min(seq, -(-num_logits // TUNING[execution.platform].logits_per_chunk(self.weight.size)))
         padded = [jnp.pad(x, [(0, 0), (0, -seq % num_chunks)] + [(0, 0)] * (x.ndim - 2)) for x in arrays]
@@ -122,7 +125,7 @@ def _forward(
         total, z_part, d_logits = of_chunk(cast, x, target.reshape(-1, 1), weight.reshape(-1, 1), z_loss, execution)
         narrow = d_logits.astype(x.dtype)
         d_table = add_outer_products(sums[2], narrow, rows, execution)
-        d_x = execution.constrain(matmul(narrow, table, execution).reshape(x.shape), "batch", "seq", "embed")
+        d_x = execution.constrain(matmul(narrow, table, execution).reshape(x.shape), "rows", "seq", "embed")
         d_table = execution.constrain(d_table, "vocab", "embed")
         return (sums[0] + total, sums[1] + z_part, d_table, sums[3] + d_logits.sum(0)), d_x
 

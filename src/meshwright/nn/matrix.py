@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from meshwright.kernels.grouped import times_tiles
 from meshwright.kernels.packed import pack, packed_shape, times_packed, unpacked_rows
 from meshwright.kernels.products import times_transposed
 from meshwright.kernels.quantised import GROUP, quantise, restored, times_in_integers, whole_groups
@@ -26,13 +27,14 @@ class Matrix:
     packed: bool = static(default=False)
 
     @classmethod
-    def blueprint(cls, outputs: Axis, inputs: Axis, bits: int | None) -> Self:
+    def blueprint(cls, outputs: Axis, inputs: Axis, bits: int | None, experts: tuple[Axis, ...] = ()) -> Self:
+        """With an axis of `experts`, there is a matrix for each."""
         shape = (outputs.size, inputs.size)
         if bits is None:
-            return cls(Weight((outputs, inputs)), None, shape, None)
+            return cls(Weight((*experts, outputs, inputs)), None, shape, None)
         groups = Axis(inputs.name, -(-inputs.size // GROUP))
-        steps = Weight((outputs, groups._replace(width=GROUP * bits // 8)), dtype="int8")
-        return cls(steps, Weight((outputs, groups), dtype="bfloat16"), shape, bits)
+        steps = Weight((*experts, outputs, groups._replace(width=GROUP * bits // 8)), dtype="int8")
+        return cls(steps, Weight((*experts, outputs, groups), dtype="bfloat16"), shape, bits)
 
     @property
     def size(self) -> int:
@@ -45,7 +47,7 @@ class Matrix:
 
         def panels(num_words: int) -> Weight:
             sizes = packed_shape(outputs, num_words)
-            return Weight(tuple(map(Axis, ("panels", "words", "width"), sizes)), dtype="uint32")
+            return Weight((*self.values.axes[:-2], *map(Axis, ("panels", "words", "width"), sizes)), dtype="uint32")
 
         bits = self.bits or float_bits
         scales = panels(-(-num_groups // 2)) if self.bits else None
@@ -73,6 +75,21 @@ class Matrix:
             return times_in_integers(rows, self.values, self.scales, self.bits)
         matrix = restored(self.values, self.scales, self.bits).astype(rows.dtype)
         return times_transposed(whole_groups(rows), matrix, execution)
+
+    def times_by_expert(
+        self, rows: Float[Array, "rows inputs"], counts: Int[Array, " experts"]
+    ) -> Float[Array, "rows outputs"]:
+        """The rows are sorted by expert, and `counts` says how many each has."""
+        if self.packed:
+            assert self.bits
+            return times_packed(rows, self.values, self.scales, self.bits, self.shape[0], counts)
+
+        def matrices(experts: jax.Array) -> jax.Array:
+            if self.bits is None:
+                return self.values[experts].mT
+            return restored(self.values[experts], self.scales[experts], self.bits)[..., : rows.shape[1]].mT
+
+        return times_tiles(rows, matrices, counts)
 
     def __getitem__(self, outputs: Int[Array, "..."]) -> Float[Array, "... inputs"]:
         """Looks up rows, as in an embedding."""

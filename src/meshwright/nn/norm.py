@@ -43,5 +43,11 @@ class Norm:
         return y.astype(x.dtype)
 
 
+def unit_rms(x: Float[Array, "*batch features"], epsilon: float) -> Float[Array, "*batch features"]:
+    """An RMS norm without a scale."""
+    y = x.astype(jnp.float32)
+    return (y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)).astype(x.dtype)
+
+
 def layer_norm(width: int) -> Norm:
     return Norm.blueprint(Axis("features", width), "layer", 1e-6, bias=True, scalar=False)

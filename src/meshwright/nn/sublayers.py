@@ -6,9 +6,9 @@ and computes with the weights that it is handed. The loop, the planner and the e
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from meshwright.kernels.attention.paged import Paging
 from meshwright.kernels.relative import DistanceBias
@@ -19,8 +19,11 @@ from meshwright.parallel.sharding import Axis, Execution
 
 Hidden = Float[Array, "batch seq embed"]
 # Figures for each token, which the decoder sums over its layers. Training logs them all, and adds those whose name
-# ends in `_loss` to its loss.
-Auxiliary = dict[str, Float[Array, "batch seq"]]
+# ends in `_loss` to its loss. A figure with a third axis, such as one over experts, is instead summed over each row's
+# tokens and kept by layer: the decoder gives it as `[layers, batch, that axis]`.
+Auxiliary = dict[str, Float[Array, "batch seq *experts"]]
+# What a mixer keeps of a sequence in the engine: pages of all its tokens, pages of its window, or one recurrent state.
+Keeps = Literal["all", "window", "state"]
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,13 @@ class ResidualStream:
     num_layers: int
     norm: Callable[[Axis], Norm]
 
-    def reader(self, outputs: Axis, bias: bool) -> Linear:
-        return Linear.blueprint(self.embed, outputs, bias=bias, std=self.init_std)
+    def reader(self, outputs: Axis, bias: bool, experts: tuple[Axis, ...] = ()) -> Linear:
+        return Linear.blueprint(self.embed, outputs, bias=bias, std=self.init_std, experts=experts)
 
-    def writer(self, inputs: Axis, bias: bool) -> Linear:
+    def writer(self, inputs: Axis, bias: bool, experts: tuple[Axis, ...] = ()) -> Linear:
         """These start smaller, so that depth leaves the size of the stream alone."""
-        return Linear.blueprint(inputs, self.embed, bias=bias, std=self.init_std / (2 * self.num_layers) ** 0.5)
+        std = self.init_std / (2 * self.num_layers) ** 0.5
+        return Linear.blueprint(inputs, self.embed, bias=bias, std=std, experts=experts)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Positions:
     sequences: Int[Array, "batch seq"] | Paging  # Each token's segment in training, or its place in the KV cache.
     angles: Mapping[Rotary, Angles]
     bias: DistanceBias | None
+    present: Bool[Array, "batch seq"] | None = None  # Where a row has padding, the tokens that are not that.
 
 
 class Costs(NamedTuple):
@@ -55,6 +60,8 @@ class Costs(NamedTuple):
     multiply_adds: int = 0  # Of one sequence's forward pass, beyond the products with weights.
     active_share: float = 1.0  # Of the weights, the share that a token is multiplied with.
     tpu_padding: int = 0  # The values that a TPU adds to `activations` to fill its 128 lanes.
+    working: int = 0  # The values that a token needs only during this layer's own backward pass.
+    traded: int = 0  # The values of a token that the forward pass trades along the `context` axis.
 
 
 class Mixer(Protocol):
@@ -65,7 +72,7 @@ class Mixer(Protocol):
     def blueprint(self, stream: ResidualStream) -> dict[str, Any]: ...
 
     def cache(self, num_pages: int, execution: Execution) -> Any:
-        """The blueprint of what it keeps between the engine's steps."""
+        """The blueprint of what it keeps between the engine's steps: so many pages, or states. See `keeps`."""
 
     def costs(self, hidden_size: int, seq_len: int, model_shards: int) -> Costs: ...
 
@@ -81,6 +88,11 @@ class FeedForward(Protocol):
     def costs(self, hidden_size: int, seq_len: int, model_shards: int) -> Costs: ...
 
     def __call__(self, weights: Mapping[str, Any], x: Hidden, execution: Execution) -> tuple[Hidden, Auxiliary]: ...
+
+
+def keeps(mixer: Mixer) -> Keeps:
+    """A mixer that keeps less than all says so in an attribute of this name."""
+    return getattr(mixer, "keeps", "all")
 
 
 def per_shard(units: int, shards: int) -> int:

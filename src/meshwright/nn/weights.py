@@ -45,12 +45,13 @@ class Weight:
     axes: tuple[Axis, ...]
     mean: float = 0.0
     std: float = 0.0
-    dtype: str | None = None  # Only a quantised weight has one of its own.
+    dtype: str | None = None  # Of one that is quantised, or that must stay in float32.
     truncated: bool = False
     decayed: bool = True  # Weight decay applies to matrices, unless they say otherwise.
     table: bool = False  # Whether its rows are looked up, as an embedding's are.
     layers: tuple[int, ...] = ()  # Of a stacked weight, the layers that its first axis runs over.
     copies: Copies = Copies()
+    trained: bool = True  # Or else it is a buffer, which has no gradient.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,8 +66,17 @@ class Weight:
         return bool(self.layers)
 
     @property
+    def by_expert(self) -> bool:
+        return any(axis.name == "experts" for axis in self.axes)
+
+    @property
+    def num_leading(self) -> int:
+        """How many of its first axes run over layers and experts, each of which has a weight of its own."""
+        return self.stacked + self.by_expert
+
+    @property
     def is_matrix(self) -> bool:
-        return len(self.axes) - self.stacked >= 2
+        return len(self.axes) - self.num_leading >= 2
 
     @property
     def is_projection(self) -> bool:
@@ -77,6 +87,11 @@ class Weight:
 def weight(*axes: Axis, mean: float = 0.0, std: float = 0.0, table: bool = False) -> Any:
     """A `Weight`, typed so that it can stand where the array will."""
     return Weight(axes, mean, std, table=table)
+
+
+def exact_weight(*axes: Axis, mean: float = 0.0, std: float = 0.0, trained: bool = True) -> Any:
+    """A small one that stays in float32, whatever the compute type is."""
+    return Weight(axes, mean, std, "float32", trained=trained)
 
 
 def static(**options: Any) -> Any:
@@ -150,7 +165,7 @@ def without_layer(name: str) -> str:
 
 
 def initialise(weights: Mapping[str, Weight], mesh: Mesh, seed: int) -> Arrays:
-    """Fresh float32 weights, each device drawing its own slice. Mesh and stacking leave them the same."""
+    """Fresh weights, each device drawing its own slice. Mesh and stacking leave them the same."""
     arrays = {}
     for name, spec in weights.items():
         salts = np.array([zlib.crc32(each.encode()) for each in layer_names(name, spec)], np.uint32)
@@ -162,7 +177,7 @@ def initialise(weights: Mapping[str, Weight], mesh: Mesh, seed: int) -> Arrays:
 def _draw(spec: Weight, mesh: Mesh) -> Callable[..., jax.Array]:
     def draw(seed: jax.Array, salts: jax.Array) -> jax.Array:
         if not spec.std:
-            return jnp.full(spec.shape, spec.mean, jnp.float32)
+            return jnp.full(spec.shape, spec.mean, spec.dtype or jnp.float32)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), salts)
         normal: Any = (
             functools.partial(jax.random.truncated_normal, lower=-2, upper=2) if spec.truncated else jax.random.normal

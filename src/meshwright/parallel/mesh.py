@@ -1,4 +1,4 @@
-"""The mesh: how devices divide between data, FSDP and tensor parallelism."""
+"""The mesh: how devices divide between data, FSDP, expert, context and tensor parallelism."""
 
 import math
 import re
@@ -9,13 +9,23 @@ from jax.sharding import AxisType, Mesh
 
 from meshwright.errors import InputError, suggest
 
+_SHORTEST_SPLIT = 2048  # Unless asked to, we leave a device at least this many tokens of a sequence.
+
 
 class MeshShape(NamedTuple):
-    """Devices along each axis. `model` is last, so that it gets the nearest neighbours."""
+    """Devices along each axis."""
 
     data: int = 1
     fsdp: int = 1
     model: int = 1
+    expert: int = 1
+    context: int = 1
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The mesh's axes. `model` is last, so that it gets the nearest neighbours."""
+        optional = {name: size for name, size in (("expert", self.expert), ("context", self.context)) if size > 1}
+        return {"data": self.data, "fsdp": self.fsdp, **optional, "model": self.model}
 
     @property
     def num_devices(self) -> int:
@@ -23,10 +33,28 @@ class MeshShape(NamedTuple):
 
     @property
     def batch_shards(self) -> int:
-        return self.data * self.fsdp
+        return self.data * self.fsdp * self.expert
 
     def __str__(self) -> str:
-        return ",".join(f"{name}={size}" for name, size in self._asdict().items())
+        return ",".join(f"{name}={size}" for name, size in self.sizes.items())
+
+    def check_splits(self, num_experts: int = 0, seq_len: int = 0) -> None:
+        """`seq_len` is that of a language model's training. No other work has sequences to split."""
+        if self.expert > 1 and (not num_experts or num_experts % self.expert):
+            raise InputError(
+                f"The mesh {self} splits experts {self.expert} ways, and this model has {num_experts or 'none'}.",
+                "Give expert a size that divides their number." if num_experts else "Use fsdp in place of expert.",
+            )
+        if self.context > 1 and not seq_len:
+            raise InputError(
+                f"The mesh {self} has a context axis, which is only for training language models.",
+                "Use model or fsdp in its place.",
+            )
+        if seq_len % self.context:
+            raise InputError(
+                f"The mesh {self} splits sequences {self.context} ways, and they have {seq_len:,} tokens.",
+                f"Give a --seq-len that is a multiple of {self.context}.",
+            )
 
 
 def parse_mesh(text: str, num_devices: int) -> MeshShape:
@@ -62,12 +90,15 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
-def all_shapes(num_devices: int) -> list[MeshShape]:
-    """Every mesh of these devices, the one that communicates least first."""
+def all_shapes(num_devices: int, num_experts: int = 0, seq_len: int = 0) -> list[MeshShape]:
+    """Every mesh of these devices that is worth choosing, the one that communicates least first."""
     return [
-        MeshShape(num_devices // model // fsdp, fsdp, model)
+        MeshShape(num_devices // (model * context * expert * fsdp), fsdp, model, expert, context)
         for model in divisors(num_devices)
-        for fsdp in divisors(num_devices // model)
+        for context in divisors(math.gcd(num_devices // model, seq_len or 1))
+        if context == 1 or seq_len // context >= _SHORTEST_SPLIT
+        for expert in divisors(math.gcd(num_devices // (model * context), num_experts or 1))
+        for fsdp in divisors(num_devices // (model * context * expert))
     ]
 
 
@@ -77,12 +108,13 @@ def build_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
 
     left = len({getattr(each, "slice_index", 0) for each in devices})
     across = []
-    for size in shape:
+    sizes = shape.sizes
+    for size in sizes.values():
         across.append(math.gcd(size, left))
         left //= across[-1]
-    within = [size // count for size, count in zip(shape, across, strict=True)]
+    within = [size // count for size, count in zip(sizes.values(), across, strict=True)]
     if math.prod(across) == 1:
         grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
     else:
         grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
-    return Mesh(grid, shape._fields, axis_types=(AxisType.Auto,) * len(shape))
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))

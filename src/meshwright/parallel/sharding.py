@@ -12,8 +12,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 RULES: Mapping[str, tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),
-    "embed": ("fsdp",),
+    "batch": ("data", "fsdp", "expert"),
+    "seq": ("context",),
+    "rows": ("data", "fsdp", "expert", "context"),  # A batch that `Execution.fold` has folded.
+    "experts": ("expert",),
+    "embed": ("fsdp", "expert", "context"),
     "heads": ("model",),
     "mlp": ("model",),
     "vocab": ("model",),
@@ -41,10 +44,10 @@ def mesh_axes(axes: Sequence[Axis], mesh_sizes: Mapping[str, int]) -> list[tuple
     taken: set[str] = set()
     result = []
     for axis in axes:
-        wanted = tuple(name for name in RULES.get(axis.name, ()) if name not in taken)
+        wanted = tuple(name for name in RULES.get(axis.name, ()) if name in mesh_sizes and name not in taken)
         divides = axis.units % math.prod(mesh_sizes[name] for name in wanted) == 0
         result.append(tuple(name for name in wanted if divides and mesh_sizes[name] > 1))
-        if divides or axis.name == "batch":
+        if divides or axis.name in ("batch", "seq", "rows"):
             taken.update(wanted)
     return result
 
@@ -88,6 +91,32 @@ class Execution:
 
     def sharding(self, *axes: Axis) -> NamedSharding:
         return sharding_for(axes, self.mesh)
+
+    def shards(self, mesh_axis: str) -> int:
+        return self.mesh.shape.get(mesh_axis, 1)
+
+    def fold(self, x: jax.Array) -> jax.Array:
+        """Makes each device's part of a sequence a row of the batch, with no exchange between devices.
+
+        Only then can `[batch, seq, ...]` be flattened to a list of tokens that stay where they are.
+        """
+        batch, seq, *rest = x.shape
+        batch_shards, seq_shards = self._token_shards(batch, seq)
+        if seq_shards == 1:
+            return x
+        parts = x.reshape(batch_shards, -1, seq_shards, seq // seq_shards, *rest)
+        return parts.swapaxes(1, 2).reshape(batch * seq_shards, -1, *rest)
+
+    def unfold(self, x: jax.Array, batch: int, seq: int) -> jax.Array:
+        """The inverse of `fold`, from its result or from that flattened. `x` has one more axis, of features."""
+        batch_shards, seq_shards = self._token_shards(batch, seq)
+        if seq_shards > 1:
+            x = x.reshape(batch_shards, seq_shards, batch // batch_shards, -1, x.shape[-1]).swapaxes(1, 2)
+        return x.reshape(batch, seq, -1)
+
+    def _token_shards(self, batch: int, seq: int) -> list[int]:
+        splits = mesh_axes([Axis("batch", batch), Axis("seq", seq)], self.mesh.shape)
+        return [math.prod(map(self.shards, names)) for names in splits]
 
     def constrain(self, array: jax.Array, *axes: str | Axis) -> jax.Array:
         """Tells the compiler where an activation lives, so that it never has to guess."""

@@ -19,10 +19,10 @@ class LanguageServer(Server):
         cache_tokens = settings.cache_tokens or placement.default_cache_tokens(max_batch)
         if max_batch > MAX_BATCH:
             raise InputError(f"--max-batch is {max_batch:,}.", f"Give at most {MAX_BATCH}.")
-        if cache_tokens > placement.most_cache_tokens:
+        cache_size = memory_size(placement.cache_bytes(max_batch, cache_tokens))
+        if cache_tokens > (most := placement.most_cache_tokens(max_batch)):
             raise InputError(
-                f"A KV cache of {cache_tokens:,} tokens takes {memory_size(cache_tokens * placement.bytes_per_token)}.",
-                f"Give --cache-tokens {placement.most_cache_tokens} or less.",
+                f"A KV cache of {cache_tokens:,} tokens takes {cache_size}.", f"Give --cache-tokens {most} or less."
             )
         super().__init__(settings)
 
@@ -43,7 +43,7 @@ class LanguageServer(Server):
         say(
             "Limits",
             f"{engine.context:,} tokens a sequence; {max_batch} at once and {settings.max_queue} waiting; "
-            f"{cache_tokens:,} tokens of KV cache ({memory_size(cache_tokens * placement.bytes_per_token)}); "
+            f"{cache_tokens:,} tokens of KV cache ({cache_size}); "
             f"bodies of {memory_size(self.limits['max_body_bytes'])}",
         )
         self.worker = Worker(engine, settings.max_queue)

@@ -261,7 +261,8 @@ def _checksum(state: Any) -> int:
 @functools.cache
 def _summer() -> Any:
     def total(array: jax.Array) -> jax.Array:
-        words = jax.lax.bitcast_convert_type(jnp.atleast_1d(array), jnp.uint32)
+        unsigned = jnp.dtype(f"uint{8 * array.dtype.itemsize}")
+        words = jax.lax.bitcast_convert_type(jnp.atleast_1d(array), unsigned).astype(jnp.uint32)
         return jax.lax.optimization_barrier(words.sum(-1)).sum()  # Row by row is fastest on a CPU.
 
     return jax.jit(total, compiler_options=dict(TUNING[jax.default_backend()].checksum_options) or None)

@@ -1,8 +1,8 @@
 """The tensors in a safetensors file, read only when asked for."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -13,7 +13,8 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 MISMATCH = "The weights and config.json do not belong together; fetch both again."
 
 
-class StoredTensor(NamedTuple):
+@dataclass(frozen=True)
+class StoredTensor:
     file: Path
     name: str
     shape: tuple[int, ...]

@@ -44,6 +44,8 @@ def write_weights(
 
     def converted(tensor: Tensor) -> np.ndarray:
         arrays = fetch(tensor.parts)
+        if tensor.expert is not None:
+            arrays = {part: arrays[part][tensor.expert] for part in tensor.parts}
         joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape_of(part)))] for part in tensor.parts])
         return storable(tensor.name, tensor.as_stored(joined), dtype)
 

@@ -23,7 +23,10 @@ from meshwright.store.weight_source import WeightSource
 
 @dataclass(frozen=True)
 class Tensor:
-    """`parts` are our weights, joined along their last axis in runs of `run` elements (0: whole)."""
+    """`parts` are our weights, joined along their last axis: whole, or taking turns with `run` elements of the first.
+
+    With an `expert`, the tensor holds only that entry of their first axis, and `shape` leaves that axis out.
+    """
 
     name: str
     parts: tuple[str, ...]
@@ -33,6 +36,11 @@ class Tensor:
     # Its shape in the file, where that differs in more than the order of the axes, as a convolution's does.
     file_shape: tuple[int, ...] | None = None
     widths: tuple[int, ...] = ()  # Of the parts' last axes, where those may differ.
+    expert: int | None = None
+
+    @property
+    def _num_turns(self) -> int:
+        return self.shape[-1] // self.run if self.run else 1
 
     def shape_of(self, part: str) -> tuple[int, ...]:
         return (*self.shape[:-1], self.widths[self.parts.index(part)]) if self.widths else self.shape
@@ -45,15 +53,21 @@ class Tensor:
     def stored_shape(self) -> tuple[int, ...]:
         if self.file_shape is not None:
             return self.file_shape
-        return self.joined_shape[::-1] if self.transposed else self.joined_shape
+        shape = self.joined_shape
+        return tuple(shape[axis] for axis in np.argsort(self._order(len(shape))))
 
     @property
     def _axes(self) -> tuple[int, ...]:
+        return self._order(len(self.stored_shape))
+
+    def _order(self, num_axes: int) -> tuple[int, ...]:
         """The file's axes, in our order. torch's convolutions have outputs, inputs, rows and columns."""
-        axes = tuple(range(len(self.stored_shape)))
+        axes = tuple(range(num_axes))
         if not self.transposed:
             return axes
-        return (2, 3, 1, 0) if len(axes) == 4 else axes[::-1]
+        if num_axes == 3 and self.file_shape is None:  # A matrix for each expert.
+            return 0, 2, 1
+        return (2, 3, 1, 0) if num_axes == 4 else axes[::-1]
 
     def fits(self, stored: StoredTensor) -> bool:
         return stored.dtype in FLOATS and stored.shape == self.stored_shape
@@ -66,28 +80,32 @@ class Tensor:
         """Our arrays side by side, still in our orientation."""
         if len(arrays) == 1:
             return arrays[0]
-        runs = [array.reshape(*array.shape[:-1], -1, self.run or array.shape[-1]) for array in arrays]
+        runs = [array.reshape(*array.shape[:-1], self._num_turns, -1) for array in arrays]
         return np.concatenate(runs, axis=-1).reshape(*arrays[0].shape[:-1], -1)
 
     def read(self, stored: StoredTensor, part: str, index: Sequence[slice]) -> np.ndarray:
         """A slice of one of the `parts`."""
         place = self.parts.index(part)
         *leading, last = index
+        runs = [self.shape_of(each)[-1] // self._num_turns for each in self.parts]
+        offset = sum(runs[:place])
+        first_turn = last.start // runs[place]
         if self.run:
-            columns = slice(last.start * len(self.parts), last.stop * len(self.parts))
+            columns = slice(first_turn * sum(runs), -(-last.stop // runs[place]) * sum(runs))
         else:
-            offset = sum(self.shape_of(each)[-1] for each in self.parts[:place])
             columns = slice(offset + last.start, offset + last.stop)
         joined = (*leading, columns)
 
         if self.file_shape is not None:
             values = stored.read(()).transpose(self._axes).reshape(self.joined_shape)[joined]
         else:
-            values = stored.read(joined[::-1]).T if self.transposed else stored.read(joined)
+            values = stored.read([joined[axis] for axis in np.argsort(self._axes)]).transpose(self._axes)
         if not self.run:
             return values
         rows = values.shape[:-1]
-        return values.reshape(*rows, -1, len(self.parts), self.run)[..., place, :].reshape(*rows, -1)
+        own = values.reshape(*rows, -1, sum(runs))[..., offset : offset + runs[place]].reshape(*rows, -1)
+        skipped = first_turn * runs[place]
+        return own[..., last.start - skipped : last.stop - skipped]
 
 
 class SafetensorsWeights(WeightSource):
@@ -120,13 +138,20 @@ class SafetensorsWeights(WeightSource):
         for file in self.files.weight_files():
             for tensor in headers(file):
                 stored.setdefault(self._plain_name(tensor.name), tensor)
+        return self._as_floats(stored)
+
+    def _as_floats(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         return stored
 
+    def _tensor_map(self) -> Sequence[Tensor]:
+        return self._tensors
+
     @functools.cached_property
-    def _parts(self) -> dict[str, tuple[Tensor, StoredTensor]]:
+    def _parts(self) -> dict[str, list[tuple[Tensor, StoredTensor]]]:
+        """For each of our weights its tensor, or one for each expert."""
         unused = dict(self.stored)
-        parts: dict[str, tuple[Tensor, StoredTensor]] = {}
-        for tensor in self._tensors:
+        parts: dict[str, list[tuple[Tensor, StoredTensor]]] = {}
+        for tensor in self._tensor_map():
             stored = unused.pop(self._plain_name(tensor.name), None)
             if stored is None:
                 raise InputError(f"{self.files.folder} lacks the tensor {tensor.name}.", MISMATCH)
@@ -136,7 +161,8 @@ class SafetensorsWeights(WeightSource):
                     f"and the config calls for floats of shape {list(tensor.stored_shape)}.",
                     MISMATCH,
                 )
-            parts.update(dict.fromkeys(tensor.parts, (tensor, stored)))
+            for part in tensor.parts:
+                parts.setdefault(part, []).append((tensor, stored))
         self._check_unused(unused)
         return parts
 
@@ -147,11 +173,12 @@ class SafetensorsWeights(WeightSource):
 
     @functools.cached_property
     def sample(self) -> bytes:
-        """A few rows of every tensor."""
-        return b"".join(self._parts[name][1].sample() for name in self._order)
+        """A few rows of every weight, and of a few experts."""
+        pieces = (self._parts[name] for name in self._order)
+        return b"".join(stored.sample() for each in pieces for _, stored in each[:: max(1, len(each) // 4)])
 
     def in_bfloat16(self) -> bool:
-        return all(stored.dtype == "BF16" for _, stored in self._parts.values() if len(stored.shape) > 1)
+        return all(stored.dtype == "BF16" for (_, stored), *_ in self._parts.values() if len(stored.shape) > 1)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.sample).hexdigest()
@@ -167,8 +194,11 @@ class SafetensorsWeights(WeightSource):
     def on_host(self, weights: Weights) -> dict[str, np.ndarray]:
         arrays = {}
         for name, spec in weights.items():
-            tensor, stored = self._parts[name]
-            values = tensor.read(stored, name, [slice(0, size) for size in tensor.shape_of(name)])
+            pieces = [
+                tensor.read(stored, name, [slice(0, size) for size in tensor.shape_of(name)])
+                for tensor, stored in self._parts[name]
+            ]
+            values = pieces[0] if pieces[0].ndim == len(spec.shape) else np.stack(pieces)
             padding = [(0, padded - size) for padded, size in zip(spec.shape, values.shape, strict=True)]
             arrays[name] = values if values.shape == spec.shape else np.pad(values, padding)
         return arrays
@@ -185,7 +215,16 @@ class SafetensorsWeights(WeightSource):
         return shard
 
     def _read_into(self, target: np.ndarray, name: str, spans: Sequence[range]) -> None:
-        tensor, stored = self._parts[name]
+        pieces = self._parts[name]
+        if pieces[0][0].expert is None:
+            self._read_piece(target, name, spans, *pieces[0])
+            return
+        for own, expert in zip(target, spans[0], strict=True):
+            self._read_piece(own, name, spans[1:], *pieces[expert])
+
+    def _read_piece(
+        self, target: np.ndarray, name: str, spans: Sequence[range], tensor: Tensor, stored: StoredTensor
+    ) -> None:
         shape = tensor.shape_of(name)
         index = [slice(span.start, min(span.stop, size)) for span, size in zip(spans, shape, strict=True)]
         if any(part.start >= part.stop for part in index):

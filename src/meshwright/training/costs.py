@@ -33,7 +33,7 @@ class Layout:
 
 
 def _size(weights: Mapping[str, Weight], mesh: MeshShape) -> int:
-    return sum(size_per_device(spec.axes, mesh._asdict()) for spec in weights.values())
+    return sum(size_per_device(spec.axes, mesh.sizes) for spec in weights.values())
 
 
 def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, platform: str) -> dict[str, int]:
@@ -46,7 +46,7 @@ def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, pla
         # what the TPU compiler takes beyond those for GPT-J.
         extra = narrow + jnp.dtype(layout.accumulator).itemsize - 4
         gradients += (extra if dtype == "float32" else extra + narrow + 1) * trained
-    frozen = bytes_per_device(task.frozen, layout.mesh._asdict(), dtype)
+    frozen = bytes_per_device(task.frozen, layout.mesh.sizes, dtype)
     copies = 0.0
     if TUNING[platform].copies_weights:
         copies = 0.6 * frozen + 1.5 * trained * (layout.num_micro_batches == 1 and dtype != "float32")
@@ -54,7 +54,8 @@ def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, pla
     return {
         "weights": saved,
         "frozen weights": frozen,
-        "optimizer": 4 * _size(optimizer.state, layout.mesh) + (saved if optimizer.ema_decay else 0),
+        "optimizer": bytes_per_device(optimizer.state, layout.mesh.sizes, "float32")
+        + (saved if optimizer.ema_decay else 0),
         "gradients": gradients,
         "working copies": round(copies),
     }
@@ -64,12 +65,25 @@ def traffic_bytes(task: Task, layout: Layout, dtype: str) -> dict[str, int]:
     """By mesh axis, on rings: a gather or a scatter sends all but a device's own share, and a sum twice that."""
     mesh = layout.mesh
     narrow = jnp.dtype(dtype).itemsize
-    trained = narrow * _size(task.trained, mesh)
-    held = trained + bytes_per_device(task.frozen, mesh._asdict(), dtype)
-    activations = narrow * layout.examples_per_device * task.summed_values(layout.remat)
+    per_example = narrow * layout.examples_per_device
+
+    def gathered(with_experts: bool) -> int:
+        """Weights go out for each pass, and gradients come back."""
+        trained, frozen = (
+            {name: spec for name, spec in weights.items() if with_experts or not spec.by_expert}
+            for weights in (task.trained, task.frozen)
+        )
+        return 3 * narrow * _size(trained, mesh) + 2 * bytes_per_device(frozen, mesh.sizes, dtype)
+
+    exchanged = task.exchanged_values(mesh, layout.remat)
     once = {
-        "data": 2 * trained * (mesh.data - 1) / mesh.data,
-        "fsdp": (2 * held + trained) * (mesh.fsdp - 1),  # Weights go out for each pass, and gradients come back.
-        "model": 2 * activations * (mesh.model - 1) / mesh.model,
+        "data": 2 * narrow * _size(task.trained, mesh) * (mesh.data - 1) / mesh.data,
+        "fsdp": gathered(with_experts=True) * (mesh.fsdp - 1),
+        "context": gathered(with_experts=True) * mesh.fsdp * (mesh.context - 1),
+        "expert": gathered(with_experts=False) * mesh.fsdp * mesh.context * (mesh.expert - 1),
+        "model": 2 * per_example * task.summed_values(layout.remat) / mesh.context * (mesh.model - 1) / mesh.model,
     }
-    return {axis: round(sent * layout.num_micro_batches) for axis, sent in once.items()}
+    return {
+        axis: round((once[axis] + per_example * exchanged.get(axis, 0)) * layout.num_micro_batches)
+        for axis in mesh.sizes
+    }

@@ -30,7 +30,14 @@ class Table:
     rows: list[list[str]]  # The first is the header.
 
 
-Figure = Gallery | Confusion | Table
+@dataclass(frozen=True)
+class ExpertLoad:
+    title: str
+    layers: list[int]
+    loads: list[list[float]]  # For each layer and expert, its tokens over an even share of them.
+
+
+Figure = Gallery | Confusion | Table | ExpertLoad
 
 
 def gallery(title: str, pixels: Iterable[np.ndarray], captions: Iterable[str]) -> Gallery:

@@ -1,4 +1,4 @@
-"""AdamW, LAMB and Adafactor, with clipping and a schedule.
+"""AdamW, LAMB, Adafactor and Muon, with clipping and a schedule.
 
 The state is a flat mapping such as `mu.embedding`, so that checkpoints do not depend on how Optax
 nests its own.
@@ -15,6 +15,8 @@ from meshwright.config.run import OptimizerConfig
 from meshwright.kernels import native
 from meshwright.nn.weights import Arrays, Copies, Weight, Weights
 from meshwright.parallel.sharding import Axis
+from meshwright.training import muon
+from meshwright.training.moments import narrowed, stored_as, widened
 
 
 def learning_rate(config: OptimizerConfig, done: int, num_steps: int) -> float:
@@ -46,11 +48,13 @@ class Optimizer:
         self._weights = weights
         self._earlier_steps = earlier_steps
         self.ema_decay = config.average_decay
-        moments = {spec: self._moments(spec) for spec in set(weights.values())}
-        self._fields = list(next(iter(moments.values())))
-        self.state = {
-            f"{field}.{name}": each for name, spec in weights.items() for field, each in moments[spec].items()
+        self._by_muon = {name for name, spec in weights.items() if config.name == "muon" and muon.suits(name, spec)}
+        usual = {spec: self._moments(spec) for spec in set(weights.values())}
+        self._stored = {
+            name: stored_as({"mu": Weight(spec.axes)} if name in self._by_muon else usual[spec], spec, config.moments)
+            for name, spec in weights.items()
         }
+        self.state = {f"{field}.{name}": each for name, own in self._stored.items() for field, each in own.items()}
 
     @property
     def identity(self) -> Any:
@@ -95,12 +99,15 @@ class Optimizer:
         norm = self.norm(gradients)
         step = step + self._earlier_steps
         clip = jnp.minimum(1.0, self._config.clip_norm / (norm + 1e-6)) if self._config.clip_norm else jnp.float32(1)
-        method = self._fused_adamw if fused and self._config.name == "adamw" else self._update_one
-        update_one = jax.jit(method, static_argnums=0)  # Traced once for each shape.
+        is_plain_adamw = (self._config.name, self._config.moments) == ("adamw", "float32")
+        method = self._fused_adamw if fused and is_plain_adamw else self._update_one
+        usual = jax.jit(method, static_argnums=0)  # Traced once for each shape.
+        by_muon = jax.jit(functools.partial(self._update_one, by_muon=True), static_argnums=0)
         new_weights = {}
         new_state = {}
         for name, spec in self._weights.items():
-            moments = {field: state[f"{field}.{name}"] for field in self._fields}
+            moments = {field: state[f"{field}.{name}"] for field in self._stored[name]}
+            update_one = by_muon if name in self._by_muon else usual
             new_weights[name], moments = update_one(spec, weights[name], gradients[name], moments, step, rate, clip)
             new_state.update({f"{field}.{name}": moment for field, moment in moments.items()})
         return new_weights, new_state, {"grad_norm": norm, "learning_rate": rate}
@@ -110,21 +117,24 @@ class Optimizer:
         spec: Weight,
         weight: jax.Array,
         gradient: jax.Array,
-        moments: Arrays,
+        stored: Arrays,
         step: Any,
         rate: Any,
         clip: Any,
+        by_muon: bool = False,
     ) -> tuple[jax.Array, Arrays]:
-        direct = functools.partial(self._direction, spec.copies, step)
-        direction, moments = (jax.vmap(direct) if spec.stacked else direct)(
-            gradient.astype(jnp.float32) * clip, moments
-        )
+        if by_muon:
+            direct: Any = functools.partial(muon.direction, spec)
+        else:
+            direct = functools.partial(self._direction, spec.copies, step)
+            direct = jax.vmap(direct) if spec.stacked else direct
+        direction, moments = direct(gradient.astype(jnp.float32) * clip, widened(stored))
         if spec.is_matrix and spec.decayed:
             if self._config.weight_decay:
                 direction += self._config.weight_decay * weight
             if self._config.name == "lamb":
                 direction *= _trust(weight, direction, tuple(range(spec.stacked, weight.ndim)))
-        return weight - rate * direction, moments
+        return weight - rate * direction, narrowed(moments, stored, step)
 
     def _fused_adamw(
         self, spec: Weight, weight: jax.Array, gradient: jax.Array, moments: Arrays, step: Any, rate: Any, clip: Any

@@ -48,6 +48,7 @@ class RunPlan:
     recipe: str
     encoder_parameters: int  # Of a text encoder that runs before training, and is then freed.
     encoder_bytes_per_device: int
+    active_parameters: int  # Without the experts that a token does not choose.
 
 
 def plan_run(task: type[Task], config: RunConfig, loader: ModelLoader, target: Target, compile_it: bool) -> RunPlan:
@@ -120,7 +121,7 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool) -> R
         bytes_per_device=max(total, encoder_bytes),
         limit_bytes=hardware.bytes_per_device,
         parts=parts,
-        mesh=layout.mesh._asdict(),
+        mesh=layout.mesh.sizes,
         micro_batch_size=layout.micro_batch_size,
         num_micro_batches=layout.num_micro_batches,
         remat=layout.remat,
@@ -144,6 +145,7 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool) -> R
         recipe=config.recipe,
         encoder_parameters=encoder_parameters,
         encoder_bytes_per_device=encoder_bytes,
+        active_parameters=task.num_active_parameters,
     )
 
 

@@ -29,6 +29,7 @@ from meshwright.training.task import Task
 _MAX_COMPILES = 8
 _SURE_SHARE = 0.95  # Of a device, within which an estimate is trusted without the compiler.
 _REMAT_COST = {"none": 1.0, "mlp": 1.2, "full": 1.33}
+_SPLIT_COST = {"data": 0.0, "fsdp": 0.01, "expert": 0.05, "context": 0.1, "model": 0.25}  # Of doubling each axis.
 
 
 class DoesNotFit(InputError):
@@ -58,7 +59,10 @@ class Planner:
         self.attention = task.attention_kernel(hardware, self.dtype)
         self._options = speed_options(hardware)
         num_devices = len(hardware.devices)
-        meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices)
+        splits = task.num_experts, task.tokens_per_example if task.splits_sequences else 0
+        meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices, *splits)
+        meshes[0].check_splits(*splits)
+        self._idle_weights = task.num_parameters / task.num_active_parameters - 1  # For each one that a token uses.
         layouts = sorted((each for mesh in meshes for each in self._layouts(mesh)), key=self._relative_time)
         self._held: dict[tuple[MeshShape, bool, str], dict[str, int]] = {}
         self._estimates = {layout: sum(self.estimate(layout).values()) for layout in layouts}
@@ -100,7 +104,7 @@ class Planner:
         elif self._task.whole_batch:
             sizes = {math.ceil(per_device / 2**halvings) for halvings in range(per_device.bit_length() + 1)}
         else:
-            most = max(1, self._tuning.micro_batch_tokens // self._task.tokens_per_example)
+            most = max(1, self._tuning.micro_batch_tokens * mesh.context // self._task.tokens_per_example)
             sizes = {
                 math.ceil(per_device / math.ceil(per_device / size)) for size in range(1, min(most, per_device) + 1)
             }
@@ -118,9 +122,10 @@ class Planner:
         """A rule of thumb. Padding, recomputing, small micro-batches and communication all cost time."""
         mesh = layout.mesh
         padding = layout.micro_batch_size * layout.num_micro_batches / self._batch_size
-        tokens = layout.examples_per_device * self._task.tokens_per_example
-        weight_traffic = 1 + (250 if mesh.fsdp > 1 else 100) / tokens
-        communication = (1 + 0.01 * math.log2(mesh.fsdp)) * (1 + 0.25 * math.log2(mesh.model))
+        tokens = layout.examples_per_device * self._task.tokens_per_example / mesh.context
+        moved = 1 + self._idle_weights / mesh.expert  # A device handles all its experts, however few tokens use each.
+        weight_traffic = 1 + moved * (250 if mesh.fsdp * mesh.context > 1 else 100) / tokens
+        communication = math.prod(1 + _SPLIT_COST[axis] * math.log2(size) for axis, size in mesh.sizes.items())
         return padding * _REMAT_COST[layout.remat] * weight_traffic * communication
 
     def estimate(self, layout: Layout) -> dict[str, int]:

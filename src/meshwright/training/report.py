@@ -26,6 +26,7 @@ _CHARTS = (
     ("Examples a second", {"examples_per_second": ""}),
     ("Learning rate", {"learning_rate": ""}),
     ("Gradient norm, before clipping", {"grad_norm": ""}),
+    ("Load of a layer's busiest expert, where 1 is even", {"busiest_expert": ""}),
 )
 
 

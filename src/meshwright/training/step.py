@@ -19,8 +19,6 @@ from meshwright.parallel.sharding import Axis, Execution
 from meshwright.training.optimizer import Optimizer, update_ema
 from meshwright.training.task import Task
 
-_BUFFER_RATE = 0.1
-
 
 class State(TypedDict):
     """All that a checkpoint holds. With the seed's key, `step` fixes the dropout and the data position."""
@@ -219,12 +217,8 @@ class Program:
         )
         new_state = State(weights=weights, optimizer=moments, step=state["step"] + 1, key=state["key"])
         if buffers:
-            # The first measurements count equally, so nothing is left of the values that the buffers began with.
-            pace = jnp.maximum(_BUFFER_RATE, 1 / new_state["step"].astype(jnp.float32))
-            buffers = new_state["buffers"] = {
-                name: each + pace * (terms.pop(name) - each) if name in terms else each
-                for name, each in buffers.items()
-            }
+            buffers, terms = self.task.after_step(buffers, terms, new_state["step"])
+            new_state["buffers"] = buffers
         if decay := self.optimizer.ema_decay:
             new_state["average"] = update_ema(state["average"], weights | buffers, decay, state["step"])
         return new_state, terms | figures | {f"trained_{self.task.unit}": count}

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -27,6 +28,8 @@ from meshwright.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from meshwright.training.setup import RunSetup
+
+_BUFFER_RATE = 0.1
 
 
 def not_yet_done(ways: Mapping[str, Any]) -> str:
@@ -48,7 +51,7 @@ class Task(abc.ABC):
 
     trained: Weights
     frozen: Weights = MappingProxyType({})  # Loaded anew at each start, as a LoRA base or a reference model is.
-    # Saved, and not trained. If `loss` gives a term of a buffer's name, the buffer is that term's running mean.
+    # Saved, and not trained. See `after_step`.
     buffers: Weights = MappingProxyType({})
 
     unit: Literal["tokens", "examples"] = "examples"  # In which targets and speed are counted.
@@ -61,6 +64,8 @@ class Task(abc.ABC):
     tokens_per_example: int  # How often an example uses the average weight.
     flops_per_example: float  # Forward and backward, without rematerialisation.
     title: str  # What `plan` calls the model.
+    num_experts = 0  # In a layer. The `expert` axis must divide them.
+    splits_sequences = False  # Whether it can use the `context` axis.
     seq_len: int | None = None  # For text.
     image_size: int | None = None  # For images and video.
     memory_advice: str  # What to change if a step does not fit. See `not_yet_done`.
@@ -118,6 +123,16 @@ class Task(abc.ABC):
     ) -> Arrays:
         """`loss` and any other terms, each summed over targets and times `scale`. Validation passes no key."""
 
+    def after_step(self, buffers: Arrays, terms: Arrays, num_steps: jax.Array) -> tuple[Arrays, Arrays]:
+        """The new buffers, and the terms to log, from the terms of the whole step.
+
+        If there is a term of a buffer's name, the buffer is that term's running mean.
+        """
+        # The first measurements count equally, so nothing is left of the values that the buffers began with.
+        pace = jnp.maximum(_BUFFER_RATE, 1 / num_steps.astype(jnp.float32))
+        means = {name: each + pace * (terms[name] - each) for name, each in buffers.items() if name in terms}
+        return buffers | means, {name: each for name, each in terms.items() if name not in buffers}
+
     def attention_kernel(self, hardware: Hardware, dtype: str) -> AttentionKernel:
         return choose_encoder_kernel(self.config.compute.attention, hardware, dtype, self.model.head_dims)
 
@@ -132,6 +147,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def summed_values(self, remat: Remat) -> int:
         """How many activations of an example are summed over the `model` axis, forward and backward."""
+
+    def exchanged_values(self, mesh: MeshShape, remat: Remat) -> dict[str, int]:
+        """For `expert` and `context`, the activations of an example that a device sends, forward and backward."""
+        return {}
 
     def with_lr_scale(self, prefix: str, scale: float | None) -> Weights:
         """The trained weights, of which those under this prefix learn at `scale` times the rate."""
@@ -148,3 +167,8 @@ class Task(abc.ABC):
     def num_parameters(self) -> int:
         weights = {**self.trained, **self.frozen, **self.buffers}
         return sum(spec.size for name, spec in weights.items() if not is_statistic(name))
+
+    @property
+    def num_active_parameters(self) -> int:
+        """Without the experts that a token does not choose."""
+        return self.num_parameters

@@ -13,19 +13,23 @@ import numpy as np
 import pytest
 
 import meshwright
+from meshwright.engine.request import Request
+from meshwright.kernels import delta
 from meshwright.models.decoder.families import HUB_FAMILIES
 from meshwright.models.decoder.hub_config import hub_family
 from meshwright.models.decoder.model import Decoder
+from meshwright.nn import recurrent, router
 from meshwright.nn.weights import fill, named
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
 from tests.support import tiny
 from tests.support.engines import deployed
-from tests.support.references import CONFIGS, TOKENS, require, torch_logprobs, torch_model
+from tests.support.references import CONFIGS, TOKENS, require, torch_greedy, torch_logprobs, torch_model
 
 ROOT = Path(__file__).parents[3]
 ONE_OF_EACH = list({family: name for name, (family, _) in CONFIGS.items()}.values())
-TEXTS = [TOKENS[:41], TOKENS[41:64]]
+TEXTS = [TOKENS[:41], TOKENS[41:]]  # The second crosses from one chunk of a recurrent layer into the next.
+PROMPTS = [TOKENS[:70], TOKENS[30:65], TOKENS[50:67], TOKENS[90:96]]
 
 
 def test_every_family_has_a_reference():
@@ -42,11 +46,13 @@ def their_gradients(folder):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.copy_(parameter.grad)
+        for buffer in model.buffers():
+            buffer.zero_()
     return model
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
-def test_packed_texts_give_the_gradients_that_transformers_gives_for_them_apart(peers, tmp_path, name):
+def gradient_error(peers, tmp_path, name):
+    """The largest of any weight's, as a share of its size."""
     folder, _ = peers.model(name)
     their_gradients(folder).save_pretrained(tmp_path)
     execution = Execution(build_mesh(MeshShape(), jax.devices("cpu")[:1]))
@@ -62,13 +68,57 @@ def test_packed_texts_give_the_gradients_that_transformers_gives_for_them_apart(
             jnp.asarray(tokens), execution, positions=jnp.asarray(positions), segments=jnp.asarray(segments)
         )
         logprobs = jax.nn.log_softmax(model.head.logits(hidden, execution))[0]
-        return jnp.where(positions[0, 1:] > 0, logprobs[np.arange(63), tokens[0, 1:]], 0).sum()
+        return jnp.where(positions[0, 1:] > 0, logprobs[np.arange(99), tokens[0, 1:]], 0).sum()
 
     found = jax.device_get(jax.jit(jax.grad(log_likelihood))(weights))
     largest = max(np.linalg.norm(each) for each in found.values())
-    for key, theirs in jax.device_get(expected).items():
-        # A key's bias has no true gradient, so its own size is only rounding.
-        assert np.linalg.norm(found[key] - theirs) < 1e-4 * max(np.linalg.norm(theirs), 1e-2 * largest), key
+    # A key's bias has no true gradient, so its own size is only rounding.
+    return max(
+        np.linalg.norm(found[key] - theirs) / max(np.linalg.norm(theirs), 1e-2 * largest)
+        for key, theirs in jax.device_get(expected).items()
+        if named(blueprint)[key].trained
+    )
+
+
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "gemma4-experts"])
+def test_packed_texts_give_the_gradients_that_transformers_gives_for_them_apart(peers, tmp_path, name, record_property):
+    error = gradient_error(peers, tmp_path, name)
+    record_property("largest_error", float(error))
+    assert error < 1e-4
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_the_engines_greedy_text_is_that_of_transformers_alone_and_in_a_crowd(peers, name):
+    folder, _ = peers.model(name)
+    expected = peers.kept(f"{name}-greedy", lambda: [torch_greedy(torch_model(folder), each, 12) for each in PROMPTS])
+    requests = [Request(prompt, 12, ignore_stop_tokens=True) for prompt in PROMPTS]
+
+    def replies(requests):
+        engine = deployed(folder).new_engine(16, 2048)
+        return [[token.id for token in reply.tokens] for reply in engine.complete(requests)]
+
+    assert replies(requests) == expected.tolist()
+    assert replies(requests[:1]) == expected[:1].tolist()
+
+
+def test_a_planted_fault_in_routing_is_seen(peers, tmp_path, monkeypatch):
+    """Each token loses its third expert to its fourth."""
+    best = router._best
+    monkeypatch.setattr(router, "_best", lambda values, count, how: best(values, count + 1, how)[..., [0, 1, 3]])
+    assert gradient_error(peers, tmp_path, "olmoe") > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "function"), [("qwen3.5", delta, "over_sequences"), ("lfm2", recurrent, "convolve")]
+)
+def test_a_state_that_is_not_reset_between_texts_is_seen(peers, tmp_path, monkeypatch, name, module, function):
+    real = getattr(module, function)
+
+    def unreset(*arguments):
+        return real(*(each * 0 if getattr(each, "dtype", None) == jnp.int32 else each for each in arguments))
+
+    monkeypatch.setattr(module, function, unreset)
+    assert gradient_error(peers, tmp_path, name) > 1e-2
 
 
 def test_a_planted_fault_in_the_branches_scale_is_seen(peers, tmp_path):
@@ -99,7 +149,7 @@ def test_of_a_mistral_that_reads_images_the_language_model_is_read(tmp_path, cap
     assert "only its language model is read" in caplog.text
 
 
-@pytest.mark.parametrize(("asked", "nearest"), [("qwen3_moe", "qwen3"), ("phimoe", "phi"), ("mixtral", "mistral")])
+@pytest.mark.parametrize(("asked", "nearest"), [("qwen2_moe", "qwen3_moe"), ("deepseek_v2", "deepseek_v3")])
 def test_an_unknown_architecture_is_told_the_nearest(asked, nearest):
     with pytest.raises(meshwright.InputError) as raised:
         hub_family({"model_type": asked})

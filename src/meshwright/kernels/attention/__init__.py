@@ -4,21 +4,20 @@ Every kernel takes the same arguments and gives the same values. Queries arrive 
 """
 
 import functools
-import math
 from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from meshwright.errors import InputError
 from meshwright.kernels.attention import blockwise, cudnn, native, plain, splash
 from meshwright.kernels.attention.plain import Pattern
+from meshwright.kernels.by_head import on_whole_sequences
 from meshwright.kernels.relative import DistanceBias
 from meshwright.parallel.devices import Hardware
-from meshwright.parallel.sharding import AttentionKernel, Axis, Execution
+from meshwright.parallel.sharding import AttentionKernel, Execution
 
 __all__ = ["Pattern", "attend", "choose_kernel", "with_kernel_outputs"]
 
@@ -32,8 +31,12 @@ def attend(
     pattern: Pattern,
     execution: Execution,
     bias: DistanceBias | None = None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "batch seq heads dim"]:
-    """Each token attends to itself and to the earlier tokens of its own segment. Only `plain` takes a bias."""
+    """Each token attends to itself and to the earlier tokens of its own segment. Only `plain` takes a bias.
+
+    A head's sink is the score of one more key, which has no value.
+    """
     on_cpu = execution.platform == "cpu"
     kernels: dict[str, Callable[..., jax.Array]] = {
         "plain": plain.attend,
@@ -43,28 +46,12 @@ def attend(
     }
 
     def kernel(*inputs: Any) -> jax.Array:
-        *arrays, bias = inputs
-        return kernels[execution.attention](*arrays, pattern, **({} if bias is None else {"bias": bias}))
+        *arrays, per_head = inputs
+        return kernels[execution.attention](*arrays, pattern, **per_head)
 
-    if execution.mesh.size == 1:
-        return kernel(query, key, value, segments, bias)
-
-    # The compiler cannot split a fused kernel, so each device runs it on its own rows and heads.
-    batch, _, num_heads, _ = query.shape
-    rows, heads = execution.sharding(Axis("batch", batch), Axis("heads", num_heads)).spec
-    if heads is not None:
-        num_kv_heads = key.shape[2]
-        copies = math.lcm(num_kv_heads, execution.mesh.shape["model"]) // num_kv_heads
-        key = jnp.repeat(key, copies, axis=2)
-        value = jnp.repeat(value, copies, axis=2)
-    spec = PartitionSpec(rows, None, heads, None)
-    return jax.shard_map(
-        kernel,
-        mesh=execution.mesh,
-        in_specs=(spec, spec, spec, PartitionSpec(rows, None), PartitionSpec(heads)),
-        out_specs=spec,
-        check_vma=execution.attention in ("plain", "blockwise") and not execution.native,
-    )(query, key, value, segments, bias)
+    per_head = {name: each for name, each in (("bias", bias), ("sinks", sinks)) if each is not None}
+    in_xla = execution.attention in ("plain", "blockwise") and not execution.native and sinks is None
+    return on_whole_sequences(kernel, (query, key, value), segments, per_head, execution, check_vma=in_xla)
 
 
 def choose_kernel(
@@ -76,6 +63,7 @@ def choose_kernel(
     head_dims: Collection[int],
     soft_capped: bool,
     biased: bool,
+    has_sinks: bool = False,
 ) -> AttentionKernel:
     """The fastest kernel that can compute this attention here, or the `wanted` one if that can."""
     obstacles: dict[AttentionKernel, str | None] = {
@@ -85,7 +73,7 @@ def choose_kernel(
     }
     if hardware.platform == "gpu":
         found = [cudnn.obstacle(hardware.generation, jnp.dtype(dtype), dim, seq_len, soft_capped) for dim in head_dims]
-        obstacles["cudnn"] = next(filter(None, found), None)
+        obstacles["cudnn"] = "it has no attention sinks" if has_sinks else next(filter(None, found), None)
     if hardware.platform == "tpu":
         obstacles["splash"] = splash.obstacle(int(hardware.generation), seq_len)
     if biased:

@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from meshwright.kernels.attention.plain import HIDDEN_SCORE, Pattern, soft_cap
+from meshwright.kernels.attention.sinks import sink_gradients, with_sinks
 
 _MIN_BLOCK = 128
 _MAX_BLOCKS = 8  # Blocks are unrolled, so their number bounds the compile time.
@@ -28,6 +29,7 @@ def attend(
     pattern: Pattern,
     *,
     in_turn: bool,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "batch seq heads dim"]:
     """With `in_turn`, heads run one after another, so that their scores stay in a CPU's cache."""
     batch, seq, num_kv_heads, dim = key.shape
@@ -41,7 +43,9 @@ def attend(
     first = first_keys(segments, pattern)
     ranges = jnp.repeat(jnp.stack([first, last], axis=-1), query.shape[2] // num_kv_heads, axis=1)
     heads = (by_head(query), by_head(key), by_head(value), jnp.repeat(ranges, num_kv_heads, axis=0))
-    out = _attend_heads(heads, pattern, in_turn)
+    if sinks is not None:
+        sinks = jnp.tile(sinks.reshape(num_kv_heads, -1, 1), (batch, seq, 1))  # For each query's row.
+    out = _attend_heads(heads, sinks, pattern, in_turn)
     return out.reshape(batch, num_kv_heads, seq, -1).swapaxes(1, 2).reshape(query.shape)
 
 
@@ -107,23 +111,28 @@ def _backward_head(
     return jnp.concatenate(d_queries).astype(key.dtype), d_key.astype(key.dtype), d_value.astype(key.dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _attend_heads(heads: Head, pattern: Pattern, in_turn: bool) -> jax.Array:
-    return _forward(heads, pattern, in_turn)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _attend_heads(heads: Head, sinks: jax.Array | None, pattern: Pattern, in_turn: bool) -> jax.Array:
+    return _forward(heads, sinks, pattern, in_turn)[0]
 
 
-def _forward(heads: Head, pattern: Pattern, in_turn: bool) -> tuple[jax.Array, tuple]:
+def _forward(heads: Head, sinks: jax.Array | None, pattern: Pattern, in_turn: bool) -> tuple[jax.Array, tuple]:
     one = functools.partial(_forward_head, pattern=pattern)
     query, key, value = checkpoint_name(heads[:3], "attention")
     heads = (query, key, value, heads[3])
-    out, log_sum = checkpoint_name(jax.lax.map(one, heads) if in_turn else jax.vmap(one)(heads), "attention")
-    return out, (heads, out, log_sum)
+    out, log_sum = jax.lax.map(one, heads) if in_turn else jax.vmap(one)(heads)
+    if sinks is not None:
+        out, log_sum = with_sinks(out, log_sum, sinks)
+    out, log_sum = checkpoint_name((out, log_sum), "attention")
+    return out, (heads, out, log_sum, sinks)
 
 
-def _backward(pattern: Pattern, in_turn: bool, saved: tuple[Head, jax.Array, jax.Array], d_out: jax.Array) -> tuple:
+def _backward(pattern: Pattern, in_turn: bool, saved: tuple, d_out: jax.Array) -> tuple:
+    heads, out, log_sum, sinks = saved
     one = functools.partial(_backward_head, pattern=pattern)
-    gradients = jax.lax.map(one, (*saved, d_out)) if in_turn else jax.vmap(one)((*saved, d_out))
-    return ((*gradients, None),)
+    inputs = heads, out, log_sum, d_out
+    gradients = jax.lax.map(one, inputs) if in_turn else jax.vmap(one)(inputs)
+    return (*gradients, None), None if sinks is None else sink_gradients(out, log_sum, sinks, d_out)
 
 
 _attend_heads.defvjp(_forward, _backward)

@@ -32,6 +32,7 @@ def attend(
     segments: Int[Array, "batch seq"],
     pattern: Pattern,
     bias: DistanceBias | None = None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "batch seq heads dim"]:
     index = jnp.arange(query.shape[1])
     visible = pattern.sees(index[None, :, None], index[None, None, :])
@@ -41,5 +42,9 @@ def attend(
     scores = soft_cap(scores, pattern.soft_cap)
     if bias is not None:
         scores += at_distances(bias, index[:, None] - index[None]).reshape(1, *scores.shape[1:])
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, HIDDEN_SCORE))
+    scores = jnp.where(visible[:, None, None], scores, HIDDEN_SCORE)
+    if sinks is not None:
+        extra = jnp.broadcast_to(sinks.reshape(1, *scores.shape[1:3], 1, 1), (*scores.shape[:-1], 1))
+        scores = jnp.concatenate([scores, extra], axis=-1)
+    weights = jax.nn.softmax(scores)[..., : len(index)]
     return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(value.dtype), value).reshape(query.shape)

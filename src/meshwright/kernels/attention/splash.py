@@ -34,6 +34,7 @@ def attend(
     pattern: Pattern,
     *,
     interpret: bool,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "batch seq heads dim"]:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -43,7 +44,7 @@ def attend(
         if pattern.window is None
         else splash.LocalMask((seq, seq), window_size=(pattern.window - 1, 0), offset=0)
     )
-    return _splash(query, key, value, mask, (segments, segments), pattern.soft_cap, interpret)
+    return _splash(query, key, value, mask, (segments, segments), pattern.soft_cap, interpret, sinks)
 
 
 def takes(num_queries: int) -> bool:
@@ -75,6 +76,7 @@ def _splash(
     segments: tuple[jax.Array, jax.Array],
     soft_cap: float | None,
     interpret: bool,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -95,4 +97,5 @@ def _splash(
         interpret=interpret,
     )
     heads_first = checkpoint_name([x.swapaxes(1, 2) for x in (query, key, value)], "attention")
-    return jax.vmap(kernel)(*heads_first, splash.SegmentIds(*segments)).swapaxes(1, 2)
+    by_row = jax.vmap(lambda *row: kernel(*row, sinks=sinks))
+    return by_row(*heads_first, splash.SegmentIds(*segments)).swapaxes(1, 2)

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from meshwright.nn.attention import Attention
+from meshwright.nn.experts import Experts, ExpertsBesideMlp
+from meshwright.nn.layer_inputs import LayerInputSpec
 from meshwright.nn.norm import Norm, NormKind
-from meshwright.nn.sublayers import FeedForward, Mixer, ResidualStream
+from meshwright.nn.router import Router
+from meshwright.nn.sublayers import FeedForward, Mixer, ResidualStream, keeps
 from meshwright.parallel.sharding import Axis
 
 # Tables are padded to a multiple of this on every mesh, so that a checkpoint fits any other mesh.
@@ -22,6 +25,13 @@ class LayerSpec:
     # output_norms: sequential, with those norms alone (OLMo 2).
     arrangement: Literal["sequential", "parallel", "parallel_shared_norm", "sandwich", "output_norms"] = "sequential"
     branch_scale: float = 1.0  # Of what each of the two adds to the residual stream.
+    keys_from: int | None = None  # The layer whose keys and values its attention borrows.
+    own_input: LayerInputSpec | None = None
+    scaled_output: bool = False  # Whether a stored number scales the whole stream after the layer.
+
+    @property
+    def router(self) -> Router | None:
+        return self.feed_forward.router if isinstance(self.feed_forward, Experts | ExpertsBesideMlp) else None
 
 
 class LayerGroup(NamedTuple):
@@ -67,6 +77,29 @@ class DecoderConfig:
     @property
     def attentions(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def routers(self) -> dict[int, Router]:
+        """By layer. They all have the same number of experts."""
+        return {index: layer.router for index, layer in enumerate(self.layers) if layer.router}
+
+    @property
+    def num_experts(self) -> int:
+        return max((router.num_experts for router in self.routers.values()), default=0)
+
+    @property
+    def window(self) -> int | None:
+        """The longest of those that layers have."""
+        return max((each.window for each in self.attentions if each.window), default=None)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(keeps(layer.mixer) == "state" for layer in self.layers)
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether a layer needs nothing from before it but the residual stream."""
+        return all(layer.keys_from is None and layer.own_input is None for layer in self.layers)
 
     @property
     def stream(self) -> ResidualStream:

@@ -57,7 +57,8 @@ def host_reader(
     places = layer_places(held)
     mesh = one_device_mesh("cpu")
 
-    @functools.lru_cache(3 if source.stacked else 0)  # Query, key and value may be fused.
+    # Up to four weights are fused in a tensor, and one weight may give a tensor for each expert.
+    @functools.lru_cache(4 if source.stacked else 1)
     def load(name: str) -> np.ndarray:
         return jax.device_get((instead or source.load)({name: held[name]}, mesh)[name])
 
@@ -120,9 +121,11 @@ def export_peft(model: DecoderModel, request: ExportRequest) -> None:
 
         write_description(folder, {}, tokenizer)
         (folder / "config.json").unlink()  # With one, transformers would look for whole weights here.
-        tensors = hub_family(hub.values).tensors(hub.config)
+        family = hub_family(hub.values)
+        tensors = family.with_fused_experts().tensors(hub.config)
         scale = runs[0].lora_scale
-        write_adapter(folder, tensors, _joined_adapters(runs, scale), scale, base, revision, jnp.dtype(request.dtype))
+        adapters = _joined_adapters(runs, scale)
+        write_adapter(folder, tensors, family.experts_module, adapters, scale, base, revision, jnp.dtype(request.dtype))
 
 
 def _earlier_run(run: DecoderRunWeights) -> DecoderRunWeights | None:
@@ -146,4 +149,4 @@ def _joined_adapters(runs: Sequence[DecoderRunWeights], scale: float) -> dict[st
         for name, array in jax.device_get(run.read(wanted, one_device_mesh("cpu"))).items():
             rescaling = np.float32(run.lora_scale / scale if name.endswith("lora_b") else 1)
             factors.setdefault(name, []).append(array * rescaling)
-    return {name: np.concatenate(each, axis=1 if name.endswith("lora_a") else 0) for name, each in factors.items()}
+    return {name: np.concatenate(each, axis=-1 if name.endswith("lora_a") else -2) for name, each in factors.items()}

@@ -44,7 +44,7 @@ class DecoderModel(ModelFamily):
         self.folder = folder  # Of the tokenizer's files.
         account = Account()
         if self.values.get("model_type") != values.get("model_type"):
-            account.guess("only its language model is read, and not its image encoder")
+            account.guess("only its language model is read, and not its encoders of images or sound")
         self.config = self._read_config(place, None if typed else account)
         self.notes = account.notes(place)
 

@@ -30,18 +30,26 @@ def load_in_form(source: WeightSource, config: DecoderConfig, wanted: Weights, m
     unchanged = {}
     changed = {}
     for name, spec in wanted.items():
-        if name in stored and spec.dtype is None:
+        if name in stored and spec.dtype == stored[name].dtype:
             unchanged[name] = spec
         elif (origin := name.removesuffix(".values")) in stored:  # Scales come with their matrix.
             changed[origin] = name
 
-    arrays = source.load(unchanged, mesh, dtype) if unchanged else {}
+    arrays = _load_plain(source, unchanged, mesh, dtype)
     for group in _groups(source, {origin: stored[origin] for origin in changed}):
         quantised = any(wanted[changed[origin]].dtype for origin in group)
         for origin, floats in source.load(group, mesh, jnp.float32 if quantised else dtype).items():
             for name, array in _converted(origin, stored[origin], floats, wanted).items():
                 arrays[name] = jax.device_put(array, sharding_for(wanted[name].axes, mesh)).block_until_ready()
     return arrays
+
+
+def _load_plain(source: WeightSource, weights: Weights, mesh: Mesh, dtype: DTypeLike) -> Arrays:
+    """In `dtype`, but for those that stay in float32."""
+    by_type: dict[Any, dict[str, Weight]] = defaultdict(dict)
+    for name, spec in weights.items():
+        by_type[jnp.dtype(spec.dtype or dtype)][name] = spec
+    return {name: array for each, own in by_type.items() for name, array in source.load(own, mesh, each).items()}
 
 
 def _converted(name: str, spec: Weight, floats: jax.Array, wanted: Weights) -> Arrays:
@@ -67,10 +75,10 @@ def load_packed(source: WeightSource, blueprint: Decoder, execution: Execution) 
     parts = named(blueprint, is_leaf=_is_matrix)
     matrices = {name: stored[name] for name, part in parts.items() if _is_matrix(part)}
     others = {name: spec for name, spec in stored.items() if name not in matrices}
-    loaded: dict[str, Any] = source.load(others, execution.mesh, execution.dtype)
+    loaded: dict[str, Any] = _load_plain(source, others, execution.mesh, execution.dtype)
 
     def pack(name: str, floats: np.ndarray) -> tuple[str, Matrix]:
-        return name, parts[name].packing(floats if stored[name].table else floats.T, execution)
+        return name, parts[name].packing(floats if stored[name].table else floats.swapaxes(-1, -2), execution)
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         packing: Iterable[tuple[str, Matrix]] = ()

@@ -10,6 +10,7 @@ from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families import HUB_FAMILIES
 from meshwright.models.decoder.hub_family import HubFamily
 from meshwright.models.hub_keys import Keys
+from meshwright.store.quantised_tensors import Quantisation
 
 
 def hub_family(values: Mapping[str, Any], place: str = "config.json") -> HubFamily:
@@ -26,9 +27,10 @@ def hub_family(values: Mapping[str, Any], place: str = "config.json") -> HubFami
 
 def read_config(values: Mapping[str, Any], place: str, account: Account | None = None) -> DecoderConfig:
     family = hub_family(values, place)
-    if values.get("quantization_config"):
-        raise InputError(f"{place}: the weights are quantised.", "Use the unquantised release of this model.")
     keys = Keys(values, place, account)
+    keys.ignore("quantization_config")
+    if (quantisation := Quantisation.of(values, place)) and account:
+        account.guess(f"its {quantisation.method.upper()} weights are read as the floats that they stand for")
     config = family.read_config(keys)
     _require_plain_decoder(keys, config)
     keys.close()
@@ -43,8 +45,8 @@ def read_config(values: Mapping[str, Any], place: str, account: Account | None =
 def _require_plain_decoder(keys: Keys, config: DecoderConfig) -> None:
     """The keys that transformers' shared code reads for every family: its masks, caches and loader."""
     keys.require(add_cross_attention=False, is_encoder_decoder=False, tie_encoder_decoder=False, is_causal=True)
-    keys.require(cross_attention_hidden_size=None, pruned_heads={}, quantization_config=None)
-    keys.require(attention_chunk_size=None, per_layer_config={}, num_kv_shared_layers=0, kv_sharing_modes=None)
+    keys.require(cross_attention_hidden_size=None, pruned_heads={}, attention_chunk_size=None, kv_sharing_modes=None)
+    keys.require_if_unread(per_layer_config={}, num_kv_shared_layers=0)
     keys.require(transformers_weights=None, configuration_files=None, fusion_config=None)
     layer_types = ["sliding_attention" if attention.window else "full_attention" for attention in config.attentions]
     keys.require_if_unread(sliding_window=None, layer_types=layer_types)
@@ -54,7 +56,7 @@ def exported_config(values: Mapping[str, Any], config: DecoderConfig, dtype: str
     """A config that transformers 4 and 5 both read as `config`."""
     family = hub_family(values)
     return {
-        **values,
+        **{key: value for key, value in values.items() if key not in ("quantization_config", "auto_map")},
         "architectures": [family.class_name],
         "dtype": dtype,
         "torch_dtype": dtype,

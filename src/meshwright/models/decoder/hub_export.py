@@ -43,36 +43,40 @@ def write_description(folder: Path, config: Mapping[str, Any], tokenizer: Tokeni
 def write_adapter(
     folder: Path,
     tensors: Sequence[Tensor],
+    experts_module: str,
     adapters: Mapping[str, np.ndarray],
     scale: float,
     base_model: str,
     revision: str | None,
     dtype: Any,
 ) -> None:
-    """Where the hub fuses query, key and value, their adapters become one of their summed rank."""
-    rank = min(array.shape[1] for name, array in adapters.items() if name.endswith("lora_a"))
+    """PEFT adapts modules, and the two parameters of `experts_module`, in which transformers 5 holds the experts."""
+    rank = min(array.shape[-1] for name, array in adapters.items() if name.endswith("lora_a"))
+    adapts_down = any(name.endswith("expert_down.lora_a") for name in adapters)
     stored = {}
     ranks = {}
+    parameters = set()
     transposed = True
     for tensor in tensors:
-        layers = [part.removesuffix(".weight") for part in tensor.parts]
-        adapted = [layer for layer in layers if f"{layer}.lora_a" in adapters]
-        if not adapted:
+        if not (factors := _fused_factors(tensor, adapters)):
             continue
-        down = np.concatenate([adapters[f"{layer}.lora_a"] for layer in adapted], axis=1)
-        ups = {layer: adapters[f"{layer}.lora_b"] for layer in adapted}
-        widths = [tensor.shape_of(part)[-1] for part in tensor.parts]
-        rows = []
-        for layer, own in ups.items():
-            blocks = [np.zeros((len(own), width), own.dtype) for width in widths]
-            blocks[layers.index(layer)] = own
-            rows.append(tensor.join(blocks))
-        up = np.concatenate(rows)
-        module = tensor.name.removesuffix(".weight")
-        stored[f"base_model.model.{module}.lora_A.weight"] = storable(module, down.T, dtype)
-        stored[f"base_model.model.{module}.lora_B.weight"] = storable(module, up.T, dtype)
-        ranks[".".join(module.split(".")[-2:])] = len(up)
-        transposed = tensor.transposed
+        down, up = factors
+        if down.ndim == 2:
+            module = tensor.name.removesuffix(".weight")
+            ranks[".".join(module.split(".")[-2:])] = len(up)
+            transposed = tensor.transposed
+            down, up = down.T, up.T
+        else:
+            root, layers, layer, *_ = tensor.name.split(".")
+            is_down = tensor.parts[0].endswith("expert_down.weight")
+            target = f"{experts_module}.{'down_proj' if is_down else 'gate_up_proj'}"
+            # Each parameter's adapter wraps the module as it then is, and the gate's comes first.
+            module = f"{root}.{layers}.{layer}.{experts_module}{'.base_layer' * (adapts_down and not is_down)}"
+            ranks[target] = up.shape[1]
+            parameters.add(target)
+            down, up = down.swapaxes(1, 2).reshape(-1, down.shape[1]), up.T.reshape(up.shape[2], -1)
+        stored[f"base_model.model.{module}.lora_A.weight"] = storable(module, down, dtype)
+        stored[f"base_model.model.{module}.lora_B.weight"] = storable(module, up, dtype)
     file = folder / "adapter_model.safetensors"
     save_file(stored, file, METADATA)
     file.chmod(folder.stat().st_mode & 0o666)
@@ -82,7 +86,8 @@ def write_adapter(
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
         "revision": revision,
-        "target_modules": sorted(ranks),
+        "target_modules": sorted(ranks.keys() - parameters),
+        **({"target_parameters": sorted(parameters)} if parameters else {}),
         "r": rank,
         "lora_alpha": scale * rank,
         "rank_pattern": wider,
@@ -91,3 +96,18 @@ def write_adapter(
         "inference_mode": True,
     }
     write_json(folder / "adapter_config.json", config)
+
+
+def _fused_factors(tensor: Tensor, adapters: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Where the hub fuses several of our weights, their adapters become one of their summed rank."""
+    layers = [part.removesuffix(".weight") for part in tensor.parts]
+    adapted = [layer for layer in layers if f"{layer}.lora_a" in adapters]
+    if not adapted:
+        return None
+    rows = []
+    for layer in adapted:
+        own = adapters[f"{layer}.lora_b"]
+        blocks = [np.zeros((*own.shape[:-1], tensor.shape_of(part)[-1]), own.dtype) for part in tensor.parts]
+        blocks[layers.index(layer)] = own
+        rows.append(tensor.join(blocks))
+    return np.concatenate([adapters[f"{layer}.lora_a"] for layer in adapted], axis=-1), np.concatenate(rows, axis=-2)

@@ -63,6 +63,7 @@ def read_rotary(keys: Keys, parameters: Rope, head_dim: int, max_positions: int,
     rope = Keys(parameters, f"{keys.place}, rope settings", keys.account)
     if not partial:
         rope.require(partial_rotary_factor=1.0)
+    rope.ignore("mrope_section", "mrope_interleaved")  # They share the pairs among axes that agree for text.
     rotary = Rotary(int(head_dim * rope.number("partial_rotary_factor", 1.0)), rope.number("rope_theta"))
     kind = rope.text("rope_type", "default")
     original_length = rope.count("original_max_position_embeddings", max_positions)
@@ -72,6 +73,9 @@ def read_rotary(keys: Keys, parameters: Rope, head_dim: int, max_positions: int,
         rope.ignore("factor")  # It acts only past max_position_embeddings, and we never go there.
     elif kind == "linear":
         rotary = dataclasses.replace(rotary, scaling="linear", factor=rope.number("factor"))
+    elif kind == "proportional":
+        factor = rope.number("factor", 1.0)
+        rotary = Rotary(head_dim, rotary.base, scaling="proportional", factor=factor, num_turning=rotary.width // 2)
     elif kind in ("llama3", "yarn"):
         factor = rope.number("factor")
         if kind == "llama3":
@@ -79,7 +83,6 @@ def read_rotary(keys: Keys, parameters: Rope, head_dim: int, max_positions: int,
             fast = rope.number("high_freq_factor")
             amplitude = 1.0
         else:
-            rope.require(truncate=True)
             slow = rope.number("beta_slow", 1)
             fast = rope.number("beta_fast", 32)
             amplitude = rope.number("attention_factor", _yarn_amplitude(rope, factor))
@@ -87,8 +90,11 @@ def read_rotary(keys: Keys, parameters: Rope, head_dim: int, max_positions: int,
             raise rope.error(f"the slow bound {slow} should be below the fast bound {fast}")
         scaling: Any = kind
         rotary = Rotary(rotary.width, rotary.base, False, scaling, factor, original_length, slow, fast, amplitude)
+        rotary = dataclasses.replace(rotary, whole_bounds=rope.switch("truncate", True))
     elif kind != "default":
-        raise rope.error(f"the rope type {kind!r} is not supported (default, linear, dynamic, llama3 and yarn are)")
+        raise rope.error(
+            f"the rope type {kind!r} is not supported (linear, dynamic, llama3, yarn and proportional are)"
+        )
     rope.require(full_attention=None, sliding_attention=None)
     rope.close()
     return rotary
@@ -108,6 +114,11 @@ def spelled_both_ways(parameters: Rope) -> dict[str, Any]:
         "rope_theta": parameters["rope_theta"],
         "rope_scaling": None if parameters["rope_type"] == "default" else scaling,
     }
+
+
+def spelled_with_share(parameters: Rope) -> dict[str, Any]:
+    """For a family that turns part of each head."""
+    return spelled_both_ways(parameters) | {"partial_rotary_factor": parameters["partial_rotary_factor"]}
 
 
 def spelled_by_layer_type(full: Rope, sliding: Rope) -> dict[str, Any]:

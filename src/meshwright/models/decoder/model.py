@@ -8,113 +8,24 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from meshwright.kernels.attention import with_kernel_outputs
-from meshwright.kernels.attention.paged import Paging
-from meshwright.kernels.ordering import computed_once, finish_gradients_first
-from meshwright.kernels.relative import NUM_BUCKETS, by_distance
+from meshwright.kernels.relative import NUM_BUCKETS
+from meshwright.models.decoder.block import Block, block_calls, joined
 from meshwright.models.decoder.config import DecoderConfig, LayerGroup, LayerSpec
 from meshwright.nn.head import Head
-from meshwright.nn.linear import Linear, is_adapter
+from meshwright.nn.layer_inputs import LayerInputs
+from meshwright.nn.linear import Linear
 from meshwright.nn.matrix import Matrix
 from meshwright.nn.norm import Norm
-from meshwright.nn.sublayers import Auxiliary, Hidden, Positions, ResidualStream
-from meshwright.nn.weights import fill, module, named, stack, static, unstack, weight
+from meshwright.nn.sublayers import Auxiliary, Hidden
+from meshwright.nn.weights import module, stack, static, unstack, weight
 from meshwright.parallel.sharding import Axis, Execution
-
-# What the forward pass keeps for the backward. Norms and activations are quicker to redo than to store.
-_KEPT = {"none": ("attention", "adapter", "mlp"), "mlp": ("attention", "adapter"), "full": ()}
-
-
-@module
-class Block:
-    """The weights of one layer. `attention` and `mlp` are those of its mixer and its feed-forward."""
-
-    attention_norm: Norm | None
-    attention: dict[str, Any]
-    attention_output_norm: Norm | None
-    mlp_norm: Norm | None
-    mlp: dict[str, Any]
-    mlp_output_norm: Norm | None
-
-    @classmethod
-    def blueprint(cls, spec: LayerSpec, stream: ResidualStream) -> Self:
-        norm = stream.norm(stream.embed)
-        input_norm = None if spec.arrangement == "output_norms" else norm
-        output_norm = norm if spec.arrangement in ("sandwich", "output_norms") else None
-        return cls(
-            attention_norm=input_norm,
-            attention=spec.mixer.blueprint(stream),
-            attention_output_norm=output_norm,
-            mlp_norm=None if spec.arrangement == "parallel_shared_norm" else input_norm,
-            mlp=spec.feed_forward.blueprint(stream),
-            mlp_output_norm=output_norm,
-        )
-
-    def __call__(
-        self,
-        x: Hidden,
-        cache: Any,
-        key: PRNGKeyArray | None,
-        *,
-        spec: LayerSpec,
-        positions: Positions,
-        dropout: float,
-        execution: Execution,
-    ) -> tuple[Hidden, Any, Auxiliary]:
-        def finish(branch: jax.Array, norm: Norm | None, index: int) -> jax.Array:
-            branch = norm(branch) if norm else branch
-            if spec.branch_scale != 1:
-                branch *= spec.branch_scale
-            if key is None:
-                return branch
-            kept = jax.random.bernoulli(jax.random.fold_in(key, index), 1 - dropout, branch.shape)
-            return jnp.where(kept, branch / (1 - dropout), 0)
-
-        normed = self.attention_norm(x) if self.attention_norm else x
-        mixed, cache, mixer_terms = spec.mixer(self.attention, normed, positions, cache, execution)
-        after_mixer = x + finish(mixed, self.attention_output_norm, 0)
-        if self.mlp_norm:
-            normed = self.mlp_norm(x if spec.arrangement == "parallel" else after_mixer)
-        elif spec.arrangement == "output_norms":
-            normed = after_mixer
-        fed, terms = spec.feed_forward(self.mlp, normed, execution)
-        x = after_mixer + finish(fed, self.mlp_output_norm, 1)
-        return execution.constrain(x, "batch", "seq", "embed"), cache, _summed([mixer_terms, terms])
-
-
-def block_calls(
-    specs: Iterable[LayerSpec],
-    position_ids: Int[Array, "batch seq"],
-    sequences: Int[Array, "batch seq"] | Paging,
-    relative_embedding: Float[Array, "buckets heads"] | None,
-    execution: Execution,
-    dropout: float = 0.0,
-) -> dict[LayerSpec, Callable[..., Any]]:
-    """For each spec, `call(block, x, cache, key)` with rematerialisation. All layers of a spec share one trace."""
-    specs = dict.fromkeys(specs)
-    rotaries = dict.fromkeys(spec.mixer.rotary for spec in specs if spec.mixer.rotary)
-    angles = {rotary: computed_once(rotary.angles, position_ids, execution.platform) for rotary in rotaries}
-    bias = None if relative_embedding is None else by_distance(relative_embedding)
-    positions = Positions(position_ids, sequences, angles, bias)
-    policy = with_kernel_outputs(jax.checkpoint_policies.save_only_these_names(*_KEPT[execution.remat]), execution)
-
-    def call(spec: LayerSpec, block: Block, x: jax.Array, cache: Any, key: PRNGKeyArray | None) -> Any:
-        if execution.mesh.size == 1:
-            weights = named(block)
-            adapters = {name: array for name, array in weights.items() if is_adapter(name)}
-            x, trained = finish_gradients_first(x, adapters or weights, execution.platform)
-            block = fill(block, weights | trained)
-        layer = functools.partial(Block.__call__, spec=spec, positions=positions, dropout=dropout, execution=execution)
-        return jax.checkpoint(layer, policy=policy)(block, x, cache, key)
-
-    return {spec: jax.jit(functools.partial(call, spec)) for spec in specs}
 
 
 @module
@@ -130,6 +41,7 @@ class Decoder:
     head_bias: Float[Array, " vocab"] | None
     config: DecoderConfig = static()
     stacks: tuple[tuple[int, ...], ...] = static(default=())  # The layers that each stack holds.
+    layer_inputs: LayerInputs | None = None
 
     @classmethod
     def blueprint(
@@ -148,7 +60,7 @@ class Decoder:
             if not isinstance(part, Linear):
                 return part
             part = part.as_base(quantize)
-            return part.with_adapter(rank, alpha) if path[-1].key in adapted else part
+            return part.with_adapter(rank, alpha) if getattr(path[-1], "key", None) in adapted else part
 
         stream = config.stream
         by_spec = {
@@ -162,6 +74,7 @@ class Decoder:
         table = functools.partial(weight, std=config.init_std, table=True)
         positions = table(Axis("positions", config.max_positions), stream.embed)
         buckets = table(Axis("buckets", NUM_BUCKETS), Axis("heads", config.relative_position_heads))
+        own_input = config.layers[0].own_input
         return cls(
             embedding=table(vocab, stream.embed),
             embedding_bias=weight(stream.embed) if config.embedding_bias else None,
@@ -173,6 +86,7 @@ class Decoder:
             head_bias=weight(vocab) if config.head_bias else None,
             config=config,
             stacks=stacks,
+            layer_inputs=LayerInputs.blueprint(own_input, vocab, stream) if own_input else None,
         )
 
     @property
@@ -191,8 +105,15 @@ class Decoder:
             self.blocks,
             is_leaf=lambda part: isinstance(part, Linear),
         )
+        inputs = self.layer_inputs
+        if inputs:
+            inputs = LayerInputs(table(inputs.embedding), inputs.projection.as_matrix(bits and 8), inputs.norm)
         return dataclasses.replace(
-            self, embedding=table(self.embedding), blocks=blocks, head_weight=table(self.head_weight)
+            self,
+            embedding=table(self.embedding),
+            blocks=blocks,
+            head_weight=table(self.head_weight),
+            layer_inputs=inputs,
         )
 
     def unstacked(self) -> Self:
@@ -215,7 +136,7 @@ class Decoder:
         table = self.embedding
         if not isinstance(table, Matrix):
             table = execution.constrain(table, "vocab", "gathered")
-        x = table[tokens].astype(execution.dtype)
+        x = table[execution.constrain(tokens, "batch", "seq")].astype(execution.dtype)
         x = execution.constrain(x, "batch", "seq", "embed") * self.config.embedding_scale
         if self.embedding_bias is not None:
             x += self.embedding_bias.astype(x.dtype)[None, None]
@@ -230,6 +151,7 @@ class Decoder:
         *,
         positions: Int[Array, "batch seq"] | None = None,
         segments: Int[Array, "batch seq"] | None = None,
+        present: Bool[Array, "batch seq"] | None = None,
         dropout: float = 0.0,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Hidden, Auxiliary]:
@@ -239,29 +161,40 @@ class Decoder:
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1])[None], tokens.shape)
         if segments is None:
             segments = jnp.zeros_like(tokens)
-        calls = block_calls(config.layers, positions, segments, self.relative_embedding, execution, dropout)
+        positions = execution.constrain(positions, "batch", "seq")
+        calls = block_calls(config.layers, positions, segments, self.relative_embedding, execution, dropout, present)
         keys = jax.random.split(key, config.num_layers) if dropout and key is not None else None
 
         x = self.embed(tokens, positions, execution)
+        by_layer = keys, self.layer_inputs(tokens, x, execution) if self.layer_inputs else None
+        lent: dict[int | None, Any] = {None: None}  # The keys and values that layers lend to later ones.
         terms = []
         if isinstance(self.blocks, tuple):
             for layer, (spec, block) in enumerate(zip(config.layers, self.blocks, strict=True)):
-                x, _, layer_terms = calls[spec](block, x, None, None if keys is None else keys[layer])
+                x, lent[layer], layer_terms = calls[spec](block, x, lent[spec.keys_from], *_at(by_layer, layer))
                 terms.append(layer_terms)
         else:
             for group in config.groups:
-                x, group_terms = self._scan(x, group, calls, keys)
+                x, lent[group.layers.start], group_terms = self._scan(x, group, calls, by_layer, lent)
                 terms.append(group_terms)
-        return self.head_input(x), _summed(terms)
+        return self.head_input(x), joined(terms)
 
     def head_input(self, x: Hidden) -> Hidden:
         scale = self.config.head_input_scale
         return self.final_norm(x) if scale == 1 else self.final_norm(x) * scale
 
     def _scan(
-        self, x: Hidden, group: LayerGroup, calls: Mapping[LayerSpec, Callable[..., Any]], keys: jax.Array | None
-    ) -> tuple[Hidden, Auxiliary]:
-        """Scans over the repeats of the group's pattern, and unrolls the pattern, so that each spec is a constant."""
+        self,
+        x: Hidden,
+        group: LayerGroup,
+        calls: Mapping[LayerSpec, Callable[..., Any]],
+        by_layer: tuple,
+        lent: Mapping[int | None, Any],
+    ) -> tuple[Hidden, Any, Auxiliary]:
+        """Scans over the repeats of the group's pattern, and unrolls the pattern, so that each spec is a constant.
+
+        A layer that lends its keys and values has a spec of its own, and so is a whole group.
+        """
         pattern = group.layers[: group.period]
         repeats = len(group.layers) // group.period
         sharing = [own for held in self.stacks if (own := [layer for layer in pattern if layer in held])]
@@ -272,22 +205,31 @@ class Decoder:
             shape = (repeats, len(layers)) if len(layers) > 1 else (repeats,)
             return jax.tree.map(lambda w: w[first : first + math.prod(shape)].reshape(*shape, *w.shape[1:]), stack)
 
-        def one_repeat(x: jax.Array, inputs: tuple[list[Block], jax.Array | None]) -> tuple[jax.Array, Auxiliary]:
-            stacks, own_keys = inputs
+        def one_repeat(x: jax.Array, inputs: tuple[list[Block], tuple]) -> tuple[jax.Array, tuple[Any, Auxiliary]]:
+            stacks, own = inputs
             blocks: dict[int, Block] = {}
             for layers, shared in zip(sharing, stacks, strict=True):
                 blocks.update(zip(layers, unstack(shared) if len(layers) > 1 else [shared], strict=True))
             terms = []
             for index, layer in enumerate(pattern):
-                key = None if own_keys is None else own_keys[index]
-                x, _, layer_terms = calls[self.config.layers[layer]](blocks[layer], x, None, key)
+                spec = self.config.layers[layer]
+                x, cache, layer_terms = calls[spec](blocks[layer], x, lent[spec.keys_from], *_at(own, index))
                 terms.append(layer_terms)
-            return x, _summed(terms)
+            return x, (cache if len(group.layers) == 1 else None, joined(terms))
 
-        if keys is not None:
-            keys = keys[group.layers.start : group.layers.stop].reshape(repeats, group.period)
-        x, terms = jax.lax.scan(one_repeat, x, ([by_repeat(layers) for layers in sharing], keys))
-        return x, {name: values.sum(0) for name, values in terms.items()}
+        own = _at(by_layer, slice(group.layers.start, group.layers.stop))
+        own = jax.tree.map(lambda each: each.reshape(repeats, group.period, *each.shape[1:]), own)
+        outputs: Any
+        x, outputs = jax.lax.scan(one_repeat, x, ([by_repeat(layers) for layers in sharing], own))
+        cache, terms = outputs
+        terms = {
+            name: each.reshape(-1, *each.shape[2:]) if each.ndim == 4 else each.sum(0) for name, each in terms.items()
+        }
+        return x, _at(cache, 0), terms
+
+
+def _at(arrays: Any, index: int | slice) -> Any:
+    return jax.tree.map(operator.itemgetter(index), arrays)
 
 
 def _stacked(blocks: Sequence[Block]) -> tuple[Block | dict[str, Block], tuple[tuple[int, ...], ...]]:
@@ -298,11 +240,3 @@ def _stacked(blocks: Sequence[Block]) -> tuple[Block | dict[str, Block], tuple[t
     layers = tuple(map(tuple, alike.values()))
     stacks = {f"from_{each[0]}": stack(blocks[each[0]], each) for each in layers}
     return stacks if len(stacks) > 1 else stacks["from_0"], layers
-
-
-def _summed(terms: Sequence[Auxiliary]) -> Auxiliary:
-    total: Auxiliary = {}
-    for each in terms:
-        for name, values in each.items():
-            total[name] = total[name] + values if name in total else values
-    return total

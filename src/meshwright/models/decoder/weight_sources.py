@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,29 +21,37 @@ from meshwright.nn.weights import Arrays, Weights, named, without_layer
 from meshwright.parallel.sharding import Axis
 from meshwright.store.location import Location
 from meshwright.store.model_files import ModelFiles
+from meshwright.store.quantised_tensors import Quantisation, restored_tensors
 from meshwright.store.run_weights import RunWeights
 from meshwright.store.safetensors_files import StoredTensor
-from meshwright.store.tensor_map import SafetensorsWeights
+from meshwright.store.tensor_map import SafetensorsWeights, Tensor
 from meshwright.store.weight_source import WeightSource, digest
 
-# Buffers that old checkpoints saved, and the image half of a multimodal one.
-_NOT_WEIGHTS = (
-    r".*\.(attn|attention)\.(masked_)?bias|.*\.inv_freq|.*\.embed_positions|(vision_tower|multi_modal_projector)\..*"
-)
+_OLD_BUFFERS = r".*\.(attn|attention)\.(masked_)?bias|.*\.inv_freq|.*\.embed_positions"
+_OTHER_SENSES = r"(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\..*"
 
 
 class HubWeights(SafetensorsWeights):
     def __init__(self, files: ModelFiles, values: Mapping[str, Any], config: DecoderConfig) -> None:
-        family = hub_family(values)
-        tensors = family.tensors(config)
+        family = self._family = hub_family(values)
+        self._config = config
+        self._quantisation = Quantisation.of(values, "config.json")
 
         def plain_name(name: str) -> str:
             name = name.replace("language_model.", "").removeprefix(f"{family.root}.")
-            return name.replace("embed_out.", "lm_head.")
+            return name.replace("embed_out.", "lm_head.").replace("block_sparse_moe.", "mlp.")
 
-        order = sorted(part for tensor in tensors for part in tensor.parts)
-        super().__init__(files, tensors, order=order, not_weights=_NOT_WEIGHTS, plain_name=plain_name)
+        order = sorted(named(Decoder.blueprint(config)))
+        not_weights = "|".join([_OLD_BUFFERS, _OTHER_SENSES, *([family.unread(config)] if family.unread else [])])
+        super().__init__(files, (), order=order, not_weights=not_weights, plain_name=plain_name)
         self._embedding = f"{family.embedding}.weight"
+
+    def _as_floats(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        return restored_tensors(stored, self._quantisation) if self._quantisation else stored
+
+    def _tensor_map(self) -> Sequence[Tensor]:
+        is_fused = any(name.endswith("experts.gate_up_proj") for name in self.stored)
+        return (self._family.with_fused_experts() if is_fused else self._family).tensors(self._config)
 
     def _check_unused(self, unused: dict[str, StoredTensor]) -> None:
         head = unused.pop("lm_head.weight", None)
@@ -79,7 +87,7 @@ class DecoderRunWeights(RunWeights):
         probe_weight = min(
             name for name in held if name.endswith("lora_b" if config.lora.rank else "final_norm.weight")
         )
-        super().__init__(location, held, probe_weight)
+        super().__init__(location, held, probe_weight, [name for name, spec in held.items() if not spec.trained])
         self.decoder = decoder
         self._open_base = open_base
 

@@ -13,6 +13,7 @@ from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.loader import ModelLoader
 from meshwright.nn.linear import Linear
 from meshwright.store.location import from_anywhere, tokenizer_folder
+from meshwright.tasks.next_token.balance import balance_choices
 from meshwright.text.tokenizer import CHATML, stored_template
 
 _PEFT_NAMES = {
@@ -40,6 +41,7 @@ def with_model_choices(config: LanguageConfig, decoder: DecoderConfig, scan: boo
         "model.config": from_anywhere(config.model.config),
         "model.tokenizer": from_anywhere(config.model.tokenizer),
         "data.chat_template": from_anywhere(config.data.chat_template),
+        **balance_choices(config, decoder),
     }
     return revised(config, choices)
 
@@ -49,7 +51,7 @@ def _lora_targets(lora: LoraConfig, decoder: DecoderConfig) -> list[str]:
     linear = [name for blueprint in blueprints for name, part in blueprint.items() if isinstance(part, Linear)]
     # Stored runs list the usual ones in this order.
     available = [name for name in dict.fromkeys([*_PEFT_NAMES.values(), *linear]) if name in linear]
-    wanted = [_PEFT_NAMES.get(name.lower(), name.lower()) for name in lora.targets or available]
+    wanted = [name for target in lora.targets or available for name in _meanings(target.lower(), available)]
     for name in wanted:
         if "head" in name or "embed" in name:
             raise InputError(
@@ -61,6 +63,14 @@ def _lora_targets(lora: LoraConfig, decoder: DecoderConfig) -> list[str]:
                 f"lora.targets names {name!r}, and this model has no such layer.", suggest(name, available)
             )
     return [name for name in available if name in wanted]
+
+
+def _meanings(target: str, available: list[str]) -> list[str]:
+    """PEFT's name for a part of the MLP also means that part of every expert."""
+    if target not in _PEFT_NAMES:
+        return [target]
+    ours = _PEFT_NAMES[target]
+    return [name for name in (ours, f"expert_{ours}", f"shared_{ours}") if name in available] or [ours]
 
 
 def open_decoder(config: LanguageConfig, loader: ModelLoader) -> DecoderModel:

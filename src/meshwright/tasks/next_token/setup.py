@@ -74,7 +74,8 @@ def prepare(
             f"The held-out loss is that of {num_scored:,} of the {num_held_out:,} held-out sequences, to keep it quick "
             "beside the training. data.validation_limit=0 scores them all."
         )
-    return RunSetup(task, batches, facts, notes, samples=functools.partial(generate_samples, task, corpus))
+    samples = functools.partial(generate_samples, task, corpus)
+    return RunSetup(task, batches, facts, notes, samples, task.balance.figures if task.balance else None)
 
 
 def _validation_limit(config: LanguageConfig, run: RunFolder | None, num_drawn: int) -> int | None:

@@ -1,10 +1,13 @@
 """Next-token prediction on packed sequences, with what it costs in arithmetic and memory."""
 
+import functools
 from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from meshwright.config.language import LanguageConfig
 from meshwright.config.load import revised
@@ -18,14 +21,16 @@ from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.weight_sources import blueprint_for
 from meshwright.models.loader import ModelLoader
 from meshwright.nn.head import Head, ZLoss
+from meshwright.nn.latent import LatentAttention
 from meshwright.nn.linear import is_adapter
 from meshwright.nn.sublayers import Costs, per_shard
-from meshwright.nn.weights import Arrays, fill, named
+from meshwright.nn.weights import Arrays, Weights, fill, initialise, named
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.mesh import MeshShape
 from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
 from meshwright.store.run_folder import RunFolder
+from meshwright.tasks.next_token.balance import Balance
 from meshwright.tasks.next_token.choices import with_model_choices
 from meshwright.training.setup import RunSetup
 from meshwright.training.task import Task, not_yet_done
@@ -40,6 +45,7 @@ class NextToken(Task):
     model: DecoderModel
     seq_len: int
     unit: Literal["tokens", "examples"] = "tokens"
+    splits_sequences = True
 
     def __init__(self, model: DecoderModel, config: LanguageConfig) -> None:
         assert config.data.seq_len
@@ -49,6 +55,9 @@ class NextToken(Task):
                 "train adapters (--lora 16)": not adapts,
                 "quantise the frozen weights (--quantize int8)": adapts and not config.model.quantize,
                 "quantise further (--quantize int4)": config.model.quantize == "int8",
+                "keep the optimiser's moments in 8 bits (--set optimizer.moments=int8)": (
+                    not adapts and config.optimizer.name != "adafactor" and config.optimizer.moments != "int8"
+                ),
                 "use a lighter optimiser (--set optimizer.name=adafactor)": (
                     not adapts and config.optimizer.name != "adafactor"
                 ),
@@ -62,8 +71,12 @@ class NextToken(Task):
         self.z_loss = ZLoss(config.z_loss)
         self.blueprint = blueprint_for(model.config, config)
         weights = named(self.blueprint)
-        self.trained = {name: spec for name, spec in weights.items() if not config.lora.rank or is_adapter(name)}
-        self.frozen = {name: spec for name, spec in weights.items() if name not in self.trained}
+        self.frozen = {name: spec for name, spec in weights.items() if adapts and not is_adapter(name)}
+        self.trained = {name: spec for name, spec in weights.items() if name not in self.frozen and spec.trained}
+        buffers = {name: spec for name, spec in weights.items() if name not in self.frozen and not spec.trained}
+        self.num_experts = model.config.num_experts
+        self.balance = Balance(model.config, config.experts, buffers) if self.num_experts else None
+        self.buffers = buffers | (self.balance.buffers if self.balance else {})
         self._costs_by_shards: dict[int, list[tuple[Costs, Costs]]] = {}
         self.flops_per_example = self._flops()
 
@@ -93,13 +106,41 @@ class NextToken(Task):
         rank = self.config.lora.rank
         method = f"LoRA of rank {rank} trains {abbreviated(trained)}" if rank else "all trained"
         base = f" on an {self.config.model.quantize} base" if self.config.model.quantize else ""
-        return f"{abbreviated(total)} parameters, {method}{base}"
+        idle = self._num_idle(named(self.model.blueprint()))
+        active = f" ({abbreviated(total - idle)} active)" if idle else ""
+        return f"{abbreviated(total)} parameters{active}, {method}{base}"
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(spec.size for spec in self._unquantised.values())
+
+    @property
+    def num_active_parameters(self) -> int:
+        return self.num_parameters - self._num_idle(self._unquantised)
+
+    @functools.cached_property
+    def _unquantised(self) -> Weights:
+        lora = self.config.lora
+        return named(Decoder.blueprint(self.model.config, scan=True, adapted=lora.targets or (), rank=lora.rank))
+
+    def _num_idle(self, weights: Weights) -> int:
+        """Of these, the parameters of the experts that a token does not choose."""
+        router = next(iter(self.model.config.routers.values()), None)
+        if router is None:
+            return 0
+        in_experts = sum(spec.size for spec in weights.values() if spec.by_expert)
+        return in_experts * (router.num_experts - router.num_chosen) // router.num_experts
+
+    def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike) -> Arrays:
+        own = {name: spec for name, spec in weights.items() if self.balance and name in self.balance.buffers}
+        others = {name: spec for name, spec in weights.items() if name not in own}
+        return initialise(own, mesh, 0) | super().load(others, mesh, dtype)
 
     @property
     def identity(self) -> Any:
         if type(self) is not NextToken or not is_ours(*self.model.config.sublayers):
             return None
-        return jax.tree.structure(self.blueprint), self.config.dropout, self.z_loss
+        return jax.tree.structure(self.blueprint), self.config.dropout, self.z_loss, repr(self.config.experts)
 
     def blank(self, num_examples: int) -> HostBatch:
         return unpack(np.zeros((num_examples, self.seq_len + 1), np.uint32))
@@ -113,6 +154,7 @@ class NextToken(Task):
             execution,
             positions=batch["positions"],
             segments=batch["segments"],
+            present=jax.lax.cummax(batch["mask"], axis=1, reverse=True) > 0,  # Only padding follows the last target.
             dropout=self.config.dropout,
             key=key,
         )
@@ -121,11 +163,13 @@ class NextToken(Task):
             return self.head_terms(model.head, hidden, batch["targets"], shares, ZLoss(), execution)
 
         terms = self.head_terms(model.head, hidden, batch["targets"], shares, self.z_loss, execution)
-        for name, values in auxiliary.items():
-            terms[name] = (values.astype(jnp.float32) * shares).sum()
-            if name.endswith("_loss"):
-                terms["loss"] += terms[name]
-        return terms
+        added = self.balance.terms(auxiliary, weights, shares.sum(1)) if self.balance else {}
+        added |= {name: (values.astype(jnp.float32) * shares).sum() for name, values in auxiliary.items()}
+        terms["loss"] += sum(value for name, value in added.items() if name.endswith("_loss"))
+        return terms | added
+
+    def after_step(self, buffers: Arrays, terms: Arrays, num_steps: jax.Array) -> tuple[Arrays, Arrays]:
+        return self.balance.after_step(buffers, terms, num_steps) if self.balance else (buffers, terms)
 
     def head_terms(
         self, head: Head, hidden: jax.Array, targets: jax.Array, shares: jax.Array, z_loss: ZLoss, execution: Execution
@@ -135,14 +179,16 @@ class NextToken(Task):
 
     def attention_kernel(self, hardware: Hardware, dtype: str) -> AttentionKernel:
         decoder = self.model.config
+        latent = [part for part in decoder.sublayers if isinstance(part, LatentAttention)]
         return choose_kernel(
             self.config.compute.attention,
             hardware,
             dtype,
             seq_len=self.seq_len,
-            head_dims={attention.head_dim for attention in decoder.attentions},
+            head_dims={each.head_dim for each in decoder.attentions} | {each.head_dim for each in latent},
             soft_capped=any(attention.soft_cap for attention in decoder.attentions),
             biased=bool(decoder.relative_position_heads),
+            has_sinks=any(attention.sinks for attention in decoder.attentions),
         )
 
     def _layer_costs(self, model_shards: int) -> list[tuple[Costs, Costs]]:
@@ -181,21 +227,46 @@ class NextToken(Task):
             sums += 2 * branches + (branches - 1 if remat == "full" else 0)  # A layer's last sum is not needed again.
         return self.tokens_per_example * decoder.hidden_size * sums
 
+    def exchanged_values(self, mesh: MeshShape, remat: Remat) -> dict[str, int]:
+        decoder = self.model.config
+        tokens = self.seq_len // mesh.context
+        traded = sum(mixer.traded for mixer, _ in self._layer_costs(mesh.model))
+        gathered = len(decoder.routers) * decoder.hidden_size * (mesh.expert - 1)
+        return {
+            "expert": tokens * gathered * (6 if remat != "none" else 5),  # The backward pass gathers the tokens again.
+            "context": tokens * traded * (3 if remat == "full" else 2) * (mesh.context - 1) // mesh.context,
+        }
+
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         """What every layer keeps, one layer's backward pass, a chunk of logits, and the head's table and gradient."""
         decoder = self.model.config
-        tokens = num_examples * self.tokens_per_example
+        tokens = num_examples * self.tokens_per_example // mesh.context
         itemsize = jnp.dtype(dtype).itemsize
         costs = self._layer_costs(mesh.model)
         saved = [cost for mixer, mlp in costs for cost in {"none": (mixer, mlp), "mlp": (mixer,), "full": ()}[remat]]
         kept = decoder.num_layers * decoder.hidden_size + sum(cost.activations for cost in saved)
         largest = max(mixer.activations + mlp.activations for mixer, mlp in costs)
+        working = max(mixer.working + mlp.working for mixer, mlp in costs)
+        if mesh.expert > 1:  # The gathered tokens, their outputs in float32, and the gradients of both.
+            working += 6 * mesh.expert * decoder.hidden_size
+        if own_input := decoder.layers[0].own_input:
+            kept += 4 * decoder.num_layers * own_input.size
+        beyond = (tokens * working + TUNING[platform].copies_of_experts * self._gathered_experts(mesh)) * itemsize
         vocab = per_shard(decoder.padded_vocab_size, mesh.model)
         logits = min(tokens * vocab, TUNING[platform].logits_per_chunk(decoder.padded_vocab_size * decoder.hidden_size))
         table = vocab * decoder.hidden_size
 
         if TUNING[platform].overlaps_buffers:  # The factors are fitted to the TPU's compiler.
             padding = sum(cost.tpu_padding for cost in saved)
-            return tokens * (kept + padding + largest) * itemsize + 5 * logits + 3 * table
-        gathered_table = table if mesh.fsdp > 1 else 0
-        return (tokens * (kept + 3 * largest) + gathered_table) * itemsize + 8 * logits + 4 * table
+            return tokens * (kept + padding + largest) * itemsize + 5 * logits + 3 * table + beyond
+        gathered_table = table if mesh.fsdp * mesh.expert * mesh.context > 1 else 0
+        return (tokens * (kept + 3 * largest) + gathered_table) * itemsize + 8 * logits + 4 * table + beyond
+
+    def _gathered_experts(self, mesh: MeshShape) -> int:
+        """The weights of one layer's experts that a device computes with."""
+        return self._in_a_layer_of_experts // (mesh.expert * mesh.model)
+
+    @functools.cached_property
+    def _in_a_layer_of_experts(self) -> int:
+        in_experts = sum(spec.size for spec in self._unquantised.values() if spec.by_expert)
+        return in_experts // max(1, len(self.model.config.routers))

@@ -31,14 +31,15 @@ def blocking_for(platform: str) -> Blocking:
 
 def attend(
     query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
+    key: jax.Array | None,
+    value: jax.Array | None,
     cache: KvCache,
     paging: Paging,
     bias: DistanceBias | None,
     pattern: Pattern,
     blocking: Blocking,
     attend_singles: Callable[..., jax.Array] | None = None,
+    sinks: jax.Array | None = None,
 ) -> tuple[jax.Array, KvCache]:
     """`attend_singles` is a kernel for the tokens that decode, which leaves only prompts to the loop."""
     cache = stored(cache, key, value, paging)
@@ -47,13 +48,12 @@ def attend(
         mixed = attend_singles(query[:num_singles], cache, paging, pattern)
     else:
         singly = Blocking(1, blocking.kv_block, min(blocking.group, 4 * num_singles))
-        mixed = _attend_blocks(query[:num_singles], cache, paging, paging.single_blocks, bias, pattern, singly)
+        mixed = _attend_blocks(query[:num_singles], cache, paging, paging.single_blocks, bias, sinks, pattern, singly)
     if paging.tile_blocks is not None:
         tiled = blocking._replace(tile=min(blocking.tile, len(query)))
         tiled = tiled._replace(group=min(blocking.group, max(2, len(query) // tiled.tile)))
-        mixed = (
-            _attend_blocks(query, cache, paging, paging.tile_blocks, bias, pattern, tiled).at[:num_singles].add(mixed)
-        )
+        in_tiles = _attend_blocks(query, cache, paging, paging.tile_blocks, bias, sinks, pattern, tiled)
+        mixed = in_tiles.at[:num_singles].add(mixed)
     return mixed, cache
 
 
@@ -63,6 +63,7 @@ def _attend_blocks(
     paging: Paging,
     blocks: jax.Array,
     bias: DistanceBias | None,
+    sinks: jax.Array | None,
     pattern: Pattern,
     blocking: Blocking,
 ) -> jax.Array:
@@ -94,7 +95,8 @@ def _attend_blocks(
         slot = block_slots[block]
         kv_blocks = last_kv_blocks[block] + 1 + items - ends[block]
         pages = (table[slot, kv_blocks][:, None], jnp.arange(num_kv_heads)[None, :, None])
-        keys, values = (each[pages].reshape(group, num_kv_heads, kv_block, dim) for each in cache)
+        keys = cache.keys[pages].reshape(group, num_kv_heads, kv_block, dim)
+        values = keys if cache.values is None else cache.values[pages].reshape(keys.shape)
 
         key_positions = kv_blocks[:, None, None] * kv_block + jnp.arange(kv_block)[None, None]
         visible = (real[:, None] & (slots[tiles] == slot[:, None]))[:, :, None]
@@ -119,6 +121,8 @@ def _attend_blocks(
 
     zeros = jnp.zeros(queries.shape[:3], jnp.float32)
     start = (zeros + HIDDEN_SCORE, zeros, jnp.zeros(queries.shape, jnp.float32))
-    _, total, mixed = jax.lax.fori_loop(0, -(-ends[-1] // group), take_group, start)
+    top, total, mixed = jax.lax.fori_loop(0, -(-ends[-1] // group), take_group, start)
+    if sinks is not None:
+        total += jnp.exp(jnp.tile(sinks.reshape(1, num_kv_heads, sharing), (1, 1, tile)) - top)
     mixed = (mixed / jnp.maximum(total, 1e-30)[..., None]).astype(query.dtype)
     return mixed.reshape(num_tiles, num_kv_heads, tile, sharing, dim).swapaxes(1, 2).reshape(query.shape)

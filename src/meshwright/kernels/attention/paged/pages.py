@@ -24,6 +24,10 @@ class Paging(NamedTuple):
     table: Int[Array, "slots pages"]  # A whole number of KV blocks wide.
     single_blocks: Int[Array, "singles 4"]  # Their tokens come first in the step.
     tile_blocks: Int[Array, "blocks 4"] | None
+    window_table: Int[Array, "slots pages"] | None = None  # Layers with a window have pages of their own.
+    # For recurrent layers: a slot's first token, its number of tokens, the state that it reads (-1 at the start of a
+    # sequence), and the state that it writes.
+    spans: Int[Array, "slots 4"] | None = None
 
 
 def places(paging: Paging, num_pages: int) -> tuple[jax.Array, jax.Array]:
@@ -32,8 +36,10 @@ def places(paging: Paging, num_pages: int) -> tuple[jax.Array, jax.Array]:
     return jnp.where(paging.slots < 0, num_pages, paging.table[paging.slots, index]), offset
 
 
-def stored(cache: KvCache, key: jax.Array, value: jax.Array, paging: Paging) -> KvCache:
+def stored(cache: KvCache, key: jax.Array | None, value: jax.Array | None, paging: Paging) -> KvCache:
+    """With those of the two that are given."""
     page, offset = places(paging, len(cache.keys))
     # Indexing the heads too keeps the indexed axes leading, or XLA would transpose the whole cache.
-    entries = (page[:, None], jnp.arange(key.shape[1])[None], offset[:, None])
-    return KvCache(cache.keys.at[entries].set(key, mode="drop"), cache.values.at[entries].set(value, mode="drop"))
+    entries = (page[:, None], jnp.arange(cache.keys.shape[1])[None], offset[:, None])
+    pairs = zip(cache, (key, value), strict=True)
+    return KvCache(*(old if new is None else old.at[entries].set(new, mode="drop") for old, new in pairs))

@@ -24,8 +24,8 @@ def fits(generation: float, dtype: jnp.dtype, num_kv_heads: int) -> bool:
 
 def attend(
     query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
+    key: jax.Array | None,
+    value: jax.Array | None,
     cache: KvCache,
     paging: Paging,
     bias: DistanceBias | None,
@@ -37,8 +37,10 @@ def attend(
     num_tokens, _, dim = query.shape
     padding = [(0, 0), (0, 0), (0, -dim % LANES)]
     query = jnp.pad(query, padding)
-    both = jnp.pad(jnp.stack([key, value], axis=2).reshape(num_tokens, -1, dim), padding)
-    pages = cache.keys.at[places(paging, len(cache.keys))].set(both, mode="drop")
+    pages = cache.keys
+    if key is not None and value is not None:
+        both = jnp.pad(jnp.stack([key, value], axis=2).reshape(num_tokens, -1, dim), padding)
+        pages = pages.at[places(paging, len(pages))].set(both, mode="drop")
 
     # A call's page table must fit in scalar memory, so with a long context it takes some of the slots at a time.
     num_slots, width = paging.table.shape

@@ -1,17 +1,24 @@
 """transformers' architectures, by the `model_type` of their config.json."""
 
 from meshwright.models.decoder.families import (
+    deepseek,
     gemma,
+    gemma4,
+    glm,
     gpt2,
     gpt_neox,
+    gpt_oss,
     gptj,
     granite,
+    lfm2,
     llama,
     mistral,
+    mixtral,
     olmo,
     phi,
     phi3,
     qwen,
+    qwen_hybrid,
     smollm3,
 )
 from meshwright.models.decoder.hub_family import HubFamily
@@ -28,6 +35,7 @@ HUB_FAMILIES: dict[str, HubFamily] = {
     "gemma": gemma.GEMMA,
     "gemma2": gemma.GEMMA2,
     "gemma3_text": gemma.GEMMA3,
+    "gemma4_text": gemma4.GEMMA4,
     "phi": phi.PHI,
     "phi3": phi3.PHI3,
     "smollm3": smollm3.SMOLLM3,
@@ -35,4 +43,15 @@ HUB_FAMILIES: dict[str, HubFamily] = {
     "olmo3": olmo.OLMO3,
     "granite": granite.GRANITE,
     "granitemoehybrid": granite.GRANITE4,
+    "mixtral": mixtral.MIXTRAL,
+    "qwen3_moe": qwen.QWEN3_MOE,
+    "olmoe": olmo.OLMOE,
+    "granitemoe": granite.GRANITE_MOE,
+    "glm4_moe": glm.GLM4_MOE,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "qwen3_next": qwen_hybrid.QWEN3_NEXT,
+    "qwen3_5_text": qwen_hybrid.QWEN3_5,
+    "qwen3_5_moe_text": qwen_hybrid.QWEN3_5_MOE,
+    "lfm2": lfm2.LFM2,
 }

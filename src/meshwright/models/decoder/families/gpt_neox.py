@@ -71,5 +71,5 @@ GPT_NEOX = HubFamily(
     embedding="embed_in",
     final_norm="final_layer_norm",
     head="embed_out",
-    fused_by_head=True,
+    fused_by_head=("attention.query_key_value",),
 )

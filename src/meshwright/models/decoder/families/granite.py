@@ -6,6 +6,7 @@ from typing import Any
 
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families.llama import LLAMA, Sizes, llama_like, read_sizes, with_layers
+from meshwright.models.decoder.hub_experts import read_experts, read_router, with_experts
 from meshwright.models.decoder.hub_rope import spelled_both_ways, whole_head_rope
 from meshwright.models.hub_keys import Keys
 
@@ -35,6 +36,12 @@ def _read_granite3(keys: Keys) -> DecoderConfig:
     return _granite(keys, read_sizes(keys, _DEFAULTS), keys.switch("mlp_bias", False))
 
 
+def _read_granite_moe(keys: Keys) -> DecoderConfig:
+    sizes = read_sizes(keys, _DEFAULTS)
+    experts = read_experts(keys, read_router(keys, 8, 2), sizes.mlp_size)
+    return with_experts(_granite(keys, sizes, mlp_bias=False), experts)
+
+
 def _read_granite4(keys: Keys) -> DecoderConfig:
     """One config class serves Granite 4's dense models, and those with Mamba layers or experts."""
     sizes = read_sizes(keys, _DEFAULTS)._replace(mlp_size=keys.count("shared_intermediate_size", 1024))
@@ -55,6 +62,20 @@ def _exported_granite4(keys: Keys) -> dict[str, Any]:
 
 
 GRANITE = dataclasses.replace(LLAMA, models="Granite 3", class_name="GraniteForCausalLM", read_config=_read_granite3)
+GRANITE_MOE = dataclasses.replace(
+    LLAMA,
+    models="Granite 3 with experts, such as 1b-a400m",
+    notes="Experts",
+    class_name="GraniteMoeForCausalLM",
+    read_config=_read_granite_moe,
+    block={
+        **LLAMA.block,
+        "block_sparse_moe.router.layer": "mlp.router",
+        "block_sparse_moe.input_linear": "mlp.expert_gate mlp.expert_up",
+        "block_sparse_moe.output_linear": "mlp.expert_down",
+    },
+    experts_module="block_sparse_moe.experts",
+)
 GRANITE4 = dataclasses.replace(
     LLAMA,
     models="Granite 4",

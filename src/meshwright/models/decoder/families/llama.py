@@ -11,6 +11,7 @@ from meshwright.models.hub_keys import Keys
 from meshwright.nn.attention import Attention
 from meshwright.nn.mlp import Mlp
 from meshwright.nn.rotary import Rotary
+from meshwright.nn.sublayers import Mixer
 
 
 class Sizes(NamedTuple):
@@ -45,14 +46,17 @@ def read_sizes(keys: Keys, defaults: Sizes) -> Sizes:
 
 def read_windows(keys: Keys, window: int | None, sliding: Sequence[bool]) -> list[int | None]:
     """Each layer's window. `sliding` says which layers have one, unless the config lists them."""
+    return [window if slides else None for slides in read_layer_types(keys, "sliding_attention", sliding)]
+
+
+def read_layer_types(keys: Keys, kind: str, usual: Sequence[bool]) -> Sequence[bool]:
+    """Which layers are of this kind, and not full attention."""
     listed = keys.read("layer_types", None, list[str] | None)
-    if listed is not None:
-        if len(listed) != len(sliding) or not set(listed) <= {"full_attention", "sliding_attention"}:
-            raise keys.error(
-                f"layer_types should list one of full_attention and sliding_attention for each of {len(sliding)} layers"
-            )
-        sliding = [kind == "sliding_attention" for kind in listed]
-    return [window if slides else None for slides in sliding]
+    if listed is None:
+        return usual
+    if len(listed) != len(usual) or not set(listed) <= {"full_attention", kind}:
+        raise keys.error(f"layer_types should list one of full_attention and {kind} for each of {len(usual)} layers")
+    return [each == kind for each in listed]
 
 
 def llama_like(
@@ -90,6 +94,12 @@ def llama_like(
 def with_layers(config: DecoderConfig, **changes: Any) -> DecoderConfig:
     """With these fields changed in every layer's spec."""
     return dataclasses.replace(config, layers=tuple(dataclasses.replace(each, **changes) for each in config.layers))
+
+
+def with_mixer(config: DecoderConfig, mixer: Mixer, where: Sequence[bool]) -> DecoderConfig:
+    pairs = zip(config.layers, where, strict=True)
+    layers = tuple(dataclasses.replace(layer, mixer=mixer) if is_there else layer for layer, is_there in pairs)
+    return dataclasses.replace(config, layers=layers)
 
 
 def _read_config(keys: Keys) -> DecoderConfig:

@@ -1,4 +1,7 @@
-"""OLMo 2: Llama with its norms after the sublayers, and on the whole query and key. OLMo 3 adds windows."""
+"""OLMo 2: Llama with its norms after the sublayers, and on the whole query and key. OLMo 3 adds windows.
+
+OLMoE has experts, and its norms where Llama has them.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,6 +9,7 @@ from typing import Any
 
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families.llama import LLAMA, Sizes, llama_like, read_sizes, read_windows, with_layers
+from meshwright.models.decoder.hub_experts import SEPARATE_EXPERTS, read_experts, read_router, with_experts
 from meshwright.models.decoder.hub_rope import Rope, merged, read_rotary, ropes_by_layer_type, spelled_by_layer_type
 from meshwright.models.hub_keys import Keys
 from meshwright.nn.rotary import Rotary
@@ -31,6 +35,14 @@ def _olmo(
 def _read_olmo2(keys: Keys) -> DecoderConfig:
     sizes = read_sizes(keys, _DEFAULTS)
     return _olmo(keys, sizes, [None] * sizes.num_layers)
+
+
+def _read_olmoe(keys: Keys) -> DecoderConfig:
+    sizes = read_sizes(keys, Sizes(50304, 4096, 2048, 2048, 16, 16, 0, 0))
+    keys.require(clip_qkv=None)
+    router = read_router(keys, 64, 8, loss_weight=0.01, renormalise=keys.switch("norm_topk_prob", False))
+    dense = with_layers(_olmo(keys, sizes, [None] * sizes.num_layers), arrangement="sequential")
+    return with_experts(dense, read_experts(keys, router, sizes.mlp_size))
 
 
 def _olmo3_ropes(keys: Keys) -> tuple[Rope, Rope]:
@@ -70,4 +82,12 @@ OLMO3 = dataclasses.replace(
     class_name="Olmo3ForCausalLM",
     read_config=_read_olmo3,
     exported_keys=_exported_olmo3,
+)
+OLMOE = dataclasses.replace(
+    LLAMA,
+    models="OLMoE",
+    notes="Experts",
+    class_name="OlmoeForCausalLM",
+    read_config=_read_olmoe,
+    block={**LLAMA.block, **SEPARATE_EXPERTS},
 )

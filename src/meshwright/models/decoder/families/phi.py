@@ -1,11 +1,9 @@
 """Phi 1 and 2: layer norms, rotary positions on part of each head, and attention and the MLP in parallel."""
 
-from typing import Any
-
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
 from meshwright.models.decoder.families.llama import Sizes, read_sizes
 from meshwright.models.decoder.hub_family import HubFamily
-from meshwright.models.decoder.hub_rope import partial_rope, read_rotary, spelled_both_ways
+from meshwright.models.decoder.hub_rope import partial_rope, read_rotary, spelled_with_share
 from meshwright.models.hub_keys import Keys
 from meshwright.nn.mlp import Mlp
 
@@ -34,17 +32,12 @@ def _read_config(keys: Keys) -> DecoderConfig:
     )
 
 
-def _exported_keys(keys: Keys) -> dict[str, Any]:
-    rope = partial_rope(keys, partial_rotary_factor=0.5)
-    return spelled_both_ways(rope) | {"partial_rotary_factor": rope["partial_rotary_factor"]}
-
-
 PHI = HubFamily(
     models="Phi 1, 1.5 and 2",
     notes="Attention and MLP in parallel",
     class_name="PhiForCausalLM",
     read_config=_read_config,
-    exported_keys=_exported_keys,
+    exported_keys=lambda keys: spelled_with_share(partial_rope(keys, partial_rotary_factor=0.5)),
     final_norm="final_layernorm",
     block={
         "input_layernorm": "attention_norm",

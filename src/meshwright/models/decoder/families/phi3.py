@@ -6,7 +6,7 @@ from typing import Any
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families.llama import Sizes, llama_like, read_sizes
 from meshwright.models.decoder.hub_family import QUERY_KEY_VALUE, HubFamily
-from meshwright.models.decoder.hub_rope import Rope, partial_rope, read_rotary, spelled_both_ways
+from meshwright.models.decoder.hub_rope import Rope, partial_rope, read_rotary, spelled_with_share
 from meshwright.models.hub_keys import Keys
 from meshwright.nn.rotary import Rotary
 
@@ -53,7 +53,7 @@ def _read_config(keys: Keys) -> DecoderConfig:
 
 def _exported_keys(keys: Keys) -> dict[str, Any]:
     rope = partial_rope(keys, partial_rotary_factor=1.0)
-    exported = spelled_both_ways(rope) | {"partial_rotary_factor": rope["partial_rotary_factor"]}
+    exported = spelled_with_share(rope)
     if rope["rope_type"] in _LONGROPE:  # transformers 4 takes exactly these three.
         exported["rope_scaling"] = {"type": "longrope", **{key: rope[key] for key in ("short_factor", "long_factor")}}
     return exported
