@@ -58,6 +58,21 @@ def test_values_and_gradients(name, seq, dim, pattern):
     assert_like_plain(KERNELS[name], *inputs(seq, dim), pattern)
 
 
+@pytest.mark.parametrize("name", ["blockwise in turn", "splash, interpreted"])
+def test_sinks_and_their_gradients(name):
+    (query, key, value, pull), segments = inputs(128, 64)
+
+    def run(kernel):
+        def total(query, key, value, sinks):
+            return (kernel(query, key, value, jnp.asarray(segments), Pattern(window=9), sinks=sinks) * pull).sum()
+
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return jax.jit(jax.grad(total, (0, 1, 2, 3)))(query, key, value, np.float32([-3, 0, 1, 4]))
+
+    for found, expected in zip(run(KERNELS[name]), run(plain.attend), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_window_of_four_shows_four_keys(name):
     # With equal scores and one-hot values, a query's output marks the keys that it sees.

@@ -207,6 +207,16 @@ CONFIGS = {
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB_SIZE, 100).tolist()
 
 
+def architecture(name, **changes):
+    model_type, values = CONFIGS[name]
+    return {"model_type": model_type, **values, **changes}
+
+
+def small_model(folder, name, **changes):
+    """With our own random weights, for a test that needs no torch."""
+    return tiny.save_model(folder, architecture(name, **changes))
+
+
 def require(name):
     return pytest.importorskip(name, reason=f'{name} is not installed: pip install ".[peers]"')
 
@@ -225,9 +235,10 @@ def torch_logprobs(model, tokens):
 
 
 def torch_greedy(model, prompt, count):
-    """By its own cached decoding, whatever stop tokens come."""
+    """By its own cached decoding, past any stop token. Like ours, it leaves out the ids that have no text."""
     torch = require("torch")
     model.generation_config.eos_token_id = None
+    model.generation_config.suppress_tokens = list(range(tiny.VOCAB_SIZE - 6, tiny.VOCAB_SIZE))
     ids = torch.tensor([prompt])
     return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)[0, -count:]
 

@@ -162,7 +162,7 @@ class Checkpoints:
                 on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), part)
                 arrays = handler.restore(path, args=ocp.args.PyTreeRestore(part, on_host, partial_restore=True))
                 total += sum(
-                    int(np.ravel(each).view(np.uint32).sum(dtype=np.uint32)) for each in jax.tree.leaves(arrays)
+                    int(np.ravel(each).view(_word_type(each)).sum(dtype=np.uint32)) for each in jax.tree.leaves(arrays)
                 )
         self._compare(step, total % 2**32)
         self._verified.add(step)
@@ -253,6 +253,10 @@ def _tells_of_orbax_failing(record: logging.LogRecord) -> bool:
     return bool(record.exc_info) and re.search("orbax|OCDBT", record.pathname + record.getMessage()) is not None
 
 
+def _word_type(array: Any) -> np.dtype:
+    return np.dtype(f"uint{8 * array.dtype.itemsize}")
+
+
 def _checksum(state: Any) -> int:
     """The sum of a state's words modulo 2**32, which is the same on any mesh."""
     return sum(int(_summer()(array)) for array in jax.tree.leaves(state)) % 2**32
@@ -261,8 +265,7 @@ def _checksum(state: Any) -> int:
 @functools.cache
 def _summer() -> Any:
     def total(array: jax.Array) -> jax.Array:
-        unsigned = jnp.dtype(f"uint{8 * array.dtype.itemsize}")
-        words = jax.lax.bitcast_convert_type(jnp.atleast_1d(array), unsigned).astype(jnp.uint32)
+        words = jax.lax.bitcast_convert_type(jnp.atleast_1d(array), _word_type(array)).astype(jnp.uint32)
         return jax.lax.optimization_barrier(words.sum(-1)).sum()  # Row by row is fastest on a CPU.
 
     return jax.jit(total, compiler_options=dict(TUNING[jax.default_backend()].checksum_options) or None)

@@ -52,7 +52,7 @@ def narrowed(moments: Arrays, like: Arrays, step: jax.Array) -> Arrays:
     """The inverse of `widened`, in the form of the arrays that it was given."""
     if all(each.dtype == jnp.float32 for each in like.values()):
         return moments
-    noise = {field: _noise(each.shape, 2 * step + (field == "nu")) for field, each in moments.items()}
+    noise = {field: _noise(each.shape, 2 * step + int(field == "nu")) for field, each in moments.items()}
     if "mu_scale" not in like:
         return {field: _to_bfloat16(each, noise[field]) for field, each in moments.items()}
 

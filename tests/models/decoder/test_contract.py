@@ -149,10 +149,18 @@ def test_of_a_mistral_that_reads_images_the_language_model_is_read(tmp_path, cap
     assert "only its language model is read" in caplog.text
 
 
-@pytest.mark.parametrize(("asked", "nearest"), [("qwen2_moe", "qwen3_moe"), ("deepseek_v2", "deepseek_v3")])
+@pytest.mark.parametrize(
+    ("asked", "nearest"),
+    [
+        ({"model_type": "qwen2_moe"}, "qwen3_moe"),
+        ({"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}, "deepseek_v3"),
+        ({"model_type": "dbrx", "num_experts": 16}, "qwen3_moe"),
+        ({"model_type": "cohere", "vocab_size": 256000}, "llama"),
+    ],
+)
 def test_an_unknown_architecture_is_told_the_nearest(asked, nearest):
     with pytest.raises(meshwright.InputError) as raised:
-        hub_family({"model_type": asked})
+        hub_family(asked)
     assert f"nearest that is supported is {nearest} (" in raised.value.fix
 
 

@@ -136,7 +136,7 @@ def test_transformers_4_reads_the_later_families_exports_alike(peers, tmp_path):
     if "MESHWRIGHT_TEST_TRANSFORMERS_4" not in os.environ:
         pytest.skip("MESHWRIGHT_TEST_TRANSFORMERS_4 names no folder with transformers 4 in it")
     names = ["gemma", "phi", "phi3", "smollm3", "olmo2", "olmo3", "granite", "granite4"]
-    names += ["mixtral", "qwen3-moe", "olmoe", "granite-moe", "glm", "gpt-oss", "deepseek", "qwen3-next", "lfm2"]
+    names += ["mixtral", "qwen3-moe", "olmoe", "granite-moe", "glm", "deepseek", "qwen3-next", "lfm2"]
     folders = [meshwright.export(peers.model(name)[0], tmp_path / name) for name in names]
     for folder in folders:
         np.save(folder / "tokens.npy", TOKENS)

@@ -35,6 +35,11 @@ def test_a_mesh_changes_nothing_even_where_sizes_do_not_divide(peers, name):
     assert error(*peers.model(name), mesh="data=2,fsdp=2,model=2").max() < BOUND
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek", "qwen3-next"])
+def test_nor_does_one_that_splits_experts(peers, name):
+    assert error(*peers.model(name), mesh="fsdp=2,expert=2,model=2").max() < 1e-4
+
+
 @pytest.mark.parametrize("name", ["gpt2", "gptj", "mistral", "qwen3-yarn", "gemma2", "gemma3", "ministral3"])
 def test_cached_decoding_sees_the_keys_that_transformers_does(peers, name):
     """A prompt of 35 is fed in tiles, and then come single steps."""
@@ -91,8 +96,9 @@ def test_real_models_match_and_a_planted_fault_does_not(peers, monkeypatch, name
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_granite_4_matches(peers, record_property):
-    largest = error(*real(peers, "ibm-granite/granite-4.0-350m")).max()
+@pytest.mark.parametrize("name", ["granite-4.0-350m", "granite-3.1-1b-a400m-instruct"])
+def test_granites_match(peers, name, record_property):
+    largest = error(*real(peers, f"ibm-granite/{name}")).max()
     record_property("largest_error", float(largest))
     assert largest < BOUND
 

@@ -97,5 +97,6 @@ def _splash(
         interpret=interpret,
     )
     heads_first = checkpoint_name([x.swapaxes(1, 2) for x in (query, key, value)], "attention")
+    sinks = None if sinks is None else sinks.astype(query.dtype)  # The kernel gives their gradient in that type.
     by_row = jax.vmap(lambda *row: kernel(*row, sinks=sinks))
     return by_row(*heads_first, splash.SegmentIds(*segments)).swapaxes(1, 2)

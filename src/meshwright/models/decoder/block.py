@@ -115,7 +115,7 @@ def block_calls(
     policy = with_kernel_outputs(jax.checkpoint_policies.save_only_these_names(*_KEPT[execution.remat]), execution)
 
     def call(spec: LayerSpec, block: Block, x: jax.Array, *inputs: Any) -> Any:
-        if execution.mesh.size == 1:
+        if execution.mesh.size == 1 or execution.shards("context") > 1:
             weights = named(block)
             adapters = {name: array for name, array in weights.items() if is_adapter(name)}
             x, trained = finish_gradients_first(x, adapters or weights, execution.platform)

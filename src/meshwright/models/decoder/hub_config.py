@@ -1,6 +1,7 @@
 """Reads a hub `config.json` into a `DecoderConfig`, and refuses what transformers would compute differently."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,17 +13,33 @@ from meshwright.models.decoder.hub_family import HubFamily
 from meshwright.models.hub_keys import Keys
 from meshwright.store.quantised_tensors import Quantisation
 
+_TELLING_KEYS = {
+    "kv_lora_rank": "deepseek_v3",
+    "mamba|ssm_|linear_.*heads|conv_kernel": "qwen3_5_text",
+    "experts": "qwen3_moe",
+    "vocab_size": "llama",
+}
+
 
 def hub_family(values: Mapping[str, Any], place: str = "config.json") -> HubFamily:
     model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in HUB_FAMILIES:
-        nearest = difflib.get_close_matches(str(model_type)[:80], HUB_FAMILIES, n=1)
-        hint = f"The nearest that is supported is {nearest[0]} ({HUB_FAMILIES[nearest[0]].models}). " if nearest else ""
+        nearest = _nearest(values)
+        hint = f"The nearest that is supported is {nearest} ({HUB_FAMILIES[nearest].models}). " if nearest else ""
         raise InputError(
             f"{place}: the architecture {model_type!r} is not supported.",
             f"{hint}Use a model whose model_type is one of: {', '.join(HUB_FAMILIES)}.",
         )
     return HUB_FAMILIES[model_type]
+
+
+def _nearest(values: Mapping[str, Any]) -> str | None:
+    """The family of the class that the config names, or of a like name, or with the same kind of layers."""
+    by_class = [name for name, family in HUB_FAMILIES.items() if values.get("architectures") == [family.class_name]]
+    by_name = difflib.get_close_matches(str(values.get("model_type"))[:80], HUB_FAMILIES, n=1)
+    keys = " ".join(map(str, text_keys if isinstance(text_keys := values.get("text_config"), dict) else values))
+    by_layers = [name for pattern, name in _TELLING_KEYS.items() if re.search(pattern, keys)]
+    return next(iter(by_class + by_name + by_layers), None)
 
 
 def read_config(values: Mapping[str, Any], place: str, account: Account | None = None) -> DecoderConfig:
