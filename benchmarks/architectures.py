@@ -1,4 +1,4 @@
-"""Models with experts and with recurrent layers, beside transformers on a CPU. Prints Markdown. Needs the `peers` extra.
+"""Models with experts or recurrent layers, beside transformers on a CPU. Prints Markdown. Needs the `peers` extra.
 
     python benchmarks/architectures.py train decode scaling
 

@@ -18,7 +18,7 @@ import meshwright
 from examples import dpo
 from meshwright.cli import main
 from tests.config.test_imagen_pytorch import CONFIG as IMAGEN_PYTORCH_CONFIG
-from tests.support import tiny, vits
+from tests.support import references, tiny, vits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,6 +35,11 @@ TINY_VITS = {
     "google/siglip-base-patch16-224": "siglip",
     "microsoft/xclip-base-patch32": "xclip",
 }
+
+
+@pytest.fixture
+def with_experts(tmp_path_factory):
+    return references.small_model(tmp_path_factory.mktemp("experts"), "granite-moe", max_position_embeddings=65536)
 
 
 def blocks(page, language):
@@ -131,6 +136,7 @@ def with_tiny_models(text, fixture):
     text = re.sub("|".join(TINY_VITS), lambda name: str(fixture("vit_folder")(TINY_VITS[name[0]])), text)
     text = re.sub("google/ddpm-cifar10-32", lambda _: str(fixture("pipeline_folder")("grey")), text)
     text = re.sub("(?<=text_from=)google/flan-t5-small", lambda _: str(fixture("t5")), text)
+    text = re.sub(r"ibm-granite/\S+", lambda _: str(fixture("with_experts")), text)
     return re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", lambda _: str(fixture("model")), text)
 
 

@@ -23,7 +23,7 @@ Mesh = Annotated[
     str | None,
     Option(
         metavar="AXES",
-        help="Such as data=2,fsdp=2,model=2. By default, one that fits.",
+        help="Such as data=2,fsdp=2,model=2; also expert and context. By default, one that fits.",
         rich_help_panel=_EVERYWHERE,
     ),
 ]

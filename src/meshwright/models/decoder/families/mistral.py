@@ -41,7 +41,6 @@ MISTRAL = dataclasses.replace(
 MINISTRAL3 = dataclasses.replace(
     LLAMA,
     models="Ministral 3",
-    notes="Take a release in bfloat16, not FP8",
     class_name="Ministral3ForCausalLM",
     read_config=_read_ministral3,
     exported_keys=None,  # transformers 4 does not have it.
