@@ -14,7 +14,7 @@ from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Axis, Execution
 from tests.support.native import executions
 
-HEADS, KEY, VALUE, LENGTH = 3, 6, 70, 150
+HEADS, KEY, VALUE, LENGTH = 3, 7, 70, 150
 
 
 def one_device():
@@ -37,9 +37,13 @@ def by_token(tokens, starts):
     return jax.lax.scan(step, jnp.zeros((HEADS, KEY, VALUE)), (tokens, starts))[1]
 
 
-def by_chunk(tokens, starts):
+def by_chunk(tokens, starts, execution=None):
     rows = jax.tree.map(lambda each: each[None], tokens)
-    return delta.over_sequences(rows, jnp.cumsum(starts, dtype=jnp.int32)[None], one_device())[0]
+    return delta.over_sequences(rows, jnp.cumsum(starts, dtype=jnp.int32)[None], execution or one_device())[0]
+
+
+def natively(tokens, starts):
+    return by_chunk(tokens, starts, executions()[0])
 
 
 @functools.cache
@@ -51,10 +55,11 @@ def with_gradients(function):
     return jax.jit(both)
 
 
-@given(st.sets(st.integers(0, LENGTH - 1) | st.sampled_from([63, 64, 65, 128]), max_size=6))
-def test_chunks_give_its_values_and_gradients_wherever_texts_start(places):
+@pytest.mark.parametrize("kernel", [by_chunk, natively])
+@given(places=st.sets(st.integers(0, LENGTH - 1) | st.sampled_from([63, 64, 65, 128]), max_size=6))
+def test_whole_sequences_have_its_values_and_gradients_wherever_texts_start(kernel, places):
     starts = np.isin(np.arange(LENGTH), list(places))
-    found, expected = (with_gradients(each)(random_tokens(), starts) for each in (by_chunk, by_token))
+    found, expected = (with_gradients(each)(random_tokens(), starts) for each in (kernel, by_token))
     for ours, theirs in zip(found, expected, strict=True):
         assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
 
@@ -65,7 +70,7 @@ def engine_step(is_native):
     return jax.jit(functools.partial(delta.engine_step, split=Axis("heads", HEADS), execution=execution))
 
 
-@pytest.mark.parametrize("is_native", [False, True])
+@pytest.mark.parametrize("is_native", [False, True], ids=["plain", "native"])
 @given(cut=st.integers(1, 99), other_cut=st.integers(101, LENGTH - 1))
 def test_the_engine_carries_two_states_from_step_to_step_and_leaves_the_rest(is_native, cut, other_cut):
     tokens = random_tokens()

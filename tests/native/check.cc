@@ -8,7 +8,9 @@
 
 #include "attention.h"
 #include "cross_entropy.h"
+#include "delta.h"
 #include "group_norm.h"
+#include "grouped.h"
 #include "packed.h"
 #include "paged.h"
 #include "winograd.h"
@@ -96,6 +98,7 @@ void check_attention() {
   const PagedStep step{query.data(),
                        key.data(),
                        value.data(),
+                       nullptr,
                        positions.data(),
                        slots.data(),
                        {table.data(), num_pages},
@@ -181,6 +184,54 @@ void check_group_norm() {
   expect("its gradient", dot(d_x, x), 0, 1e-3);
 }
 
+// Small groups run their products within a task, and large ones share theirs out.
+void check_groups() {
+  const Index num_experts = up_to(12), depth = up_to(40), width = up_to(70);
+  std::vector<int32_t> counts(num_experts);
+  for (int32_t& count : counts) count = chance() % 4 ? chance() % 5 : 30;
+  const Index height = std::accumulate(counts.begin(), counts.end(), 0);
+  const Values rows = noise(height * depth), matrices = noise(num_experts * depth * width);
+  Values out(height * width);
+  for_groups(counts.data(), num_experts, [&](Group group) {
+    multiply({&rows[group.start * depth], depth}, {&matrices[group.expert * depth * width], width},
+             {&out[group.start * width], width}, group.count, depth, width, false);
+  });
+  for (Index expert = 0, row = 0; expert < num_experts; ++expert) {
+    for (Index left = counts[expert]; left > 0; --left, ++row) {
+      double sum = 0;
+      for (Index at = 0; at < depth; ++at) sum += rows[row * depth + at] * matrices[(expert * depth + at) * width];
+      expect("grouped product", out[row * width], sum);
+    }
+  }
+}
+
+// The engine's kernel against training's. The output is linear in the queries and in the values, so either times its
+// gradient is the output times its own.
+void check_delta() {
+  const Index length = up_to(30), key_dim = up_to(9), value_dim = up_to(80);
+  Values query = noise(length * key_dim), key = noise(length * key_dim), value = noise(length * value_dim);
+  for (float& each : key) each *= 0.3f;
+  const Values log_decay(length, -0.1f), strength(length, 0.6f), pull = noise(value.size());
+  Values out(value.size()), state(key_dim * value_dim), stepped(value_dim);
+  Values d_query(query.size()), d_key(key.size()), d_value(value.size()), d_decay(length), d_strength(length);
+  const DeltaSequence sequence(
+      {{query.data(), key_dim}, {key.data(), key_dim}, {value.data(), value_dim}, {log_decay.data(), 1},
+       {strength.data(), 1}},
+      length, key_dim, value_dim);
+  sequence.forward({out.data(), value_dim});
+  sequence.backward({pull.data(), value_dim}, {{d_query.data(), key_dim}, {d_key.data(), key_dim},
+                                               {d_value.data(), value_dim}, {d_decay.data(), 1},
+                                               {d_strength.data(), 1}});
+  for (Index token = 0; token < length; ++token) {
+    DeltaHead{key_dim, value_dim}.step(&query[token * key_dim], &key[token * key_dim], &value[token * value_dim], -0.1f,
+                                       0.6f, token ? state.data() : nullptr, state.data(), stepped.data());
+    for (Index at = 0; at < value_dim; ++at) expect("delta rule", stepped[at], out[token * value_dim + at]);
+  }
+  const auto dot = [](const Values& a, const Values& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.); };
+  expect("delta rule's gradient for queries", dot(query, d_query), dot(out, pull), 2e-3);
+  expect("delta rule's gradient for values", dot(value, d_value), dot(out, pull), 2e-3);
+}
+
 int main() {
   Threads::shared().start(3);
   for (int round = 0; round < 12; ++round) {
@@ -193,6 +244,8 @@ int main() {
     check_loss();
     check_convolution();
     check_group_norm();
+    check_groups();
+    check_delta();
   }
   std::printf("%d lanes\n", kLanes);
 }

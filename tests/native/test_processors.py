@@ -72,7 +72,18 @@ def test_the_property_tests_run_clean_under_address_sanitizer():
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0",  # Python frees little at its exit.
     }
-    tests = Path(__file__).parents[1] / "kernels/test_native.py"
-    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "--strict-skips", tests]
+    tests = [Path(__file__).parents[1] / f"kernels/test_{name}.py" for name in ("native", "delta", "experts")]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qs",
+        "-p",
+        "no:cacheprovider",
+        "--strict-skips",
+        "-k",
+        "native",
+        *tests,
+    ]
     ran = subprocess.run(command, env=os.environ | sanitized, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout[-2000:] + ran.stderr[-4000:]

@@ -2,8 +2,8 @@
 
     S = exp(log_decay) S;  S = S + key (strength (value - S^T key))^T;  out = S^T query
 
-`token_step` is that definition. Whole sequences go a chunk at a time: within a chunk, the corrections solve a
-triangular system, so only the chunks follow one another, and time grows linearly with length.
+`token_step` is that definition. In XLA, whole sequences go a chunk at a time: within a chunk, the corrections solve a
+triangular system, so only the chunks follow one another. Either way, time grows linearly with length.
 """
 
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from meshwright.kernels.grouped import owners
 from meshwright.parallel.sharding import Axis, Execution
 
 CHUNK_TOKENS = 64
+_FORGOTTEN = 1e4  # A fading by this is to exactly zero.
 
 
 class Tokens(NamedTuple):
@@ -44,7 +45,27 @@ def over_sequences(
     tokens: Tokens, segments: Int[Array, "batch seq"], execution: Execution
 ) -> Float[Array, "batch seq heads value"]:
     """The arrays are `[batch, seq, heads, features]`. The state starts from zero in each segment."""
-    return on_whole_sequences(_in_chunks, tokens, segments, None, execution)
+    return on_whole_sequences(_natively if execution.native else _in_chunks, tokens, segments, None, execution)
+
+
+def _natively(*inputs: Any) -> jax.Array:
+    """A CPU is quicker by the definition, with the state in its cache. A segment starts by fading that to nothing."""
+    *arrays, segments, _ = inputs
+    tokens = Tokens(*(each.astype(jnp.float32) for each in arrays))
+    starts = (segments != jnp.roll(segments, 1, axis=1))[:, :, None, None]
+    out = _native_sequences(tokens._replace(log_decay=jnp.where(starts, -_FORGOTTEN, tokens.log_decay)))
+    return out.astype(arrays[0].dtype)
+
+
+@jax.custom_vjp
+def _native_sequences(tokens: Tokens) -> jax.Array:
+    return native.call("delta_sequences", tokens.value, *tokens)
+
+
+_native_sequences.defvjp(
+    lambda tokens: (_native_sequences(tokens), tokens),
+    lambda tokens, d_out: (Tokens(*native.call("delta_gradients", tuple(tokens), *tokens, d_out)),),
+)
 
 
 class _Chunk(NamedTuple):
@@ -124,7 +145,7 @@ def engine_step(
 
 def _native_step(tokens: Tokens, states: jax.Array, spans: jax.Array) -> tuple[jax.Array, jax.Array]:
     inputs = tokens.query, tokens.key, tokens.value, tokens.log_decay[..., 0], tokens.strength[..., 0]
-    return tuple(native.call("delta_rule", (tokens.value, states), *inputs, states, spans, in_place={5: 1}))
+    return tuple(native.call("delta_step", (tokens.value, states), *inputs, states, spans, in_place={5: 1}))
 
 
 def _plain_step(tokens: Tokens, states: jax.Array, spans: jax.Array) -> tuple[jax.Array, jax.Array]:

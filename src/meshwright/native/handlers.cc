@@ -217,7 +217,7 @@ ffi::Error grouped_packed_product(Matrix rows, ExpertWords words, ExpertWords sc
 }
 
 // A row of `spans` has a sequence's first token, its number of tokens, the state that it reads, and that it writes.
-ffi::Error delta_rule(Heads query, Heads key, Heads value, Matrix log_decay, Matrix strength, States old_states,
+ffi::Error delta_step(Heads query, Heads key, Heads value, Matrix log_decay, Matrix strength, States old_states,
                       IndexTable spans, Result<Heads> out, Result<States> states) {
   const Index num_tokens = size_of(query, 0), num_heads = size_of(query, 1), num_states = size_of(*states, 0);
   const Index key_dim = size_of(query, 2), value_dim = size_of(value, 2), num_spans = size_of(spans, 0);
@@ -245,6 +245,48 @@ ffi::Error delta_rule(Heads query, Heads key, Heads value, Matrix log_decay, Mat
     }
   });
   return ffi::Error::Success();
+}
+
+// One head of one sequence, with a row for each token.
+Output head_of(const BatchedHeads& all, Index task) {
+  const Index seq = size_of(all, 1), num_heads = size_of(all, 2), dim = size_of(all, 3);
+  return {all.typed_data() + (task / num_heads * seq * num_heads + task % num_heads) * dim, num_heads * dim};
+}
+
+// Checks what both passes take, and calls `pass(sequence, task)` on each head.
+template <class Pass>
+ffi::Error for_delta_heads(BatchedHeads query, BatchedHeads key, BatchedHeads value, BatchedHeads log_decay,
+                           BatchedHeads strength, const Pass& pass) {
+  const Index batch = size_of(query, 0), seq = size_of(query, 1), num_heads = size_of(query, 2);
+  REQUIRE(same_shape(query, key) && has_shape(value, {batch, seq, num_heads, size_of(value, 3)}));
+  REQUIRE(has_shape(log_decay, {batch, seq, num_heads, 1}) && same_shape(log_decay, strength));
+  REQUIRE(query.element_count() > 0 && value.element_count() > 0);
+  in_parallel(batch * num_heads, [&](Index task) {
+    const DeltaSequence::Inputs inputs{head_of(query, task), head_of(key, task), head_of(value, task),
+                                       head_of(log_decay, task), head_of(strength, task)};
+    pass(DeltaSequence(inputs, seq, size_of(query, 3), size_of(value, 3)), task);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error delta_sequences(BatchedHeads query, BatchedHeads key, BatchedHeads value, BatchedHeads log_decay,
+                           BatchedHeads strength, Result<BatchedHeads> out) {
+  REQUIRE(same_shape(value, *out));
+  return for_delta_heads(query, key, value, log_decay, strength,
+                         [&](const DeltaSequence& sequence, Index task) { sequence.forward(head_of(*out, task)); });
+}
+
+ffi::Error delta_gradients(BatchedHeads query, BatchedHeads key, BatchedHeads value, BatchedHeads log_decay,
+                           BatchedHeads strength, BatchedHeads d_out, Result<BatchedHeads> d_query,
+                           Result<BatchedHeads> d_key, Result<BatchedHeads> d_value, Result<BatchedHeads> d_log_decay,
+                           Result<BatchedHeads> d_strength) {
+  REQUIRE(same_shape(value, d_out) && same_shape(value, *d_value));
+  REQUIRE(same_shape(query, *d_query) && same_shape(query, *d_key));
+  REQUIRE(same_shape(log_decay, *d_log_decay) && same_shape(log_decay, *d_strength));
+  return for_delta_heads(query, key, value, log_decay, strength, [&](const DeltaSequence& sequence, Index task) {
+    sequence.backward(head_of(d_out, task), {head_of(*d_query, task), head_of(*d_key, task), head_of(*d_value, task),
+                                             head_of(*d_log_decay, task), head_of(*d_strength, task)});
+  });
 }
 
 // An array that nobody has written to, and that so takes neither time nor memory until somebody does.
@@ -443,9 +485,16 @@ HANDLER(grouped_packed_product,
         .Arg<Matrix>().Arg<ExpertWords>().Arg<ExpertWords>().Arg<IndexList>()
         .Attr<int64_t>("bits")
         .Ret<Matrix>())
-HANDLER(delta_rule,
+HANDLER(delta_step,
         .Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Matrix>().Arg<Matrix>().Arg<States>().Arg<IndexTable>()
         .Ret<Heads>().Ret<States>())
+HANDLER(delta_sequences,
+        .Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>()
+        .Ret<BatchedHeads>())
+HANDLER(delta_gradients,
+        .Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>()
+        .Arg<BatchedHeads>()
+        .Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>())
 HANDLER(allocate, .Ret<Any>())
 HANDLER(paged_attention,
         .Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Any>().Arg<Any>()
