@@ -131,7 +131,7 @@ def pass_seconds(values: dict[str, Any], shape: tuple[int, int], backward: bool)
 def compare_training(names: list[str], scratch: Path) -> None:
     text = scratch / "text.txt"
     text.write_text(manual())
-    options = argparse.Namespace(platform="cpu", dtype="float32", tokens=1024, steps=5)
+    options = argparse.Namespace(platform="cpu", dtype="float32", tokens=1024, steps=9)
     print("\nTriples are Meshwright / eager / torch.compile.\n")
     print("| Case | Tokens/s | Against the faster | Peak GiB | First step, s |\n" + "|---" * 5 + "|")
     for name in names:
@@ -140,21 +140,19 @@ def compare_training(names: list[str], scratch: Path) -> None:
 
 
 def compare_decoding(names: list[str], scratch: Path) -> None:
-    print(
-        "\n| Model | Sequences | Tokens/s | transformers, float32 | bfloat16 | Against the faster |\n"
-        + "|---" * 6
-        + "|"
-    )
+    """transformers is given whichever type is faster for one sequence."""
+    print("\n| Model | Sequences | Tokens/s | transformers | Against it |\n" + "|---" * 5 + "|")
     for name in names:
         folder = scratch / f"whole-{name}"
         in_own_process(save, folder, MODELS[name])
+        alone = {dtype: in_own_process(decoding_speed, folder, 1, dtype) for dtype in ("float32", "bfloat16")}
+        dtype = max(alone, key=alone.__getitem__)
         for batch_size in (1, 8):
-            speeds = [
-                in_own_process(decoding_speed, folder, batch_size, each)
-                for each in ("meshwright", "float32", "bfloat16")
-            ]
-            cells = " | ".join(f"{each:.1f}" for each in speeds)
-            print(f"| {name} | {batch_size} | {cells} | {speeds[0] / max(speeds[1:]):.2f}x |", flush=True)
+            ours = in_own_process(decoding_speed, folder, batch_size, "meshwright")
+            theirs = alone[dtype] if batch_size == 1 else in_own_process(decoding_speed, folder, batch_size, dtype)
+            print(
+                f"| {name} | {batch_size} | {ours:.1f} | {theirs:.1f}, in {dtype} | {ours / theirs:.2f}x |", flush=True
+            )
 
 
 def show_scaling(names: list[str], scratch: Path) -> None:

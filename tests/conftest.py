@@ -13,6 +13,9 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" * (os.en
 _CACHE = tempfile.TemporaryDirectory(prefix="meshwright-tests-")
 os.environ.update(MESHWRIGHT_CACHE=_CACHE.name, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_CACHE.name}/compiled")  # The first process's serves them all.
+_KERNELS = Path(os.environ.setdefault("MESHWRIGHT_TEST_KERNELS", f"{_CACHE.name}/shared-kernels"))  # And so do these.
+_KERNELS.mkdir(exist_ok=True)
+Path(_CACHE.name, "kernels").symlink_to(_KERNELS)
 os.environ.update(JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1")
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(STORAGE_EMULATOR_HOST="http://127.0.0.1:9", TENSORSTORE_GCS_HTTP_URL="http://127.0.0.1:9")

@@ -1,4 +1,4 @@
-"""The gated delta rule's kernels, against its definition a token at a time."""
+"""The recurrent layers' kernels: the delta rule against its definition, and the native convolution against XLA's."""
 
 import functools
 
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshwright.kernels import delta
+from meshwright.kernels import delta, taps
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Axis, Execution
 from tests.support.native import executions
@@ -84,3 +84,18 @@ def test_the_engine_carries_two_states_from_step_to_step_and_leaves_the_rest(is_
     rest, states = engine_step(is_native)(tokens, first_states, np.array(steps[1], np.int32))
     np.testing.assert_allclose(out + rest, expected, atol=2e-4)
     np.testing.assert_array_equal(states[1:3], [np.full_like(states[1], 7), first_states[2]])
+
+
+@pytest.mark.parametrize(("num_taps", "width"), [(2, 5), (4, 531)])
+def test_the_native_convolution_and_its_gradients(num_taps, width):
+    random = np.random.default_rng(0)
+    x, pull = random.standard_normal((2, 3, 21, width), np.float32)
+    weights = random.standard_normal((num_taps, width), np.float32)
+    segments = (random.random((3, 21)) < 0.3).cumsum(1, dtype=np.int32)
+
+    def both(execution):
+        out, backward = jax.vjp(lambda *each: taps.convolve(*each, jnp.asarray(segments), execution), x, weights)
+        return out, *backward(pull)
+
+    for ours, theirs in zip(*(jax.jit(both, static_argnums=0)(each) for each in executions()), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)

@@ -24,6 +24,7 @@ from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_me
 from meshwright.parallel.sharding import Execution
 
 _BITS = {None: None, "int8": 8, "int4": 4}
+_MOST_CACHE_TOKENS = 2**26  # Where all layers have windows, more pages cost the devices nothing, but the host does pay.
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Placement:
         return cache_bytes(config, Shapes.of(config, self.hardware.platform, max_batch, cache_tokens), self.execution)
 
     def _tokens_within(self, num_bytes: float, max_batch: int) -> int:
-        sizes = range(PAGE_TOKENS, 2**31, PAGE_TOKENS)
+        sizes = range(PAGE_TOKENS, _MOST_CACHE_TOKENS + 1, PAGE_TOKENS)
         return sizes[max(0, bisect.bisect(sizes, num_bytes, key=lambda each: self.cache_bytes(max_batch, each)) - 1)]
 
     def most_cache_tokens(self, max_batch: int) -> int:

@@ -25,6 +25,8 @@ _HANDLERS = (
     "grouped_product",
     "grouped_outer_products",
     "grouped_packed_product",
+    "taps",
+    "taps_gradients",
     "delta_step",
     "delta_sequences",
     "delta_gradients",

@@ -1,22 +1,43 @@
 """Causal convolutions over a few neighbouring tokens, each channel apart. The last tap is the token's own."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from meshwright.kernels import native
+from meshwright.kernels.attention.blockwise import first_keys
 from meshwright.kernels.attention.paged import Paging
+from meshwright.kernels.attention.plain import Pattern
+from meshwright.parallel.sharding import Execution
 
 
 def convolve(
-    x: Float[Array, "batch seq channels"], taps: Float[Array, "taps channels"], segments: Int[Array, "batch seq"]
+    x: Float[Array, "batch seq channels"],
+    taps: Float[Array, "taps channels"],
+    segments: Int[Array, "batch seq"],
+    execution: Execution,
 ) -> Float[Array, "batch seq channels"]:
     """No token sees past the start of its segment."""
     wide = x.astype(jnp.float32)
-    taps = taps.astype(jnp.float32)[::-1, None, None]
-    total = wide * taps[0]
+    taps = taps.astype(jnp.float32)
+    reaches = jnp.arange(x.shape[1])[None] - first_keys(segments, Pattern(window=len(taps)))
+    if execution.native_products:
+        return _native(wide.reshape(-1, x.shape[2]), taps, reaches.ravel()).reshape(x.shape).astype(x.dtype)
+    total = wide * taps[None, -1:]
     for back in range(1, len(taps)):
-        sees = (jnp.roll(segments, back, axis=1) == segments) & (jnp.arange(x.shape[1])[None] >= back)
-        total += jnp.where(sees[:, :, None], jnp.roll(wide, back, axis=1), 0) * taps[back]
+        total += jnp.where(reaches[:, :, None] >= back, jnp.roll(wide, back, axis=1), 0) * taps[None, None, -1 - back]
     return total.astype(x.dtype)
+
+
+@jax.custom_vjp
+def _native(x: jax.Array, taps: jax.Array, reaches: jax.Array) -> jax.Array:
+    return native.call("taps", x, x, taps, reaches)
+
+
+_native.defvjp(
+    lambda *operands: (_native(*operands), operands),
+    lambda operands, d_out: (*native.call("taps_gradients", operands[:2], *operands, d_out), None),
+)
 
 
 def convolve_step(

@@ -12,6 +12,7 @@
 #include "matmul.h"
 #include "packed.h"
 #include "paged.h"
+#include "taps.h"
 #include "winograd.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -245,6 +246,32 @@ ffi::Error delta_step(Heads query, Heads key, Heads value, Matrix log_decay, Mat
     }
   });
   return ffi::Error::Success();
+}
+
+// Checks what both passes take, and calls `pass` with it.
+template <class Pass>
+ffi::Error with_taps(Matrix x, Matrix taps, IndexList reaches, const Pass& pass) {
+  const Index num_tokens = size_of(x, 0), num_taps = size_of(taps, 0), width = size_of(x, 1);
+  REQUIRE(size_of(taps, 1) == width && has_shape(reaches, {num_tokens}));
+  for (Index token = 0; token < num_tokens; ++token) {
+    const Index reach = reaches.typed_data()[token];
+    REQUIRE(reach >= 0 && reach <= token && reach < num_taps);
+  }
+  pass(TapsCall{as_input(x, false), as_input(taps, false), reaches.typed_data(), num_tokens, num_taps, width});
+  return ffi::Error::Success();
+}
+
+ffi::Error taps(Matrix x, Matrix weights, IndexList reaches, Result<Matrix> out) {
+  REQUIRE(same_shape(x, *out));
+  return with_taps(x, weights, reaches, [&](const TapsCall& call) { call.forward({out->typed_data(), call.width}); });
+}
+
+ffi::Error taps_gradients(Matrix x, Matrix weights, IndexList reaches, Matrix d_out, Result<Matrix> d_x,
+                          Result<Matrix> d_weights) {
+  REQUIRE(same_shape(x, d_out) && same_shape(x, *d_x) && same_shape(weights, *d_weights));
+  return with_taps(x, weights, reaches, [&](const TapsCall& call) {
+    call.backward(as_input(d_out, false), {d_x->typed_data(), call.width}, {d_weights->typed_data(), call.width});
+  });
 }
 
 // One head of one sequence, with a row for each token.
@@ -495,6 +522,12 @@ HANDLER(delta_gradients,
         .Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>()
         .Arg<BatchedHeads>()
         .Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>())
+HANDLER(taps,
+        .Arg<Matrix>().Arg<Matrix>().Arg<IndexList>()
+        .Ret<Matrix>())
+HANDLER(taps_gradients,
+        .Arg<Matrix>().Arg<Matrix>().Arg<IndexList>().Arg<Matrix>()
+        .Ret<Matrix>().Ret<Matrix>())
 HANDLER(allocate, .Ret<Any>())
 HANDLER(paged_attention,
         .Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Any>().Arg<Any>()

@@ -36,13 +36,13 @@ class Taps:
         return weight(Axis("states", count), Axis("taps", num_taps - 1), channels)
 
     def __call__(
-        self, x: Float[Array, "batch seq channels"], positions: Positions, states: Any
+        self, x: Float[Array, "batch seq channels"], positions: Positions, states: Any, execution: Execution
     ) -> tuple[Float[Array, "batch seq channels"], Any]:
         if isinstance(positions.sequences, Paging):
             y, states = convolve_step(x[0], self.weight, states, positions.sequences)
             y = y[None]
         else:
-            y = convolve(x, self.weight, positions.sequences)
+            y = convolve(x, self.weight, positions.sequences, execution)
         return y if self.bias is None else y + self.bias.astype(y.dtype)[None, None], states
 
 
@@ -80,7 +80,7 @@ class ShortConvolution:
         self, weights: Mapping[str, Any], x: Hidden, positions: Positions, cache: Any, execution: Execution
     ) -> tuple[Hidden, Any, Auxiliary]:
         gated = _projected(weights, "input_gate", x, execution) * _projected(weights, "value", x, execution)
-        mixed, cache = weights["taps"](gated, positions, cache)
+        mixed, cache = weights["taps"](gated, positions, cache, execution)
         mixed *= _projected(weights, "output_gate", x, execution)
         return _projected(weights, "output", mixed, execution), cache, {}
 
@@ -154,9 +154,8 @@ class GatedDeltaNet:
         cache = dict(cache or {})
 
         def convolved(name: str, dim: int) -> jax.Array:
-            y, cache[name] = weights[f"{name}_taps"](
-                _projected(weights, name, x, execution), positions, cache.get(name)
-            )
+            projected = _projected(weights, name, x, execution)
+            y, cache[name] = weights[f"{name}_taps"](projected, positions, cache.get(name), execution)
             return ACTIVATIONS[self.activation](y).reshape(batch, seq, -1, dim)
 
         def direction(name: str, scale: float) -> jax.Array:

@@ -59,7 +59,7 @@ class Planner:
         self.attention = task.attention_kernel(hardware, self.dtype)
         self._options = speed_options(hardware)
         num_devices = len(hardware.devices)
-        splits = task.num_experts, task.tokens_per_example if task.splits_sequences else 0
+        splits = task.num_experts, (task.seq_len or 0) if task.splits_sequences else 0
         meshes = [parse_mesh(config.mesh, num_devices)] if config.mesh else all_shapes(num_devices, *splits)
         meshes[0].check_splits(*splits)
         self._idle_weights = task.num_parameters / task.num_active_parameters - 1  # For each one that a token uses.

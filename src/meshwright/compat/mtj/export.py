@@ -48,7 +48,7 @@ def export_mtj(model: DecoderModel, request: ExportRequest) -> None:
 
     with writing(model, request, needs_tokenizer=False) as (folder, tokenizer):
         if not request.slim and adam_count(stored) is None:
-            warn(f"{model.reference} has no Adam moments, so a fresh optimiser is written. --slim would leave it out.")
+            warn(f"{model.reference} has no float32 Adam moments, so fresh ones are written. --slim leaves them out.")
         write_description(folder, config, tokenizer)
         count = None if request.slim else adam_count(stored) or 0
         write_checkpoint(

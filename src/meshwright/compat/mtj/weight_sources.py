@@ -103,7 +103,7 @@ def adam_count(source: WeightSource) -> int | None:
         return stored.state.adam_count
     if (
         isinstance(stored, DecoderRunWeights)
-        and stored.config.optimizer.name == "adamw"
+        and (stored.config.optimizer.name, stored.config.optimizer.moments) == ("adamw", "float32")
         and not stored.config.lora.rank
     ):
         return stored.step + stored.config.earlier_steps

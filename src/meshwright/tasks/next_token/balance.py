@@ -74,6 +74,8 @@ class Balance:
         return terms
 
     def after_step(self, buffers: Arrays, terms: Arrays, num_steps: jax.Array) -> tuple[Arrays, Arrays]:
+        if _COUNTS not in terms:  # A task with a loss of its own may leave the routers' terms out.
+            return buffers, terms
         terms = dict(terms)
         counts = terms.pop(_COUNTS)
         load = (counts + 1e-9) / (counts + 1e-9).mean(-1, keepdims=True)

@@ -169,7 +169,9 @@ class NextToken(Task):
         return terms | added
 
     def after_step(self, buffers: Arrays, terms: Arrays, num_steps: jax.Array) -> tuple[Arrays, Arrays]:
-        return self.balance.after_step(buffers, terms, num_steps) if self.balance else (buffers, terms)
+        if self.balance:
+            buffers, terms = self.balance.after_step(buffers, terms, num_steps)
+        return super().after_step(buffers, terms, num_steps)
 
     def head_terms(
         self, head: Head, hidden: jax.Array, targets: jax.Array, shares: jax.Array, z_loss: ZLoss, execution: Execution
@@ -229,7 +231,7 @@ class NextToken(Task):
 
     def exchanged_values(self, mesh: MeshShape, remat: Remat) -> dict[str, int]:
         decoder = self.model.config
-        tokens = self.seq_len // mesh.context
+        tokens = self.tokens_per_example // mesh.context
         traded = sum(mixer.traded for mixer, _ in self._layer_costs(mesh.model))
         gathered = len(decoder.routers) * decoder.hidden_size * (mesh.expert - 1)
         return {
