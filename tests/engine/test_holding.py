@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from meshwright import InputError
 from meshwright.engine.pages import Pools
 from meshwright.engine.placement import Placement
 from meshwright.engine.request import Request, Sampling
@@ -93,3 +94,11 @@ def test_only_full_attention_makes_a_long_cache_grow(model_type, bytes_per_token
     config = tiny.decoder_config({"model_type": model_type, **PUBLISHED[model_type].values})
     placement = Placement.choose(config, cpus(1, 2**42), None, "bfloat16", None)
     assert placement.cache_bytes(16, 2**17) - placement.cache_bytes(16, 2**16) == 2**16 * bytes_per_token
+
+
+def test_a_batch_whose_states_do_not_fit_is_refused_with_one_that_does():
+    config = tiny.decoder_config({"model_type": "qwen3_5_text", **PUBLISHED["qwen3_5_text"].values})
+    placement = Placement.choose(config, cpus(1, 30 * 2**30), None, "bfloat16", None)
+    with pytest.raises(InputError, match=r"states of 256 sequences(.|\n)*--max-batch 16"):
+        placement.check_states_fit(256)
+    placement.check_states_fit(16)

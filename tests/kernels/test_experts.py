@@ -1,6 +1,7 @@
 """Grouped products and the dispatch of tokens, against every expert run on every token."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshwright.kernels.dispatch import through_experts
-from meshwright.kernels.grouped import grouped_matmul
+from meshwright.kernels.grouped import grouped_matmul, times_frozen
 from meshwright.parallel.mesh import MeshShape, build_mesh
 from meshwright.parallel.sharding import Execution
 from tests.support.native import executions
@@ -51,6 +52,21 @@ def test_any_groups_with_empty_ones_and_rows_left_over(path, num_rows, cuts):
     found = product_and_gradients(path)(rows, matrices, np.diff(ends, prepend=np.int32(0)), pull)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("counts", [[0, 0, 0, 0, 0], [40, 41, 39, 40, 40], [3, 190, 0, 1, 2]])
+def test_frozen_matrices_take_their_rows_in_turns_and_are_not_copied(counts):
+    rows, matrices, pull = normal((200, 19), (5, 19, 37), (200, 37))
+    counts = np.array(counts, np.int32)
+
+    def product(rows):
+        return times_frozen(rows, jnp.asarray(matrices).__getitem__, counts, on(platform="gpu"))
+
+    found, backward = jax.vjp(product, rows)
+    expected = product_and_gradients("tiles")(rows, matrices, counts, pull)
+    np.testing.assert_allclose(found, expected[0], atol=1e-4)
+    np.testing.assert_allclose(backward(pull)[0], expected[1], atol=1e-4)
+    assert set(re.findall(r"f32\[(\d+),19,37\]", str(jax.make_jaxpr(product)(rows)))) == {"5"}
 
 
 @pytest.mark.parametrize("num_rows", [8, 16384])

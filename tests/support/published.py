@@ -62,7 +62,11 @@ PUBLISHED = {
         sizes(49155, 131072, 1024, 512, 24, 16, 8, num_local_experts=32, num_experts_per_tok=8, **TIED),
     ),
     "glm4_moe": Published("GLM-4.5-Air", 106, {"vocab_size": 151552, "head_dim": 128, "attention_bias": True}),
-    "gpt_oss": Published("gpt-oss-20b", 20.9, {"vocab_size": 201088, "num_hidden_layers": 24, "num_local_experts": 32}),
+    "gpt_oss": Published(
+        "gpt-oss-20b",
+        20.9,
+        {"vocab_size": 201088, "num_hidden_layers": 24, "num_local_experts": 32, "router_aux_loss_coef": 0.9},
+    ),
     "deepseek_v3": Published("DeepSeek-V3", 671, {"vocab_size": 129280, "max_position_embeddings": 163840}, 37),
     "qwen3_next": Published("Qwen3-Next-80B-A3B", 80, {"vocab_size": 151936, "max_position_embeddings": 262144}),
     "qwen3_5_text": Published("Qwen3.5-9B", 9, {"vocab_size": 248320}),

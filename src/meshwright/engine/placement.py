@@ -97,6 +97,16 @@ class Placement:
     def most_cache_tokens(self, max_batch: int) -> int:
         return self._tokens_within(self._cache_room, max_batch)
 
+    def check_states_fit(self, max_batch: int) -> None:
+        """Each sequence of a model with recurrent layers has a state, however short it is."""
+        needed = self.cache_bytes(max_batch, PAGE_TOKENS)
+        if self.blueprint.config.is_recurrent and needed > self._cache_room:
+            raise InputError(
+                f"The recurrent states of {max_batch} sequences take {memory_size(needed)}, "
+                f"and there is room for {memory_size(max(0, int(self._cache_room)))}.",
+                f"Give --max-batch {self.default_max_batch}, or make room with --quantize int8 or more devices.",
+            )
+
     @property
     def _cache_room(self) -> float:
         """Leaves a quarter of the free memory for a step's own work."""

@@ -4,6 +4,7 @@ The work follows the number of rows, not of experts. Rows past the last group gi
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from meshwright.kernels import native
 from meshwright.parallel.sharding import Execution
 
 _TILES_PER_EXPERT = 2  # More would waste less on padding, and copy the matrices more often.
+_LEAST_TURN = 64  # With fewer rows for each expert, an accelerator only waits for the matrices.
 
 
 def grouped_matmul(
@@ -29,6 +31,43 @@ def grouped_matmul(
         product = jax.lax.ragged_dot(jnp.where(in_groups, rows, 0), matrices.astype(rows.dtype), counts)
         return jnp.where(in_groups, product, 0)
     return times_tiles(rows, lambda experts: matrices[experts], counts)
+
+
+def times_frozen(
+    rows: Float[Array, "rows inputs"],
+    matrices_of: Callable[[Any], jax.Array],
+    counts: Int[Array, " experts"],
+    execution: Execution,
+) -> Float[Array, "rows outputs"]:
+    """For matrices that get no gradient, and may be quantised. `matrices_of(index)` gives them as floats.
+
+    Copying matrices would be most of an accelerator's work here, so it is done only where few experts have a row.
+    """
+    if execution.platform == "cpu" or 2 * len(rows) <= len(counts):
+        return times_tiles(rows, matrices_of, counts)
+    return _in_turns(rows, matrices_of(slice(None)).astype(rows.dtype), counts)
+
+
+@jax.custom_vjp
+def _in_turns(rows: jax.Array, matrices: jax.Array, counts: jax.Array) -> jax.Array:
+    """In a turn, every matrix takes up to twice an even share of the rows. The busiest decides how many turns."""
+    num_rows = len(rows)
+    height = min(num_rows, max(_LEAST_TURN, 2 * num_rows // len(counts)))
+    starts = jnp.cumsum(counts) - counts
+
+    def take_turn(turn: jax.Array, products: jax.Array) -> jax.Array:
+        offsets = turn * height + jnp.arange(height)[None]
+        places = jnp.where(offsets < counts[:, None], starts[:, None] + offsets, num_rows)
+        return products.at[places].set(rows.at[places].get(mode="fill", fill_value=0) @ matrices, mode="drop")
+
+    zeros = jnp.zeros((num_rows, matrices.shape[2]), rows.dtype)
+    return jax.lax.fori_loop(0, -(-counts.max() // height), take_turn, zeros)
+
+
+_in_turns.defvjp(
+    lambda rows, *others: (_in_turns(rows, *others), others),
+    lambda others, d_product: (_in_turns(d_product, others[0].mT, others[1]), None, None),
+)
 
 
 def owners(counts: Int[Array, " groups"], length: int) -> Int[Array, " length"]:

@@ -19,7 +19,7 @@ def convolve(
 ) -> Float[Array, "batch seq channels"]:
     """No token sees past the start of its segment."""
     wide = x.astype(jnp.float32)
-    taps = taps.astype(jnp.float32)
+    taps = taps.astype(x.dtype).astype(jnp.float32)  # Rounded as any matrix is.
     reaches = jnp.arange(x.shape[1])[None] - first_keys(segments, Pattern(window=len(taps)))
     if execution.native_products:
         return _native(wide.reshape(-1, x.shape[2]), taps, reaches.ravel()).reshape(x.shape).astype(x.dtype)

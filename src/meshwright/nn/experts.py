@@ -33,7 +33,7 @@ class Experts:
     # With (a, limit), both projections are clipped and give `gate * sigmoid(a * gate) * (up + 1)`, as in gpt-oss.
     clipped_gating: tuple[float, float] | None = None
     shared: Mlp | None = None  # An expert that every token passes through.
-    shared_share: bool = False  # Whether a sigmoid of the token says how much that one counts.
+    shared_sigmoid: bool = False  # Whether a sigmoid of the token says how much that one counts.
 
     def blueprint(self, stream: ResidualStream) -> dict[str, Any]:
         experts = (Axis("experts", self.router.num_experts),)
@@ -46,8 +46,8 @@ class Experts:
         }
         if self.shared:
             weights |= {f"shared_{name}": part for name, part in self.shared.blueprint(stream).items()}
-        if self.shared_share:
-            weights["shared_share"] = {"weight": weight(stream.embed, Axis("scalar", 1), std=stream.init_std)}
+        if self.shared_sigmoid:
+            weights["shared_sigmoid"] = {"weight": weight(stream.embed, Axis("scalar", 1), std=stream.init_std)}
         return weights
 
     def costs(self, hidden_size: int, seq_len: int, model_shards: int) -> Costs:
@@ -67,8 +67,8 @@ class Experts:
         output = self.routed(weights, x, routing, execution)
         if self.shared:
             shared, _ = self.shared({name: weights[f"shared_{name}"] for name in ("gate", "up", "down")}, x, execution)
-            if self.shared_share:
-                vector = execution.constrain(weights["shared_share"]["weight"].astype(x.dtype), "gathered", "scalar")
+            if self.shared_sigmoid:
+                vector = execution.constrain(weights["shared_sigmoid"]["weight"].astype(x.dtype), "gathered", "scalar")
                 shared *= jax.nn.sigmoid(x @ vector[None])
             output += shared
         return checkpoint_name(output, "mlp"), routing.terms

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, Int8, Num
 
-from meshwright.kernels.grouped import grouped_matmul, owners, times_tiles
+from meshwright.kernels.grouped import grouped_matmul, owners, times_frozen
 from meshwright.kernels.products import matmul
 from meshwright.nn.matrix import Matrix
 from meshwright.nn.weights import Weight, module, static, weight
@@ -81,9 +81,9 @@ class Linear:
         """On one device's arrays. The rows are sorted by expert, and `counts` says how many each has."""
         matrices = self.weight
         if isinstance(matrices, Matrix):
-            y = matrices.times_by_expert(rows, counts)
+            y = matrices.times_by_expert(rows, counts, execution)
         elif self.int8_scale is not None:
-            y = times_tiles(rows, lambda experts: matrices[experts], counts)
+            y = times_frozen(rows, lambda experts: matrices[experts], counts, execution)
             y = y.astype(jnp.float32) * self.int8_scale[owners(counts, len(rows))]
         else:
             y = grouped_matmul(rows, matrices, counts, execution)

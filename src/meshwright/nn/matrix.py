@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from meshwright.kernels.grouped import times_tiles
+from meshwright.kernels.grouped import times_frozen
 from meshwright.kernels.packed import pack, packed_shape, times_packed, unpacked_rows
 from meshwright.kernels.products import times_transposed
 from meshwright.kernels.quantised import GROUP, quantise, restored, times_in_integers, whole_groups
@@ -77,19 +77,19 @@ class Matrix:
         return times_transposed(whole_groups(rows), matrix, execution)
 
     def times_by_expert(
-        self, rows: Float[Array, "rows inputs"], counts: Int[Array, " experts"]
+        self, rows: Float[Array, "rows inputs"], counts: Int[Array, " experts"], execution: Execution
     ) -> Float[Array, "rows outputs"]:
         """The rows are sorted by expert, and `counts` says how many each has."""
         if self.packed:
             assert self.bits
             return times_packed(rows, self.values, self.scales, self.bits, self.shape[0], counts)
 
-        def matrices(experts: jax.Array) -> jax.Array:
+        def matrices(experts: Any) -> jax.Array:
             if self.bits is None:
                 return self.values[experts].mT
             return restored(self.values[experts], self.scales[experts], self.bits)[..., : rows.shape[1]].mT
 
-        return times_tiles(rows, matrices, counts)
+        return times_frozen(rows, matrices, counts, execution)
 
     def __getitem__(self, outputs: Int[Array, "..."]) -> Float[Array, "... inputs"]:
         """Looks up rows, as in an embedding."""

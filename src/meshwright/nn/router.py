@@ -1,4 +1,4 @@
-"""Chooses each token's experts, and how much each of them counts. It always computes in float32."""
+"""Chooses each token's experts, and how much each of them counts. From the logits on, it computes in float32."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

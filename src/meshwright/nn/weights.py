@@ -67,7 +67,7 @@ class Weight:
 
     @property
     def by_expert(self) -> bool:
-        return any(axis.name == "experts" for axis in self.axes)
+        return len(self.axes) > self.stacked + 1 and self.axes[self.stacked].name == "experts"
 
     @property
     def num_leading(self) -> int:

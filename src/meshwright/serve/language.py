@@ -19,6 +19,7 @@ class LanguageServer(Server):
         cache_tokens = settings.cache_tokens or placement.default_cache_tokens(max_batch)
         if max_batch > MAX_BATCH:
             raise InputError(f"--max-batch is {max_batch:,}.", f"Give at most {MAX_BATCH}.")
+        placement.check_states_fit(max_batch)
         cache_size = memory_size(placement.cache_bytes(max_batch, cache_tokens))
         if cache_tokens > (most := placement.most_cache_tokens(max_batch)):
             raise InputError(

@@ -47,10 +47,10 @@ def write_weights(
         if tensor.expert is not None:
             arrays = {part: arrays[part][tensor.expert] for part in tensor.parts}
         joined = tensor.join([arrays[part][tuple(map(slice, tensor.shape_of(part)))] for part in tensor.parts])
-        return storable(tensor.name, tensor.as_stored(joined), dtype)
+        return storable(tensor.name, tensor.as_stored(joined), tensor.dtype or dtype)
 
     for tensor in tensors:
-        num_bytes = math.prod(tensor.stored_shape) * np.dtype(dtype).itemsize
+        num_bytes = math.prod(tensor.stored_shape) * np.dtype(tensor.dtype or dtype).itemsize
         if pending and sum(each.nbytes for each in pending.values()) + num_bytes > file_bytes:
             flush()
         pending[tensor.name] = converted(tensor)

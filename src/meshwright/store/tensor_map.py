@@ -37,6 +37,7 @@ class Tensor:
     file_shape: tuple[int, ...] | None = None
     widths: tuple[int, ...] = ()  # Of the parts' last axes, where those may differ.
     expert: int | None = None
+    dtype: str | None = None  # That it is always written in.
 
     @property
     def _num_turns(self) -> int:

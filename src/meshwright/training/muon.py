@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024): a matrix moves along its momentum, with all of that's singular values made about equal."""
+"""Muon (Jordan et al. 2024): a matrix moves along its momentum, once that has been made nearly orthogonal."""
 
 import math
 

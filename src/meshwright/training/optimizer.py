@@ -80,8 +80,8 @@ class Optimizer:
 
     def _moments(self, spec: Weight) -> dict[str, Weight]:
         """A moment is sharded as its weight is. Adafactor's row and column means are small, and replicated."""
-        layers = spec.axes[: spec.stacked]
-        shape = spec.shape[spec.stacked :]
+        layers = spec.axes[: spec.num_leading]
+        shape = spec.shape[spec.num_leading :]
         blank = jax.eval_shape(self._scaling().init, jax.ShapeDtypeStruct(shape, jnp.float32))
         return {
             field: Weight(
@@ -127,13 +127,14 @@ class Optimizer:
             direct: Any = functools.partial(muon.direction, spec)
         else:
             direct = functools.partial(self._direction, spec.copies, step)
-            direct = jax.vmap(direct) if spec.stacked else direct
+            for _ in range(spec.num_leading):
+                direct = jax.vmap(direct)
         direction, moments = direct(gradient.astype(jnp.float32) * clip, widened(stored))
         if spec.is_matrix and spec.decayed:
             if self._config.weight_decay:
                 direction += self._config.weight_decay * weight
             if self._config.name == "lamb":
-                direction *= _trust(weight, direction, tuple(range(spec.stacked, weight.ndim)))
+                direction *= _trust(weight, direction, tuple(range(spec.num_leading, weight.ndim)))
         return weight - rate * direction, narrowed(moments, stored, step)
 
     def _fused_adamw(

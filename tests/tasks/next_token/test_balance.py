@@ -10,8 +10,11 @@ from safetensors.numpy import load_file
 import meshwright
 from meshwright import InputError
 from meshwright.config.language import ExpertsConfig
-from meshwright.tasks.next_token.balance import Balance
+from meshwright.config.load import finetune_config
+from meshwright.tasks.next_token.balance import Balance, balance_choices
+from meshwright.tasks.next_token.choices import with_model_choices
 from tests.support import tiny
+from tests.support.published import PUBLISHED
 from tests.support.references import architecture, require, small_model
 from tests.training.test_meshes import compiled_for, two_steps
 
@@ -73,6 +76,23 @@ def test_each_evens_out_a_lopsided_router_and_the_report_shows_the_load(story, t
         for each in (model, *(meshwright.export(runs[way], tmp_path / f"{way}-out") for way in ("bias", "loss")))
     )
     assert np.abs(moved - before).max() > 0.05 and (kept == before).all()
+    narrow = meshwright.export(runs["bias"], tmp_path / "narrow", dtype="bfloat16")
+    np.testing.assert_array_equal(load_file(narrow / "model.safetensors")[name], moved, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "expected"),
+    [
+        ("gpt_oss", ["loss", 0.01, None]),
+        ("qwen3_moe", ["loss", 0.001, None]),
+        ("deepseek_v3", ["bias", None, 0.001]),
+    ],
+)
+def test_the_defaults_for_published_models(model_type, expected):
+    decoder = tiny.decoder_config({"model_type": model_type, **PUBLISHED[model_type].values})
+    assert list(balance_choices(finetune_config("unread", ["unread"], {}, {}), decoder).values()) == expected
+    adapted = finetune_config("unread", ["unread"], {}, {"lora.rank": 2, "lora.targets": "query,key,value,output"})
+    assert with_model_choices(adapted, decoder, scan=False).experts.balance == "none"
 
 
 @pytest.mark.parametrize(

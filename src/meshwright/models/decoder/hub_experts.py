@@ -70,6 +70,7 @@ def with_deepseek_experts(
         keys,
         count,
         8,
+        loss_weight=0.0,
         scoring="sigmoid",
         renormalise=keys.switch("norm_topk_prob", True),
         scale=keys.number("routed_scaling_factor", scale),

@@ -97,7 +97,7 @@ def _tensors(name: str, parts: Weights, config: DecoderConfig, transposed: bool,
     shape = tuple(config.vocab_size if axis.name == "vocab" else axis.size for axis in spec.axes)
     widths = tuple(each.shape[-1] for each in parts.values()) if len(parts) > 1 else ()
     run = spec.axes[-1].width if in_turns else 0
-    tensor = Tensor(name, tuple(parts), shape, transposed and spec.is_projection, run, widths=widths)
+    tensor = Tensor(name, tuple(parts), shape, transposed and spec.is_projection, run, widths=widths, dtype=spec.dtype)
     if spec.axes[0].name == "taps":
         return [dataclasses.replace(tensor, file_shape=(tensor.joined_shape[1], 1, shape[0]))]
     if "{}" not in name:

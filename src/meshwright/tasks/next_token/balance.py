@@ -25,11 +25,12 @@ _RECENT = "expert_load.recent"
 _COUNTS = "expert_choices"
 _RECENT_RATE = 0.1
 _LOSS_WEIGHT = 0.001  # Where the model's config gives none.
+_MOST_LOSS_WEIGHT = 0.01  # gpt-oss's config gives 0.9, with which this loss would outweigh the language's.
 _BIAS_RATE = 0.001  # DeepSeek-V3's.
 
 
 def balance_choices(config: LanguageConfig, decoder: DecoderConfig) -> dict[str, Any]:
-    """By default a model is balanced as it was in its own training; under LoRA, whose routers are frozen, it is not."""
+    """By default a model is balanced as its config suggests; under LoRA, whose routers are frozen, it is not."""
     wanted = config.experts
     router = next(iter(decoder.routers.values()), None)
     if router is None:
@@ -48,7 +49,7 @@ def balance_choices(config: LanguageConfig, decoder: DecoderConfig) -> dict[str,
             raise InputError(f"experts.{key} has no effect with experts.balance={balance}.", "Leave one of them out.")
     weight = wanted.loss_weight
     if balance == "loss" and weight is None:
-        weight = router.loss_weight or _LOSS_WEIGHT
+        weight = min(router.loss_weight, _MOST_LOSS_WEIGHT) or _LOSS_WEIGHT
     rate = wanted.bias_rate or _BIAS_RATE if balance == "bias" else None
     return {"experts.balance": balance, "experts.loss_weight": weight, "experts.bias_rate": rate}
 
@@ -61,6 +62,15 @@ class Balance:
         self._biases = {name: spec for name, spec in model_buffers.items() if name.endswith("selection_bias")}
         axes = Axis("layers", len(self._layers)), Axis("routes", decoder.num_experts)
         self.buffers = dict.fromkeys((_LAST, _RECENT), exact_weight(*axes, mean=1.0, trained=False))
+
+    def describe(self) -> str:
+        settings = self._settings
+        method = "not balanced"
+        if settings.loss_weight:
+            method = f"balanced by a loss of weight {settings.loss_weight:g}"
+        elif settings.bias_rate:
+            method = f"balanced by biases that move {settings.bias_rate:g} a step"
+        return f"each token takes {self._num_chosen} of a layer's {self.buffers[_LAST].shape[1]}; {method}"
 
     def terms(self, auxiliary: Auxiliary, buffers: Arrays, row_shares: jax.Array) -> Arrays:
         """Takes the routers' terms out of `auxiliary`. A row counts for its share of the step's targets."""

@@ -66,7 +66,9 @@ def _lora_targets(lora: LoraConfig, decoder: DecoderConfig) -> list[str]:
 
 
 def _meanings(target: str, available: list[str]) -> list[str]:
-    """PEFT's name for a part of the MLP also means that part of every expert."""
+    """PEFT's name for a part of the MLP also means that part of every expert. A query may be made in two steps."""
+    if target in ("query", "q_proj") and "query_latent" in available:
+        return ["query_latent", "query_from_latent"]
     if target not in _PEFT_NAMES:
         return [target]
     ours = _PEFT_NAMES[target]

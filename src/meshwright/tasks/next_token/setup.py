@@ -61,6 +61,7 @@ def prepare(
     )
     facts = {
         "Model": f"{name}: {model.name}, {task.describe_weights()}",
+        **({"Experts": task.balance.describe()} if task.balance else {}),
         "Data": f"{counted(corpus.total('examples'), 'example')}, "
         f"{counted(corpus.total('trained_tokens'), 'target token')}; "
         f"{counted(count, 'sequence')} of {corpus.seq_len:,} to train on, {num_held_out:,} held out",

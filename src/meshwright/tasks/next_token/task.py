@@ -1,6 +1,5 @@
-"""Next-token prediction on packed sequences, with what it costs in arithmetic and memory."""
+"""Next-token prediction on packed sequences."""
 
-import functools
 from typing import Any, Literal, Self
 
 import jax
@@ -11,19 +10,17 @@ from jax.typing import DTypeLike
 
 from meshwright.config.language import LanguageConfig
 from meshwright.config.load import revised
+from meshwright.config.run import LoraConfig
 from meshwright.data.text.packing import unpack
 from meshwright.io.terminal import abbreviated
 from meshwright.kernels.attention import choose_kernel
 from meshwright.kernels.compiling import is_ours
-from meshwright.kernels.tuning import TUNING
 from meshwright.models.decoder.family import DecoderModel
-from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.weight_sources import blueprint_for
 from meshwright.models.loader import ModelLoader
 from meshwright.nn.head import Head, ZLoss
 from meshwright.nn.latent import LatentAttention
 from meshwright.nn.linear import is_adapter
-from meshwright.nn.sublayers import Costs, per_shard
 from meshwright.nn.weights import Arrays, Weights, fill, initialise, named
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.feed import HostBatch
@@ -32,6 +29,7 @@ from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
 from meshwright.store.run_folder import RunFolder
 from meshwright.tasks.next_token.balance import Balance
 from meshwright.tasks.next_token.choices import with_model_choices
+from meshwright.tasks.next_token.costs import DecoderCosts
 from meshwright.training.setup import RunSetup
 from meshwright.training.task import Task, not_yet_done
 
@@ -77,8 +75,8 @@ class NextToken(Task):
         self.num_experts = model.config.num_experts
         self.balance = Balance(model.config, config.experts, buffers) if self.num_experts else None
         self.buffers = buffers | (self.balance.buffers if self.balance else {})
-        self._costs_by_shards: dict[int, list[tuple[Costs, Costs]]] = {}
-        self.flops_per_example = self._flops()
+        self._costs = DecoderCosts(model.config, config.lora, self.seq_len)
+        self.flops_per_example = self._costs.flops()
 
     @classmethod
     def abstract(cls, config: LanguageConfig, loader: ModelLoader) -> Self:
@@ -106,30 +104,17 @@ class NextToken(Task):
         rank = self.config.lora.rank
         method = f"LoRA of rank {rank} trains {abbreviated(trained)}" if rank else "all trained"
         base = f" on an {self.config.model.quantize} base" if self.config.model.quantize else ""
-        idle = self._num_idle(named(self.model.blueprint()))
-        active = f" ({abbreviated(total - idle)} active)" if idle else ""
+        unadapted = DecoderCosts(self.model.config, LoraConfig(), self.seq_len)
+        active = f" ({abbreviated(unadapted.num_active_parameters)} active)" if self.num_experts else ""
         return f"{abbreviated(total)} parameters{active}, {method}{base}"
 
     @property
     def num_parameters(self) -> int:
-        return sum(spec.size for spec in self._unquantised.values())
+        return self._costs.num_parameters
 
     @property
     def num_active_parameters(self) -> int:
-        return self.num_parameters - self._num_idle(self._unquantised)
-
-    @functools.cached_property
-    def _unquantised(self) -> Weights:
-        lora = self.config.lora
-        return named(Decoder.blueprint(self.model.config, scan=True, adapted=lora.targets or (), rank=lora.rank))
-
-    def _num_idle(self, weights: Weights) -> int:
-        """Of these, the parameters of the experts that a token does not choose."""
-        router = next(iter(self.model.config.routers.values()), None)
-        if router is None:
-            return 0
-        in_experts = sum(spec.size for spec in weights.values() if spec.by_expert)
-        return in_experts * (router.num_experts - router.num_chosen) // router.num_experts
+        return self._costs.num_active_parameters
 
     def load(self, weights: Weights, mesh: Mesh, dtype: DTypeLike) -> Arrays:
         own = {name: spec for name, spec in weights.items() if self.balance and name in self.balance.buffers}
@@ -193,82 +178,12 @@ class NextToken(Task):
             has_sinks=any(attention.sinks for attention in decoder.attentions),
         )
 
-    def _layer_costs(self, model_shards: int) -> list[tuple[Costs, Costs]]:
-        """Of each layer's mixer and feed-forward. The planner asks again for each of many layouts."""
-        if model_shards not in self._costs_by_shards:
-            decoder = self.model.config
-            sizes = decoder.hidden_size, self.seq_len, model_shards
-            costs = {spec: (spec.mixer.costs(*sizes), spec.feed_forward.costs(*sizes)) for spec in set(decoder.layers)}
-            self._costs_by_shards[model_shards] = [costs[spec] for spec in decoder.layers]
-        return self._costs_by_shards[model_shards]
-
-    def _flops(self) -> float:
-        """Two operations a weight for each of: the forward pass, the input's gradient, and its own if trained."""
-        lora = self.config.lora
-        separate = Decoder.blueprint(self.model.config, adapted=lora.targets or (), rank=lora.rank)
-        assert isinstance(separate.blocks, tuple)
-
-        def products(weights: Any) -> int:
-            return self.seq_len * sum(
-                spec.size * (6 if not lora.rank or is_adapter(name) else 4)
-                for name, spec in named(weights).items()
-                if spec.is_matrix
-            )
-
-        flops = float(products([separate.head.weight]))
-        for block, costs in zip(separate.blocks, self._layer_costs(1), strict=True):
-            for weights, cost in zip((block.attention, block.mlp), costs, strict=True):
-                flops += cost.active_share * products(weights) + 6 * cost.multiply_adds
-        return flops
-
     def summed_values(self, remat: Remat) -> int:
-        decoder = self.model.config
-        sums = 2  # The embedding's and the head's.
-        for spec in decoder.layers:
-            branches = 1 if spec.arrangement.startswith("parallel") else 2
-            sums += 2 * branches + (branches - 1 if remat == "full" else 0)  # A layer's last sum is not needed again.
-        return self.tokens_per_example * decoder.hidden_size * sums
+        return self._costs.summed_values(self.tokens_per_example, remat)
 
     def exchanged_values(self, mesh: MeshShape, remat: Remat) -> dict[str, int]:
-        decoder = self.model.config
-        tokens = self.tokens_per_example // mesh.context
-        traded = sum(mixer.traded for mixer, _ in self._layer_costs(mesh.model))
-        gathered = len(decoder.routers) * decoder.hidden_size * (mesh.expert - 1)
-        return {
-            "expert": tokens * gathered * (6 if remat != "none" else 5),  # The backward pass gathers the tokens again.
-            "context": tokens * traded * (3 if remat == "full" else 2) * (mesh.context - 1) // mesh.context,
-        }
+        return self._costs.exchanged_values(self.tokens_per_example // mesh.context, mesh, remat)
 
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
-        """What every layer keeps, one layer's backward pass, a chunk of logits, and the head's table and gradient."""
-        decoder = self.model.config
         tokens = num_examples * self.tokens_per_example // mesh.context
-        itemsize = jnp.dtype(dtype).itemsize
-        costs = self._layer_costs(mesh.model)
-        saved = [cost for mixer, mlp in costs for cost in {"none": (mixer, mlp), "mlp": (mixer,), "full": ()}[remat]]
-        kept = decoder.num_layers * decoder.hidden_size + sum(cost.activations for cost in saved)
-        largest = max(mixer.activations + mlp.activations for mixer, mlp in costs)
-        working = max(mixer.working + mlp.working for mixer, mlp in costs)
-        if mesh.expert > 1:  # The gathered tokens, their outputs in float32, and the gradients of both.
-            working += 6 * mesh.expert * decoder.hidden_size
-        if own_input := decoder.layers[0].own_input:
-            kept += 4 * decoder.num_layers * own_input.size
-        beyond = (tokens * working + TUNING[platform].copies_of_experts * self._gathered_experts(mesh)) * itemsize
-        vocab = per_shard(decoder.padded_vocab_size, mesh.model)
-        logits = min(tokens * vocab, TUNING[platform].logits_per_chunk(decoder.padded_vocab_size * decoder.hidden_size))
-        table = vocab * decoder.hidden_size
-
-        if TUNING[platform].overlaps_buffers:  # The factors are fitted to the TPU's compiler.
-            padding = sum(cost.tpu_padding for cost in saved)
-            return tokens * (kept + padding + largest) * itemsize + 5 * logits + 3 * table + beyond
-        gathered_table = table if mesh.fsdp * mesh.expert * mesh.context > 1 else 0
-        return (tokens * (kept + 3 * largest) + gathered_table) * itemsize + 8 * logits + 4 * table + beyond
-
-    def _gathered_experts(self, mesh: MeshShape) -> int:
-        """The weights of one layer's experts that a device computes with."""
-        return self._in_a_layer_of_experts // (mesh.expert * mesh.model)
-
-    @functools.cached_property
-    def _in_a_layer_of_experts(self) -> int:
-        in_experts = sum(spec.size for spec in self._unquantised.values() if spec.by_expert)
-        return in_experts // max(1, len(self.model.config.routers))
+        return self._costs.activation_bytes(tokens, mesh, remat, dtype, platform)

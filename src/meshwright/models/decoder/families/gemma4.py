@@ -75,7 +75,7 @@ def _experts(keys: Keys, mlp: Mlp) -> Experts | None:
     if not keys.switch("enable_moe_block", False):
         keys.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")
         return None
-    router = read_router(keys, keys.count("num_experts", 0), keys.count("top_k_experts", 0))
+    router = read_router(keys, keys.count("num_experts", 0), keys.count("top_k_experts", 0), loss_weight=0.0)
     return Experts(router=router, size=keys.count("moe_intermediate_size", 0), activation=mlp.activation)
 
 

@@ -60,7 +60,7 @@ def _hybrid(keys: Keys, defaults: Sizes) -> DecoderConfig:
 def _experts(keys: Keys, router: Router) -> Experts:
     size = keys.count("shared_expert_intermediate_size", 512)
     shared = Mlp(size=size, activation=keys.activation("hidden_act", "silu"), gated=True)
-    return read_experts(keys, router, keys.count("moe_intermediate_size", 512), shared=shared, shared_share=True)
+    return read_experts(keys, router, keys.count("moe_intermediate_size", 512), shared=shared, shared_sigmoid=True)
 
 
 def _read_next(keys: Keys) -> DecoderConfig:
@@ -95,7 +95,7 @@ QWEN3_NEXT = dataclasses.replace(
         **LLAMA.block,
         **SEPARATE_EXPERTS,
         **shared_expert("mlp.shared_expert"),
-        "mlp.shared_expert_gate": "mlp.shared_share",
+        "mlp.shared_expert_gate": "mlp.shared_sigmoid",
         "self_attn.q_proj": "attention.query attention.output_gate",
     },
     recurrent={
