@@ -76,7 +76,7 @@ class Encoder:
             return
         devices = jax.local_devices()
         execution = Execution(
-            Mesh(np.array(devices).reshape(1, -1, 1), MeshShape._fields),
+            Mesh(np.array(devices).reshape(1, -1, 1), tuple(MeshShape().sizes)),
             encoder_dtype(self.files.num_parameters, devices[0].platform),
             devices[0].platform,
         )
