@@ -15,6 +15,7 @@ from meshwright.engine.language_model import Generation, LanguageModel
 from meshwright.errors import InputError, require_extra
 from meshwright.evaluation.plan import Evaluation
 from meshwright.io.buckets import locate
+from meshwright.io.terminal import warn
 from meshwright.models.batched import InferenceRequest
 from meshwright.models.imagen.drawing import Drawing
 from meshwright.models.imagen.opened import DiffusionModel, sampling_settings
@@ -23,6 +24,7 @@ from meshwright.models.media.labelling import Prediction
 from meshwright.models.media.opened import MediaModel
 from meshwright.parallel import hosts
 from meshwright.parallel.devices import find_hardware, use_cpu_only
+from meshwright.parallel.mesh import parse_mesh
 from meshwright.parallel.topology import find_target, this_machine
 from meshwright.registry import LOADER
 from meshwright.store.export_folder import ExportRequest
@@ -355,6 +357,12 @@ def plan(
     if on:
         use_cpu_only()
     target = find_target(on) if on else this_machine(find_hardware(platform, cpu_devices))
+    if on and run.exists() and "mesh" not in settings and config.mesh:
+        try:
+            parse_mesh(config.mesh, len(target.described().devices))
+        except InputError:
+            warn(f"The run's mesh, {config.mesh}, is not for {target.name}, so another is chosen.")
+            config = revised(config, {"mesh": None})
     task = registry.task_for(config)
     return plan_run(task, task.with_implied_settings(config, LOADER), LOADER, target, ask_compiler)
 

@@ -1,10 +1,12 @@
 """`plan`'s arithmetic. tests/tpu compares it with the compiler."""
 
 import json
+import math
 
 import pytest
 
 from meshwright.parallel.topology import find_target
+from tests.support import tiny
 
 GPTJ_WEIGHTS = 6_050_882_784  # As transformers counts them.
 
@@ -72,6 +74,14 @@ def test_a_model_folder_on_gpus(command):
     assert (result["fits"], result["batch_size"], result["seq_len"], result["mesh"]["data"]) == (True, 4, 64, 2)
 
 
+def test_a_runs_mesh_gives_way_on_other_hardware(command, llama, tmp_path):
+    (tmp_path / "text.txt").write_text(tiny.prose(400))
+    tiny.finetune(llama, tmp_path / "text.txt", tmp_path / "run", steps=1, lora=2, mesh="data=1")
+    result = plan(command, f"{tmp_path / 'run'} --on h100x8")
+    assert math.prod(result["mesh"].values()) == 8
+    assert result["trained_parameters"] == 2 * 2 * (2 * 96 + 2 * 72 + 3 * 112)  # Layers, rank, and matrices' sides.
+
+
 @pytest.mark.parametrize(
     ("name", "devices"),
     [("v3-8", 8), ("V4-8", 4), ("v5litepod-16", 16), ("v5p-128", 64), ("tpu7x-8", 8), ("8 x H100", 8), ("rtx4090", 1)],
@@ -86,7 +96,7 @@ def test_how_many_devices_a_name_means(name, devices):
         ("gptj-6b --on v3-9", "8, 16"),
         ("gptj-6b --on h10x8", "h100x8"),
         ("gptj-6b --on h100x8 --compile", "Leave out --compile"),
-        ("gptj-6b --on v3-8 --mesh data=3", "3 devices"),
+        ("gptj-6b --on v3-8 --mesh data=3", "3 devices, and v3-8 has 8"),
         ("gptj-6b --on v3-8 batch_sise=2", "batch_size"),
         ("--on v3-8", "needs a config"),
     ],

@@ -60,9 +60,9 @@ def test_frozen_matrices_take_their_rows_in_turns_and_are_not_copied(counts):
     counts = np.array(counts, np.int32)
 
     def product(rows):
-        return times_frozen(rows, jnp.asarray(matrices).__getitem__, counts, on(platform="gpu"))
+        return times_frozen(jnp.asarray(rows), jnp.asarray(matrices).__getitem__, counts, on(platform="gpu"))
 
-    found, backward = jax.vjp(product, rows)
+    found, backward = jax.vjp(jax.jit(product), rows)
     expected = product_and_gradients("tiles")(rows, matrices, counts, pull)
     np.testing.assert_allclose(found, expected[0], atol=1e-4)
     np.testing.assert_allclose(backward(pull)[0], expected[1], atol=1e-4)

@@ -134,7 +134,7 @@ def test_a_kernel_that_does_not_fit_or_is_not_wanted_is_not_chosen(kernel, monke
 def test_a_kernel_is_tried_before_it_is_trusted(fault, monkeypatch, capsys):
     def stand_in(query, cache, paging, pattern):
         blocking = paged.loop.Blocking(1, 256, 4)
-        right = paged.loop._attend_blocks(query, cache, paging, paging.single_blocks, None, pattern, blocking)
+        right = paged.loop._attend_blocks(query, cache, paging, paging.single_blocks, None, None, pattern, blocking)
         return right * 2 if fault else right
 
     if fault != "does not compile":  # The real one cannot, on a CPU.

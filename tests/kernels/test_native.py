@@ -195,7 +195,8 @@ def call_paged(positions=(20,), slots=(0,), table=((1, 0),), keys=(2, 1, 16, 16)
     query = np.ones((1, 2, 8), np.float32)
     cache = np.zeros(keys, np.float32), np.zeros((2, 1, 16, 16), np.float32)
     indices = [np.array(each, np.int32) for each in (positions, slots, table)]
-    inputs = query, np.ones(key, np.float32), np.ones(key, np.float32), *cache, *indices, np.zeros((2, 0), np.float32)
+    inputs = query, np.ones(key, np.float32), np.ones(key, np.float32), *cache, *indices
+    inputs += np.zeros((2, 0), np.float32), np.zeros(0, np.float32)  # No bias by distance, and no sinks.
     options = {"window": np.int64(0), "soft_cap": np.float32(0), "in_place": {3: 1, 4: 2}}
     return jax.block_until_ready(native.call("paged_attention", (query, *cache), *inputs, **options))
 

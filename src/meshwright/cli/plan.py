@@ -63,10 +63,14 @@ def _print(result: "RunPlan", noun: str) -> None:
 
     verdict = ("It fits", "bold green") if result.fits else ("It does not fit", "bold red")
     need = f"{memory_size(result.bytes_per_device)} of {memory_size(result.limit_bytes)} a device"
+    if not result.fits and result.bytes_per_device <= result.limit_bytes:
+        verdict = "It may not fit", "bold yellow"
     print_text(verdict, f" on {result.target}: {need}", (f"  [{result.method}]", "dim"))
     parameters = f"{abbreviated(result.parameters)} parameters"
     if result.active_parameters < result.parameters:
         parameters += f" ({abbreviated(result.active_parameters)} active)"
+    if result.trained_parameters < 0.99 * result.parameters:
+        parameters += f", of which {abbreviated(result.trained_parameters)} are trained"
     line("Model", f"{result.model}, {parameters}; {result.dtype}; {result.attention} attention")
     if result.encoder_parameters:
         size = f"{abbreviated(result.encoder_parameters)} parameters, {memory_size(result.encoder_bytes_per_device)}"

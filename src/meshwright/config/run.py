@@ -49,7 +49,7 @@ class OptimizerConfig(Section):
     @model_validator(mode="after")
     def _has_moments_to_narrow(self) -> Self:
         if self.name == "adafactor" and self.moments != "float32":
-            raise ValueError("sets moments for adafactor, which keeps next to none; leave it out")
+            raise ValueError("is adafactor, which has no moments to narrow; leave out optimizer.moments")
         return self
 
     def warmup(self, num_steps: int) -> int:

@@ -41,9 +41,13 @@ class MeshShape(NamedTuple):
     def check_splits(self, num_experts: int = 0, seq_len: int = 0) -> None:
         """`seq_len` is that of a language model's training. No other work has sequences to split."""
         if self.expert > 1 and (not num_experts or num_experts % self.expert):
+            most = math.gcd(num_experts or 1, self.expert)
+            working = self._replace(expert=most, fsdp=self.fsdp * self.expert // most)
             raise InputError(
                 f"The mesh {self} splits experts {self.expert} ways, and this model has {num_experts or 'none'}.",
-                "Give expert a size that divides their number." if num_experts else "Use fsdp in place of expert.",
+                f"Give expert a size that divides their number, as in --mesh {working}."
+                if num_experts
+                else "Use fsdp in place of expert.",
             )
         if self.context > 1 and not seq_len:
             raise InputError(
@@ -57,8 +61,11 @@ class MeshShape(NamedTuple):
             )
 
 
-def parse_mesh(text: str, num_devices: int) -> MeshShape:
-    """Reads `data=2,fsdp=2,model=2`. An axis left out is 1; one axis may be -1, for the rest."""
+def parse_mesh(text: str, num_devices: int, planned_for: str | None = None) -> MeshShape:
+    """Reads `data=2,fsdp=2,model=2`. An axis left out is 1; one axis may be -1, for the rest.
+
+    `planned_for` names the devices, where they are not this machine's.
+    """
     sizes: dict[str, int] = {}
     for part in re.sub(r"\s*=\s*", "=", text.lower()).replace(",", " ").split():
         name, _, size = part.partition("=")
@@ -76,6 +83,11 @@ def parse_mesh(text: str, num_devices: int) -> MeshShape:
     if rest:
         sizes[rest[0]] = max(1, num_devices // -math.prod(sizes.values()))
     shape = MeshShape(**sizes)
+    if shape.num_devices != num_devices and planned_for:
+        raise InputError(
+            f"The mesh {text} needs {shape.num_devices} devices, and {planned_for} has {num_devices}.",
+            f"Give a --mesh whose sizes multiply to {num_devices}, such as fsdp={num_devices}.",
+        )
     if shape.num_devices != num_devices:
         raise InputError(
             f"The mesh {text} needs {shape.num_devices} devices, and this machine has {num_devices}.",

@@ -57,7 +57,7 @@ def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, pla
         "optimizer": bytes_per_device(optimizer.state, layout.mesh.sizes, "float32")
         + (saved if optimizer.ema_decay else 0),
         "gradients": gradients,
-        "working copies": round(copies),
+        "working copies": round(copies) + task.copied_bytes(layout.mesh, dtype, platform),
     }
 
 

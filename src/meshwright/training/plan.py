@@ -8,6 +8,7 @@ from meshwright.io.terminal import say
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.loader import ModelLoader
 from meshwright.parallel.devices import Hardware
+from meshwright.parallel.mesh import parse_mesh
 from meshwright.parallel.topology import ANY_GPU, Target
 from meshwright.training import costs
 from meshwright.training.planner import DoesNotFit, Planner
@@ -49,10 +50,13 @@ class RunPlan:
     encoder_parameters: int  # Of a text encoder that runs before training, and is then freed.
     encoder_bytes_per_device: int
     active_parameters: int  # Without the experts that a token does not choose.
+    trained_parameters: int  # `parameters` counts any adapters too.
 
 
 def plan_run(task: type[Task], config: RunConfig, loader: ModelLoader, target: Target, compile_it: bool) -> RunPlan:
     hardware = target.for_compiler() if compile_it else target.described()
+    if config.mesh and not target.present:
+        parse_mesh(config.mesh, len(hardware.devices), planned_for=target.name)
     if config.compute.scan is None and not TUNING[hardware.platform].scan_layers:
         config = revised(config, {"compute.scan": False})
     return _plan(task.abstract(config, loader), target, hardware, compile_it)
@@ -146,6 +150,7 @@ def _plan(task: Task, target: Target, hardware: Hardware, compile_it: bool) -> R
         encoder_parameters=encoder_parameters,
         encoder_bytes_per_device=encoder_bytes,
         active_parameters=task.num_active_parameters,
+        trained_parameters=sum(spec.size for spec in task.trained.values()),
     )
 
 

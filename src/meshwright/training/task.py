@@ -144,6 +144,10 @@ class Task(abc.ABC):
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         """An estimate for a device that holds `num_examples`."""
 
+    def copied_bytes(self, mesh: MeshShape, dtype: str, platform: str) -> int:
+        """The copies of one layer's weights that a device works on, where they are large."""
+        return 0
+
     @abc.abstractmethod
     def summed_values(self, remat: Remat) -> int:
         """How many activations of an example are summed over the `model` axis, forward and backward."""

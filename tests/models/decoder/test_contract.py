@@ -154,6 +154,7 @@ def test_of_a_mistral_that_reads_images_the_language_model_is_read(tmp_path, cap
     [
         ({"model_type": "qwen2_moe"}, "qwen3_moe"),
         ({"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}, "deepseek_v3"),
+        ({"model_type": "lfm2_moe"}, "lfm2"),
         ({"model_type": "dbrx", "num_experts": 16}, "qwen3_moe"),
         ({"model_type": "cohere", "vocab_size": 256000}, "llama"),
     ],

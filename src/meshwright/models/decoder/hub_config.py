@@ -36,7 +36,9 @@ def hub_family(values: Mapping[str, Any], place: str = "config.json") -> HubFami
 def _nearest(values: Mapping[str, Any]) -> str | None:
     """The family of the class that the config names, or of a like name, or with the same kind of layers."""
     by_class = [name for name, family in HUB_FAMILIES.items() if values.get("architectures") == [family.class_name]]
-    by_name = difflib.get_close_matches(str(values.get("model_type"))[:80], HUB_FAMILIES, n=1)
+    model_type = str(values.get("model_type"))[:80]
+    like_names = difflib.get_close_matches(model_type, HUB_FAMILIES)
+    by_name = sorted(like_names, key=lambda name: name[:3] != model_type[:3])  # Its own maker's come first.
     keys = " ".join(map(str, text_keys if isinstance(text_keys := values.get("text_config"), dict) else values))
     by_layers = [name for pattern, name in _TELLING_KEYS.items() if re.search(pattern, keys)]
     return next(iter(by_class + by_name + by_layers), None)

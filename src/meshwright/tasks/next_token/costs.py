@@ -74,6 +74,10 @@ class DecoderCosts:
             "context": tokens * traded * (3 if remat == "full" else 2) * (mesh.context - 1) // mesh.context,
         }
 
+    def copied_bytes(self, mesh: MeshShape, dtype: str, platform: str) -> int:
+        own_experts = self._in_experts // max(1, len(self._decoder.routers) * mesh.expert * mesh.model)  # Of one layer.
+        return TUNING[platform].copies_of_experts * own_experts * jnp.dtype(dtype).itemsize
+
     def activation_bytes(self, tokens: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         """What every layer keeps, one layer's backward pass, a chunk of logits, and the head's table and gradient."""
         decoder = self._decoder
@@ -87,8 +91,7 @@ class DecoderCosts:
             working += 6 * mesh.expert * decoder.hidden_size
         if own_input := decoder.layers[0].own_input:
             kept += 4 * decoder.num_layers * own_input.size
-        own_experts = self._in_experts // max(1, len(decoder.routers) * mesh.expert * mesh.model)  # Of one layer.
-        beyond = (tokens * working + TUNING[platform].copies_of_experts * own_experts) * itemsize
+        beyond = tokens * working * itemsize
         vocab = per_shard(decoder.padded_vocab_size, mesh.model)
         logits = min(tokens * vocab, TUNING[platform].logits_per_chunk(decoder.padded_vocab_size * decoder.hidden_size))
         table = vocab * decoder.hidden_size

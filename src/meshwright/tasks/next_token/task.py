@@ -59,7 +59,7 @@ class NextToken(Task):
                 "use a lighter optimiser (--set optimizer.name=adafactor)": (
                     not adapts and config.optimizer.name != "adafactor"
                 ),
-                "lower --seq-len": True,
+                "lower --seq-len": config.data.seq_len > 64,
             }
         )
         self.model = model
@@ -187,3 +187,6 @@ class NextToken(Task):
     def activation_bytes(self, num_examples: int, mesh: MeshShape, remat: Remat, dtype: str, platform: str) -> int:
         tokens = num_examples * self.tokens_per_example // mesh.context
         return self._costs.activation_bytes(tokens, mesh, remat, dtype, platform)
+
+    def copied_bytes(self, mesh: MeshShape, dtype: str, platform: str) -> int:
+        return self._costs.copied_bytes(mesh, dtype, platform)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from meshwright.errors import InputError
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.families.llama import LLAMA, Sizes, llama_like, read_sizes, with_layers
 from meshwright.models.decoder.hub_experts import read_experts, read_router, with_experts
@@ -46,8 +47,12 @@ def _read_granite4(keys: Keys) -> DecoderConfig:
     """One config class serves Granite 4's dense models, and those with Mamba layers or experts."""
     sizes = read_sizes(keys, _DEFAULTS)._replace(mlp_size=keys.count("shared_intermediate_size", 1024))
     layer_types = keys.read("layer_types", None, list[str] | None) or ["mamba"]
-    if keys.read("num_local_experts", 8, int | None) or not set(layer_types) <= {"attention", "full_attention"}:
-        raise keys.error("this Granite has Mamba layers or experts, and only the dense ones are supported")
+    has_mamba = not set(layer_types) <= {"attention", "full_attention"}
+    if keys.read("num_local_experts", 8, int | None) or has_mamba:
+        raise InputError(
+            f"{keys.place}: this Granite 4 has {'Mamba layers' if has_mamba else 'experts'}, which are not supported.",
+            "Use one without -h- in its name, such as ibm-granite/granite-4.0-350m. Granite 3's experts work too.",
+        )
     keys.ignore("num_experts_per_tok", "router_aux_loss_coef", "init_method", "normalization_function")
     keys.ignore(*(key for key in keys.values if key.startswith(("mamba_", "time_step_"))))
     if keys.read("position_embedding_type", None, str | None) == "rope":
