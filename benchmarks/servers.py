@@ -5,6 +5,7 @@ import http.client
 import json
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,17 @@ def _ready(port: int) -> bool:
     with contextlib.suppress(ConnectionError):
         return get(port, "/health")[0] == 200
     return False
+
+
+def post(port: int, path: str, body: dict) -> tuple[int, Any]:
+    with contextlib.closing(connect(port)) as connection:
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+def meshwright(*arguments: Any) -> contextlib.AbstractContextManager[Running]:
+    return running([sys.executable, "-m", "meshwright", "serve", *arguments])
 
 
 def stream(port: int, prompt: list[int], num_tokens: int) -> Timed:

@@ -1,6 +1,8 @@
 """2,000 requests from 64 clients, good and bad, against `meshwright serve`. Fails on a 500, a hang or a leak.
 
-python benchmarks/soak.py [MODEL]
+python benchmarks/soak.py
+
+The server has two adapters with random weights, and speculates. Needs the `peers` extra.
 """
 
 import contextlib
@@ -8,10 +10,13 @@ import json
 import random
 import re
 import sys
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import adapters
 import psutil
 import servers
 
@@ -29,15 +34,40 @@ MALFORMED = [
     b'{"prompt": "a", "n": 1e9}',
     b'{"prompt": {"a": 1}, "messages": [{"role": 1}]}',
     json.dumps({"prompt": [5] * 100_000}).encode(),
+    b'{"prompt": "a", "guided_regex": "(a"}',
+    b'{"prompt": "a", "guided_json": {"type": "array", "uniqueItems": true}}',
+    json.dumps({"prompt": "a", "guided_choice": ["a" * 200_000]}).encode(),
+    b'{"input": [{"type": 1}], "tools": [{"type": "function"}]}',
 ]
+ADAPTERS = ("one", "two")
+
+
+def shape(chance: random.Random, is_chat: bool) -> dict:
+    """Hardly any two schemas are alike, so that no cache of grammars can hide a leak."""
+    schema = {"type": "object", "properties": {f"n{chance.randrange(10**6)}": {"type": "integer"}}}
+    shapes = [{}, {}, {"guided_json": schema}, {"guided_regex": f"[a-z]{{{chance.randint(1, 99)}}}"}]
+    shapes += [{"logit_bias": {"198": 5}, "stop_token_ids": [30]}]
+    if is_chat:
+        tools = [{"type": "function", "function": {"name": "count", "parameters": schema}}]
+        shapes += [{"tools": tools, "tool_choice": chance.choice(["auto", "required"]), "reasoning_effort": "none"}]
+    return chance.choice(shapes)
 
 
 def good_request(chance: random.Random) -> tuple[str, dict]:
     text = " ".join(chance.choices(WORDS, k=chance.randint(1, 8)))
     body = {"max_tokens": chance.randint(1, 8), "stream": chance.random() < 0.5, "seed": chance.randrange(99)}
     body |= chance.choice([{}, {"top_p": 0.9}, {"temperature": 0}, {"n": 2}, {"stop": " "}, {"presence_penalty": 1}])
-    if chance.random() < 0.3:
+    model = {"model": chance.choice(["", *ADAPTERS])}
+    route = chance.choices(["chat", "responses", "embeddings", "tokenize", "text"], [25, 10, 8, 2, 55])[0]
+    body |= model | shape(chance, route in ("chat", "responses"))
+    if route == "chat":
         return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}], "logprobs": True}
+    if route == "responses":
+        return "/v1/responses", body | {"input": text, "n": 1}
+    if route == "embeddings":
+        return "/v1/embeddings", model | {"input": [text] * chance.randint(1, 3)}
+    if route == "tokenize":
+        return "/tokenize", model | {"prompt": text}
     return "/v1/completions", body | {"prompt": text} | chance.choice([{}, {"echo": True, "logprobs": 2}])
 
 
@@ -57,13 +87,19 @@ def one_request(port: int, seed: int) -> str:
             return kind
         response = connection.getresponse()
         text = response.read()
-        whole = text.endswith(b"[DONE]\n\n") if text.startswith(b"data") else bool(json.loads(text))
+        if text.startswith(b"event"):
+            whole = bool(re.search(rb"event: response.(completed|incomplete)", text))
+        else:
+            whole = text.endswith(b"[DONE]\n\n") if text.startswith(b"data") else bool(json.loads(text))
         return f"{kind} {response.status}{'' if whole else ' cut short'}"
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+def main(folder: Path) -> None:
+    for seed, name in enumerate(ADAPTERS):
+        adapters.save_adapter(folder / name, 8, seed)
+    options = [*(f"--adapter={name}={folder / name}" for name in ADAPTERS), "--speculate=ngram"]
     outcomes, sizes = Counter(), []
-    with servers.running([sys.executable, "-m", "meshwright", "serve", model]) as server:
+    with servers.meshwright(adapters.MODEL, *options) as server:
         started = time.perf_counter()
         for first in range(0, NUM_ROUNDS * REQUESTS_A_ROUND, REQUESTS_A_ROUND):
             with ThreadPoolExecutor(NUM_CLIENTS) as pool:
@@ -87,4 +123,5 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -25,7 +25,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 # These wait for a client, or need a cluster, a download, a TPU's compiler or the original project's files. They are
 # parsed here, and other tests run their like.
 NOT_RUN = re.compile(r"^(serve|launch|doctor|demo) ?|--tasks|--compile|/usr/share|timm/|example_config|runs/base|gs://")
-NEEDED_RUNS = {"evaluation", "generating", "models"}
+NEEDED_RUNS = {"adapters", "evaluation", "generating", "models"}
 # The fixture that stands for a page's images or clips.
 WITH_MEDIA = dict.fromkeys(("README", "deploying", "images", "pretrained"), "colours")
 WITH_MEDIA |= {"diffusion": "painted", "imagen": "painted", "video": "walls"}
@@ -118,6 +118,8 @@ def write_inputs(page, model, fixture):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(tiny.prose(3000))
     Path("prompts.txt").write_text("the keeper\n")
+    Path("city.json").write_text('{"enum": [{"city": "Oslo"}]}')
+    Path("tools.json").write_text('[{"name": "weather"}]')
     if page.stem == "diagnosing":
         Path(".venv").symlink_to(sys.prefix)
     Path("train.log").write_text(
@@ -145,6 +147,8 @@ def shortened(words, model, fixture):
     name, source = words[0], words[1] if len(words) > 1 else ""
     if name == "predict":  # The tiny model knows only its own subtitles' words.
         return [word.replace("chop the onion", "red") for word in words]
+    if "data.chat_template=chatml" in words:  # The tiny tokenizer lacks that template's tokens.
+        words = [word.replace("=chatml", f"={model}") for word in words]
     if name == "tokenize":
         return [*words, "--tokenizer", str(model)]
     if name not in ("train", "finetune") or source.endswith("/config.json"):

@@ -131,15 +131,18 @@ def load(
     allow_special_tokens: bool = False,
     settings: Mapping[str, Any] | None = None,
     upscaler: str | Path | None = None,
+    adapters: Mapping[str, str | Path] | None = None,
+    speculate: str | Path | None = None,
 ) -> Any:
     """Opens a hub id, a folder or a run's latest checkpoint, and keeps it on the devices.
 
     It gives a `LanguageModel`, a `MediaModel` for images or clips, or a `DiffusionModel`. Only the last two take
     `settings`. With `allow_special_tokens`, the text of a special token in a chat's message becomes that token.
+    A language model also takes LoRA `adapters` by name, and `speculate`, which is "ngram" or a draft model.
     """
     devices: Any = {"dtype": dtype, "mesh": mesh, "platform": platform, "cpu_devices": cpu_devices}
     language: Any = {"config": config, "tokenizer": tokenizer, "quantize": quantize}
-    language["allow_special_tokens"] = allow_special_tokens
+    language |= {"allow_special_tokens": allow_special_tokens, "adapters": adapters, "speculate": speculate}
     if not registry.makes_images(model):
         _refuse(model, {"upscaler": upscaler})
     if not (registry.takes_media(model) or registry.makes_images(model)):

@@ -30,6 +30,15 @@ class PromptTooLongError(InputError):
     """A prompt does not fit the model's context."""
 
 
+class OptionError(InputError):
+    """One option of a request cannot be used. A server names it in its refusal."""
+
+    def __init__(self, option: str, problem: str, fix: str = "") -> None:
+        super().__init__(problem, fix)
+        self.args = option, problem, fix
+        self.option = option
+
+
 class Unreadable(InputError):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"{name} cannot be read: {reason}.", "Repair or remove it.")

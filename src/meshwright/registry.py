@@ -5,7 +5,7 @@ The code that reads images and video needs an extra, so it is imported where it 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from meshwright.compat.mtj.config import MtjSettings
 from meshwright.compat.mtj.export import export_mtj
@@ -17,12 +17,13 @@ from meshwright.config.load import finetune_config, read_mtj_config, revised
 from meshwright.config.pairs import PairsConfig
 from meshwright.config.run import RunConfig
 from meshwright.engine.deployment import Deployment
-from meshwright.errors import InputError, require_extra, suggest
+from meshwright.errors import InputError, at_place, require_extra, suggest
 from meshwright.evaluation.plan import Evaluation, LanguageEvaluation
 from meshwright.io.terminal import warn
 from meshwright.models.batched import InferenceRequest
 from meshwright.models.coatnet.export import export_timm
 from meshwright.models.coatnet.family import CoAtNetModel
+from meshwright.models.decoder.adapters import MAX_ADAPTERS, open_adapter
 from meshwright.models.decoder.export import export_hf, export_peft
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.family import ModelFamily
@@ -157,6 +158,8 @@ def deploy(
     platform: str | None = None,
     cpu_devices: int | None = None,
     join: bool = False,
+    adapters: Mapping[str, str | Path] | None = None,
+    speculate: str | Path | None = None,
     **placement: Any,
 ) -> Deployment:
     """A language model on its devices. With `join`, this process may be one of several hosts."""
@@ -164,7 +167,19 @@ def deploy(
     with hosts.together() if join else contextlib.nullcontext():
         decoder = LOADER.open(DecoderModel, model, config)
         decoder.tokenizer = decoder.open_tokenizer(tokenizer)
-    return Deployment(decoder, hardware, **placement)
+    if len(adapters or ()) > MAX_ADAPTERS:
+        raise InputError(f"There are {len(adapters or ())} adapters.", f"Give at most {MAX_ADAPTERS}.")
+    opened = {name: open_adapter(reference, decoder, LOADER) for name, reference in (adapters or {}).items()}
+    return Deployment(decoder, hardware, adapters=opened, draft=_draft(speculate), **placement)
+
+
+def _draft(speculate: str | Path | None) -> DecoderModel | Literal["ngram"] | None:
+    if speculate is None:
+        return None
+    if str(speculate).lower().replace("-", "") in ("ngram", "ngrams"):
+        return "ngram"
+    with at_place("--speculate takes ngram, or a draft model. "):
+        return LOADER.open(DecoderModel, speculate)
 
 
 def server_routes() -> list["AddRoutes"]:

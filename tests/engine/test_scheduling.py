@@ -1,13 +1,16 @@
 """The engine's bookkeeping over long, crowded histories, with a runner that checks every page and state it is sent."""
 
+import functools
 import random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from meshwright.engine.ngram_drafter import NgramDrafter
 from meshwright.engine.pages import Pools
 from meshwright.engine.request import Request, Token
 from meshwright.engine.shapes import Shapes
+from meshwright.engine.speculation import Speculation
 from tests.support import tiny
 from tests.support.engines import deployed
 
@@ -22,7 +25,7 @@ class CheckingRunner:
     def __init__(self, shapes):
         self.shapes, self.pages, self.window_pages, self.states, self.earlier = shapes, {}, {}, {}, []
 
-    def expect(self, *sizes):
+    def expect(self, *sizes, steered=False):
         """There is nothing to compile."""
 
     def clear(self):
@@ -64,6 +67,30 @@ class CheckingRunner:
         return histories[chunk.start + 1 :]
 
 
+class Oracle(NgramDrafter):
+    """Guesses rightly, but for a slip now and then."""
+
+    def __init__(self, chance):
+        super().__init__()
+        self.chance = chance
+
+    def chances(self, sequence, most):
+        return [1.0] * self.chance.choice([0, 1, most])
+
+    def draft(self, counts):
+        drafts = {}
+        for sequence, count in counts.items():
+            history = functools.reduce(lambda *pair: hash(pair), sequence.tokens, 0)
+            drafts[sequence] = []
+            for _ in range(count):
+                drafts[sequence].append(next_token(history) if self.chance.random() < 0.9 else 5)
+                history = hash((history, drafts[sequence][-1]))
+        return drafts
+
+    def learn(self, *outcome):
+        """It knows already."""
+
+
 def random_request(chance, common, earlier, context):
     """It may continue an earlier reply, as a chat's next turn does."""
     start = (
@@ -78,19 +105,23 @@ def random_request(chance, common, earlier, context):
     return Request(prompt, chance.choice([0, 1, 3, 40, 150]), score_from=score_from)
 
 
-@settings(max_examples=150)
+@settings(max_examples=250)
 @given(
     max_batch=st.sampled_from([1, 2, 8]),
     num_pages=st.sampled_from([10, 24, 200]),
     window=st.sampled_from([None, 1, 16, 17, 130]),
     is_recurrent=st.booleans(),
+    guesses=st.booleans(),
     seed=st.integers(0, 2**32),
 )
-def test_every_step_reads_the_right_history_and_nothing_leaks(llama, max_batch, num_pages, window, is_recurrent, seed):
+def test_every_step_reads_the_right_history_and_nothing_leaks(
+    llama, max_batch, num_pages, window, is_recurrent, guesses, seed
+):
     engine = deployed(llama).new_engine(1, 16)
     shapes = engine.shapes = Shapes("cpu", max_batch, min(600, 16 * num_pages), num_pages, window, is_recurrent)
     engine.context, engine.pools, engine.runner = shapes.context, Pools(shapes), CheckingRunner(shapes)
     chance = random.Random(seed)
+    engine.speculation = Speculation(Oracle(chance), shapes) if guesses else None
     common, sequences, num_requests = chance.choices(range(5, 8), k=300), [], chance.randrange(1, 20)
     for _ in range(10_000):
         while len(sequences) < num_requests and chance.random() < 0.3:

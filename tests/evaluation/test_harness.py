@@ -1,6 +1,7 @@
 """Our model against lm-evaluation-harness's own `hf` model."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -109,6 +110,20 @@ def test_each_request_on_a_bos_model(llama):
             assert mine == expected
         else:
             np.testing.assert_allclose(mine, expected, atol=1e-3)
+
+
+def test_generating_follows_the_models_generation_config(llama, tmp_path):
+    instance = require("lm_eval.api.instance").Instance
+    requests = [instance("generate_until", {}, ("the keeper", {"until": [], "max_gen_toks": 24}), 0)]
+
+    def texts(folder):
+        return require("meshwright.harness").HarnessModel(str(folder), max_length=64).generate_until(requests)
+
+    folder = shutil.copytree(llama, tmp_path / "model")
+    first = meshwright.load(llama).generate("the keeper", max_tokens=1, temperature=0).tokens
+    settings = {"repetition_penalty": 1.6, "suppress_tokens": first, "do_sample": True, "temperature": 0.7, "top_k": 9}
+    (folder / "generation_config.json").write_text(json.dumps(settings | {"eos_token_id": tiny.EOS}))
+    assert texts(folder) == peer(folder, max_length=64).generate_until(requests) != texts(llama)
 
 
 @pytest.mark.slow

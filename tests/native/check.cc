@@ -11,6 +11,7 @@
 #include "delta.h"
 #include "group_norm.h"
 #include "grouped.h"
+#include "low_rank.h"
 #include "packed.h"
 #include "paged.h"
 #include "winograd.h"
@@ -232,6 +233,26 @@ void check_delta() {
   expect("delta rule's gradient for values", dot(value, d_value), dot(out, pull), 2e-3);
 }
 
+void check_low_rank() {
+  const Index num_rows = up_to(9), num_inputs = up_to(70), num_outputs = up_to(70), num_ranks = up_to(12);
+  const Values rows = noise(num_rows * num_inputs), down = noise(num_ranks * num_inputs);
+  const Values up = noise(num_ranks * num_outputs), before = noise(num_rows * num_outputs);
+  std::vector<int32_t> spans(2 * num_rows);
+  for (int32_t& edge : spans) edge = up_to(num_ranks + 1) - 1;
+  Values out = before;
+  LowRankCall{{rows.data(), num_inputs}, {down.data(), num_inputs}, {up.data(), num_outputs}, spans.data(),
+              num_rows, num_inputs, num_outputs}.add_to({out.data(), num_outputs});
+  for (Index at = 0; at < num_rows * num_outputs; ++at) {
+    const Index row = at / num_outputs;
+    const float* x = &rows[row * num_inputs];
+    double sum = before[at];
+    for (Index rank = spans[2 * row]; rank < spans[2 * row + 1]; ++rank) {
+      sum += std::inner_product(x, x + num_inputs, &down[rank * num_inputs], 0.) * up[rank * num_outputs + at % num_outputs];
+    }
+    expect("low rank", out[at], sum, 1e-3);
+  }
+}
+
 int main() {
   Threads::shared().start(3);
   for (int round = 0; round < 12; ++round) {
@@ -246,6 +267,7 @@ int main() {
     check_group_norm();
     check_groups();
     check_delta();
+    check_low_rank();
   }
   std::printf("%d lanes\n", kLanes);
 }

@@ -8,7 +8,8 @@ import pytest
 from meshwright.registry import server_routes
 from meshwright.serve.language import LanguageServer
 from meshwright.serve.server import ServerSettings
-from tests.support.engines import deployed, scripted
+from tests.support.agents import forecast, save_forecaster
+from tests.support.engines import deployed, puppet, scripted
 from tests.support.references import require
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
@@ -26,8 +27,8 @@ def browser():
         yield launched
 
 
-def serving(folder, api_key=None, origins=()):
-    settings = ServerSettings("tiny", "127.0.0.1", 0, api_key, 4, 4, 160, 10, origins)
+def serving(folder, api_key=None, origins=(), cache_tokens=160):
+    settings = ServerSettings("tiny", "127.0.0.1", 0, api_key, 4, 4, cache_tokens, 10, origins)
     return running(LanguageServer(deployed(folder), settings, server_routes()))
 
 
@@ -70,4 +71,11 @@ def locked(tmp_path_factory, script):
     with serving(
         scripted(tmp_path_factory.mktemp("scripted"), script), "sesame", ("https://friend.example",)
     ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def forecaster(tmp_path_factory):
+    folder = save_forecaster(tmp_path_factory.mktemp("forecaster"))
+    with serving(folder, cache_tokens=2048) as server, puppet(server.worker.engine, forecast):
         yield server

@@ -13,9 +13,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshwright.serve.bodies import ChatBody, CompletionBody
+from meshwright.serve.responses import ResponsesBody
 from tests.support.requests import answer, eventually, metric, send
 
 LONG = {"prompt": "a", "max_tokens": 100, "ignore_eos": True}
+KEYS = [
+    "role",
+    "content",
+    "text",
+    "type",
+    "name",
+    "function",
+    "parameters",
+    "schema",
+    "json",
+    "regex",
+    "format",
+    "effort",
+]
 VALUES = st.recursive(
     st.none()
     | st.booleans()
@@ -23,8 +38,8 @@ VALUES = st.recursive(
     | st.integers()
     | st.floats()
     | st.text(max_size=4)
-    | st.just(10**400),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "text"]), inner),
+    | st.sampled_from([10**400, "json_schema", "function_call", "reasoning", "allowed_tools", "required"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner),
     max_leaves=5,
 )
 
@@ -45,6 +60,7 @@ def paused(server):
     [
         ("/v1/completions", {"prompt": "a"}, CompletionBody),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, ChatBody),
+        ("/v1/responses", {"input": "a"}, ResponsesBody),
     ],
 )
 @settings(max_examples=200)

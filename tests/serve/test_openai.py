@@ -93,6 +93,7 @@ def test_both_routes_give_the_model_one_bos(server, monkeypatch):
 def test_no_request_compiles_and_a_seed_holds_in_a_crowd(server):
     def ask(length):
         extra = {"repetition_penalty": 1 + length % 2 / 4}
+        extra |= {"guided_regex": "[a-z ]*"} if length % 6 == 1 else {}
         options = {"temperature": length % 3, "top_p": 0.9, "logprobs": length % 4, "echo": length % 5 == 0}
         return complete(server, (TOKENS * 2)[length : 2 * length], seed=1, extra_body=extra, **options).choices[0].text
 
@@ -122,7 +123,7 @@ def test_no_request_compiles_and_a_seed_holds_in_a_crowd(server):
         ({"prompt": [tiny.VOCAB_SIZE]}, "prompt", "token id 331"),
         ({"prompt": []}, "prompt", "0 tokens"),
         ({"prompt": [1.5]}, "prompt", "list of token ids"),
-        ({"logit_bias": {"5": 1}}, "logit_bias", "does not support"),
+        ({"suffix": "b"}, "suffix", "does not support"),
         ({"extra_body": {"temprature": 1}}, "temprature", "'temperature'"),
         ({"n": 9}, "n", "limit is 8"),
         ({"temperature": -1}, None, "temperature is -1"),

@@ -1,5 +1,7 @@
 """Models and references that the tests of the engine share, so that each program compiles once."""
 
+import contextlib
+import dataclasses
 import functools
 import itertools
 
@@ -37,6 +39,33 @@ def uncached_logprobs(folder, tokens):
     forward, context = _forward(folder)
     padded = np.array([[*tokens, *[0] * context][:context]], np.int32)
     return np.asarray(forward(padded))[0, : len(tokens), : tiny.VOCAB_SIZE]
+
+
+@contextlib.contextmanager
+def puppet(engine, reply_to):
+    """Has the model write `reply_to(the prompt's text)` and stop, as far as any grammar lets it.
+
+    The real step runs, and a bias at each place makes the script's token the likeliest.
+    """
+    tokenizer = engine.tokenizer
+    scripts = {}
+
+    def biased(position, length):
+        prompt = tuple(position.request.prompt)
+        if prompt not in scripts:
+            scripts[prompt] = tokenizer.encode_rendered(reply_to(tokenizer.decode(prompt)), opening=False)
+        token = [*scripts[prompt], tokenizer.eos][min(length - len(prompt), len(scripts[prompt]))]
+        return position._replace(request=dataclasses.replace(position.request, logit_bias={token: 100}))
+
+    def start(chunks, size, positions, real=engine.runner.start):
+        lengths = [chunk.start + offset + 1 for chunk in chunks for offset in range(len(chunk.tokens))]
+        return real(chunks, size, [biased(each, lengths[each.place]) for each in positions])
+
+    engine.runner.start = start
+    try:
+        yield
+    finally:
+        del engine.runner.start
 
 
 def scripted(folder, text, then=tiny.EOS):

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from meshwright.serve.bodies import ChatBody, CompletionBody
+from meshwright.serve.bodies import ChatBody, CompletionBody, TextEmbeddingsBody
 from meshwright.serve.images.bodies import EditBody, GenerationBody
 from meshwright.serve.media.uploads import ClassifyBody, EmbeddingsBody
+from meshwright.serve.responses import ResponsesBody
 from tests.serve.conftest import serving
 from tests.serve.test_media import data_url
 from tests.serve.test_media import serving as serving_media
@@ -83,6 +84,10 @@ def test_routes(llama, check_kept):
     requests = {
         "/v1/completions": short | {"prompt": "a", "logprobs": 0},
         "/v1/chat/completions": short | {"messages": tiny.chat("a"), "logprobs": True, "top_logprobs": 1},
+        "/v1/responses": short | {"input": "a"},
+        "/v1/embeddings": {"input": "a"},
+        "/tokenize": {"prompt": "a"},
+        "/detokenize": {"tokens": [5]},
         "/v1/models": None,
         "/v1/models/tiny": None,
         "/v1/models/absent": None,
@@ -90,7 +95,8 @@ def test_routes(llama, check_kept):
         "/complete": {"context": "a"},
         "/model/predict": {"context": "a", "length": 1},
     }
-    lines = [f"{body.__name__} takes {name}" for body in (CompletionBody, ChatBody) for name in body.model_fields]
+    bodies = CompletionBody, ChatBody, ResponsesBody, TextEmbeddingsBody
+    lines = [f"{body.__name__} takes {name}" for body in bodies for name in body.model_fields]
     with serving(llama) as server:
         for path, body in requests.items():
             status, text = answer(send(server.url, body, path))

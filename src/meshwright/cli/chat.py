@@ -1,5 +1,6 @@
 """A conversation in the terminal."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from meshwright.io.terminal import console, say, warn
 if TYPE_CHECKING:
     from meshwright import LanguageModel
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 
 def converse(model: "LanguageModel", opening: Messages, settings: Any, printer: Printer) -> None:
@@ -27,13 +28,21 @@ def converse(model: "LanguageModel", opening: Messages, settings: Any, printer: 
             turns = []
             continue
         try:
-            asked = _fitted(model, opening, [*turns, {"role": "user", "content": line}], settings["max_tokens"])
-            if printer.as_json:
-                records.append({"prompt": line, **printer.record(model.generate(opening + asked, **settings))})
-                reply = records[-1]["text"]
+            asked = [*turns, {"role": "user", "content": line}]
+            if waiting := _unanswered(turns):
+                asked[-1] |= {"role": "tool", "tool_call_id": waiting[0]["id"]}
+            if len(waiting) > 1:
+                turns = asked
             else:
-                reply = printer.show("", model.stream(opening + asked, **settings))
-            turns = [*asked, {"role": "assistant", "content": reply}]
+                asked = _fitted(model, opening, asked, settings)
+                if printer.as_json:
+                    reply = model.generate(opening + asked, **settings)
+                    records.append({"prompt": line, **printer.record(reply)})
+                else:
+                    reply = printer.show("", model.stream(opening + asked, **settings))
+                turns = [*asked, reply.message]
+            if waiting := _unanswered(turns):
+                say("Tool", f"Type the result of {waiting[0]['function']['name']}.")
         except InputError as error:
             warn(f"{error.problem} {error.fix}")
         except KeyboardInterrupt:
@@ -41,6 +50,12 @@ def converse(model: "LanguageModel", opening: Messages, settings: Any, printer: 
             warn("Cut short. The model will not remember this exchange.")
     if printer.as_json:
         print_json(records)
+
+
+def _unanswered(turns: Messages) -> list[Any]:
+    """The last reply's calls that have no result yet."""
+    num_results = sum(1 for _ in itertools.takewhile(lambda each: each["role"] == "tool", reversed(turns)))
+    return turns[-1 - num_results].get("tool_calls", [])[num_results:] if turns else []
 
 
 def _lines() -> Iterator[str]:
@@ -59,12 +74,12 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _fitted(model: "LanguageModel", opening: Messages, turns: Messages, max_tokens: int) -> Messages:
+def _fitted(model: "LanguageModel", opening: Messages, turns: Messages, settings: Any) -> Messages:
     """Forgets the oldest exchanges until there is room for a reply."""
-    longest = model.context - min(max_tokens, model.context // 4)
-    for start in range(0, len(turns), 2):
+    longest = model.context - min(settings["max_tokens"], model.context // 4)
+    for start in (index for index, turn in enumerate(turns) if turn["role"] == "user"):
         try:
-            if len(model.encode(opening + turns[start:])) <= longest:
+            if len(model.encode(opening + turns[start:], **settings)) <= longest:
                 break
         except PromptTooLongError:
             continue

@@ -1,10 +1,8 @@
 """`meshwright generate`."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from json import loads
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,11 +12,12 @@ from meshwright.cli import options
 from meshwright.cli.chat import converse
 from meshwright.cli.generate_images import draw
 from meshwright.cli.generation_output import Printer
+from meshwright.cli.json_options import read_option
 from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json
 from meshwright.config.language import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE
 from meshwright.config.overrides import parse_overrides
-from meshwright.errors import InputError, at_place
+from meshwright.errors import InputError, OptionError
 from meshwright.io.buckets import is_url
 from meshwright.io.terminal import console, progress
 
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from meshwright import LanguageModel
 
 _SAMPLING = "Sampling"
+_REPLY = "The shape of a reply"
 _CHAT_TOKENS = 1024
 _IMAGES = "Images, from a diffusion model"
 _DRAWING = ("guidance", "steps", "sampler", "negative", "init_image", "mask", "strength", "upscaler")
@@ -36,6 +36,10 @@ _FOR_BOTH = ("model", "prompt", "prompts", "n", "seed", "json", *_DEVICES)
 
 def _sampling(text: str) -> Any:
     return Option(help=text, rich_help_panel=_SAMPLING)
+
+
+def _reply(text: str, metavar: str) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel=_REPLY)
 
 
 def _images(text: str, metavar: str | None = None) -> Any:
@@ -57,7 +61,9 @@ def generate(
         str | None, Option(metavar="JSON", help='Variables for the template, such as {"enable_thinking": false}.')
     ] = None,
     allow_special_tokens: options.AllowSpecialTokens = False,
-    max_tokens: Annotated[int | None, Option(help="By default 64, or 1,024 in a conversation.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(help="By default 64, or 1,024 with a schema, tools or a conversation.")
+    ] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
     n: Annotated[int, Option("-n", "--n", help="Completions or images for each prompt.")] = 1,
     logprobs: Annotated[bool, Option("--logprobs", help="Also give each token's log-probability.")] = False,
@@ -74,6 +80,17 @@ def generate(
         Option("--filter-first", help="Judge top-p before temperature and top-k.", rich_help_panel=_SAMPLING),
     ] = False,
     seed: Annotated[int | None, _sampling("Makes the result repeatable.")] = None,
+    logit_bias: Annotated[str | None, _sampling('Added to the logits of token ids, as in {"42": -100}.')] = None,
+    stop_token_id: Annotated[list[int] | None, _sampling("End at this token too. Repeatable.")] = None,
+    json_schema: Annotated[str | None, _reply("Reply in JSON that fits this schema.", "FILE|JSON")] = None,
+    regex: Annotated[str | None, _reply("Reply with text that matches.", "PATTERN")] = None,
+    choice: Annotated[list[str] | None, _reply("Reply with one of these. Repeatable.", "TEXT")] = None,
+    tools: Annotated[str | None, _reply("Functions that a chat's reply may call.", "FILE|JSON")] = None,
+    tool_choice: Annotated[str, _reply("Whether it must call one.", "auto|required|none|NAME")] = "auto",
+    reasoning_effort: Annotated[str | None, _reply("For a model that reasons.", "none|low|medium|high")] = None,
+    prefill: Annotated[str | None, _reply("The start of a chat's reply, which the model continues.", "TEXT")] = None,
+    adapter: Annotated[str | None, Option(metavar="PATH", help="A LoRA run or a PEFT folder, to put on MODEL.")] = None,
+    speculate: options.Speculate = None,
     out: Annotated[Path | None, _images("The folder for the PNG files.", "DIR")] = None,
     guidance: Annotated[str | None, _images("1 is none. One value, or one a stage.", "W[,W...]")] = None,
     steps: Annotated[str | None, _images("One value, or one a stage.", "N[,N...]")] = None,
@@ -108,6 +125,8 @@ def generate(
         raise InputError("generate needs one source of prompts.", "Give a PROMPT, or --prompts FILE, or --chat alone.")
     if (system is not None and not chat) or (conversing and n != 1):
         raise InputError("--system is only for --chat, and -n is not for a conversation.", "Leave that option out.")
+    if prefill is not None and (conversing or not chat):
+        raise InputError("--prefill is for --chat with a prompt.", "Add those, or put its text at the prompt's end.")
     given: list[tuple[str, Any]] = [("", prompt)]
     if prompts is not None:
         from meshwright.data.text.prompt_files import read_prompts
@@ -120,13 +139,25 @@ def generate(
         return
     from meshwright.engine.request import SAMPLING_OPTIONS
 
+    usual_tokens = _CHAT_TOKENS if conversing or json_schema or tools else DEFAULT_MAX_TOKENS
+    variables = read_option("--chat-template-kwargs", chat_template_kwargs or None, dict, '{"enable_thinking": false}')
     settings: Any = {
-        "max_tokens": (_CHAT_TOKENS if conversing else DEFAULT_MAX_TOKENS) if max_tokens is None else max_tokens,
+        "max_tokens": usual_tokens if max_tokens is None else max_tokens,
         **{name: context.params[name] for name in SAMPLING_OPTIONS},
         "stop": stop or (),
         "seed": seed,
         "top_logprobs": top_logprobs,
-        "chat_template_kwargs": _variables(chat_template_kwargs),
+        "chat_template_kwargs": variables,
+        "logit_bias": read_option("--logit-bias", logit_bias, dict, '{"42": -100}'),
+        "stop_token_ids": stop_token_id or (),
+        "json_schema": read_option("--json-schema", json_schema, dict, '{"type": "object"}'),
+        "regex": regex,
+        "choices": choice or None,
+        "tools": read_option("--tools", tools, list | dict, '[{"name": "now", "parameters": {}}]'),
+        "tool_choice": tool_choice,
+        "reasoning_effort": reasoning_effort,
+        "continue_final_message": prefill is not None,
+        "adapter": adapter,
     }
     from meshwright.api import load_language_model
 
@@ -140,6 +171,8 @@ def generate(
         platform=platform,
         cpu_devices=cpu_devices,
         allow_special_tokens=allow_special_tokens,
+        adapters={adapter: adapter} if adapter else None,
+        speculate=speculate,
     )
     printer = Printer(loaded, logprobs or top_logprobs > 0, json)
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -151,12 +184,15 @@ def generate(
             _generate_many(loaded, [("", line)], n, settings, printer)
         return
     given = [(place, _as_sent(each, opening, chat, loaded.has_chat_template)) for place, each in given]
+    if prefill is not None:
+        begun = {"role": "assistant", "content": prefill}
+        given = [(place, each._replace(messages=[*each.messages, begun])) for place, each in given]
     if prompts is not None or n != 1:
         _generate_many(loaded, given, n, settings, printer)
     elif json:
         print_json(printer.record(loaded.generate(given[0][1], **settings)))
     else:
-        printer.show("" if chat else given[0][1], loaded.stream(given[0][1], **settings))
+        printer.show((prefill or "") if chat else given[0][1], loaded.stream(given[0][1], **settings))
 
 
 def _check_options(model: str, context: Context) -> bool:
@@ -183,14 +219,6 @@ def _typed_lines() -> Iterator[str]:
         yield line.rstrip("\r\n")
 
 
-def _variables(text: str | None) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        variables = loads(text or "{}")
-        if isinstance(variables, dict):
-            return variables
-    raise InputError("--chat-template-kwargs is not a JSON object.", """Write it as '{"enable_thinking": false}'.""")
-
-
 def _as_sent(prompt: Any, opening: list[Any], as_chat: bool, has_template: bool) -> Any:
     """Text, or a chat. An instruction takes the form that `finetune` gives it."""
     from meshwright.data.text.shapes import Instruction
@@ -206,11 +234,20 @@ def _as_sent(prompt: Any, opening: list[Any], as_chat: bool, has_template: bool)
 def _generate_many(
     model: "LanguageModel", given: list[tuple[str, Any]], n: int, settings: Any, printer: Printer
 ) -> None:
-    encoded = []
-    for place, prompt in given:
-        with at_place(place):
-            encoded.append(model.encode(prompt, chat_template_kwargs=settings["chat_template_kwargs"]))
-    results = model.generate_many(encoded, n=n, **settings)
+    place = ""
+
+    def prompts() -> Iterator[Any]:
+        nonlocal place
+        for place, prompt in given:  # noqa: B007
+            yield prompt
+        place = ""
+
+    try:
+        results = model.generate_many(prompts(), n=n, **settings)  # It checks each prompt as it takes it.
+    except OptionError:
+        raise
+    except InputError as error:
+        raise InputError(place + error.problem, error.fix) from error
     count = n * len(given)
     records = []
     shown = [prompt if isinstance(prompt, str) else prompt.messages for _, prompt in given]

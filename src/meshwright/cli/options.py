@@ -28,7 +28,7 @@ Mesh = Annotated[
     ),
 ]
 
-MODELS = "A hub id, a Hugging Face folder, a run, or a mesh-transformer-jax checkpoint."
+MODELS = "A hub id, a Hugging Face folder, a run, a PEFT adapter, or a mesh-transformer-jax checkpoint."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODELS)]
 OptionalModel = Annotated[
     str | None, Argument(metavar="[MODEL]", help=f"{MODELS} With --config, by default the newest in its bucket.")
@@ -62,4 +62,7 @@ AllowSpecialTokens = Annotated[
 ]
 Upscaler = Annotated[
     str | None, Option(metavar="MODEL", help="For a diffusion model: a second stage, such as DeepFloyd/IF-II-M-v1.0.")
+]
+Speculate = Annotated[
+    str | None, Option(metavar="ngram|MODEL", help="Guess ahead from the text so far, or with a smaller model.")
 ]

@@ -7,6 +7,7 @@ from typer import Option
 from meshwright.cli import options
 from meshwright.cli.model_name import model_name
 from meshwright.cli.output import print_json
+from meshwright.errors import InputError
 
 
 def serve(
@@ -26,6 +27,13 @@ def serve(
     cors: Annotated[
         list[str] | None, Option(metavar="SITE", help="Let this site's pages use the server; '*' is all. Repeatable.")
     ] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=PATH", help="A LoRA run or a PEFT folder, which requests choose as their model. Repeatable."
+        ),
+    ] = None,
+    speculate: options.Speculate = None,
     allow_special_tokens: options.AllowSpecialTokens = False,
     upscaler: options.Upscaler = None,
     config: options.MtjConfig = None,
@@ -58,7 +66,21 @@ def serve(
         "tokenizer": tokenizer,
         "quantize": quantize,
         "allow_special_tokens": allow_special_tokens,
+        "adapters": _named(adapter or []),
+        "speculate": speculate,
     }
     devices = {"dtype": dtype, "mesh": mesh, "platform": platform, "cpu_devices": cpu_devices}
     server = api.open_server(model, settings, language, devices, upscaler)
     server.run(lambda: print_json({"url": server.url, "model": name or model, **server.limits}) if json else None)
+
+
+def _named(adapters: list[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for given in adapters:
+        name, _, path = (part.strip() for part in given.partition("="))
+        if not (name and path):
+            raise InputError(f"--adapter is {given!r}.", "Give it a name, as in --adapter support=runs/support.")
+        if name in named:
+            raise InputError(f"Two adapters have the name {name!r}.", "Rename one.")
+        named[name] = path
+    return named

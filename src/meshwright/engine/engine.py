@@ -1,19 +1,21 @@
 """Continuous batching: every step gives each reply one token, and fills the rest of its size with prompts."""
 
-import functools
 import itertools
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meshwright.engine.pages import Pools
-from meshwright.engine.request import Delta, Request, Token
+from meshwright.engine.request import Request, Token
 from meshwright.engine.runner import Runner
 from meshwright.engine.sequence import Deliver, SequenceState
+from meshwright.engine.serving import Serving
 from meshwright.engine.shapes import Shapes
-from meshwright.errors import MeshwrightError, PromptTooLongError
+from meshwright.engine.speculation import Drafter, Speculation
+from meshwright.errors import MeshwrightError
 from meshwright.models.decoder.model import Decoder
+from meshwright.nn.adapter_bank import has_banks
 from meshwright.parallel.sharding import Execution
 from meshwright.text.tokenizer import Tokenizer
 
@@ -21,14 +23,12 @@ from meshwright.text.tokenizer import Tokenizer
 class _QueuedStep(NamedTuple):
     """One that the device is working on."""
 
-    counts: dict[SequenceState, int]  # The tokens that each sequence feeds.
+    counts: dict[SequenceState, int]  # The tokens that each sequence feeds, without those that are drafted.
     num_read: list[int]  # And those that are read for it.
     wait: Callable[[], list[Token]]
 
 
-class Engine:
-    """Any thread may submit, cancel and step."""
-
+class Engine(Serving):
     def __init__(
         self,
         model: Decoder,
@@ -37,9 +37,11 @@ class Engine:
         execution: Execution,
         max_batch: int,
         cache_tokens: int,
+        drafter: Drafter | None = None,
     ) -> None:
         """`model` has the shapes and shardings of the weights that `load` gives."""
-        self.shapes = Shapes.of(model.config, execution.platform, max_batch, cache_tokens)
+        self.shapes = Shapes.of(model.config, execution.platform, max_batch, cache_tokens, has_banks(model))
+        self.speculation = Speculation(drafter, self.shapes) if drafter else None
         self.context = self.shapes.context
         self.runner = Runner(model, execution, self.shapes, tokenizer.vocab_size, load)
         self.tokenizer = tokenizer
@@ -49,6 +51,16 @@ class Engine:
         self._arrived: deque[SequenceState] = deque()
         self._ahead: _QueuedStep | None = None
         self._stepping = threading.Lock()
+
+    @property
+    def replicas(self) -> Sequence["Engine"]:
+        return [self]
+
+    def warm_up(self, done: Callable[[int], None]) -> None:
+        """Compiles every program. `done` is told how many of the sizes are ready."""
+        self.runner.warm_up(done)
+        if self.speculation:
+            self.speculation.drafter.warm_up()
 
     @property
     def busy(self) -> bool:
@@ -62,15 +74,7 @@ class Engine:
     def cache_use(self) -> float:
         return 1 - self.pools.pages.num_available / self.shapes.num_pages
 
-    def check_fits(self, request: Request) -> None:
-        if len(request.prompt) - (not request.max_tokens) > self.context:  # A last token is scored without being fed.
-            raise PromptTooLongError(
-                f"The prompt has {len(request.prompt):,} tokens, and the KV cache has room for {self.context:,}.",
-                "Shorten it, or make room for the KV cache with --quantize int8 or more devices.",
-            )
-
     def submit(self, request: Request, deliver: Deliver) -> SequenceState:
-        """`deliver` gets each delta of the reply, or the error that ended it, on the thread that steps."""
         self.check_fits(request)
         sequence = SequenceState(request, deliver, self.tokenizer, self.shapes)
         self._arrived.append(sequence)
@@ -93,7 +97,10 @@ class Engine:
         for (sequence, count), num_read in zip(step.counts.items(), step.num_read, strict=True):
             own = list(itertools.islice(read, num_read))
             if not sequence.over:
-                sequence.advance(count, own, self.pools)
+                num_drafted = len(sequence.drafted)
+                num_right = sequence.advance(count, own, self.pools)
+                if self.speculation and num_drafted:
+                    self.speculation.record(sequence, num_drafted, num_right)
         self._retire()
         if not self.running:
             self._ahead = None
@@ -108,17 +115,21 @@ class Engine:
         if not self.running:
             return None
         size, counts = self._schedule()
+        if self.speculation:
+            size = self.speculation.add_drafts(counts, size, self.pools)
         chunks = []
         logit_positions = []
         place = 0
         for sequence, count in counts.items():
-            start = sequence.num_computed
-            chunks.append(sequence.holding.chunk(sequence.tokens[start : start + count], start))
+            chunks.append(sequence.chunk(count))
             logit_positions.append(sequence.logit_positions(count, place))
-            place += count
+            place += len(chunks[-1].tokens)
         # While the prompts' programs compile, so can the one that will decode their replies.
         replying = sum(sequence.request.max_tokens > 1 for sequence in self.running)
-        self.runner.expect(size, *([self.shapes.size_for(replying, replying)] if replying else []))
+        self.runner.expect(size)
+        if replying:
+            sizes = [self.shapes.size_for(replying, replying), *(self.speculation.sizes if self.speculation else ())]
+            self.runner.expect(*sizes, steered=any(each.request.is_steered for each in self.running))
         wait = self.runner.start(chunks, size, list(itertools.chain(*logit_positions)))
         return _QueuedStep(counts, list(map(len, logit_positions)), wait)
 
@@ -133,6 +144,8 @@ class Engine:
         can_admit = self.num_waiting and len(self.running) < self.shapes.max_batch
         # Penalties are counted from the tokens so far, which the host sends.
         if can_admit or any(sequence.request.sampling.penalises for sequence in step.counts):
+            return None
+        if self.speculation and self.speculation.plan(dict.fromkeys(step.counts, 1)):
             return None
         for sequence, count in step.counts.items():
             # The window's pages are held for one step ahead, which a step of the largest size has used up.
@@ -149,8 +162,13 @@ class Engine:
     def _retire(self) -> None:
         for sequence in [each for each in self.running if each.over]:
             self.running.remove(sequence)
-            sequence.holding.release(self.pools)
+            self._release(sequence)
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.over)
+
+    def _release(self, sequence: SequenceState) -> None:
+        sequence.holding.release(self.pools)
+        if self.speculation:
+            self.speculation.drafter.forget(sequence)
 
     def _make_room(self) -> None:
         """When the KV cache is full the youngest sequence waits again, and later recomputes what it has lost."""
@@ -159,7 +177,7 @@ class Engine:
             holding.reuse(self.pools, sequence.num_shareable)
             while sequence in self.running and not holding.can_grow(self.pools, sequence.num_to_feed):
                 self.waiting.appendleft(self.running.pop())
-                self.waiting[0].holding.release(self.pools)
+                self._release(self.waiting[0])
             if sequence in self.running:
                 holding.grow(self.pools, sequence.num_to_feed)
 
@@ -204,46 +222,8 @@ class Engine:
         self.waiting = deque()
         self.pools = Pools(self.shapes)
         self.runner.clear()
+        if self.speculation:
+            self.speculation.drafter.clear()
         interrupted = MeshwrightError("Generating was interrupted.", "Ask again.")
         for sequence in sequences:
-            if not sequence.over:
-                sequence.over = True
-                sequence.deliver(error if isinstance(error, Exception) else interrupted)
-
-    def stream(self, requests: Iterable[Request]) -> Iterator[tuple[int, Delta]]:
-        """Deltas as they come, each with the index of its request. Requests are taken as there is room."""
-        events: deque[tuple[int, Delta | BaseException]] = deque()
-        sequences: dict[int, SequenceState] = {}
-        pending = enumerate(requests)
-
-        def deliver(index: int, event: Delta | BaseException) -> None:
-            events.append((index, event))
-
-        try:
-            while True:
-                for index, request in itertools.islice(pending, 2 * self.shapes.max_batch - len(sequences)):
-                    sequences[index] = self.submit(request, functools.partial(deliver, index))
-                if not sequences:
-                    return
-                if not events:
-                    self.step()
-                while events:
-                    index, event = events.popleft()
-                    if isinstance(event, BaseException):
-                        raise event
-                    if event.finish_reason:
-                        del sequences[index]
-                    yield index, event
-        finally:
-            for sequence in sequences.values():
-                sequence.over = True
-
-    def complete(self, requests: Iterable[Request]) -> Iterator[Delta]:
-        """Each request's whole reply, in the order of the requests."""
-        deltas: dict[int, list[Delta]] = defaultdict(list)
-        due = 0
-        for index, delta in self.stream(requests):
-            deltas[index].append(delta)
-            while deltas[due] and deltas[due][-1].finish_reason:
-                yield Delta.joined(deltas.pop(due))
-                due += 1
+            sequence.fail(error if isinstance(error, Exception) else interrupted)

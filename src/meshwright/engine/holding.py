@@ -16,8 +16,9 @@ _LEAST_SNAPSHOT_GAIN = 2 * PAGE_TOKENS  # A snapshot ends a step early, so it mu
 
 
 class Holding:
-    def __init__(self, tokens: Sequence[int], shapes: Shapes) -> None:
+    def __init__(self, tokens: Sequence[int], shapes: Shapes, adapter: int = 0) -> None:
         """`tokens` is the sequence's own list, which grows."""
+        self._adapter = adapter
         self._tokens = tokens
         self._shapes = shapes
         self._keys: list[bytes] = []
@@ -36,7 +37,8 @@ class Holding:
     def _key(self, page: int) -> bytes:
         while len(self._keys) <= page:
             start = len(self._keys) * PAGE_TOKENS
-            self._keys.append(page_key(b"".join(self._keys[-1:]), self._tokens[start : start + PAGE_TOKENS]))
+            previous = self._keys[-1] if self._keys else self._adapter.to_bytes(32)
+            self._keys.append(page_key(previous, self._tokens[start : start + PAGE_TOKENS]))
         return self._keys[page]
 
     def _first_seen_page(self, position: int) -> int:
@@ -47,6 +49,11 @@ class Holding:
         """Of the page that is to be fed next, unless it is begun, or reaches past `limit` tokens."""
         page, offset = divmod(self.num_computed, PAGE_TOKENS)
         return self._key(page) if not offset and self.num_computed + PAGE_TOKENS <= limit else None
+
+    def num_cached(self, pools: Pools, limit: int) -> int:
+        """Of its first `limit` tokens, about how many it would not have to compute."""
+        pages = range(limit // PAGE_TOKENS)
+        return PAGE_TOKENS * next((page for page in pages if not pools.pages.has(self._key(page))), len(pages))
 
     def reuse(self, pools: Pools, limit: int) -> None:
         """Skips as far ahead as every kind of layer has in the cache, but not past `limit` tokens."""
@@ -138,11 +145,21 @@ class Holding:
         if states:
             self._state = pools.states.take()
 
+    def prepare_guess(self, pools: Pools, end: int) -> bool:
+        """Makes room for tokens up to `end` that may be taken back, if there is any. A state is kept as it is now."""
+        needs_state = self._shapes.is_recurrent and self._snapshot is None
+        if not self.can_grow(pools, end) or (needs_state and not pools.states.num_available):
+            return False
+        self.grow(pools, end)
+        if needs_state:
+            self._snapshot, self._state = self._state, pools.states.take()
+        return True
+
     def chunk(self, tokens: Sequence[int], start: int) -> Chunk:
         """A step may be queued before the one before it has ended. It then reads the state that this one writes."""
         own = -1 if self._state is None else self._state
         read = self._snapshot if self._snapshot is not None and start == self.num_computed else own if start else -1
-        return Chunk(tokens, start, self._pages, self._window_pages, (read, own))
+        return Chunk(tokens, start, self._pages, self._window_pages, (read, own), self._adapter)
 
     def advance(self, pools: Pools, count: int) -> None:
         for page in range(self.num_computed // PAGE_TOKENS, (self.num_computed + count) // PAGE_TOKENS):
@@ -155,6 +172,11 @@ class Holding:
         self._drop_snapshot(pools)
         if self.num_computed in self._snapshots_due:
             self._leave_snapshot(pools)
+
+    def take_back(self, pools: Pools, num_right: int) -> None:
+        """Ends a step that fed wrong tokens after so many. A state has seen those too, so all must be fed again."""
+        if not self._shapes.is_recurrent:
+            self.advance(pools, num_right)
 
     def _leave_behind(self, pools: Pools) -> None:
         first_seen = self._first_seen_page(self.num_computed)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from meshwright.engine.paged_kernel import fitting_kernel, works
 from meshwright.engine.programs import cache_bytes
@@ -34,6 +35,8 @@ class Placement:
     execution: Execution
     weight_bytes: int  # On each device.
     description: str
+    copies: tuple[Mesh, ...]  # Along the `data` axis, the mesh of each copy. `execution` has the first.
+    draft: "Placement | None" = None  # Of a draft model, which shares the devices.
 
     @classmethod
     def choose(
@@ -61,12 +64,35 @@ class Placement:
             )
         shape = fitting[0]
         devices = build_mesh(shape, hardware.devices[: shape.num_devices])
-        execution = Execution(devices, jnp.dtype(dtype), hardware.platform, native=native.in_use(hardware.platform))
+        copies = _copies(devices) if hardware.num_hosts == 1 else (devices,)  # Hosts must take every step together.
+        execution = Execution(copies[0], jnp.dtype(dtype), hardware.platform, native=native.in_use(hardware.platform))
         execution = dataclasses.replace(
             execution, paged_attention=fitting_kernel(config, execution, hardware.generation)
         )
         description = f"{hardware}; {shape}; {dtype}{f' on {quantize} weights' if quantize else ''}"
-        return cls(hardware, blueprint, execution, sizes[shape], description)
+        return cls(hardware, blueprint, execution, sizes[shape], description, copies)
+
+    def beside(self, draft: DecoderConfig, quantize: str | None) -> Self:
+        """With a draft model, on the same mesh."""
+        blueprint = Decoder.blueprint(draft).for_generating(_BITS[quantize and quantize.lower()])
+        execution = self.execution
+        MeshShape(**execution.mesh.shape).check_splits(draft.num_experts)
+        execution = dataclasses.replace(
+            execution, paged_attention=fitting_kernel(draft, execution, self.hardware.generation)
+        )
+        size = bytes_per_device(named(blueprint), execution.mesh.shape, execution.dtype)
+        placement = dataclasses.replace(self, blueprint=blueprint, execution=execution, weight_bytes=size)
+        return dataclasses.replace(self.holding_too(size), draft=placement.tried(on_all_hosts=False))
+
+    def holding_too(self, num_bytes: int) -> Self:
+        total = self.weight_bytes + num_bytes
+        if total > self.hardware.bytes_per_device:
+            raise InputError(
+                f"With adapters and any draft model, the weights take {memory_size(total)} a device, "
+                f"and there is room for {memory_size(self.hardware.bytes_per_device)}.",
+                "Leave some out, or use --quantize int8 or more devices.",
+            )
+        return dataclasses.replace(self, weight_bytes=total)
 
     def tried(self, on_all_hosts: bool) -> Self:
         """With the plain kernels, if a host lacks the fast ones or they fail there."""
@@ -88,7 +114,8 @@ class Placement:
     def cache_bytes(self, max_batch: int, cache_tokens: int) -> int:
         """On each device. Windows and recurrent states grow with the batch, and not with the tokens."""
         config = self.blueprint.config
-        return cache_bytes(config, Shapes.of(config, self.hardware.platform, max_batch, cache_tokens), self.execution)
+        own = cache_bytes(config, Shapes.of(config, self.hardware.platform, max_batch, cache_tokens), self.execution)
+        return own + (self.draft.cache_bytes(max_batch, cache_tokens) if self.draft else 0)
 
     def _tokens_within(self, num_bytes: float, max_batch: int) -> int:
         sizes = range(PAGE_TOKENS, _MOST_CACHE_TOKENS + 1, PAGE_TOKENS)
@@ -117,3 +144,7 @@ class Placement:
         context = self.blueprint.config.max_positions
         in_budget = self._tokens_within(TUNING[self.hardware.platform].default_cache_bytes, max_batch)
         return min(max_batch * context, max(context, in_budget), self.most_cache_tokens(max_batch))
+
+
+def _copies(mesh: Mesh) -> tuple[Mesh, ...]:
+    return tuple(Mesh(devices[None], mesh.axis_names, axis_types=mesh.axis_types) for devices in mesh.devices)

@@ -3,6 +3,9 @@
 A step that only decodes is short, so it is one program, from the tokens to the choice of the next. A step with a long
 prompt runs in parts: the embedding, stages of layers, and the reading. A model's stages are alike, so one compiled
 stage serves many, and compiling takes a fraction of the time.
+
+A grammar's mask depends on the token before, which the host learns only once the step is under way. So where a mask or
+a bias *steers* any reply, a small program of its own makes the choice, from the step's logits.
 """
 
 import dataclasses
@@ -17,7 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from meshwright.engine.sampling import Settings, choose
+from meshwright.engine.request import MAX_BIASES
+from meshwright.engine.sampling import Settings, Steering, choose
 from meshwright.engine.shapes import MAX_BATCH, Shapes
 from meshwright.kernels.attention.paged import Paging
 from meshwright.kernels.compiling import compile_program, is_ours
@@ -25,6 +29,7 @@ from meshwright.kernels.tuning import TUNING
 from meshwright.models.decoder.block import Block, block_calls
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
 from meshwright.models.decoder.model import Decoder
+from meshwright.nn.adapter_bank import choosing
 from meshwright.nn.sublayers import Hidden, keeps
 from meshwright.nn.weights import abstract, bytes_per_device, fill, named
 from meshwright.parallel.sharding import Execution
@@ -86,10 +91,24 @@ class Reading(NamedTuple):
     history: Int[Array, "rows context"]
 
 
-class Read(NamedTuple):
-    chosen: Float[Array, "rows fields"]  # The fields of a `Chosen` side by side, to reach the host in one transfer.
-    logits: Float[Array, "rows vocab"]
+class Choice(NamedTuple):
+    table: Float[Array, "rows fields"]  # The fields of a `Chosen` side by side, to reach the host in one transfer.
     ids: Int[Array, " max_batch"]  # For the next step's `earlier`.
+
+
+class Read(NamedTuple):
+    choice: Choice
+    logits: Float[Array, "rows vocab"]
+    states: Hidden  # What the head reads, for all of the step's tokens.
+
+
+def _choice(
+    num_spelled: int, execution: Execution, logits: jax.Array, reading: Reading, steering: Steering | None = None
+) -> Choice:
+    chosen = choose(logits, reading.settings, reading.history, num_spelled, steering)
+    table = jnp.column_stack([each.astype(jnp.float32) for each in chosen])
+    ids = jnp.pad(chosen.ids, (0, MAX_BATCH - len(logits)))
+    return jax.lax.with_sharding_constraint(Choice(table, ids), execution.sharding())
 
 
 @dataclass(frozen=True)
@@ -123,18 +142,17 @@ class Programs:
             for layer, (spec, block) in enumerate(zip(specs, blocks, strict=True)):
                 owner = layer if spec.keys_from is None else spec.keys_from
                 own_input = None if own_inputs is None else own_inputs[layer]
+                block = block if paging.adapters is None else choosing(block, paging.adapters)
                 x, updated[owner], _ = calls[spec](block, x, updated[owner], None, own_input)
         shardings = jax.tree.map(lambda cache: cache.sharding, abstract_caches(specs, None, execution))
         return jax.lax.with_sharding_constraint((updated, x), (shardings, execution.sharding()))
 
     def read(self, model: Decoder, x: Hidden, reading: Reading) -> Read:
         with self.execution.precision():
-            logits = model.head.logits(model.head_input(x[:, reading.places]), self.execution)[0]
-        logits = jax.lax.with_sharding_constraint(logits, self.execution.sharding())
-        chosen = choose(logits, reading.settings, reading.history, self.num_spelled)
-        ids = jnp.pad(chosen.ids, (0, MAX_BATCH - len(logits)))
-        table = jnp.column_stack([each.astype(jnp.float32) for each in chosen])
-        return jax.lax.with_sharding_constraint(Read(table, logits, ids), self.execution.sharding())
+            states = model.head_input(x)
+            logits = model.head.logits(states[:, reading.places], self.execution)[0]
+        logits, states = jax.lax.with_sharding_constraint((logits, states), self.execution.sharding())
+        return Read(_choice(self.num_spelled, self.execution, logits, reading), logits, states)
 
     def whole_step(self, caches: Sequence[Any], model: Decoder, feed: Feed, reading: Reading) -> tuple[list[Any], Read]:
         updated, x = self.all_layers(caches, model, feed)
@@ -202,6 +220,23 @@ def step_arguments(programs: Programs, shapes: Shapes, size: int) -> tuple[list[
         abstract_caches(programs.config.layers, shapes, programs.execution),
         Feed(tokens, paging, stand_in(MAX_BATCH)),
         Reading(stand_in(num_rows), settings, stand_in(num_rows, shapes.context)),
+    )
+
+
+def compile_steering(programs: Programs, shapes: Shapes, num_rows: int) -> Any:
+    """Gives a `Choice` from a step's logits, its `Reading` and a `Steering`."""
+    execution = programs.execution
+    stand_in = functools.partial(_stand_in, execution, num_rows)
+    width = programs.config.padded_vocab_size
+    steering = Steering(
+        stand_in(width // 32, dtype=jnp.uint32), stand_in(MAX_BIASES), stand_in(MAX_BIASES, dtype=jnp.float32)
+    )
+    return compile_program(
+        functools.partial(_choice, programs.num_spelled, execution),
+        (stand_in(width, dtype=jnp.float32), step_arguments(programs, shapes, num_rows)[2], steering),
+        execution,
+        identity=("steering", programs.num_spelled),
+        options=TUNING[execution.platform].decoding_options,
     )
 
 

@@ -2,19 +2,25 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from meshwright.errors import InputError
 
+if TYPE_CHECKING:
+    from meshwright.engine.grammars.matcher import Grammar
+
 MAX_ALTERNATIVES = 20
+MAX_BIASES = 512
+MAX_STOP_TOKENS = 256
 MAX_STOPS = 32
 MAX_STOP_CHARS = 256
 
 FinishReason = Literal["stop", "length"]
+Pooling = Literal["mean", "last"]
 
 
 def _require(holds: bool, name: str, value: object, fix: str) -> None:
@@ -74,6 +80,11 @@ class Request:
     num_alternatives: int = 0
     distributions: bool = False
     score_from: int | None = None  # The first token of the prompt, from 1 on, whose log-probability is wanted.
+    stop_tokens: Sequence[int] = ()  # Beside the model's own.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: "Grammar | None" = None
+    adapter: int = 0  # From 1 on, one of the deployment's.
+    pooling: Pooling | None = None  # Asks for an embedding of the prompt, and for nothing else.
 
     def __post_init__(self) -> None:
         _require(self.max_tokens >= 0, "max-tokens", self.max_tokens, "Give 0 or more; it cannot be negative.")
@@ -85,6 +96,16 @@ class Request:
                 "There are too many stop strings, or one is empty or too long.",
                 f"Give at most {MAX_STOPS}, of 1 to {MAX_STOP_CHARS} characters each.",
             )
+        count = len(self.stop_tokens)
+        _require(count <= MAX_STOP_TOKENS, "The number of stop tokens", count, f"Give at most {MAX_STOP_TOKENS}.")
+        count = len(self.logit_bias)
+        _require(count < MAX_BIASES, "The number of biased tokens", count, f"Give fewer than {MAX_BIASES}.")
+        for token, bias in self.logit_bias.items():
+            _require(-100 <= bias <= 100, f"The bias of the token {token}", bias, "Give -100 to 100.")
+
+    @property
+    def is_steered(self) -> bool:
+        return bool(self.grammar or self.logit_bias)
 
 
 @dataclass(frozen=True)
@@ -96,6 +117,7 @@ class Token:
     alternatives: dict[int, float]  # The likeliest first.
     distribution: np.ndarray | None = None
     text: str = ""  # The characters that this token completes.
+    pooled: np.ndarray | None = None  # The sum of the hidden states that its position asked for.
 
 
 @dataclass(frozen=True)
@@ -106,6 +128,7 @@ class Delta:
     finish_reason: FinishReason | None = None
     scores: list[Token] = field(default_factory=list)
     num_reused: int = 0  # Tokens of the prompt that were in the KV cache.
+    embedding: np.ndarray | None = None  # Of length 1.
 
     @property
     def text(self) -> str:
@@ -114,4 +137,4 @@ class Delta:
     @classmethod
     def joined(cls, deltas: Sequence["Delta"]) -> "Delta":
         tokens = [token for delta in deltas for token in delta.tokens]
-        return cls(tokens, deltas[-1].finish_reason, deltas[0].scores, deltas[0].num_reused)
+        return cls(tokens, deltas[-1].finish_reason, deltas[0].scores, deltas[0].num_reused, deltas[0].embedding)

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.engine.positions import LogitPosition, history_for, settings_for, steering_for
 from meshwright.engine.programs import (
+    Choice,
     CompiledSize,
     Feed,
     Programs,
@@ -18,10 +20,10 @@ from meshwright.engine.programs import (
     abstract_caches,
     bundle,
     compile_size,
+    compile_steering,
     without_blocks,
 )
-from meshwright.engine.request import GREEDY, MAX_ALTERNATIVES, Request, Sampling, Token
-from meshwright.engine.sampling import Settings
+from meshwright.engine.request import MAX_ALTERNATIVES, Token
 from meshwright.engine.shapes import MAX_BATCH, Chunk, Shapes
 from meshwright.errors import MeshwrightError
 from meshwright.io.terminal import working
@@ -33,18 +35,10 @@ from meshwright.parallel import debugging, hosts
 from meshwright.parallel.sharding import Execution
 
 
-class LogitPosition(NamedTuple):
-    """A place in a step at which the next token is sampled, or a given one is scored."""
+class _Steered(NamedTuple):
+    """Names the program that makes a steered choice."""
 
-    place: int
-    request: Request
-    history: Sequence[int] = ()
-    uniform: float = 0.0
-    forced: int = -1
-
-    @property
-    def sampling(self) -> Sampling:
-        return self.request.sampling if self.forced < 0 else GREEDY
+    num_rows: int
 
 
 class Runner:
@@ -55,8 +49,10 @@ class Runner:
         self.shapes = shapes
         self._config = model.config
         self._execution = execution
-        self._compile = functools.partial(compile_size, Programs(model.config, execution, num_spelled), model, shapes)
-        self._compiling: dict[int, Future[CompiledSize]] = {}
+        programs = Programs(model.config, execution, num_spelled)
+        self._compile = functools.partial(compile_size, programs, model, shapes)
+        self._compile_steering = functools.partial(compile_steering, programs, shapes)
+        self._compiling: dict[int | _Steered, Future[Any]] = {}
         self._load = load
         self._no_history: dict[int, jax.Array] = {}  # By the number of rows.
         self.clear()
@@ -71,7 +67,8 @@ class Runner:
 
     def clear(self) -> None:
         self._caches: list[Any] = []
-        self._earlier = self._on_devices(np.zeros(MAX_BATCH, np.int32))
+        self._choices: Callable[[], list[Choice]] = list  # Of the last step.
+        self._no_tokens = self._on_devices(np.zeros(MAX_BATCH, np.int32))
 
     def _on_devices(self, array: np.ndarray) -> jax.Array:
         return hosts.everywhere(array, self._execution.sharding())
@@ -86,52 +83,71 @@ class Runner:
 
         return list(map(empty, caches))
 
-    def expect(self, *sizes: int) -> None:
+    def expect(self, *sizes: int, steered: bool = False) -> None:
         """Begins to compile the programs for steps of these sizes."""
         for size in sizes:
             if size not in self._compiling:
                 self._compiling[size] = in_background(self._compile, size)
+            if steered and (key := _Steered(self.shapes.rows(size))) not in self._compiling:
+                self._compiling[key] = in_background(self._compile_steering, key.num_rows)
 
-    def _programs(self, size: int) -> CompiledSize:
+    def _program(self, key: int | _Steered) -> Any:
         """Waits for all that are expected, so that a reply does not stall after its first token."""
         if not all(each.done() for each in self._compiling.values()):
             with working("Compiling", "the model's steps"):
                 wait(self._compiling.values())
-        if self._compiling[size].exception():
-            return self._compiling.pop(size).result()  # It raises, and the next step tries again.
-        return self._compiling[size].result()
+        if self._compiling[key].exception():
+            return self._compiling.pop(key).result()  # It raises, and the next step tries again.
+        return self._compiling[key].result()
 
     def start(
         self, chunks: Sequence[Chunk], size: int, logit_positions: Sequence[LogitPosition]
     ) -> Callable[[], list[Token]]:
         """Queues a step, and gives the function that waits for its tokens."""
-        self.expect(size)
+        num_rows = self.shapes.rows(size)
+        is_steered = any(each.is_steered for each in logit_positions)
+        self.expect(size, steered=is_steered)
         model = self._model
         self._caches = self._caches or self._empty_caches()
-        programs = self._programs(size)
+        programs = self._program(size)
         debugging.before_step()
         laid_out: Any = self.shapes.lay_out(chunks, size)
-        feed = Feed._make((*laid_out, self._earlier))
-        num_rows = self.shapes.rows(size)
+        follows = (laid_out[0] < 0).any()
+        feed = Feed._make((*laid_out, self._choices()[0].ids if follows else self._no_tokens))
+
         parts = [logit_positions[at : at + num_rows] for at in range(0, len(logit_positions), num_rows)]
+        readings = [self._reading(part, num_rows) for part in parts or [[]]]
+        first_readings = [self._without_choice(each) for each in readings] if is_steered else readings
         if programs.whole_step:
-            reading = self._reading(logit_positions, num_rows)
+            (reading,) = first_readings
             self._caches, read = programs.whole_step(
                 self._caches, self._weights, bundle(feed, reading), feed.earlier, reading.history
             )
             reads = [read]
-            last = read.chosen
+            last = read.choice.table
         else:
-            ends = without_blocks(model)
             last = self._through_layers(programs, feed)
-            reads = [programs.read(ends, last, self._reading(part, num_rows)) for part in parts]
-        if reads:
-            self._earlier = reads[0].ids
+            reads = [programs.read(without_blocks(model), last, each) for each in first_readings[: len(parts)]]
+        steer = self._program(_Steered(num_rows)) if is_steered else None
+        config = self._config
+
+        @functools.cache
+        def choices() -> list[Choice]:
+            """The first call makes the masks, while the device works. By then the step before has ended."""
+            if not steer:
+                return [each.choice for each in reads]
+            return [
+                steer(read.logits, reading, steering_for(part, num_rows, config.padded_vocab_size))
+                for read, reading, part in zip(reads, readings, parts, strict=True)
+            ]
 
         def tokens() -> list[Token]:
+            chosen = choices()
             last.block_until_ready()  # Or a long prompt would queue all its steps ahead of a cancellation.
-            return [token for read, part in zip(reads, parts, strict=False) for token in self._tokens(read, part)]
+            by_part = zip(reads, chosen, parts, strict=False)
+            return [token for each in by_part for token in _tokens(*each, config.vocab_size)]
 
+        self._choices = choices
         return tokens
 
     def _through_layers(self, programs: CompiledSize, feed: Feed) -> jax.Array:
@@ -146,58 +162,56 @@ class Runner:
             self._caches[layers], x = stage(self._caches[layers], *inputs)
         return x
 
-    def _blank_history(self, num_rows: int) -> np.ndarray:
-        return np.full((num_rows, self.shapes.context), self._config.padded_vocab_size, np.int32)
+    def _history(self, logit_positions: Sequence[LogitPosition], num_rows: int) -> jax.Array:
+        sizes = num_rows, self.shapes.context, self._config.padded_vocab_size
+        if any(each.sampling.penalises for each in logit_positions):
+            return self._on_devices(history_for(logit_positions, *sizes))
+        if num_rows not in self._no_history:
+            self._no_history[num_rows] = self._on_devices(history_for([], *sizes))
+        return self._no_history[num_rows]
 
     def _reading(self, logit_positions: Sequence[LogitPosition], num_rows: int) -> Reading:
-        places = np.zeros(num_rows, np.int32)
-        settings = np.zeros((len(Settings._fields), num_rows), np.float32)
-        unused = Settings(*settings)
-        unused.top_p[:] = unused.repetition_penalty[:] = 1  # So that those rows ask for nothing.
-        history = None
-        for row, each in enumerate(logit_positions):
-            places[row] = each.place
-            how = each.sampling
-            filters = min(how.temperature, 1e20), min(how.top_k, self._config.vocab_size), how.top_p, how.min_p
-            choice = each.uniform, each.forced, each.request.num_alternatives, how.filter_first
-            settings[:, row] = *filters, *choice, *how.penalties, len(each.request.prompt)
-            if how.penalises:
-                history = self._blank_history(num_rows) if history is None else history
-                history[row, : len(each.history)] = each.history
-        if num_rows not in self._no_history:
-            self._no_history[num_rows] = self._on_devices(self._blank_history(num_rows))
-        arrays: Any = places, settings, self._no_history[num_rows] if history is None else self._on_devices(history)
-        return Reading(*arrays)
+        places: Any = np.zeros(num_rows, np.int32)
+        places[: len(logit_positions)] = [each.place for each in logit_positions]
+        settings: Any = settings_for(logit_positions, num_rows, self._config.vocab_size)
+        return Reading(places, settings, self._history(logit_positions, num_rows))
 
-    def _tokens(self, read: Read, logit_positions: Sequence[LogitPosition]) -> list[Token]:
-        vocab_size = self._config.vocab_size
-        table = np.asarray(read.chosen)
-        ids, logprobs, log_totals = table[:, :3].T
-        top_ids = table[:, 3:-MAX_ALTERNATIVES].astype(int)
-        top_logprobs = table[:, -MAX_ALTERNATIVES:]
-        if not np.isfinite(logprobs[: len(logit_positions)]).all():
-            raise MeshwrightError(
-                "The model's output is not finite.", "Its weights are damaged; fetch or train them again."
-            )
-        tokens = []
-        for row, (_, request, *_) in enumerate(logit_positions):
-            count = min(request.num_alternatives, vocab_size)
-            top = dict(zip(top_ids[row, :count].tolist(), top_logprobs[row, :count].tolist(), strict=True))
-            everything = np.asarray(read.logits)[row, :vocab_size] - log_totals[row] if request.distributions else None
-            tokens.append(Token(int(ids[row]), float(logprobs[row]), top, everything))
-        return tokens
+    def _without_choice(self, reading: Reading) -> Reading:
+        return self._reading([], len(reading.places))._replace(places=reading.places)
 
     def warm_up(self, done: Callable[[int], None]) -> None:
         """Compiles every program, so that no request will wait for the compiler, and runs the smallest on padding."""
-        self.expect(*self.shapes.sizes)
+        self.expect(*self.shapes.sizes, steered=True)
         try:
             _ = self._model
             for count, size in enumerate(self.shapes.sizes, 1):
                 self._compiling[size].result()
+                self._compiling[_Steered(self.shapes.rows(size))].result()
                 done(count)
         finally:  # Or a process that has failed would compile the rest before it could exit.
-            self._compiling = {size: each for size, each in self._compiling.items() if not each.cancel()}
+            self._compiling = {key: each for key, each in self._compiling.items() if not each.cancel()}
         self.start([], self.shapes.sizes[0], [])()
+
+
+def _tokens(read: Read, choice: Choice, logit_positions: Sequence[LogitPosition], vocab_size: int) -> list[Token]:
+    table = np.asarray(choice.table)
+    ids, logprobs, log_totals = table[:, :3].T
+    top_ids = table[:, 3:-MAX_ALTERNATIVES].astype(int)
+    top_logprobs = table[:, -MAX_ALTERNATIVES:]
+    if not np.isfinite(logprobs[: len(logit_positions)]).all():
+        raise MeshwrightError(
+            "The model's output is not finite.", "Its weights are damaged; fetch or train them again."
+        )
+    tokens = []
+    for row, each in enumerate(logit_positions):
+        request = each.request
+        count = min(request.num_alternatives, vocab_size)
+        top = dict(zip(top_ids[row, :count].tolist(), top_logprobs[row, :count].tolist(), strict=True))
+        everything = np.asarray(read.logits)[row, :vocab_size] - log_totals[row] if request.distributions else None
+        span = slice(each.place + 1 - each.num_pooled, each.place + 1)
+        pooled = np.asarray(read.states)[0, span].sum(0, np.float32) if each.num_pooled else None
+        tokens.append(Token(int(ids[row]), float(logprobs[row]), top, everything, pooled=pooled))
+    return tokens
 
 
 @functools.lru_cache(maxsize=16)

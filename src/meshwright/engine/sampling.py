@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from meshwright.engine.request import MAX_ALTERNATIVES
 
@@ -39,6 +39,17 @@ class Chosen(NamedTuple):
     top_logprobs: Float[Array, "rows alternatives"]
 
 
+class Steering(NamedTuple):
+    allowed: UInt32[Array, "rows words"]  # A bit for each token.
+    biased: Int[Array, "rows biases"]  # Padded with ids past the vocabulary.
+    biases: Float[Array, "rows biases"]
+
+    def __call__(self, logits: Logits) -> Logits:
+        logits = logits.at[jnp.arange(len(logits))[:, None], self.biased].add(self.biases, mode="drop")
+        bits = self.allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]
+        return jnp.where((bits & 1).reshape(logits.shape) == 1, logits, -jnp.inf)
+
+
 def penalise(logits: Logits, history: Int[Array, "rows context"], wanted: Settings) -> Logits:
     """Repetition counts the prompt, as in transformers; presence and frequency do not, as in OpenAI's API."""
     repetition = wanted.repetition_penalty[:, None]
@@ -51,7 +62,11 @@ def penalise(logits: Logits, history: Int[Array, "rows context"], wanted: Settin
 
 
 def choose(
-    logits: Logits, settings: Float[Array, "settings rows"], history: Int[Array, "rows context"], num_spelled: int
+    logits: Logits,
+    settings: Float[Array, "settings rows"],
+    history: Int[Array, "rows context"],
+    num_spelled: int,
+    steering: Steering | None = None,
 ) -> Chosen:
     """`settings` are the rows of a `Settings`. Ids from `num_spelled` on have no text, and are never drawn.
 
@@ -59,7 +74,8 @@ def choose(
     """
     wanted = Settings(*settings)
     has_penalties = (history[:, 0] < logits.shape[1]).any()
-    scores = jax.lax.cond(has_penalties, lambda: penalise(logits, history, wanted), lambda: logits)
+    steered = logits if steering is None else steering(logits)
+    scores = jax.lax.cond(has_penalties, lambda: penalise(steered, history, wanted), lambda: steered)
     scores = jnp.where(jnp.arange(logits.shape[1])[None] < num_spelled, scores, -jnp.inf)
     likeliest = _likeliest(scores)
     samples = wanted.temperature > 0

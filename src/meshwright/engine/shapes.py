@@ -22,6 +22,7 @@ class Chunk(NamedTuple):
     pages: Sequence[int]
     window_pages: Sequence[int] = ()
     states: tuple[int, int] = (-1, -1)  # The recurrent state that it reads, if any, and the one that it writes.
+    adapter: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,15 @@ class Shapes:
     num_pages: int
     window: int | None = None
     is_recurrent: bool = False
+    has_adapters: bool = False
 
     @classmethod
-    def of(cls, config: DecoderConfig, platform: str, max_batch: int, cache_tokens: int) -> Self:
+    def of(
+        cls, config: DecoderConfig, platform: str, max_batch: int, cache_tokens: int, has_adapters: bool = False
+    ) -> Self:
         num_pages = -(-cache_tokens // PAGE_TOKENS)
         context = min(config.max_positions, num_pages * PAGE_TOKENS)  # One sequence always fits, so the oldest goes on.
-        return cls(platform, max_batch, context, num_pages, config.window, config.is_recurrent)
+        return cls(platform, max_batch, context, num_pages, config.window, config.is_recurrent, has_adapters)
 
     def cache_size(self, keeps: Keeps) -> int:
         """The pages or the states of a layer that keeps this. What running sequences leave over holds prefixes."""
@@ -56,9 +60,12 @@ class Shapes:
         """How many tokens of a step can be decoding, and how many logits are read at once."""
         return min(size, next(each for each in self.sizes if each >= max(16, self.max_batch)))
 
+    def size_above(self, num_tokens: int) -> int:
+        return next((each for each in self.sizes if each >= num_tokens), self.sizes[-1])
+
     def size_for(self, num_tokens: int, num_decoding: int) -> int:
         """The next size up, unless it is quicker to leave the end of a prompt for the next step."""
-        above = next((each for each in self.sizes if each >= num_tokens), self.sizes[-1])
+        above = self.size_above(num_tokens)
         below = max(each for each in self.sizes if each <= num_tokens)
         slack = TUNING[self.platform].step_slack
         return below if above - num_tokens > slack and below > num_decoding else above
@@ -75,8 +82,9 @@ class Shapes:
         tiled: Any = np.full((size // tile + len(table), 4), -1, np.int32) if size > num_rows else None
         window_table: Any = np.zeros_like(table) if self.window else None
         spans: Any = np.zeros((len(table), 4), np.int32) if self.is_recurrent else None
+        adapters: Any = np.zeros(size, np.int32) if self.has_adapters else None
         begin = num_tiled = 0
-        for slot, (chunk_tokens, start, pages, window_pages, states) in enumerate(chunks):
+        for slot, (chunk_tokens, start, pages, window_pages, states, adapter) in enumerate(chunks):
             end = begin + len(chunk_tokens)
             shift = start - begin
             tokens[begin:end] = chunk_tokens
@@ -87,6 +95,8 @@ class Shapes:
                 window_table[slot, : len(window_pages)] = window_pages
             if self.is_recurrent:
                 spans[slot] = begin, len(chunk_tokens), *states
+            if adapter:
+                adapters[begin:end] = adapter
             if tiled is None or (len(chunk_tokens) == 1 and begin < num_rows):
                 singles[begin:end] = [(each, slot, each + shift, each + shift) for each in range(begin, end)]
             else:
@@ -96,5 +106,5 @@ class Shapes:
                     tiled[num_tiled] = index, slot, first + shift, last + shift
                     num_tiled += 1
             begin = end
-        arrays: Any = (positions, slots, table, singles, tiled, window_table, spans)
+        arrays: Any = (positions, slots, table, singles, tiled, window_table, spans, adapters)
         return tokens, Paging(*arrays)

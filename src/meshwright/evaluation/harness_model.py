@@ -18,6 +18,17 @@ from meshwright.io.terminal import progress, warn
 from meshwright.text.messages import Chat
 
 _MAX_GENERATED = 256
+_TOP_K = 50  # transformers' own, where it samples and nothing else is said.
+_FROM_THE_MODEL = ("top_k", "top_p", "min_p", "repetition_penalty")  # The harness always sets the temperature.
+# What else in generation_config.json would change transformers' text, unless it has this value.
+_NOT_FOLLOWED = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "typical_p": 1,
+    **dict.fromkeys(("bad_words_ids", "sequence_bias", "begin_suppress_tokens", "forced_eos_token_id"), None),
+}
 
 
 class DeployedLM(TemplateLM):
@@ -124,10 +135,16 @@ class DeployedLM(TemplateLM):
         ]:
             raise InputError(f"The task generates with {unknown[0]}, which is not supported.", "Remove that setting.")
         prompt = self._deployment.encode(self.tok_encode(context)[max_tokens - self.max_length :] or "")
+        own = self._tokenizer.generation_config
+        options = {"top_k": _TOP_K} | {key: own[key] for key in _FROM_THE_MODEL if own.get(key) is not None} | options
         sampling = Sampling(**{key: options[key] for key in SAMPLING_OPTIONS if key in options})
-        return Request(prompt, max_tokens, sampling, seed=0, variant=variant, stop=stop)
+        suppressed = dict.fromkeys(own.get("suppress_tokens") or (), -100.0)
+        return Request(prompt, max_tokens, sampling, seed=0, variant=variant, stop=stop, logit_bias=suppressed)
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        own = self._tokenizer.generation_config
+        for key in (key for key, usual in _NOT_FOLLOWED.items() if own.get(key) and own[key] != usual):
+            warn(f"The model's generation_config.json sets {key}, which is not followed here, as hf would.")
         asked = [self._generation(each.args[0], each.args[1], index) for index, each in enumerate(requests)]
         texts = [piece.text for piece in self._complete(asked, "Generating")]
         for request, text in zip(requests, texts, strict=True):

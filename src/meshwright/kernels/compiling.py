@@ -32,7 +32,7 @@ from meshwright.parallel.sharding import Execution
 
 T = TypeVar("T")
 _PACKAGE = Path(__file__).parents[1]
-_MOST_REMEMBERED = 16  # A CPU program holds many memory maps, and Linux limits those of a process.
+_MOST_REMEMBERED = 21  # A CPU program holds many memory maps, and Linux limits those of a process.
 _remembered: collections.OrderedDict[Any, Any] = collections.OrderedDict()
 _threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "compiler")
 
@@ -101,13 +101,13 @@ def _stored(facts: Any, build: Callable[[str], Any], execution: Execution) -> An
     versions = [importlib.metadata.version(name) for name in ("jax", "optax", "numpy")]
     settings = [os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items()), sys.version]
     processor = np.show_config(mode="dicts")["SIMD Extensions"]
-    key = cache_key(repr(facts), _source_digest(), native.library_name(), processor, versions, settings)
+    devices = list(execution.mesh.devices.flat)
+    key = cache_key(repr((facts, devices)), _source_digest(), native.library_name(), processor, versions, settings)
     file = cache_root() / "programs" / key[:32]
     with contextlib.suppress(Exception):  # Whatever keeps it from loading, it can be made again.
         content = file.read_bytes()
         if hashlib.sha256(content[32:]).digest() == content[:32]:
             mark_used(file)
-            devices = list(execution.mesh.devices.flat)
             program, inputs, outputs = pickle.loads(content[32:])
             return serialize_executable.deserialize_and_load(program, inputs, outputs, "cpu", devices)
 

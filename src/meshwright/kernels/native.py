@@ -19,6 +19,7 @@ from meshwright.native import build
 _HANDLERS = (
     "matmul",
     "add_outer_products",
+    "add_low_rank",
     "cross_entropy",
     "adam",
     "packed_product",

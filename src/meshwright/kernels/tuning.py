@@ -27,6 +27,7 @@ class Tuning:
     step_sizes: tuple[int, ...]  # In tokens.
     wide_step_sizes: tuple[int, ...]  # Only for batches of more than 64, as they keep replies waiting for longer.
     step_slack: int  # The padding that costs as much as one more step.
+    tokens_to_double_a_step: int  # So many cost as much arithmetic as reading the weights takes time.
     default_max_batch: int
     default_cache_bytes: float  # A CPU's memory has other users.
     decoding_options: Mapping[str, Any]
@@ -58,6 +59,7 @@ _CPU = Tuning(
     step_sizes=(1, 4, 8, 12, 16, 32, 64, 128),
     wide_step_sizes=(256,),
     step_slack=12,
+    tokens_to_double_a_step=6,
     default_max_batch=16,
     default_cache_bytes=2**30,
     decoding_options=_IN_ORDER,
@@ -79,6 +81,7 @@ _TPU = Tuning(
     step_sizes=(1, 16, 64, 256, 1024),
     wide_step_sizes=(),
     step_slack=512,
+    tokens_to_double_a_step=200,
     default_max_batch=64,
     default_cache_bytes=math.inf,
     decoding_options={},

@@ -9,6 +9,7 @@
 #include "delta.h"
 #include "group_norm.h"
 #include "grouped.h"
+#include "low_rank.h"
 #include "matmul.h"
 #include "packed.h"
 #include "paged.h"
@@ -87,6 +88,18 @@ ffi::Error add_outer_products(Matrix old_sums, Matrix left, Matrix right, Result
   REQUIRE(height > 0 && depth > 0 && width > 0);
   REQUIRE(size_of(right, 0) == depth && has_shape(*sums, {height, width}) && in_place(old_sums, *sums));
   multiply(as_input(left, true), as_input(right, false), {sums->typed_data(), width}, height, depth, width, true);
+  return ffi::Error::Success();
+}
+
+ffi::Error add_low_rank(Matrix old_sums, Matrix rows, Matrix down, Matrix up, IndexTable spans, Result<Matrix> sums) {
+  const Index num_rows = size_of(rows, 0), num_inputs = size_of(rows, 1);
+  const Index num_ranks = size_of(up, 0), num_outputs = size_of(up, 1);
+  REQUIRE(num_inputs > 0 && has_shape(down, {num_ranks, num_inputs}) && has_shape(spans, {num_rows, 2}));
+  REQUIRE(has_shape(*sums, {num_rows, num_outputs}) && in_place(old_sums, *sums));
+  const int32_t* edges = spans.typed_data();
+  for (Index at = 0; at < 2 * num_rows; ++at) REQUIRE(edges[at] >= 0 && edges[at] <= num_ranks);
+  LowRankCall{as_input(rows, false), as_input(down, false), as_input(up, false), edges, num_rows, num_inputs, num_outputs}
+      .add_to({sums->typed_data(), num_outputs});
   return ffi::Error::Success();
 }
 
@@ -522,6 +535,9 @@ HANDLER(delta_gradients,
         .Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>().Arg<BatchedHeads>()
         .Arg<BatchedHeads>()
         .Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>().Ret<BatchedHeads>())
+HANDLER(add_low_rank,
+        .Arg<Matrix>().Arg<Matrix>().Arg<Matrix>().Arg<Matrix>().Arg<IndexTable>()
+        .Ret<Matrix>())
 HANDLER(taps,
         .Arg<Matrix>().Arg<Matrix>().Arg<IndexList>()
         .Ret<Matrix>())

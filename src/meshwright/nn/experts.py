@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from meshwright.kernels.dispatch import through_experts
 from meshwright.kernels.quantised import GROUP
+from meshwright.nn.adapter_bank import banks, choosing
 from meshwright.nn.linear import Linear
 from meshwright.nn.matrix import Matrix
 from meshwright.nn.mlp import ACTIVATIONS, Activation, Mlp
@@ -75,6 +76,8 @@ class Experts:
 
     def routed(self, weights: Mapping[str, Any], x: Hidden, routing: Routing, execution: Execution) -> Hidden:
         layers = {name: weights[name] for name in _ROUTED}
+        adapters = next((each.chosen for each in banks(layers)), None)
+        layers = layers if adapters is None else choosing(layers, None)
         down = layers["expert_down"].weight
         unit = GROUP if isinstance(down, Matrix) and down.bits else 1  # A group of quantised inputs stays whole.
         num_parts = execution.shards("model") if self.size % (unit * execution.shards("model")) == 0 else 1
@@ -87,8 +90,16 @@ class Experts:
                 down = dataclasses.replace(down, bias=down.bias / num_parts)
             return down.by_expert(self._gated(*projections), counts, execution)
 
-        choices, shares, _ = routing
-        return through_experts(run, layers, specs, x, choices, shares, self.router.num_experts, execution)
+        def run_with_adapters(layers: Mapping[str, Linear], rows: jax.Array, counts: jax.Array) -> jax.Array:
+            outputs = run(choosing(layers, rows[:, -1].astype(jnp.int32)), rows[:, :-1], counts)
+            return jnp.pad(outputs, ((0, 0), (0, 1)))
+
+        where = routing.choices, routing.shares, self.router.num_experts, execution
+        if adapters is None:
+            return through_experts(run, layers, specs, x, *where)
+        # The number of a token's adapter travels with it, as one more feature.
+        x = jnp.concatenate([x, adapters[None, :, None].astype(x.dtype)], axis=-1)
+        return through_experts(run_with_adapters, layers, specs, x, *where)[..., :-1]
 
     def _gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         if not self.clipped_gating:
@@ -110,6 +121,8 @@ def _specs(layer: Linear, splits_inner: bool, execution: Execution) -> Linear:
         "bias": (outputs,),
         "lora_a": (inputs, None),
         "lora_b": (None, outputs),
+        "bank.down": (None, inputs),
+        "bank.up": (None, outputs),
     }
     return fill(layer, {name: PartitionSpec(experts, *axes[name]) for name in named(layer)})
 

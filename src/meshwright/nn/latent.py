@@ -101,14 +101,10 @@ class LatentAttention:
 
         sequences = positions.sequences
         if isinstance(sequences, Paging):
-            to_keys, to_values = (
-                weights[name].merged().astype(x.dtype).reshape(self.latent_rank, self.num_heads, -1)
-                for name in ("key", "value")
-            )
-            query = jnp.concatenate([jnp.einsum("thd,lhd->thl", query[0], to_keys), turned_query[0]], axis=-1)
+            query = jnp.concatenate([self._to_latents(query[0], weights["key"]), turned_query[0]], axis=-1)
             cached = jnp.concatenate([latent[0], turned_key[0, :, 0]], axis=-1)
             mixed, cache = paged.attend_latents(query, cached, cache, sequences, execution)
-            mixed = jnp.einsum("thl,lhd->thd", mixed[..., : self.latent_rank], to_values)
+            mixed = self._from_latents(mixed[..., : self.latent_rank], weights["value"])
         else:
             key, value = (
                 weights[name](latent, execution).reshape(batch, seq, self.num_heads, -1) for name in ("key", "value")
@@ -119,6 +115,23 @@ class LatentAttention:
             )
             mixed = mixed[..., : self.value_dim]
         return checkpoint_name(weights["output"](mixed.reshape(batch, seq, -1), execution), "attention"), cache, {}
+
+    def _by_head(self, matrix: jax.Array, like: jax.Array) -> jax.Array:
+        return matrix.astype(like.dtype).reshape(len(matrix), self.num_heads, -1)
+
+    def _to_latents(self, query: jax.Array, key: Linear) -> jax.Array:
+        latents = jnp.einsum("thd,lhd->thl", query, self._by_head(key.merged(), query))
+        if bank := key.bank:
+            low = jnp.where(bank.mask[:, None], jnp.einsum("thd,rhd->thr", query, self._by_head(bank.up, query)), 0)
+            latents += jnp.einsum("thr,rl->thl", low, bank.down)
+        return latents
+
+    def _from_latents(self, latents: jax.Array, value: Linear) -> jax.Array:
+        values = jnp.einsum("thl,lhd->thd", latents, self._by_head(value.merged(), latents))
+        if bank := value.bank:
+            low = jnp.where(bank.mask[:, None], jnp.einsum("thl,rl->thr", latents, bank.down), 0)
+            values += jnp.einsum("thr,rhd->thd", low, self._by_head(bank.up, latents))
+        return values
 
     def _widened(self, *parts: jax.Array) -> jax.Array:
         joined = jnp.concatenate(parts, axis=-1)

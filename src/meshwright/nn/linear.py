@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, Int8, Num
 
 from meshwright.kernels.grouped import grouped_matmul, owners, times_frozen
 from meshwright.kernels.products import matmul
+from meshwright.nn.adapter_bank import AdapterBank
 from meshwright.nn.matrix import Matrix
 from meshwright.nn.weights import Weight, module, static, weight
 from meshwright.parallel.sharding import Axis, Execution
@@ -26,6 +27,7 @@ class Linear:
     int8_scale: Float[Array, " outputs"] | None = None
     experts: tuple[Axis, ...] = static(default=())  # With this axis, every array has it in front. See `by_expert`.
     stays_plain: bool = static(default=False)  # Whether it is never quantised or packed, so that it can be `merged`.
+    bank: AdapterBank | None = None  # Only in the engine.
 
     @classmethod
     def blueprint(cls, inputs: Axis, outputs: Axis, *, bias: bool, std: float, experts: tuple[Axis, ...] = ()) -> Self:
@@ -71,6 +73,8 @@ class Linear:
             low = _project(x, self.lora_a, execution)
             low = checkpoint_name(execution.constrain(low, "batch", "seq", "rank"), "adapter")
             y += _project(low * self.lora_scale, self.lora_b, execution)
+        if self.bank:
+            y = self.bank.added(y, x, execution)
         if self.bias is not None:
             y += self.bias.astype(x.dtype)[None, None]
         return execution.constrain(y, "batch", "seq", self.axes[1])
@@ -91,6 +95,8 @@ class Linear:
         if self.lora_a is not None and self.lora_b is not None:
             low = checkpoint_name(grouped_matmul(rows, self.lora_a, counts, execution), "adapter")
             y += grouped_matmul(low * self.lora_scale, self.lora_b, counts, execution)
+        if self.bank:
+            y = self.bank.added_by_expert(y, rows, counts, execution)
         if self.bias is not None:
             y += self.bias.astype(rows.dtype)[owners(counts, len(rows))]
         return y

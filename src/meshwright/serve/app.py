@@ -1,10 +1,12 @@
 """What every server's application has: its guards, its errors, its page, and the routes that describe it."""
 
+import base64
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -22,13 +24,24 @@ _POLICY = (
 )
 
 
-def base_app(name: str, facts: Mapping[str, Any], routes: str, page: str, access: Access, metrics: Metrics) -> FastAPI:
+def base_app(
+    name: str,
+    facts: Mapping[str, Any],
+    routes: str,
+    page: str,
+    access: Access,
+    metrics: Metrics,
+    adapters: Mapping[str, Mapping[str, Any]] | None = None,
+) -> FastAPI:
     """`facts` go on the model's card, `routes` names the API's in words, and `page` is the stem of its page's files."""
     app = FastAPI(openapi_url=None)
     app.add_middleware(Guard, access=access, metrics=metrics)
     if access.origins:  # Added last, it comes first: a browser's preflight carries no key.
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "meshwright", **facts}
+    cards = {
+        each: {"id": each, "object": "model", "created": int(time.time()), "owned_by": "meshwright", **own}
+        for each, own in {name: facts, **(adapters or {})}.items()
+    }
 
     @app.exception_handler(Refusal)
     async def refuse(_: Request, refusal: Refusal) -> Response:
@@ -40,13 +53,13 @@ def base_app(name: str, facts: Mapping[str, Any], routes: str, page: str, access
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards.values())}
 
     @app.get("/v1/models/{wanted:path}")
     async def model(wanted: str) -> dict[str, Any]:
-        if wanted != name:
-            raise Refusal(404, f"This server has only the model {name!r}.", "model_not_found", "model")
-        return card
+        if wanted not in cards:
+            raise Refusal(404, f"This server has only {', '.join(map(repr, cards))}.", "model_not_found", "model")
+        return cards[wanted]
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -63,5 +76,20 @@ def base_app(name: str, facts: Mapping[str, Any], routes: str, page: str, access
     add_page("/", f"{page}.html")
     add_page("/playground.js", f"{page}.js")
     add_page("/shared.js", "shared.js")
+    add_page("/tokens.js", "tokens.js")
     add_page("/playground.css", "playground.css")
     return app
+
+
+def embeddings_reply(vectors: Iterable[np.ndarray], encoding: str, model: str, num_tokens: int) -> dict[str, Any]:
+    def written(vector: np.ndarray) -> Any:
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else vector.tolist()
+
+    return {
+        "object": "list",
+        "data": [
+            {"object": "embedding", "index": index, "embedding": written(each)} for index, each in enumerate(vectors)
+        ],
+        "model": model,
+        "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
+    }

@@ -13,7 +13,7 @@ from meshwright.errors import InputError
 from meshwright.serve.metrics import Metrics
 from meshwright.serve.refusal import Refusal
 
-_OPEN_PATHS = ("/", "/health", "/playground.js", "/shared.js", "/playground.css")
+_OPEN_PATHS = ("/", "/health", "/playground.js", "/shared.js", "/tokens.js", "/playground.css")
 
 
 def is_loopback(host: str) -> bool:

@@ -19,6 +19,8 @@ class LanguageServer(Server):
         cache_tokens = settings.cache_tokens or placement.default_cache_tokens(max_batch)
         if max_batch > MAX_BATCH:
             raise InputError(f"--max-batch is {max_batch:,}.", f"Give at most {MAX_BATCH}.")
+        if settings.name in deployment.adapters:
+            raise InputError(f"An adapter has the model's own name, {settings.name}.", "Rename one, or pass --name.")
         placement.check_states_fit(max_batch)
         cache_size = memory_size(placement.cache_bytes(max_batch, cache_tokens))
         if cache_tokens > (most := placement.most_cache_tokens(max_batch)):
@@ -29,11 +31,15 @@ class LanguageServer(Server):
 
         say("Model", f"{settings.name}: {memory_size(deployment.weight_bytes)} of weights a device")
         say("Devices", placement.description)
+        if deployment.adapters:
+            say("Adapters", ", ".join(deployment.adapters))
         engine = deployment.new_engine(max_batch, cache_tokens)
         sizes = engine.shapes.sizes
         with progress("Compiling", len(sizes), announce=True) as update:
             update(0, f"steps of {', '.join(map(str, sizes))} tokens")
-            engine.runner.warm_up(lambda done: update(done, f"{done} of {len(sizes)} sizes"))
+            for replica in engine.replicas:
+                replica.warm_up(lambda done: update(done, f"{done} of {len(sizes)} sizes"))
+        copies = f" on each of {len(engine.replicas)} replicas" if len(engine.replicas) > 1 else ""
         self.limits = {
             "context": engine.context,
             "max_batch": max_batch,
@@ -43,7 +49,7 @@ class LanguageServer(Server):
         }
         say(
             "Limits",
-            f"{engine.context:,} tokens a sequence; {max_batch} at once and {settings.max_queue} waiting; "
+            f"{engine.context:,} tokens a sequence; {max_batch} at once{copies} and {settings.max_queue} waiting; "
             f"{cache_tokens:,} tokens of KV cache ({cache_size}); "
             f"bodies of {memory_size(self.limits['max_body_bytes'])}",
         )

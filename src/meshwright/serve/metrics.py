@@ -5,6 +5,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from meshwright.engine.engine import Engine
+from meshwright.engine.serving import Serving
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
@@ -28,7 +29,7 @@ class Metrics:
 
 
 class EngineMetrics(Metrics):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Serving) -> None:
         super().__init__()
         counter = self.counter
         histogram = self.histogram
@@ -40,6 +41,19 @@ class EngineMetrics(Metrics):
         self.generated_tokens = counter("generated_tokens", "Tokens that have been generated.")
         self.first_token = histogram("first_token_seconds", "From a sequence's arrival to its first token.")
         self.duration = histogram("text_seconds", "From a sequence's arrival to its last token.")
-        self.gauge("running_texts", "Sequences in the batch.", lambda: len(engine.running))
-        self.gauge("waiting_texts", "Sequences in the queue.", lambda: engine.num_waiting)
-        self.gauge("cache_use_ratio", "Share of the KV cache that running sequences hold.", lambda: engine.cache_use)
+        replicas = engine.replicas
+
+        def summed(name: str, meaning: str, read: Callable[[Engine], float]) -> None:
+            self.gauge(name, meaning, lambda: sum(map(read, replicas)))
+
+        summed("running_texts", "Sequences in the batch.", lambda each: len(each.running))
+        summed("waiting_texts", "Sequences in the queue.", lambda each: each.num_waiting)
+        held = "Share of the KV cache that running sequences hold."
+        summed("cache_use_ratio", held, lambda each: each.cache_use / len(replicas))
+        if speculations := [each.speculation for each in replicas if each.speculation]:
+            self.gauge(
+                "drafted_tokens", "Tokens guessed so far.", lambda: sum(each.num_drafted for each in speculations)
+            )
+            self.gauge(
+                "accepted_tokens", "Those that were right.", lambda: sum(each.num_right for each in speculations)
+            )

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from meshwright.errors import InputError, MeshwrightError, PromptTooLongError, first_line
+from meshwright.errors import InputError, MeshwrightError, OptionError, PromptTooLongError, first_line
 from meshwright.io.terminal import printable
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -25,6 +25,7 @@ class Refusal(Exception):
         if not isinstance(error, MeshwrightError):
             return cls(500, f"{type(error).__name__}: {first_line(error)}")
         code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+        param = error.option if isinstance(error, OptionError) else param
         message = f"{error.problem[:1].upper()}{error.problem[1:]} {error.fix}"
         return cls(400 if isinstance(error, InputError) else 500, message, code, param)
 

@@ -1,4 +1,4 @@
-"""Steps the engine on a thread of its own, and carries its deltas to the event loop."""
+"""Steps each replica of the engine on a thread of its own, and carries its deltas to the event loop."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from typing import Any
 
 from meshwright.engine.engine import Engine
 from meshwright.engine.request import Delta, Request
+from meshwright.engine.serving import Serving
 from meshwright.errors import first_line
 from meshwright.io.terminal import warn
 from meshwright.serve.metrics import EngineMetrics
@@ -17,38 +18,45 @@ from meshwright.serve.refusal import Refusal
 
 
 class Worker:
-    def __init__(self, engine: Engine, max_queue: int) -> None:
+    def __init__(self, engine: Serving, max_queue: int) -> None:
         self.engine = engine
         self.max_queue = max_queue
         self.metrics = EngineMetrics(engine)
-        self.handles: set[RequestHandle] = (
-            set()
-        )  # Those with sequences running or waiting. Only the event loop touches it.
-        self._wake = threading.Event()
+        # Those with sequences running or waiting. Only the event loop touches it.
+        self.handles: set[RequestHandle] = set()
+        self._alarms = {replica: threading.Event() for replica in engine.replicas}
         self._closing = False
 
     @property
     def capacity(self) -> int:
-        return self.engine.shapes.max_batch + self.max_queue
+        return self.engine.max_running + self.max_queue
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._work, name="engine", daemon=True)
-        thread.start()
+        threads = [
+            threading.Thread(target=self._work, args=[each], name="engine", daemon=True) for each in self._alarms
+        ]
+        for thread in threads:
+            thread.start()
         try:
             yield
         finally:
             self._closing = True
-            self._wake.set()
-            thread.join()
+            self._wake()
+            for thread in threads:
+                thread.join()
 
-    def _work(self) -> None:
+    def _wake(self) -> None:
+        for alarm in self._alarms.values():
+            alarm.set()
+
+    def _work(self, replica: Engine) -> None:
         while not self._closing:
-            self._wake.wait()
-            self._wake.clear()
-            while self.engine.busy and not self._closing:
+            self._alarms[replica].wait()
+            self._alarms[replica].clear()
+            while replica.busy and not self._closing:
                 try:
-                    self.engine.step()
+                    replica.step()
                 except Exception as error:  # The engine has passed it to each client, and has started afresh.
                     warn(f"A step failed: {first_line(error)}")
 
@@ -71,7 +79,7 @@ class Worker:
     def admit(self, requests: list[Request]) -> "RequestHandle":
         """For a caller that has made sure of its place."""
         handle = RequestHandle(self, requests)
-        self._wake.set()
+        self._wake()
         return handle
 
 

@@ -71,6 +71,14 @@ class ModelFiles:
         if self.repository and not any((self.folder / name).exists() for name in PROCESSOR_FILES):
             self._download(PROCESSOR_FILES)
 
+    @property
+    def is_adapter(self) -> bool:
+        """One of PEFT's. Some trainers save the base's config.json beside it, and some a merged model."""
+        if not (self.folder / "adapter_config.json").exists():
+            return False
+        may_be_whole = self.repository or any(self.folder.glob("model*.safetensors"))
+        return not (may_be_whole and (self.folder / "config.json").exists())
+
     def weight_files(self) -> list[Path]:
         """Downloads the weights if need be. They come last, so that a bad config costs no download."""
         single = f"{self.stem}.safetensors"

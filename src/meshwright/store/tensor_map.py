@@ -84,6 +84,13 @@ class Tensor:
         runs = [array.reshape(*array.shape[:-1], self._num_turns, -1) for array in arrays]
         return np.concatenate(runs, axis=-1).reshape(*arrays[0].shape[:-1], -1)
 
+    def split(self, joined: np.ndarray) -> list[np.ndarray]:
+        """The inverse of `join`."""
+        rows = joined.shape[:-1]
+        runs = [self.shape_of(part)[-1] // self._num_turns for part in self.parts]
+        pieces = np.split(joined.reshape(*rows, self._num_turns, -1), np.cumsum(runs[:-1], dtype=int), axis=-1)
+        return [piece.reshape(*rows, -1) for piece in pieces]
+
     def read(self, stored: StoredTensor, part: str, index: Sequence[slice]) -> np.ndarray:
         """A slice of one of the `parts`."""
         place = self.parts.index(part)

@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from meshwright.errors import InputError
@@ -65,6 +66,7 @@ class ChatTemplate:
             raise InputError(
                 f"The chat template, line {error.lineno}: {error.message}", "Correct the template."
             ) from error
+        self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
         self._added_tokens = added_tokens
         self._special_names = frozenset(special_tokens)
         self._words = frozenset(re.findall(r"\w+", source))
@@ -123,7 +125,8 @@ class ChatTemplate:
                 {"role": "assistant", "content": "", "tool_calls": [call]},
             ]
             with contextlib.suppress(InputError):
-                return '{"key": "value"}' in self.render(Chat(messages))
+                text = self.render(Chat(messages))
+                return '{"key": "value"}' in text and '{{"key"' not in text  # Gemma 4's adds braces of its own.
             return False
 
         return writes_json('{"key": "value"}') and not writes_json({"key": "value"})

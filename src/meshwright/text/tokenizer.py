@@ -50,8 +50,8 @@ def stored_template(folder: Path) -> str | None:
 class Tokenizer:
     _template_class = ChatTemplate
 
-    def __init__(self, folder: Path, template: str | None = None) -> None:
-        """`template` takes the place of the folder's own chat template."""
+    def __init__(self, folder: Path, template: str | None = None, base_folder: Path | None = None) -> None:
+        """`template` replaces the folder's own chat template. An adapter's `base_folder` lists more stop tokens."""
         self.folder: Path | None = folder
         path = folder / "tokenizer.json"
         if not path.exists():
@@ -69,6 +69,9 @@ class Tokenizer:
             folder / "tokenizer_config.json"
         )
         model, generation = (read_optional_json(folder / name) for name in ("config.json", "generation_config.json"))
+        self.generation_config = generation
+        if base_folder:
+            self.generation_config = read_optional_json(base_folder / "generation_config.json") | generation
         if self._add_listed_tokens(folder, settings, model.get("vocab_size")):
             self._source = self._backend.to_str()
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
@@ -78,7 +81,7 @@ class Tokenizer:
             if key.endswith("_token")
             and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
         }
-        self._listed_stops = _as_ids(generation.get("eos_token_id")) + _as_ids(model.get("eos_token_id"))
+        self._listed_stops = _as_ids(self.generation_config.get("eos_token_id")) + _as_ids(model.get("eos_token_id"))
         eos = self._find("eos_token", self._listed_stops)
         if eos is None:
             raise InputError(f"{folder} names no end-of-text token.", "Set eos_token in tokenizer_config.json.")
@@ -88,6 +91,7 @@ class Tokenizer:
         # Version 4 says whether a text starts with BOS in add_bos_token; version 5, only in tokenizer.json.
         probe = self._backend.encode("a")
         self.prefix: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
+        self.suffix: list[int] = probe.ids[-1:] if probe.special_tokens_mask[-1:] == [1] else []  # Only for embedding.
         if settings.get("add_bos_token") is not None and self.bos is not None:
             self.prefix = [self.bos] if settings["add_bos_token"] else []
         self._backend.post_processor = None  # It would also trim the offsets that masks are made from.
@@ -149,6 +153,13 @@ class Tokenizer:
         described = [self._source, self.prefix, self._special, self.template_source]
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
+    def has_vocabulary_of(self, other: "Tokenizer") -> bool:
+        return self._source == other._source or self._backend.get_vocab() == other._backend.get_vocab()
+
+    def spells_like(self, other: "Tokenizer") -> bool:
+        """Whether they cut text alike, but for their added tokens."""
+        return self._backend.get_vocab(with_added_tokens=False) == other._backend.get_vocab(with_added_tokens=False)
+
     @functools.cached_property
     def chat(self) -> ChatTemplate:
         if self.template_source is None:
@@ -156,8 +167,13 @@ class Tokenizer:
                 "This model has no chat template, so it cannot read messages.",
                 "Use its instruction-tuned release, or train it with one: --set data.chat_template=FILE_OR_MODEL",
             )
-        added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
-        return self._template_class(self.template_source, self._special, [text for text in added if text.strip()])
+        return self._template_class(self.template_source, self._special, list(self.added_tokens))
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The ids of those that are more than white space, by their text."""
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.content.strip()}
 
     @functools.cached_property
     def turn_tokens(self) -> dict[str, int]:
@@ -321,15 +337,22 @@ class Tokenizer:
     def spell(self, token: int) -> bytes:
         """The bytes that a token adds in the middle of a text. They may be part of a character."""
         if token not in self._spellings:
-            text = self.decode([token], after=[self.eos])
-            name = self._backend.id_to_token(token) or ""
-            if "\ufffd" in text and re.fullmatch(r"<0x[0-9A-F]{2}>", name):
-                self._spellings[token] = bytes.fromhex(name[3:5])
-            elif "\ufffd" in text and _BYTE_OF.keys() >= set(name):
-                self._spellings[token] = bytes(_BYTE_OF[each] for each in name)
-            else:
-                self._spellings[token] = text.encode()
+            self._spellings[token] = self._as_bytes(token, self.decode([token], after=[self.eos]))
         return self._spellings[token]
+
+    def spell_all(self) -> list[bytes]:
+        start = len(self.decode([self.eos]))
+        pairs = [[self.eos, token] for token in range(self.vocab_size)]
+        texts = self._backend.decode_batch(pairs, skip_special_tokens=False)
+        return [self._as_bytes(token, text[start:]) for token, text in enumerate(texts)]
+
+    def _as_bytes(self, token: int, text: str) -> bytes:
+        if "\ufffd" not in text:
+            return text.encode()
+        name = self._backend.id_to_token(token) or ""
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return bytes(_BYTE_OF[each] for each in name) if _BYTE_OF.keys() >= set(name) else text.encode()
 
 
 def _plain_backend(source: str) -> Any:

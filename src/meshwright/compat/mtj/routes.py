@@ -94,7 +94,7 @@ class _Routes:
             raise Refusal.of(error) from error
 
     def _is_full(self, most_waiting: int) -> bool:
-        return self._worker.num_open >= min(self._worker.capacity, self._worker.engine.shapes.max_batch + most_waiting)
+        return self._worker.num_open >= min(self._worker.capacity, self._worker.engine.max_running + most_waiting)
 
     def _start(self, prompt: list[int], length: int, sampling: engine.Sampling) -> asyncio.Task[str]:
         """Takes its place in the queue at once. When the context is full, it goes on from the end of the text."""

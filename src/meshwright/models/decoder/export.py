@@ -19,10 +19,10 @@ from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.decoder.hub_config import exported_config, hub_family
 from meshwright.models.decoder.hub_export import write_adapter, write_description
 from meshwright.models.decoder.model import Decoder
-from meshwright.models.decoder.weight_sources import DecoderRunWeights
-from meshwright.nn.linear import is_adapter
+from meshwright.models.decoder.weight_sources import DecoderRunWeights, joined_adapters
 from meshwright.nn.weights import Arrays, Weights, layer_places, named
 from meshwright.store.export_folder import ExportRequest
+from meshwright.store.model_files import ModelFiles
 from meshwright.store.safetensors_writing import write_weights
 from meshwright.store.weight_source import one_device_mesh
 from meshwright.text.tokenizer import Tokenizer
@@ -110,7 +110,7 @@ def export_peft(model: DecoderModel, request: ExportRequest) -> None:
         revision = None
         if not (is_url(base) or Path(base).is_absolute()):
             base, _, revision = base.partition("@")
-        elif is_url(base) or earlier or hub is not model:
+        elif is_url(base) or earlier or hub is not model or ModelFiles(Path(base)).is_adapter:
             written = request.folder / _BASE
             warn(f"PEFT cannot open the base model {base}, so it is written to {written}, which the adapter names.")
             base_model = copy.copy(model)
@@ -124,7 +124,7 @@ def export_peft(model: DecoderModel, request: ExportRequest) -> None:
         family = hub_family(hub.values)
         tensors = family.with_fused_experts().tensors(hub.config)
         scale = runs[0].lora_scale
-        adapters = _joined_adapters(runs, scale)
+        adapters = joined_adapters(runs, scale)
         write_adapter(folder, tensors, family.experts_module, adapters, scale, base, revision, jnp.dtype(request.dtype))
 
 
@@ -137,16 +137,3 @@ def _earlier_run(run: DecoderRunWeights) -> DecoderRunWeights | None:
         warn(f"The base model {path} is gone. If it was a LoRA run, this adapter lacks that run's part.")
         return None
     return run.base if isinstance(run.base, DecoderRunWeights) else None
-
-
-def _joined_adapters(runs: Sequence[DecoderRunWeights], scale: float) -> dict[str, np.ndarray]:
-    """Adapters that are applied one after another are one of their summed rank, here with the given `scale`."""
-    factors: dict[str, list[np.ndarray]] = {}
-    for run in runs:
-        lora = run.config.lora
-        adapted = named(Decoder.blueprint(run.decoder, adapted=lora.targets or (), rank=lora.rank))
-        wanted = {name: spec for name, spec in adapted.items() if is_adapter(name)}
-        for name, array in jax.device_get(run.read(wanted, one_device_mesh("cpu"))).items():
-            rescaling = np.float32(run.lora_scale / scale if name.endswith("lora_b") else 1)
-            factors.setdefault(name, []).append(array * rescaling)
-    return {name: np.concatenate(each, axis=-1 if name.endswith("lora_a") else -2) for name, each in factors.items()}

@@ -1,4 +1,4 @@
-"""Language models: a Hugging Face model, a run of ours, or a fresh one."""
+"""Language models: a Hugging Face model, a PEFT adapter on one, a run of ours, or a fresh one."""
 
 import functools
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ from meshwright.models.decoder.hub_config import read_config
 from meshwright.models.decoder.hub_export import write_description
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.multimodal import text_config
+from meshwright.models.decoder.peft import PeftFolder, PeftWeights
 from meshwright.models.decoder.weight_sources import DecoderRunWeights, HubWeights
 from meshwright.models.family import ModelFamily
 from meshwright.models.loader import ModelLoader
@@ -42,6 +43,7 @@ class DecoderModel(ModelFamily):
         """`values` are its config.json. If the user `typed` them, an unknown key is a slip, and is refused."""
         self.values = text_config(values)
         self.folder = folder  # Of the tokenizer's files.
+        self.base_folder: Path | None = None  # Of an adapter: where the config files are that its own folder lacks.
         account = Account()
         if self.values.get("model_type") != values.get("model_type"):
             account.guess("only its language model is read, and not its encoders of images or sound")
@@ -65,18 +67,34 @@ class DecoderModel(ModelFamily):
             return model
 
         files = location.files
+        if files.is_adapter:
+            return cls._open_adapter(PeftFolder(files), loader)
         if not (files.folder / "config.json").exists():
-            if (files.folder / "adapter_config.json").exists():
-                raise InputError(
-                    f"{location.reference} is a PEFT adapter, not a whole model.",
-                    "Name the run that made it, or merge it into its base with PEFT's merge_and_unload.",
-                )
             raise InputError(
                 f"{location.reference} has no config.json.", "Name a run folder, or a folder that transformers saved."
             )
         place = f"{location.reference}/config.json"
         model = cls(read_json(files.folder / "config.json"), place, files.folder)
         model.weights = HubWeights(files, model.values, model.config)
+        return model
+
+    @classmethod
+    def _open_adapter(cls, adapter: PeftFolder, loader: ModelLoader) -> Self:
+        reference = adapter.base
+        try:
+            location = Location(reference)
+            if not location.recipe and location.files.is_adapter:
+                raise InputError(f"{reference} is an adapter too.")
+            base = loader.open(DecoderModel, reference).as_hub()
+        except InputError as error:
+            raise InputError(
+                f"{adapter.place} is an adapter on {reference}, which cannot be opened. {error.problem}",
+                f"Point base_model_name_or_path in its adapter_config.json at that model. {error.fix}".strip(),
+            ) from error
+        folder = adapter.files.folder if (adapter.files.folder / "tokenizer.json").exists() else base.folder
+        model = cls({**base.values, **adapter.config_changes(base.values)}, f"{reference}/config.json", folder)
+        model.base_folder = base.folder
+        model.weights = PeftWeights(adapter, model.values, model.config, base.weights, base.config)
         return model
 
     def _open_base(self, path: str, loader: ModelLoader) -> WeightSource:
@@ -126,7 +144,7 @@ class DecoderModel(ModelFamily):
         if borrowed:
             return Tokenizer(tokenizer_folder(borrowed), template)
         if self.folder and (self.folder / "tokenizer.json").exists():
-            return Tokenizer(self.folder, template)
+            return Tokenizer(self.folder, template, self.base_folder)
         return self._default_tokenizer(template)
 
     def _default_tokenizer(self, template: str | None) -> Tokenizer:

@@ -31,7 +31,7 @@ def write_description(folder: Path, config: Mapping[str, Any], tokenizer: Tokeni
         write_text(folder / "chat_template.jinja", tokenizer.template_source)
         settings["chat_template"] = tokenizer.template_source
     write_json(folder / "tokenizer_config.json", settings)
-    generation = read_optional_json(tokenizer.folder / "generation_config.json")
+    generation = dict(tokenizer.generation_config)
     generation.pop("_from_model_config", None)  # Or transformers may rebuild it from config.json.
     stops = tokenizer.stop_ids
     write_json(

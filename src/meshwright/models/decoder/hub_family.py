@@ -49,6 +49,11 @@ class HubFamily:
     experts_module: str = "mlp.experts"  # Where transformers 5 holds them in memory, whatever the file calls them.
     unread: Callable[[DecoderConfig], str] | None = None  # A pattern for tensors that transformers leaves out too.
 
+    def plain_name(self, name: str) -> str:
+        """One spelling for a tensor's name, of those that checkpoints have."""
+        name = name.replace("language_model.", "").removeprefix(f"{self.root}.")
+        return name.replace("embed_out.", "lm_head.").replace("block_sparse_moe.", "mlp.")
+
     def with_fused_experts(self) -> Self:
         """As transformers 5 holds the experts in memory, and some checkpoints do: all in two tensors."""
         block = {theirs: ours for theirs, ours in self.block.items() if "{}" not in theirs}

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -16,7 +17,7 @@ from meshwright.kernels.quantised import quantise, restored
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.hub_config import hub_family
 from meshwright.models.decoder.model import Decoder
-from meshwright.nn.linear import quantise_by_output
+from meshwright.nn.linear import is_adapter, quantise_by_output
 from meshwright.nn.weights import Arrays, Weights, named, without_layer
 from meshwright.parallel.sharding import Axis
 from meshwright.store.location import Location
@@ -25,7 +26,7 @@ from meshwright.store.quantised_tensors import Quantisation, restored_tensors
 from meshwright.store.run_weights import RunWeights
 from meshwright.store.safetensors_files import StoredTensor
 from meshwright.store.tensor_map import SafetensorsWeights, Tensor
-from meshwright.store.weight_source import WeightSource, digest
+from meshwright.store.weight_source import WeightSource, digest, one_device_mesh
 
 _OLD_BUFFERS = r".*\.(attn|attention)\.(masked_)?bias|.*\.inv_freq|.*\.embed_positions"
 _OTHER_SENSES = r"(vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio)\..*"
@@ -36,14 +37,9 @@ class HubWeights(SafetensorsWeights):
         family = self._family = hub_family(values)
         self._config = config
         self._quantisation = Quantisation.of(values, "config.json")
-
-        def plain_name(name: str) -> str:
-            name = name.replace("language_model.", "").removeprefix(f"{family.root}.")
-            return name.replace("embed_out.", "lm_head.").replace("block_sparse_moe.", "mlp.")
-
         order = sorted(named(Decoder.blueprint(config)))
         not_weights = "|".join([_OLD_BUFFERS, _OTHER_SENSES, *([family.unread(config)] if family.unread else [])])
-        super().__init__(files, (), order=order, not_weights=not_weights, plain_name=plain_name)
+        super().__init__(files, (), order=order, not_weights=not_weights, plain_name=family.plain_name)
         self._embedding = f"{family.embedding}.weight"
 
     def _as_floats(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -142,6 +138,19 @@ class DecoderRunWeights(RunWeights):
                 rounded = restored(steps, scales, 4)[..., : spec.shape[-2]].mT
             arrays[name] = jax.device_put(rounded.astype(dtype), array.sharding)
         return arrays
+
+
+def joined_adapters(runs: Sequence[DecoderRunWeights], scale: float) -> dict[str, np.ndarray]:
+    """Adapters that are applied one after another are one of their summed rank, here with the given `scale`."""
+    factors: dict[str, list[np.ndarray]] = {}
+    for run in runs:
+        lora = run.config.lora
+        adapted = named(Decoder.blueprint(run.decoder, adapted=lora.targets or (), rank=lora.rank))
+        wanted = {name: spec for name, spec in adapted.items() if is_adapter(name)}
+        for name, array in jax.device_get(run.read(wanted, one_device_mesh("cpu"))).items():
+            rescaling = np.float32(run.lora_scale / scale if name.endswith("lora_b") else 1)
+            factors.setdefault(name, []).append(array * rescaling)
+    return {name: np.concatenate(each, axis=-1 if name.endswith("lora_a") else -2) for name, each in factors.items()}
 
 
 @functools.partial(jax.jit, static_argnums=3)

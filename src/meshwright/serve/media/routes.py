@@ -1,7 +1,6 @@
 """The routes that classify and embed."""
 
 import asyncio
-import base64
 import collections
 import dataclasses
 import json
@@ -18,7 +17,7 @@ from meshwright.models.media.encoder import Decoded, Values, unit_rows
 from meshwright.models.media.jobs import Jobs
 from meshwright.models.media.labelling import Labeller, read_labels
 from meshwright.serve.admission import Allowance, unless_gone
-from meshwright.serve.app import base_app
+from meshwright.serve.app import base_app, embeddings_reply
 from meshwright.serve.guard import Access
 from meshwright.serve.media.batcher import Batcher
 from meshwright.serve.media.uploads import MAX_LABELS, ClassifyBody, EmbeddingsBody, MediaBody, Upload, read_inputs
@@ -154,19 +153,6 @@ class _MediaRoutes:
             raise Refusal(
                 400, f"This model's vectors have {width} dimensions, and cannot be shortened.", param="dimensions"
             )
-
-        def written(vector: np.ndarray) -> Any:
-            as_text = body.encoding_format == "base64"
-            return base64.b64encode(vector.astype("<f4").tobytes()).decode() if as_text else vector.tolist()
-
         vectors = map(self._vector, await self._run_all(inputs))
         num_tokens = len(sentences) * self._encoder.model.tokens([""]).shape[1] if sentences else 0
-        return {
-            "object": "list",
-            "data": [
-                {"object": "embedding", "index": index, "embedding": written(each)}
-                for index, each in enumerate(vectors)
-            ],
-            "model": self._name,
-            "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
-        }
+        return embeddings_reply(vectors, body.encoding_format, self._name, num_tokens)

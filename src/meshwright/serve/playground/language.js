@@ -1,14 +1,139 @@
-// The page of a language model.
+// The page of a language model. The conversation and the settings are kept in the browser, so they survive a reload.
 "use strict";
-const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(2)}%`;
-let controller;
+const FIELDS = [
+  ...["prompt", "mode", "adapter", "max_tokens", "temperature", "top_p", "seed"],
+  ...["system", "tools", "schema", "reasoning_effort"],
+];
+let models = [];
+// A turn is the user's or a tool's {role, content}, or a reply: {role, prompt, reasoning, pieces, calls, note}.
+let turnsByMode = { chat: [], text: [] };
+let controller = null;
 
-async function describeModel() {
-  const [model] = (await (await call("v1/models")).json()).data;
-  $("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString()} tokens of context`;
-  $("mode").options[1].disabled = !model.chat;
-  $("mode").value = model.chat ? "chat" : "text";
+const isChat = () => $("mode").value === "chat";
+const turns = () => turnsByMode[$("mode").value];
+const textOf = (pieces) => pieces.map((each) => each.text).join("");
+const storageKey = () => `meshwright:${models[0].id}`;
+
+function save() {
+  if (!models.length) return;
+  const state = { fields: Object.fromEntries(FIELDS.map((id) => [id, $(id).value])), turnsByMode };
+  const withoutTokens = (key, value) => (key === "tokens" ? undefined : value);
+  for (const replacer of [undefined, withoutTokens]) {
+    try {
+      return localStorage.setItem(storageKey(), JSON.stringify(state, replacer));
+    } catch {} // It is full, or switched off.
+  }
+}
+
+function restore() {
+  try {
+    const state = JSON.parse(localStorage.getItem(storageKey()));
+    turnsByMode = state.turnsByMode;
+    for (const id of FIELDS) if (id !== "prompt" || !$(id).value) $(id).value = state.fields[id];
+  } catch {} // Nothing was saved.
+}
+
+async function describeModels() {
+  const { data } = await (await call("v1/models")).json();
+  const isFirst = !models.length;
+  models = data;
+  $("model").textContent = `${models[0].id} · ${models[0].max_model_len.toLocaleString()} tokens of context`;
+  if (isFirst) {
+    $("adapter").replaceChildren(...models.map(({ id }, index) => new Option(index ? id : "None", id)));
+    $("adapter-field").hidden = models.length === 1;
+    restore();
+    showAll();
+  }
   showError("");
+}
+
+// The last reply's calls that have no result yet.
+function unanswered() {
+  const last = turns().findLastIndex((turn) => turn.role !== "tool");
+  return (turns()[last]?.calls ?? []).slice(turns().length - 1 - last);
+}
+
+function showControls() {
+  const [waiting] = unanswered();
+  $("prompt-label").textContent = waiting ? `The result of ${waiting.function.name}` : "Prompt";
+  $("legend").hidden = !$("output").querySelector(".token");
+  $("generate").disabled = Boolean(controller) || !models.length;
+  $("stop").disabled = !controller;
+  for (const id of ["clear", "mode", "adapter"]) $(id).disabled = Boolean(controller);
+}
+
+function showAll() {
+  $("adapter").selectedIndex = Math.max(0, $("adapter").selectedIndex);
+  const { chat } = models[$("adapter").selectedIndex];
+  $("mode").options[0].disabled = !chat;
+  if (!chat) $("mode").value = "text";
+  for (const each of document.querySelectorAll(".for-chat")) each.hidden = !isChat();
+  showAlternatives(null);
+  $("output").replaceChildren();
+  turns().forEach(showTurn);
+  showControls();
+}
+
+// For a reply, it gives the functions that add to it.
+function showTurn(turn) {
+  const article = element("article", "", turn.role);
+  const text = element("div", turn.content ?? "", "text");
+  article.append(element("h2", { user: "You", tool: "Tool", assistant: "Model" }[turn.role]), text);
+  $("output").append(article);
+  if (turn.role !== "assistant") return;
+
+  const details = Object.assign(element("details", ""), { open: true, hidden: true });
+  const thoughts = element("div", "", "reasoning");
+  const note = element("p", turn.note, "note");
+  details.append(element("summary", "Reasoning"), thoughts);
+  text.before(details);
+  article.append(note);
+  if (turn.prompt) text.append(element("span", turn.prompt, "prompt"));
+  const add = {
+    reasoning(piece) {
+      details.hidden = false;
+      appendPiece(thoughts, piece);
+    },
+    pieces: (piece) => appendPiece(text, piece),
+    calls: (call) => note.before(element("pre", `${call.function.name}(${call.function.arguments})`, "call")),
+  };
+  for (const part in add) turn[part].forEach(add[part]);
+  return { add, note };
+}
+
+function asMessage({ role, content, tool_call_id, reasoning, pieces, calls }) {
+  if (role !== "assistant") return { role, content, tool_call_id };
+  const tool_calls = calls.length ? calls.map(({ id, type, function: called }) => ({ id, type, function: called })) : undefined;
+  return { role, content: textOf(pieces), reasoning_content: textOf(reasoning) || undefined, tool_calls };
+}
+
+function jsonField(id, name) {
+  try {
+    return $(id).value.trim() ? JSON.parse($(id).value) : undefined;
+  } catch (error) {
+    throw new Error(`${name} cannot be read as JSON: ${error.message}`);
+  }
+}
+
+function bodyFor(asked) {
+  const schema = jsonField("schema", "The schema");
+  const body = {
+    model: $("adapter").value,
+    stream: true,
+    seed: $("seed").value ? Number($("seed").value) : Math.floor(Math.random() * 1e6),
+    response_format: schema && { type: "json_schema", json_schema: { name: "reply", schema } },
+  };
+  for (const id of ["max_tokens", "temperature", "top_p"]) body[id] = Number($(id).value);
+  if (!isChat()) return { ...body, prompt: asked.content, logprobs: 5 };
+  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
+  return {
+    ...body,
+    messages: [...system, ...turns(), asked].map(asMessage),
+    tools: jsonField("tools", "The list of tools"),
+    reasoning_effort: $("reasoning_effort").value || undefined,
+    logprobs: true,
+    top_logprobs: 5,
+  };
 }
 
 async function* events(response) {
@@ -16,7 +141,7 @@ async function* events(response) {
   for (let rest = "", part; !(part = await reader.read()).done; ) {
     const lines = (rest + part.value).split("\n\n");
     rest = lines.pop();
-    for (const line of lines) {
+    for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
@@ -26,88 +151,96 @@ async function* events(response) {
   throw new Error("The server stopped before the text was finished.");
 }
 
-// Each token of a piece, with the characters that it completes and the likeliest others.
-function tokensOf({ text, logprobs }, decoder) {
-  if (logprobs.content) {
-    return logprobs.content.map(({ token, logprob, bytes, top_logprobs }) => ({
-      token,
-      logprob,
-      text: decoder.decode(Uint8Array.from(bytes), { stream: true }),
-      top: new Map([...top_logprobs.map((each) => [each.token, each.logprob]), [token, logprob]]),
-    }));
-  }
-  const characters = [...text];
-  const starts = logprobs.text_offset.map((offset) => offset - logprobs.text_offset[0]);
-  return logprobs.tokens.map((token, index) => ({
-    token,
-    logprob: logprobs.token_logprobs[index],
-    text: characters.slice(starts[index], starts[index + 1]).join(""),
-    top: new Map(Object.entries(logprobs.top_logprobs[index])),
-  }));
+function accept(asked) {
+  turns().push(asked);
+  showTurn(asked);
+  $("prompt").value = "";
 }
 
-function showAlternatives({ token, top }) {
-  const rows = [...top].sort((one, other) => other[1] - one[1]).map(([name, logprob]) => {
-    const row = element("tr", "", name === token ? "chosen" : "");
-    row.append(element("td", JSON.stringify(name)), element("td", percent(logprob)));
-    return row;
-  });
-  $("alternatives").tBodies[0].replaceChildren(...rows);
-}
-
-function showToken(token) {
-  const band = [0.01, 0.1, 0.5].filter((edge) => Math.exp(token.logprob) >= edge).length;
-  const span = element("span", token.text, `token p${band}`);
-  span.title = percent(token.logprob);
-  span.onpointerenter = () => showAlternatives(token);
-  $("output").append(span);
-}
-
-async function generate() {
-  const chat = $("mode").value === "chat";
-  const prompt = $("prompt").value || $("prompt").placeholder;
-  const body = chat ? { messages: [{ role: "user", content: prompt }], logprobs: true, top_logprobs: 5 } : { prompt, logprobs: 5 };
-  for (const name of ["max_tokens", "temperature", "top_p", "seed"]) {
-    if ($(name).value) body[name] = Number($(name).value);
-  }
-  $("output").replaceChildren(element("span", chat ? "" : prompt, "prompt"));
-  $("alternatives").tBodies[0].replaceChildren();
-  $("status").textContent = "Waiting…";
-  controller = new AbortController();
+// The page changes only once the server has taken the request, so a refusal leaves all as it was.
+async function generate(asked) {
+  const body = bodyFor(asked);
   const started = performance.now();
-  const options = { method: "POST", body: JSON.stringify({ ...body, stream: true }), signal: controller.signal };
-  const decoder = new TextDecoder();
+  const options = { method: "POST", body: JSON.stringify(body), signal: controller.signal };
+  const response = await call(isChat() ? "v1/chat/completions" : "v1/completions", options);
+  const reply = { role: "assistant", reasoning: [], pieces: [], calls: [], note: `Seed ${body.seed}` };
+  if (isChat()) {
+    accept(asked);
+  } else {
+    reply.prompt = asked.content;
+    turnsByMode.text = [];
+    showAll();
+  }
+  turns().push(reply);
+  const { add, note } = showTurn(reply);
+  $("generate").scrollIntoView({ block: "nearest" });
+
+  const aligner = new Aligner();
   let count = 0;
-  for await (const choice of events(await call(chat ? "v1/chat/completions" : "v1/completions", options))) {
-    const tokens = tokensOf(choice, decoder);
-    tokens.forEach(showToken);
+  for await (const choice of events(response)) {
+    const follows = !pointedAt && $("generate").getBoundingClientRect().bottom <= innerHeight + 1;
+    const { reasoning_content, content, tool_calls } = choice.delta ?? { content: choice.text };
+    const tokens = tokensOf(choice.logprobs);
+    aligner.add(tokens);
+    const parts = {
+      reasoning: reasoning_content ? aligner.claim(reasoning_content) : [],
+      pieces: content ? aligner.claim(content) : [],
+      calls: tool_calls ?? [],
+    };
+    for (const part in parts) {
+      reply[part].push(...parts[part]);
+      parts[part].forEach(add[part]);
+    }
     count += tokens.length;
-    const ending = { stop: " · finished", length: " · reached the limit" }[choice.finish_reason] ?? "";
-    $("status").textContent = `${count} tokens · ${((1000 * count) / (performance.now() - started)).toFixed(1)} a second${ending}`;
+    const speed = ((1000 * count) / (performance.now() - started)).toFixed(1);
+    const ending = { stop: " · finished", tool_calls: " · finished", length: " · reached the limit" }[choice.finish_reason];
+    note.textContent = reply.note = `Seed ${body.seed} · ${count} tokens · ${speed} a second${ending ?? ""}`;
+    if (follows) $("generate").scrollIntoView({ block: "nearest" });
   }
 }
 
-function setBusy(busy) {
-  $("generate").disabled = busy;
-  $("stop").disabled = !busy;
+async function send() {
+  const [waiting, ...others] = unanswered();
+  const content = $("prompt").value;
+  const asked = waiting ? { role: "tool", content, tool_call_id: waiting.id } : { role: "user", content };
+  if (!content.trim()) throw new Error(waiting ? "Type the tool's result first." : "Type a prompt first.");
+  if (others.length) return accept(asked);
+  $("status").textContent = "Generating…";
+  await generate(asked);
 }
 
 $("form").onsubmit = async (event) => {
   event.preventDefault();
+  if (controller || !models.length) return;
   showError("");
-  setBusy(true);
+  controller = new AbortController();
+  showControls();
   try {
-    await generate();
+    await send();
+    $("status").textContent = "";
   } catch (error) {
     const stopped = error.name === "AbortError";
     $("status").textContent = stopped ? "Stopped" : "";
     if (!stopped) showError(error instanceof TypeError ? "The server cannot be reached." : error.message);
   }
-  setBusy(false);
+  controller = null;
+  showControls();
+  save();
+  if (document.activeElement === document.body || document.activeElement.disabled) $("prompt").focus({ preventScroll: true });
 };
 $("stop").onclick = () => controller.abort();
+$("clear").onclick = () => {
+  turnsByMode[$("mode").value] = [];
+  showError("");
+  if (models.length) showAll();
+  save();
+  $("prompt").focus();
+};
+$("mode").onchange = $("adapter").onchange = () => models.length && showAll();
+$("form").onchange = save;
+addEventListener("pagehide", save);
 $("prompt").onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("generate").click();
 };
-$("key").onchange = () => describeModel().catch((error) => showError(error.message));
+$("key").onchange = () => describeModels().catch((error) => showError(error.message));
 $("key").onchange();

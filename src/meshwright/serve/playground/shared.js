@@ -11,11 +11,27 @@ function showError(message) {
 }
 
 async function call(path, options = {}) {
-  const response = await fetch(path, { ...options, headers: { Authorization: `Bearer ${$("key").value.trim()}` } });
+  const key = $("key").value.trim();
+  const wrongKey = new Error("That API key is wrong.");
+  if (/[^!-~]/.test(key)) throw wrongKey; // No server takes one with such characters, and fetch would refuse some.
+  const response = await fetch(path, { ...options, headers: { Authorization: `Bearer ${key}` } });
   if (response.status === 401) {
     $("key-field").hidden = false;
-    throw new Error("Enter this server's API key.");
+    throw key ? wrongKey : new Error("Enter this server's API key.");
   }
-  if (!response.ok) throw new Error((await response.json()).error.message);
+  if (!response.ok || response.headers.get("Content-Type")?.startsWith("text/html")) {
+    const refusal = await response.json().catch(() => null);
+    const fromElsewhere = `Something between this page and the server, such as a proxy, answered with status ${response.status}.`;
+    throw new Error(refusal?.error?.message ?? fromElsewhere);
+  }
+  if (key) sessionStorage.setItem("meshwright:key", key);
   return response;
 }
+
+// The key is kept for this tab alone. Enter in its field checks it, and sends nothing else.
+$("key").value = sessionStorage.getItem("meshwright:key") ?? "";
+$("key").onkeydown = (event) => {
+  if (event.key !== "Enter") return;
+  event.preventDefault();
+  $("key").onchange();
+};

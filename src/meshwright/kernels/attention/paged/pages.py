@@ -28,6 +28,7 @@ class Paging(NamedTuple):
     # For recurrent layers: a slot's first token, its number of tokens, the state that it reads (-1 at the start of a
     # sequence), and the state that it writes.
     spans: Int[Array, "slots 4"] | None = None
+    adapters: Int[Array, " tokens"] | None = None  # Where a model has several: the one for each token, or 0 for none.
 
 
 def places(paging: Paging, num_pages: int) -> tuple[jax.Array, jax.Array]:

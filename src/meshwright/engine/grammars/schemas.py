@@ -1,0 +1,98 @@
+"""Checks what a reply is to be held to, and makes a user's JSON Schema ready for llguidance."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from meshwright.errors import OptionError
+
+MAX_CHARS = 2**17  # Of a schema as JSON text, of a pattern, of all choices, and of all constrained tools.
+MAX_DEPTH = 64
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_VALUES = ("const", "enum", "default", "examples")  # These hold data, and no schemas.
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # The keys in these are names, and no keywords.
+# Without a bound, a small model may write white space for ever.
+_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\r\n]{1,40}"}}
+
+
+def check_size(option: str, value: Any, most_chars: int | None = MAX_CHARS) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = (
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        )
+        level = [inner for container in containers for inner in container]
+    if level:
+        raise OptionError(option, f"The schema is nested more than {MAX_DEPTH} deep.", "Flatten it with $defs.")
+    try:
+        size = len(json.dumps(value, separators=(",", ":"), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise OptionError(option, f"{option} cannot be written as JSON ({error}).", "Give plain values.") from error
+    if most_chars and size > most_chars:
+        raise OptionError(option, f"{option} has {size:,} characters.", f"Give at most {most_chars:,}.")
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What an answer must be. `option` is the name under which the user gave it."""
+
+    kind: Literal["json_schema", "regex", "choices"]
+    value: Any
+    option: str
+
+    @classmethod
+    def one_of(cls, given: Mapping[str, tuple[Any, Any]]) -> Self | None:
+        """`given` has a kind and a value for each option. The value is None where the option was left out."""
+        structures = [cls(kind, value, option) for option, (kind, value) in given.items() if value is not None]
+        if len(structures) > 1:
+            first, second = (each.option for each in structures[:2])
+            raise OptionError(second, f"A reply cannot be held to both {first} and {second}.", "Give one.")
+        return structures[0] if structures else None
+
+    def __post_init__(self) -> None:
+        value = self.value
+        if self.kind == "json_schema" and not isinstance(value, dict):
+            raise OptionError(self.option, "The schema is not a JSON object.", 'Give one such as {"type": "object"}.')
+        if self.kind == "regex" and not (isinstance(value, str) and value):
+            raise OptionError(self.option, "The pattern is empty, or is not text.", "Give one such as [0-9]+.")
+        is_texts = isinstance(value, list) and value and all(isinstance(each, str) and each for each in value)
+        if self.kind == "choices" and not is_texts:
+            raise OptionError(self.option, "The choices are not a list of texts, or one is empty.", "Give one or more.")
+        check_size(self.option, value)
+
+
+def whole(schema: dict[str, Any]) -> dict[str, Any]:
+    return _cleaned(schema, "#") | _OPTIONS
+
+
+def part(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """Of `root`, into which it may refer."""
+    own = _cleaned(schema if isinstance(schema, dict) else {}, "#/$defs/root")
+    if '"$ref"' in json.dumps(own):
+        own["$defs"] = {"root": _cleaned({key: root[key] for key in root.keys() - {"$id", "id"}}, "#/$defs/root")}
+    return own | _OPTIONS
+
+
+def closed(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A function takes no arguments but those that it lists, unless its schema says that it does."""
+    is_listed = "properties" in parameters and set(parameters.get("required", ())) <= parameters["properties"].keys()
+    is_simple = parameters.keys().isdisjoint(("anyOf", "oneOf", "allOf", "$ref"))
+    return {"type": "object", **({"additionalProperties": False} if is_listed and is_simple else {}), **parameters}
+
+
+def _cleaned(schema: Any, root: str) -> Any:
+    """With references that start at `root`, and without the formats that JSON Schema lets a reader ignore."""
+    if isinstance(schema, list):
+        return [_cleaned(each, root) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    cleaned: dict[str, Any] = {}
+    for key, value in schema.items():
+        if key == "$ref" and isinstance(value, str) and value.startswith("#"):
+            cleaned[key] = root + value[1:]
+        elif key in _MAPS and isinstance(value, dict):
+            cleaned[key] = {name: _cleaned(each, root) for name, each in value.items()}
+        elif key != "x-guidance" and (key != "format" or value in _FORMATS):
+            cleaned[key] = value if key in _VALUES else _cleaned(value, root)
+    return cleaned
