@@ -13,7 +13,7 @@ _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4"
 _VALUES = ("const", "enum", "default", "examples")  # These hold data, and no schemas.
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")  # The keys in these are names, and no keywords.
 # Without a bound, a small model may write white space for ever.
-_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\r\n]{1,40}"}}
+_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,40}"}}
 
 
 def check_size(option: str, value: Any, most_chars: int | None = MAX_CHARS) -> None:
