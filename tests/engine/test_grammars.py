@@ -4,11 +4,15 @@ import json
 import re
 
 import jsonschema
+import llguidance
 import numpy as np
 import pydantic
 import pytest
 
 from meshwright import InputError, LanguageModel
+from meshwright.engine import runner
+from meshwright.engine.grammars import matcher
+from meshwright.engine.grammars.matcher import Matcher
 from meshwright.engine.grammars.schemas import MAX_CHARS
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs
@@ -81,15 +85,22 @@ def test_a_mixed_batch_changes_no_reply(model):
 
 
 def test_a_mask_is_made_after_its_step_is_queued_and_before_the_next(model, llama, monkeypatch):
-    from meshwright.engine import runner
-    from meshwright.engine.grammars.matcher import Matcher
-
     events = []
     monkeypatch.setattr(runner, "bundle", lambda *given, real=runner.bundle: events.append("queue") or real(*given))
     monkeypatch.setattr(runner, "_tokens", lambda *given, real=runner._tokens: events.append("read") or real(*given))
     monkeypatch.setattr(Matcher, "mask", lambda *given, real=Matcher.mask: events.append("mask") or real(*given))
     model.generate("a", regex="[0-9]+x", max_tokens=3, logit_bias={model.encode("x")[-1]: -100})
     assert events == ["queue", *["mask", "queue", "read"] * 2, "mask", "read"]
+
+
+def test_a_grammar_that_gives_up_is_an_error_for_its_reply_alone(llama, monkeypatch):
+    monkeypatch.setattr(matcher, "_LIMITS", llguidance.LLParserLimits(max_lexer_states=400))
+    model = LanguageModel(deployed(llama))
+    beside = model.stream("a", max_tokens=120, logit_bias={70: 100})
+    first = next(beside)
+    with pytest.raises(InputError, match="could not be held to regex"):
+        model.generate("a", regex="0(.*[a-m].{200}){20}1", max_tokens=120, temperature=1, seed=0)
+    assert sum(len(each.tokens) for each in (first, *beside)) == 120
 
 
 def test_biases_and_stop_tokens(model):
@@ -116,6 +127,7 @@ def nested(depth):
         ({"json_schema": nested(70)}, "more than 64 deep"),
         ({"json_schema": "{}"}, "not a JSON object"),
         ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "a\\"}, "lone backslash"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"regex": "a/ | b\nstart: /("}, "unclosed group"),
         ({"choices": "yes"}, "list of texts"),

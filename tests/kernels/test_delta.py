@@ -26,7 +26,9 @@ def random_tokens():
     query, key, value = (random.standard_normal((LENGTH, HEADS, each), np.float32) for each in (KEY, KEY, VALUE))
     gates = random.random((2, LENGTH, HEADS, 1), np.float32)
     rates = np.array([0.01, 0.3, 30], np.float32)[:, None]  # From a long memory to none.
-    return delta.Tokens(query, key / np.linalg.norm(key, axis=-1, keepdims=True), value, -rates * gates[0], gates[1])
+    return delta.DeltaInputs(
+        query, key / np.linalg.norm(key, axis=-1, keepdims=True), value, -rates * gates[0], gates[1]
+    )
 
 
 @jax.jit

@@ -279,6 +279,7 @@ def test_fields_that_change_nothing_are_taken(server):
         ("chat/completions", {"logit_bias": {"the": 1}}, "logit_bias", "token ids"),
         ("responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "not text"),
+        ("responses", {"input": "a", "text": {"format": "json"}}, "text.format", "unknown type"),
         ("embeddings", {"input": ["a"] * 2049}, "input", "limit is 2,048"),
         ("embeddings", {"input": "a", "dimensions": 49}, "dimensions", "only 48"),
     ],

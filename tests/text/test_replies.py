@@ -228,7 +228,8 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(encoder_for,
 def test_with_tools_and_a_schema_a_reply_is_a_call_or_fits_the_schema(encoder_for, name):
     encoder = encoder_for(name)
     schema = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}
-    prepared = prepare(encoder, tools=TOOLS, structure=Structure("json_schema", schema, "s"), reasoning_effort="low")
+    strict = [{"name": "f", "strict": True, "parameters": {"properties": {"a": {"type": "boolean"}}}}]
+    prepared = prepare(encoder, tools=strict, structure=Structure("json_schema", schema, "s"), reasoning_effort="low")
     replies = [parsed(prepared.new_parser, [text]) for seed in range(40) if (text := wander(prepared, encoder, seed))]
     assert {bool(calls) for *_, calls in replies} == {True, False}
     for _, content, calls in replies:
@@ -246,9 +247,7 @@ def test_a_strict_tool_leaves_the_model_free_to_talk(encoder_for, name, marks_ar
     assert [accepts(prepared, encoder, each) for each in ("No.", before + right, before + wrong)] == [True, True, False]
 
 
-TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="<\n"), max_size=8) | st.sampled_from(
-    ["1", "null", "'"]
-)
+TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\n"), max_size=8) | st.sampled_from(["1", "null", "'"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXTS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3),
@@ -303,6 +302,59 @@ def test_any_text_gives_the_same_parts_whole_and_a_letter_at_a_time(name, text, 
 )
 def test_what_is_no_call_stays_in_the_content(encoder_for, text):
     assert parsed(prepare(encoder_for("qwen3"), tools=TOOLS).new_parser, text) == ("", text, [])
+
+
+def test_a_bad_call_does_not_take_the_next_with_it(encoder_for):
+    bad = "<tool_call>{bad}</tool_call>"
+    text = bad * 5 + formats.HERMES.write([{"function": CALLS[1]}])
+    assert_reads(prepare(encoder_for("qwen3"), tools=TOOLS), text, ("", bad * 5, CALLS[1:]))
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm4_7", "gemma4_v10"])
+def test_a_tool_that_is_not_strict_keeps_its_arguments_when_the_calls_are_limited(encoder_for, name):
+    encoder = encoder_for(name)
+    prepared = prepare(encoder, tools=TOOLS, parallel_tool_calls=False, reasoning_effort="none")
+    call = {"name": "weather", "arguments": {"city": "Oslo", "days": 99, "file-path": [1]}}
+    text = Dialect(encoder.tokenizer).calls.write([{"function": call}])
+    assert accepts(prepared, encoder, text)
+    assert parsed(prepared.new_parser, text) == ("", "", [call])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "expected"),
+    [
+        ({"anyOf": [{"enum": ["none", "low"]}, {"type": "null"}]}, "none", "none"),
+        ({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}, '"[1, 2]"', "[1, 2]"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": "integer"}, "7", 7),
+    ],
+)
+def test_an_untagged_value_is_read_as_its_grammar_meant_it(encoder_for, schema, text, expected):
+    encoder = encoder_for("qwen3_coder")
+    prepared = prepare(encoder, tools=[{"name": "f", "parameters": {"additionalProperties": schema}}], tool_choice="f")
+    reply = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert accepts(prepared, encoder, reply)
+    assert parsed(prepared.new_parser, reply)[2] == [{"name": "f", "arguments": {"a": expected}}]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "words"),
+    [
+        ({"properties": {"a": {"type": "string", "not": {"const": "x"}}}}, "not"),
+        ({"properties": {"first name": {}}}, "first name"),
+        (
+            {
+                "properties": {f"a{n}": {"$ref": "#/$defs/a"} for n in range(99)},
+                "$defs": {"a": {"enum": [*range(9999)]}},
+            },
+            "too large",
+        ),
+    ],
+    ids=range(3),
+)
+def test_arguments_that_cannot_be_held_one_by_one_are_refused(encoder_for, parameters, words):
+    with pytest.raises(InputError, match=words):
+        prepare(encoder_for("gemma4_v10"), tools=[{"name": "f", "parameters": parameters}], tool_choice="f")
 
 
 def test_an_argument_may_hold_the_closing_mark(encoder_for):

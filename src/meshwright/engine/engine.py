@@ -1,6 +1,7 @@
 """Continuous batching: every step gives each reply one token, and fills the rest of its size with prompts."""
 
 import itertools
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -94,11 +95,18 @@ class Engine(Serving):
             return
         self._ahead = self._start_after(step)
         read = iter(step.wait())
-        for (sequence, count), num_read in zip(step.counts.items(), step.num_read, strict=True):
-            own = list(itertools.islice(read, num_read))
+        own = {
+            each: list(itertools.islice(read, count)) for each, count in zip(step.counts, step.num_read, strict=True)
+        }
+        if broken := [
+            each for each, tokens in own.items() if not all(math.isfinite(token.logprob) for token in tokens)
+        ]:
+            self._start_afresh_without(broken)
+            return
+        for sequence, count in step.counts.items():
             if not sequence.over:
                 num_drafted = len(sequence.drafted)
-                num_right = sequence.advance(count, own, self.pools)
+                num_right = sequence.advance(count, own[sequence], self.pools)
                 if self.speculation and num_drafted:
                     self.speculation.record(sequence, num_drafted, num_right)
         self._retire()
@@ -214,16 +222,31 @@ class Engine(Serving):
                 left -= counts[sequence]
         return size, counts
 
-    def _abandon_all(self, error: BaseException) -> None:
-        """A step that broke off may have lost or spoilt the KV cache, so the engine starts afresh."""
-        sequences = [*self.running, *self.waiting]
+    def _start_afresh_without(self, broken: Sequence[SequenceState]) -> None:
+        """What they wrote could spoil whoever takes their pages next. The others, with other adapters, go on."""
+        for sequence in broken:
+            fix = "Its weights, or its adapter's, are damaged; fetch or train them again."
+            sequence.fail(MeshwrightError("The model's output is not finite.", fix))
+        for sequence in reversed(self.running):
+            self._release(sequence)
+            sequence.drafted = []
+            self.waiting.appendleft(sequence)
+        self._clear()
+        self._retire()
+
+    def _clear(self) -> None:
         self.running = []
         self._ahead = None
-        self.waiting = deque()
         self.pools = Pools(self.shapes)
         self.runner.clear()
         if self.speculation:
             self.speculation.drafter.clear()
+
+    def _abandon_all(self, error: BaseException) -> None:
+        """A step that broke off may have lost or spoilt the KV cache, so the engine starts afresh."""
+        sequences = [*self.running, *self.waiting]
+        self.waiting = deque()
+        self._clear()
         interrupted = MeshwrightError("Generating was interrupted.", "Ask again.")
         for sequence in sequences:
             sequence.fail(error if isinstance(error, Exception) else interrupted)

@@ -41,6 +41,10 @@ class ModelDrafter(Drafter):
         self._num_right *= share
         self._num_wrong *= share
 
+    def num_unread(self, sequence: SequenceState) -> int:
+        holding = self._holdings.get(sequence)
+        return len(sequence.tokens) - 1 - (holding.num_computed if holding else 0)
+
     def chances(self, sequence: SequenceState, most: int) -> list[float]:
         self._keep(_KEPT_AFTER_A_LOOK)
         right = self._num_right + _HOPED_RIGHT

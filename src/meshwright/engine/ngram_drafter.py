@@ -44,6 +44,9 @@ class NgramDrafter(Drafter):
     def __init__(self) -> None:
         self._searches: dict[SequenceState, _Search] = {}
 
+    def num_unread(self, sequence: SequenceState) -> int:
+        return 0
+
     def chances(self, sequence: SequenceState, most: int) -> list[float]:
         search = self._searches.setdefault(sequence, _Search())
         search.update(sequence.tokens)

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshwright.engine.grammars.matcher import Compiler, Grammar
 from meshwright.engine.grammars.schemas import check_size
-from meshwright.engine.grammars.writer import Calling, GrammarWriter
+from meshwright.engine.grammars.writer import Calling, GrammarWriter, is_spaced
 from meshwright.engine.reply_options import ReplyOptions
 from meshwright.engine.request import Request
 from meshwright.errors import InputError, OptionError, PromptTooLongError
@@ -41,8 +41,9 @@ class Prepared:
         for option, tokens in (("logit_bias", wanted.logit_bias), ("stop_token_ids", wanted.stop_tokens)):
             if problem := encoder.outside(tokens):
                 raise OptionError(option, f"{option} {problem[0]}", problem[1])
+        stops = self.grammar or not wanted.ignore_stop_tokens
         # An adapter may have been trained with a chat template of its own, which ends a reply in its own way.
-        own_stops = encoder.tokenizer.stop_ids if encoder.adapter and not wanted.ignore_stop_tokens else ()
+        own_stops = encoder.tokenizer.stop_ids if encoder.adapter and stops else ()
         return dataclasses.replace(
             wanted,
             prompt=self.ids,
@@ -131,7 +132,7 @@ class PromptEncoder:
         grammar = self._grammar(options, calling, dialect.reasoning, phase)
         if grammar and phase == "continuing":
             grammar = grammar.after(self.tokenizer.encode_rendered(fitted.messages[-1]["content"], opening=False))
-        trims = bool(grammar and phase == "start")
+        trims = bool(grammar and phase == "start" and is_spaced(options.structure))
         parser = functools.partial(parser_for(dialect.calls), dialect.calls, allowed, dialect.reasoning, phase, trims)
         bias = dialect.bias_against_reasoning() if effort in NO_REASONING else {}
         return Prepared(self.tokenizer.encode_rendered(text), self, grammar, parser, bias)

@@ -25,7 +25,6 @@ from meshwright.engine.programs import (
 )
 from meshwright.engine.request import MAX_ALTERNATIVES, Token
 from meshwright.engine.shapes import MAX_BATCH, Chunk, Shapes
-from meshwright.errors import MeshwrightError
 from meshwright.io.terminal import working
 from meshwright.kernels import native
 from meshwright.kernels.attention.paged import KvCache
@@ -198,10 +197,6 @@ def _tokens(read: Read, choice: Choice, logit_positions: Sequence[LogitPosition]
     ids, logprobs, log_totals = table[:, :3].T
     top_ids = table[:, 3:-MAX_ALTERNATIVES].astype(int)
     top_logprobs = table[:, -MAX_ALTERNATIVES:]
-    if not np.isfinite(logprobs[: len(logit_positions)]).all():
-        raise MeshwrightError(
-            "The model's output is not finite.", "Its weights are damaged; fetch or train them again."
-        )
     tokens = []
     for row, each in enumerate(logit_positions):
         request = each.request

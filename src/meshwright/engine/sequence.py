@@ -153,13 +153,17 @@ class SequenceState:
         return num_right
 
     def _take(self, token: Token) -> None:
-        if token.id in self._stop_ids:
+        is_stop = token.id in self._stop_ids
+        is_complete = False
+        if self._matcher:
+            try:
+                self._matcher.check()
+                is_complete = not is_stop and self._matcher.advance(token.id)
+            except InputError as error:
+                self.fail(error)
+                return
+        if is_stop:
             self._send(self._text.finish(), "stop")
-            return
-        try:
-            is_complete = self._matcher is not None and self._matcher.advance(token.id)
-        except InputError as error:
-            self.fail(error)
             return
         self.tokens.append(token.id)
         released = self._text.add(token)

@@ -14,11 +14,15 @@ from meshwright.engine.shapes import Shapes
 from meshwright.kernels.tuning import TUNING
 
 MOST_DRAFTED = 15
+_HORIZON = 64
 _WAITING = 0.1  # As a share of a step: one with guesses cannot be queued ahead, so the device waits for the host.
 
 
 class Drafter(Protocol):
-    cost: float  # Of drafting one token deeper, as a share of the smallest step.
+    cost: float  # Of a step of its own, as a share of the model's step of that size.
+
+    def num_unread(self, sequence: SequenceState) -> int:
+        """The tokens that it must first be fed."""
 
     def chances(self, sequence: SequenceState, most: int) -> list[float]:
         """For each token that it could draft, the chance that it and all before it are right."""
@@ -41,9 +45,10 @@ class Speculation:
         self.num_drafted = 0
         self.num_right = 0
         self._shapes = shapes
+        self._doubling = TUNING[shapes.platform].tokens_to_double_a_step
 
     def _cost(self, num_tokens: int) -> float:
-        return 1 + (self._shapes.size_above(num_tokens) - 1) / TUNING[self._shapes.platform].tokens_to_double_a_step
+        return 1 + (self._shapes.size_above(num_tokens) - 1) / self._doubling
 
     def plan(self, counts: Mapping[SequenceState, int]) -> Counter[SequenceState]:
         """How many tokens to draft for each sequence, so that a step is expected to give the most for its time."""
@@ -59,10 +64,14 @@ class Speculation:
         best_rate = num_certain / self._cost(num_certain)
         best_count = deepest = 0
         expected = float(num_certain)
-        for count, (chance, depth, _) in enumerate(offers[:room], 1):
+        num_fed = 0.0  # To the drafter. Its catching up is spread over the tokens that are likely still to come.
+        for count, (chance, depth, sequence) in enumerate(offers[:room], 1):
             expected += chance
             deepest = max(deepest, depth)
-            drafting = deepest * self.drafter.cost * self._cost(num_certain)
+            num_fed += 1 + (chance + (depth == 1)) * self.drafter.num_unread(sequence) / min(
+                sequence.most_to_draft, _HORIZON
+            )
+            drafting = self.drafter.cost * ((deepest - 1) * self._cost(num_certain) + 1 + num_fed / self._doubling)
             rate = expected / (self._cost(num_certain + count) + drafting + _WAITING)
             if rate > best_rate:
                 best_rate, best_count = rate, count

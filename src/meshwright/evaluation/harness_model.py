@@ -144,7 +144,7 @@ class DeployedLM(TemplateLM):
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         own = self._tokenizer.generation_config
         for key in (key for key, usual in _NOT_FOLLOWED.items() if own.get(key) and own[key] != usual):
-            warn(f"The model's generation_config.json sets {key}, which is not followed here, as hf would.")
+            warn(f"The model's generation_config.json sets {key}, which hf follows and Meshwright does not.")
         asked = [self._generation(each.args[0], each.args[1], index) for index, each in enumerate(requests)]
         texts = [piece.text for piece in self._complete(asked, "Generating")]
         for request, text in zip(requests, texts, strict=True):

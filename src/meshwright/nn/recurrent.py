@@ -167,7 +167,7 @@ class GatedDeltaNet:
             _projected(weights, name, x, execution).astype(jnp.float32) for name in ("decay", "strength")
         )
         rate = jnp.exp(weights["log_decay_rate"])[None, None]
-        tokens = delta.Tokens(
+        tokens = delta.DeltaInputs(
             query=direction("query", self.key_dim**-0.5),
             key=direction("key", 1.0),
             value=convolved("value", self.value_dim),
@@ -178,7 +178,7 @@ class GatedDeltaNet:
         sequences = positions.sequences
         if isinstance(sequences, Paging):
             assert sequences.spans is not None
-            step = delta.Tokens(*(each[0] for each in tokens))
+            step = delta.DeltaInputs(*(each[0] for each in tokens))
             mixed, cache["matrices"] = delta.engine_step(
                 step, cache["matrices"], sequences.spans, self._value_heads(), execution
             )

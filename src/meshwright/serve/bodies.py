@@ -53,7 +53,7 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Checked(BaseModel):
+class StrictBody(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     model: str = ""
@@ -81,7 +81,7 @@ class Checked(BaseModel):
             raise Refusal(400, f"{key}: {problem}." if key else f"{problem}.", param=key or None) from error
 
 
-class Body(Checked):
+class Body(StrictBody):
     """Of a request to generate."""
 
     prompt_key: ClassVar[str]
@@ -170,12 +170,15 @@ class Body(Checked):
         ]
 
 
-def _schema_of(option: str, format: dict[str, Any] | None) -> Any:
+def _schema_of(option: str, format: Any) -> Any:
     """Chat completions put the schema one level further down than responses do."""
-    kind = format.get("type") if format else "text"
+    if not format:
+        return None
+    format = format if isinstance(format, dict) else {}
+    kind = format.get("type")
     if kind in ("text", "json_object"):
         return None if kind == "text" else {"type": "object"}
-    inner = format.get("json_schema", format) if format else None
+    inner = format.get("json_schema", format)
     if kind != "json_schema" or not isinstance(inner, dict) or inner.get("schema") is None:
         fix = (
             'Give {"type": "json_object"}, or {"type": "json_schema", "json_schema": {"name": "...", "schema": {...}}}.'
@@ -277,7 +280,7 @@ class ChatBody(Conversing):
         return next(each for each in (self.max_completion_tokens, self.max_tokens, context) if each is not None)
 
 
-class TextEmbeddingsBody(Checked):
+class TextEmbeddingsBody(StrictBody):
     input: Texts = Field(description=_TEXTS)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
@@ -288,5 +291,5 @@ class TextEmbeddingsBody(Checked):
         return _listed(self.input)
 
 
-class DetokenizeBody(Checked):
+class DetokenizeBody(StrictBody):
     tokens: Ids

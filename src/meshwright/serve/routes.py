@@ -21,9 +21,9 @@ from meshwright.serve.bodies import (
     MAX_EMBEDDED,
     Body,
     ChatBody,
-    Checked,
     CompletionBody,
     DetokenizeBody,
+    StrictBody,
     TextEmbeddingsBody,
 )
 from meshwright.serve.guard import Access
@@ -93,7 +93,7 @@ class _Routes:
         self._context = worker.engine.context
         self._watchers: set[asyncio.Task[None]] = set()
 
-    def _adapter(self, body: Checked) -> str | None:
+    def _adapter(self, body: StrictBody) -> str | None:
         """Without adapters any name will do. With them, a mistyped one would silently get the base model."""
         adapters = self._deployment.adapters
         if adapters and body.model not in ("", self._name, *adapters):

@@ -5,12 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import meshwright
 from meshwright import InputError
 from meshwright.engine.request import Request
 from meshwright.registry import deploy
 from tests.support import tiny
+from tests.support.engines import uncached_logprobs
 from tests.support.references import TOKENS, require, torch_logprobs, torch_model
 
 PROMPT = TOKENS[:40]
@@ -37,8 +39,6 @@ def save_adapter(base, folder, seed=0, vocab_size=None, **options):
 
 def on_host(reference):
     """From training's forward pass, so that no engine is compiled."""
-    from tests.support.engines import uncached_logprobs
-
     return uncached_logprobs(reference, PROMPT)
 
 
@@ -133,6 +133,19 @@ def test_runs_that_share_a_prompt_give_their_merged_models_text_and_share_no_cac
     assert reused == [0, 0, 0, 32]
 
 
+def test_an_adapter_that_overflows_fails_only_its_own_requests(llama, runs, tmp_path):
+    folder = meshwright.export(runs / "first", tmp_path / "peft", format="peft")
+    file = folder / "adapter_model.safetensors"
+    save_file({name: array * np.float32(1e25) for name, array in load_file(file).items()}, file)
+    model = meshwright.load(llama, adapters={"good": runs / "second", "bad": folder})
+    options = {"adapter": "good", "seed": 0, "max_tokens": 20, "temperature": 0.3}
+    beside = model.stream(PROMPT, **options)
+    first = next(beside)
+    with pytest.raises(meshwright.MeshwrightError, match="not finite"):
+        model.generate(PROMPT, adapter="bad")
+    assert "".join(each.text for each in (first, *beside)) == model.generate(PROMPT, **options).text
+
+
 def test_what_cannot_be_an_adapter_is_refused(llama, runs, tmp_path):
     other = tiny.save_model(tmp_path / "other", tiny.LLAMA, edit=lambda weights: weights["embedding"].fill(1))
     narrow = tiny.save_model(tmp_path / "narrow", tiny.LLAMA | {"intermediate_size": 32})
@@ -151,7 +164,9 @@ def test_what_cannot_be_an_adapter_is_refused(llama, runs, tmp_path):
     ("changes", "words"),
     [
         ({"peft_type": "IA3"}, "not LoRA"),
-        ({"init_lora_weights": "pissa_niter_4"}, "changes the base"),
+        ({"init_lora_weights": "pissa_niter_4"}, "may change the base"),
+        ({"use_qalora": True}, "use_qalora"),
+        ({"use_dora": True}, "no magnitudes"),
         ({"base_model_name_or_path": "/gone/model"}, "adapter on /gone/model, which cannot be opened"),
         ({"base_model_name_or_path": None}, "names no base"),
         ({"base_model_name_or_path": "SELF"}, "an adapter too"),

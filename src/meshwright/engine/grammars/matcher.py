@@ -49,10 +49,15 @@ class Matcher:
 
     def advance(self, token: int) -> bool:
         """Whether the reply is now complete, and can have nothing more."""
-        if not self._state.consume_token(token) or self._state.is_error():
+        self._state.consume_token(token)
+        self.check()
+        return self._state.is_stopped()
+
+    def check(self) -> None:
+        """Past one of its limits, llguidance allows only a stop. That must not pass for the reply's end."""
+        if self._state.is_error():
             problem = f"The reply could not be held to {self._option}: {_reason(self._state.get_error())}"
             raise OptionError(self._option, problem, "Simplify it.")
-        return self._state.is_stopped()
 
 
 class Compiler:

@@ -1,11 +1,12 @@
 """Checks what a reply is to be held to, and makes a user's JSON Schema ready for llguidance."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from meshwright.errors import OptionError
+from meshwright.text.replies.tools import referent
 
 MAX_CHARS = 2**17  # Of a schema as JSON text, of a pattern, of all choices, and of all constrained tools.
 MAX_DEPTH = 64
@@ -17,7 +18,7 @@ _OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,40}"}}
 
 
 def check_size(option: str, value: Any, most_chars: int | None = MAX_CHARS) -> None:
-    level = [value]
+    level = [value]  # All the values at one depth.
     for _ in range(MAX_DEPTH):
         containers = (
             each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
@@ -56,6 +57,8 @@ class Structure:
             raise OptionError(self.option, "The schema is not a JSON object.", 'Give one such as {"type": "object"}.')
         if self.kind == "regex" and not (isinstance(value, str) and value):
             raise OptionError(self.option, "The pattern is empty, or is not text.", "Give one such as [0-9]+.")
+        if self.kind == "regex" and (len(value) - len(value.rstrip("\\"))) % 2:
+            raise OptionError(self.option, "The pattern ends in a lone backslash.", "Double it, or leave it out.")
         is_texts = isinstance(value, list) and value and all(isinstance(each, str) and each for each in value)
         if self.kind == "choices" and not is_texts:
             raise OptionError(self.option, "The choices are not a list of texts, or one is empty.", "Give one or more.")
@@ -63,15 +66,25 @@ class Structure:
 
 
 def whole(schema: dict[str, Any]) -> dict[str, Any]:
-    return _cleaned(schema, "#") | _OPTIONS
+    return _cleaned(schema, str) | _OPTIONS
 
 
 def part(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """Of `root`, into which it may refer."""
-    own = _cleaned(schema if isinstance(schema, dict) else {}, "#/$defs/root")
-    if '"$ref"' in json.dumps(own):
-        own["$defs"] = {"root": _cleaned({key: root[key] for key in root.keys() - {"$id", "id"}}, "#/$defs/root")}
-    return own | _OPTIONS
+    """Of `root`, with those of its other parts to which it refers."""
+    numbers: dict[str, int] = {}
+    referents: list[Any] = []
+
+    def renamed(reference: str) -> str:
+        if reference not in numbers:
+            if (found := referent(root, reference)) is None:
+                return reference
+            numbers[reference] = len(referents)
+            referents.append(found)
+        return f"#/$defs/{numbers[reference]}"
+
+    own = _cleaned(schema if isinstance(schema, dict) else {}, renamed)
+    definitions = {str(number): _cleaned(each, renamed) for number, each in enumerate(referents)}  # The list grows.
+    return own | {"$defs": definitions} | _OPTIONS
 
 
 def closed(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -81,18 +94,18 @@ def closed(parameters: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", **({"additionalProperties": False} if is_listed and is_simple else {}), **parameters}
 
 
-def _cleaned(schema: Any, root: str) -> Any:
-    """With references that start at `root`, and without the formats that JSON Schema lets a reader ignore."""
+def _cleaned(schema: Any, renamed: Callable[[str], str]) -> Any:
+    """With each reference `renamed`, and without the formats that JSON Schema lets a reader ignore."""
     if isinstance(schema, list):
-        return [_cleaned(each, root) for each in schema]
+        return [_cleaned(each, renamed) for each in schema]
     if not isinstance(schema, dict):
         return schema
     cleaned: dict[str, Any] = {}
     for key, value in schema.items():
-        if key == "$ref" and isinstance(value, str) and value.startswith("#"):
-            cleaned[key] = root + value[1:]
+        if key == "$ref" and isinstance(value, str):
+            cleaned[key] = renamed(value)
         elif key in _MAPS and isinstance(value, dict):
-            cleaned[key] = {name: _cleaned(each, root) for name, each in value.items()}
+            cleaned[key] = {name: _cleaned(each, renamed) for name, each in value.items()}
         elif key != "x-guidance" and (key != "format" or value in _FORMATS):
-            cleaned[key] = value if key in _VALUES else _cleaned(value, root)
+            cleaned[key] = value if key in _VALUES else _cleaned(value, renamed)
     return cleaned

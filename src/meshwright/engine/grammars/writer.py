@@ -12,12 +12,17 @@ from meshwright.engine.grammars.schemas import Structure
 from meshwright.errors import OptionError
 from meshwright.text.replies.formats import PYTHON_TAG, CallFormat, Members, ReasoningFormat, as_json
 from meshwright.text.replies.parser import Phase
-from meshwright.text.replies.tools import Tool, listed_values, types_of
+from meshwright.text.replies.scanner import KEY
+from meshwright.text.replies.tools import Tool
 
 _TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,4}/?"
-_ANY_NAME = r"/[A-Za-z_][A-Za-z0-9_]*/"
-_ABOUT_ALL_ARGUMENTS = ("anyOf", "oneOf", "allOf", "$ref", "not", "if", "minProperties", "dependentRequired")
+_ANY_NAME = r"/[A-Za-z0-9_.\-]+/"
+_ABOUT_ALL_ARGUMENTS = (
+    *("anyOf", "oneOf", "allOf", "$ref", "not", "if", "enum", "const", "minProperties", "maxProperties"),
+    *("patternProperties", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
+)
+_MOST_CHARS = 16 * schemas.MAX_CHARS  # Arguments that are written one by one each have a copy of what they refer to.
 
 
 class Calling(NamedTuple):
@@ -25,6 +30,11 @@ class Calling(NamedTuple):
     tools: Sequence[Tool]
     required: bool
     parallel: bool
+
+
+def is_spaced(structure: Structure | None) -> bool:
+    """Whether white space may come first, as some models write it before their reasoning. It is then dropped."""
+    return structure is None or structure.kind == "json_schema"
 
 
 class GrammarWriter:
@@ -35,6 +45,7 @@ class GrammarWriter:
         self._markers = markers
         self._marker = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})")
         self._rules: list[str] = []
+        self._num_chars = 0
 
     def reply(
         self, structure: Structure | None, calling: Calling | None, reasoning: ReasoningFormat | None, phase: Phase
@@ -48,11 +59,14 @@ class GrammarWriter:
             answers.append(f"{self._literal(calling.format.opening)} {calls}")
             if not (calling.required or structure):
                 answers += self._free_answers(calling.format, opening, calls)
-        start = f"{self._reasoning(reasoning, phase)} ({' | '.join(answers)})"
+        start = f"{self._reasoning(reasoning, phase, is_spaced(structure))} ({' | '.join(answers)})"
         # Left to force text, llguidance would allow one way to cut it into tokens, and not always the model's own.
         return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._rules])
 
     def _rule(self, body: str, options: str = "") -> str:
+        self._num_chars += len(body)
+        if self._num_chars > _MOST_CHARS:
+            raise OptionError("tools", "The tools' parameters make too large a grammar.", "Give fewer or simpler ones.")
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
@@ -79,19 +93,20 @@ class GrammarWriter:
         self._rules.append(f"CHOICE: {' | '.join(map(as_json, structure.value))}")
         return "CHOICE"
 
-    def _reasoning(self, reasoning: ReasoningFormat | None, phase: Phase) -> str:
+    def _reasoning(self, reasoning: ReasoningFormat | None, phase: Phase, spaced: bool) -> str:
         if not reasoning or phase not in ("start", "reasoning"):
             return ""
         rest = self._text_up_to(reasoning.closing)
         space = "" if reasoning.answer else _SPACE
         if phase == "reasoning":
             return f"{rest} {space}"
-        return f"{space} ({self._literal(reasoning.opening)} {rest} {space})?"
+        whole = f"{self._literal(reasoning.opening)} {rest} {space}"
+        return f"{space} ({whole})?" if spaced else f"({space} {whole})?"
 
     def _free_answers(self, format: CallFormat, opening: str, calls: str) -> list[str]:
         """Any text, which calls may follow."""
         if not format.opening:
-            return [r"/[^{](?s:.*)/"]
+            return [r"/\s*[^{\s](?s:.*)/"]
         if opening:
             return [f"{self._literal(opening)} {_TEXT}"]
         return [_TEXT, f"{self._text_up_to(format.opening)} {calls}"]
@@ -118,9 +133,13 @@ class GrammarWriter:
             raise OptionError("tools", problem, "Describe its parameters with properties and required alone.")
         required = tool.parameters.get("required", [])
         names = list(dict.fromkeys([*tool.properties, *required]))
+        readable = r"[^<>\n]+" if members.quote == "" else KEY
+        for name in (each for each in names if not re.fullmatch(readable, each)):
+            problem = f"This model's way of writing calls has no place for an argument named {name[:80]!r}."
+            raise OptionError("tools", problem, "Name it with letters, digits and underscores.")
         between = self._literal(members.between)
         as_first = as_later = ""
-        if "properties" not in tool.parameters:
+        if "properties" not in tool.parameters and tool.parameters.get("additionalProperties") is not False:
             before, after = map(self._literal, members.key.split("KEY"))
             any_member = self._rule(f"{before} {_ANY_NAME} {after} {self._value(members, tool, '')}")
             as_later = f"({between} {any_member})*"
@@ -136,27 +155,16 @@ class GrammarWriter:
     def _value(self, members: Members, tool: Tool, name: str) -> str:
         """With what follows it."""
         after = self._literal(members.after)
-        alternatives = tool.alternatives(name)
-        if (
-            members.quote is None
-            or tool.limits_text(name)
-            or not any("string" in types_of(each) for each in alternatives)
-        ):
-            return f"{self._json(schemas.part(tool.properties.get(name), tool.parameters))} {after}"
+        argument = tool.argument(name)
+        if members.quote is None or not argument.is_plain:
+            return f"{self._json(schemas.part(argument.schema, tool.parameters))} {after}"
         quote = self._literal(members.quote)
-        forms = []
-        for schema in alternatives:
-            types = types_of(schema)
-            if values := listed_values(schema):
-                for each in values:
-                    text = f"{quote} {as_json(each)} {quote}" if isinstance(each, str) else as_json(as_json(each))
-                    forms.append(f"{text} {after}")
-                continue
-            if "string" in types:
-                forms.append(f"{quote} {self._text_up_to((members.quote + members.after).rstrip())}")
-                forms[-1] += f" {self._literal(members.after[len(members.after.rstrip()) :])}"
-            # Without quotes, any other value is such a text too.
-            if types != {"string"} and (members.quote or "string" not in types):
-                others = {"type": sorted(types - {"string"})} if types else {}
-                forms.append(f"{self._json(schemas.part(schema | others, tool.parameters))} {after}")
-        return self._rule(" | ".join(forms))
+        if argument.listed:
+            forms = ['"null"' if each is None else f"{quote} {as_json(each)} {quote}" for each in argument.listed]
+            return f"({' | '.join(forms)}) {after}"
+        ending = (members.quote + members.after).lstrip()
+        mark = ending.rstrip()
+        text = f"{quote} {self._text_up_to(mark)} {self._literal(ending.removeprefix(mark))}"
+        if not members.quote or argument.types == {"string"}:  # Without quotes, any other value is such a text too.
+            return text
+        return f"({text} | {self._json(schemas.part({'type': 'null'} if argument.types else {}, {}))} {after})"

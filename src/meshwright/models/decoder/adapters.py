@@ -20,7 +20,7 @@ from meshwright.nn.linear import Linear
 from meshwright.nn.weights import fill, named, without_layer
 from meshwright.parallel.sharding import Execution, sharding_for
 from meshwright.store.location import Location
-from meshwright.text.tokenizer import Tokenizer
+from meshwright.text.tokenizer import Tokenizer, stored_template
 
 MAX_ADAPTERS = 64
 
@@ -83,8 +83,11 @@ def _of_peft(folder: PeftFolder, base: DecoderModel) -> Adapter:
     named_base = str(folder.settings.get("base_model_name_or_path"))
     if Path(named_base).name.lower() != Path(base.reference.partition("@")[0]).name.lower():
         warn(f"{folder.place} names {named_base} as its base. If that is not this model, its replies will be poor.")
-    has_tokenizer = (folder.files.folder / "tokenizer.json").exists()
-    return Adapter(factors, Tokenizer(folder.files.folder, None, base.folder) if has_tokenizer else base.tokenizer)
+    own = folder.files.folder
+    if (own / "tokenizer.json").exists():
+        return Adapter(factors, Tokenizer(own, None, base.folder))
+    template = stored_template(own)
+    return Adapter(factors, base.open_tokenizer(base.tokenizer.folder, template) if template else base.tokenizer)
 
 
 def _is_linear(part: Any) -> bool:

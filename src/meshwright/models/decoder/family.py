@@ -29,7 +29,7 @@ from meshwright.nn.weights import Arrays, Weights
 from meshwright.store.location import Location, tokenizer_folder
 from meshwright.store.weight_source import FreshWeights, WeightSource, digest
 from meshwright.text.id_tokenizer import IdTokenizer
-from meshwright.text.tokenizer import Tokenizer
+from meshwright.text.tokenizer import Tokenizer, stored_template
 
 
 class DecoderModel(ModelFamily):
@@ -44,6 +44,7 @@ class DecoderModel(ModelFamily):
         self.values = text_config(values)
         self.folder = folder  # Of the tokenizer's files.
         self.base_folder: Path | None = None  # Of an adapter: where the config files are that its own folder lacks.
+        self.own_template: str | None = None  # Of an adapter, which may have one and no tokenizer.
         account = Account()
         if self.values.get("model_type") != values.get("model_type"):
             account.guess("only its language model is read, and not its encoders of images or sound")
@@ -94,6 +95,7 @@ class DecoderModel(ModelFamily):
         folder = adapter.files.folder if (adapter.files.folder / "tokenizer.json").exists() else base.folder
         model = cls({**base.values, **adapter.config_changes(base.values)}, f"{reference}/config.json", folder)
         model.base_folder = base.folder
+        model.own_template = stored_template(adapter.files.folder)
         model.weights = PeftWeights(adapter, model.values, model.config, base.weights, base.config)
         return model
 
@@ -144,7 +146,7 @@ class DecoderModel(ModelFamily):
         if borrowed:
             return Tokenizer(tokenizer_folder(borrowed), template)
         if self.folder and (self.folder / "tokenizer.json").exists():
-            return Tokenizer(self.folder, template, self.base_folder)
+            return Tokenizer(self.folder, template or self.own_template, self.base_folder)
         return self._default_tokenizer(template)
 
     def _default_tokenizer(self, template: str | None) -> Tokenizer:

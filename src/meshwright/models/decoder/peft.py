@@ -27,8 +27,9 @@ from meshwright.store.tensor_map import Tensor
 from meshwright.store.weight_source import WeightSource, digest
 
 _MERGE = "Merge it into its base with PEFT's merge_and_unload, and save that."
-_OTHER_ARITHMETIC = ("alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config", "use_bdlora")
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# PEFT keeps adding variants of LoRA, each with a key of one of these forms.
+_VARIANTS = r"alora_\w+|layer_replication|use_(?!dora$|rslora$)\w+|(?!eva_|megatron_)\w+_config"
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal")  # Others may change the base's weights.
 _TABLES = ("embedding", "head_weight")
 
 
@@ -55,10 +56,10 @@ class PeftFolder:
         self.settings = settings = read_json(files.folder / "adapter_config.json")
         if str(settings.get("peft_type")).upper() != "LORA":
             raise InputError(f"{self.place} is an adapter of the type {settings.get('peft_type')}, not LoRA.", _MERGE)
-        if key := next((each for each in _OTHER_ARITHMETIC if settings.get(each)), None):
+        if key := next((key for key, value in settings.items() if value and re.fullmatch(_VARIANTS, key)), None):
             raise InputError(f"{self.place} sets {key}, which is not supported.", "Use it through PEFT.")
-        if (start := str(settings.get("init_lora_weights"))).lower().startswith(_CHANGES_THE_BASE):
-            raise InputError(f"{self.place} was started with {start}, which changes the base's weights too.", _MERGE)
+        if (start := str(settings.get("init_lora_weights"))).lower() not in _PLAIN_STARTS:
+            raise InputError(f"{self.place} was started with {start}, which may change the base's weights.", _MERGE)
 
     @property
     def base(self) -> str:
@@ -126,6 +127,8 @@ class _Reading:
         if left := next(iter(self._unused.values()), None):
             problem = f"{self._folder.place} holds {left.name}, for which the model has no place."
             raise InputError(problem, f"Use it with the model that it was trained on. If this is that model: {_MERGE}")
+        if self._folder.settings.get("use_dora") and not self._changes.magnitudes:
+            raise InputError(f"{self._folder.place} sets use_dora, and has no magnitudes.", "Fetch or save it again.")
         return self._changes
 
     def _take(self, name: str, *shape: int | None) -> np.ndarray:

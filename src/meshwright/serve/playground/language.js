@@ -16,6 +16,7 @@ const storageKey = () => `meshwright:${models[0].id}`;
 
 function save() {
   if (!models.length) return;
+  window.onpagehide = controller ? save : null;
   const state = { fields: Object.fromEntries(FIELDS.map((id) => [id, $(id).value])), turnsByMode };
   const withoutTokens = (key, value) => (key === "tokens" ? undefined : value);
   for (const replacer of [undefined, withoutTokens]) {
@@ -154,7 +155,7 @@ async function* events(response) {
 function accept(asked) {
   turns().push(asked);
   showTurn(asked);
-  $("prompt").value = "";
+  if ($("prompt").value === asked.content) $("prompt").value = "";
 }
 
 // The page changes only once the server has taken the request, so a refusal leaves all as it was.
@@ -203,7 +204,7 @@ async function send() {
   const [waiting, ...others] = unanswered();
   const content = $("prompt").value;
   const asked = waiting ? { role: "tool", content, tool_call_id: waiting.id } : { role: "user", content };
-  if (!content.trim()) throw new Error(waiting ? "Type the tool's result first." : "Type a prompt first.");
+  if (!(content.trim() || waiting)) throw new Error("Type a prompt first.");
   if (others.length) return accept(asked);
   $("status").textContent = "Generating…";
   await generate(asked);
@@ -214,6 +215,7 @@ $("form").onsubmit = async (event) => {
   if (controller || !models.length) return;
   showError("");
   controller = new AbortController();
+  window.onpagehide = save;
   showControls();
   try {
     await send();
@@ -238,7 +240,9 @@ $("clear").onclick = () => {
 };
 $("mode").onchange = $("adapter").onchange = () => models.length && showAll();
 $("form").onchange = save;
-addEventListener("pagehide", save);
+$("form").oninput = () => {
+  window.onpagehide = save; // Only in a tab that is in use, or an idle one would overwrite the conversation.
+};
 $("prompt").onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("generate").click();
 };

@@ -10,6 +10,15 @@ function showError(message) {
   Object.assign($("error"), { textContent: message, hidden: !message });
 }
 
+// A browser may refuse a page its storage.
+function unlessBlocked(use) {
+  try {
+    return use();
+  } catch {
+    return null;
+  }
+}
+
 async function call(path, options = {}) {
   const key = $("key").value.trim();
   const wrongKey = new Error("That API key is wrong.");
@@ -24,12 +33,12 @@ async function call(path, options = {}) {
     const fromElsewhere = `Something between this page and the server, such as a proxy, answered with status ${response.status}.`;
     throw new Error(refusal?.error?.message ?? fromElsewhere);
   }
-  if (key) sessionStorage.setItem("meshwright:key", key);
+  if (key) unlessBlocked(() => sessionStorage.setItem("meshwright:key", key));
   return response;
 }
 
 // The key is kept for this tab alone. Enter in its field checks it, and sends nothing else.
-$("key").value = sessionStorage.getItem("meshwright:key") ?? "";
+$("key").value = unlessBlocked(() => sessionStorage.getItem("meshwright:key")) ?? "";
 $("key").onkeydown = (event) => {
   if (event.key !== "Enter") return;
   event.preventDefault();

@@ -14,6 +14,7 @@ from meshwright.text.replies.tools import Call, Tool
 
 # Where the prompt leaves the model: free to reason or not, inside its reasoning, past that, or inside its answer.
 Phase = Literal["start", "reasoning", "answer", "continuing"]
+_MOST_CLOSINGS = 4
 
 
 @dataclass
@@ -47,7 +48,7 @@ class ReplyParser:
         self._state = self._first_state(phase)
         self._held = ""
         self._before_block = ""  # The white space and the opening before a block of calls.
-        self._searched = 0  # How much of that block is known not to end it.
+        self._block_ends: list[int] = []  # After each closing mark that was tried as its end.
         self._has_content = False
         self._parts = Parts()
         self._is_last = False
@@ -135,22 +136,26 @@ class ReplyParser:
             return None
         text, self._before_block = self._up_to(self._format.opening)
         self._say(text.rstrip() if self.num_calls else text)
-        self._searched = 0
+        self._block_ends = []
         return self._in_calls if self._before_block else None
 
     def _in_calls(self) -> object:
-        """An argument may hold the closing mark, so a block ends at the first one up to which it can be read."""
+        """An argument may hold the closing mark, so a block ends at the first of a few up to which it can be read."""
         assert self._format
         closing = self._format.closing
-        while closing and (end := self._held.find(closing, self._searched)) >= 0:
-            self._searched = end + len(closing)
+        ends = self._block_ends
+        while closing and len(ends) < _MOST_CLOSINGS and (end := self._held.find(closing, *ends[-1:])) >= 0:
+            ends.append(end + len(closing))
             if self._take_calls(self._held[:end]):
-                self._held = self._held[self._searched :]
+                self._held = self._held[ends[-1] :]
                 self._trims = not self._has_content
                 return self._in_content
-        if self._is_last and not self._take_calls(self._held):
-            self._say(self._before_block + self._held)
-        return None
+        if len(ends) < _MOST_CLOSINGS and (not self._is_last or self._take_calls(self._held)):
+            return None
+        end = ends[0] if ends else len(self._held)
+        self._say(self._before_block + self._held[:end])
+        self._held = self._held[end:]
+        return self._in_content
 
 
 class HarmonyParser(ReplyParser):

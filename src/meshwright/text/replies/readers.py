@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from meshwright.text.replies.scanner import KEY, Scanner
-from meshwright.text.replies.tools import Tool, type_name
+from meshwright.text.replies.tools import Argument, Tool, type_name
 
 Calls = Iterator[tuple[Any, Any]]
 Reader = Callable[[Scanner, Mapping[str, Tool]], Calls]
@@ -55,30 +55,31 @@ def tagged(head: str, argument: str, tail: str = "") -> Reader:
             tool = tools.get(name, Tool(name, {}, False))
             arguments = {}
             while found := text.take(argument):
-                arguments[found[1]] = _typed(found[2], tool, found[1])
+                arguments[found[1]] = _typed(found[2], tool.argument(found[1]))
             text.expect(tail)
             yield name, arguments
 
     return read
 
 
-def _typed(text: str, tool: Tool, argument: str) -> Any:
-    types = tool.types(argument)
+def _typed(text: str, argument: Argument) -> Any:
+    if text in (argument.listed or ()):
+        return text
     with contextlib.suppress(ValueError):
         scanner = Scanner(text)
         value = scanner.value()
-        if isinstance(value, str):  # A grammar can hold a text to a pattern or a length only inside JSON's quotes.
-            is_meant = tool.limits_text(argument) or not types
+        if isinstance(value, str):
+            is_meant = not (argument.is_plain and argument.types)
         else:
             kinds = {type_name(value), "number"} if type_name(value) == "integer" else {type_name(value)}
-            is_meant = "string" not in types or not types.isdisjoint(kinds)
+            is_meant = "string" not in argument.types or not argument.types.isdisjoint(kinds)
         if scanner.ended and is_meant:
             return value
     return text
 
 
-qwen_tags = tagged(f"<function={NAME}>", r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", "</function>")
-glm_tags = tagged(NAME, r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", r"\Z")
+qwen_tags = tagged(f"<function={NAME}>", r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", "</function>")
+glm_tags = tagged(NAME, r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", r"\Z")
 mistral_calls = name_then_object(rf"(?:\[TOOL_CALLS\])?{NAME}(?:\[CALL_ID\]{KEY})?\[ARGS\]")
 gemma_calls = name_then_object(f"call:{NAME}")
 deepseek_calls = name_then_object(

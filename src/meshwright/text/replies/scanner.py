@@ -45,7 +45,7 @@ class Scanner:
                 items.append(self.value())
                 self.expect(r",|(?=\])")
             return items
-        if word := self.take(r"(?i:true|false|null|none)\b"):
+        if word := self.take(r"(?ai:true|false|null|none)\b"):
             return _WORDS[word[0].lower()]
         if quoted := self.take(f"{re.escape(GEMMA_QUOTE)}(.*?){re.escape(GEMMA_QUOTE)}"):
             return quoted[1]

@@ -1,17 +1,23 @@
 """The tools that a reply may call, and what their schemas say of each argument."""
 
+import itertools
 import secrets
 import string
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from meshwright.errors import OptionError
 from meshwright.text.messages import read_tools
 
 MAX_TOOLS = 128
 _ID_LENGTH = 9  # Mistral's templates take no other.
-_MOST_LINKS = 16  # That are followed from one argument's schema, through $ref and anyOf.
-_STRING_LIMITS = ("pattern", "format", "minLength", "maxLength", "allOf")
+_MOST_BRANCHES = 16
+# The keywords of JSON Schema, beside type, enum and const, that can rule a text out or that apply to other values.
+_LIMITS = (
+    *("pattern", "format", "minLength", "maxLength", "allOf", "anyOf", "oneOf", "not", "if", "$ref"),
+    *("properties", "required", "items", "prefixItems", "minimum", "maximum"),
+)
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _SHAPE = 'Write each as {"type": "function", "function": {"name": "...", "parameters": {...}}}.'
 
@@ -27,6 +33,26 @@ def type_name(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
+def referent(root: Any, reference: Any) -> Any:
+    """What a $ref within `root` points to, or None."""
+    if not (isinstance(reference, str) and reference.split("/")[0] == "#"):
+        return None
+    for step in unquote(reference).split("/")[1:]:
+        steps = dict(zip(map(str, itertools.count()), root, strict=False)) if isinstance(root, list) else root
+        root = steps.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(steps, dict) else None
+    return root
+
+
+class Argument(NamedTuple):
+    """What a schema says of one, for a format in which a text has no quotes."""
+
+    schema: Any
+    types: set[str]  # Empty if it does not say.
+    listed: list[Any] | None  # All the values that it may have, if they are listed.
+    # Whether any text will do, or any that is listed, with at most null beside. Other schemas are held to JSON.
+    is_plain: bool
+
+
 @dataclass(frozen=True)
 class Tool:
     name: str
@@ -37,38 +63,38 @@ class Tool:
     def properties(self) -> dict[str, Any]:
         return self.parameters.get("properties", {})
 
-    def alternatives(self, argument: str) -> list[dict[str, Any]]:
-        """The schemas of which an argument must fit one."""
-        pending = [self.properties.get(argument)]
+    def argument(self, name: str) -> Argument:
+        schema = self.properties.get(name, self.parameters.get("additionalProperties"))
+        branches = self._branches(schema)
+        types = list(map(types_of, branches))
+        all_types = set().union(*types) if all(types) else set()
+        lists = [[None] if types_of(each) == {"null"} else listed_values(each) for each in branches]
+        listed = None if None in lists else [value for each in lists for value in each or ()]
+        is_limited = any(not each.keys().isdisjoint(_LIMITS) for each in branches)
+        is_text = not all_types or ("string" in all_types and all_types <= {"string", "null"})
+        return Argument(schema, all_types, listed, is_text and not is_limited)
+
+    def _branches(self, schema: Any) -> list[dict[str, Any]]:
+        """The schemas of which a value must fit one. Any that are too many to follow keep their $ref or anyOf."""
+        pending = [schema]
         found = []
-        num_links = 0
+        num_followed = 0
         while pending:
-            schema = pending.pop(0)
+            schema = pending.pop()
             schema = schema if isinstance(schema, dict) else {}
-            branches = (
-                [self._referent(schema["$ref"])] if "$ref" in schema else schema.get("anyOf", schema.get("oneOf"))
-            )
-            if isinstance(branches, list) and num_links < _MOST_LINKS:
-                num_links += 1
-                beside = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf", "oneOf")}
-                pending += [each | beside for each in branches if isinstance(each, dict)]
+            key = "$ref" if "$ref" in schema else "anyOf"
+            inner = [referent(self.parameters, schema[key])] if key == "$ref" else schema.get(key)
+            num_followed += len(inner) if isinstance(inner, list) else 0
+            if (
+                isinstance(inner, list)
+                and num_followed <= _MOST_BRANCHES
+                and all(isinstance(each, dict) for each in inner)
+            ):
+                beside = {name: value for name, value in schema.items() if name != key}
+                pending += [each | beside for each in inner]
             else:
                 found.append(schema)
         return found
-
-    def _referent(self, reference: Any) -> Any:
-        schema: Any = self.parameters
-        for step in str(reference).split("/")[1:]:
-            schema = schema.get(step) if isinstance(schema, dict) else None
-        return schema or {}
-
-    def types(self, argument: str) -> set[str]:
-        """Empty if the schema does not say."""
-        types = [types_of(each) for each in self.alternatives(argument)]
-        return set().union(*types) if all(types) else set()
-
-    def limits_text(self, argument: str) -> bool:
-        return any(key in each for each in self.alternatives(argument) for key in _STRING_LIMITS)
 
 
 def listed_values(schema: dict[str, Any]) -> list[Any] | None:
