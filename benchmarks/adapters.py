@@ -31,7 +31,7 @@ def save_adapter(folder: Path, rank: int, seed: int) -> str:
     model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.02)
+            torch.nn.init.normal_(parameter, std=0.05)
     model.save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer(SHARED, return_tensors="pt")

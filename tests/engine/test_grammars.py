@@ -120,6 +120,7 @@ def nested(depth):
     [
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, r"may overlap \(anyOf is\)\.\n"),
         ({"json_schema": {"type": "strnig"}}, "strnig"),
         ({"json_schema": {"$ref": "https://schemas.example/a.json"}}, "schemas.example"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "nsatisfiable"),

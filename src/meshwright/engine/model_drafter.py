@@ -14,7 +14,7 @@ from meshwright.engine.speculation import Drafter
 
 _HOPED_RIGHT, _HOPED_WRONG = 3.0, 0.5  # The counts with which it starts, and to which it returns.
 _KEPT_AFTER_A_DRAFT = 0.95
-_KEPT_AFTER_A_LOOK = 0.998  # So that a model which did badly is tried again, after some hundreds of tokens.
+_KEPT_AFTER_A_LOOK = 0.9997  # So that a model which did badly is tried again, after about a thousand tokens.
 
 
 class ModelDrafter(Drafter):

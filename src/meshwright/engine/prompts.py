@@ -40,7 +40,7 @@ class Prepared:
         encoder = self.encoder
         for option, tokens in (("logit_bias", wanted.logit_bias), ("stop_token_ids", wanted.stop_tokens)):
             if problem := encoder.outside(tokens):
-                raise OptionError(option, f"{option} {problem[0]}", problem[1])
+                raise OptionError(option, f"The option {option} {problem[0]}", problem[1])
         stops = self.grammar or not wanted.ignore_stop_tokens
         # An adapter may have been trained with a chat template of its own, which ends a reply in its own way.
         own_stops = encoder.tokenizer.stop_ids if encoder.adapter and stops else ()
@@ -97,7 +97,7 @@ class PromptEncoder:
 
     def _plain(self, prompt: Any, options: ReplyOptions, context: int) -> Prepared:
         if option := options.chat_option:
-            raise OptionError(option, f"{option} is for a chat, and the prompt is plain text.", "Send it as a message.")
+            raise OptionError(option, f"The prompt is plain text, and {option} is for a chat.", "Send it as a message.")
         options.callable_tools({})
         if isinstance(prompt, str):
             prompt.encode()

@@ -40,7 +40,7 @@ class ReplyOptions:
         for name in names or ():
             if name not in tools:
                 fix = suggest(name[:80], tools) if tools else "Give the tools too."
-                raise OptionError("tool_choice", f"tool_choice names {name[:80]!r}, which is not among the tools.", fix)
+                raise OptionError("tool_choice", f"The chosen tool, {name[:80]!r}, is not among the tools.", fix)
         allowed = {name: tool for name, tool in tools.items() if mode != "none" and (names is None or name in names)}
         if mode == "required" and not allowed:
             raise OptionError("tool_choice", "A tool call is required, and there are no tools.", "Give the tools too.")
@@ -65,5 +65,5 @@ class ReplyOptions:
         except (AttributeError, KeyError, TypeError):
             mode, names = None, []
         if mode not in _MODES or not all(isinstance(each, str) for each in names):
-            raise OptionError("tool_choice", "tool_choice cannot be read.", _CHOICE_SHAPE)
+            raise OptionError("tool_choice", "The choice of tool cannot be read.", _CHOICE_SHAPE)
         return mode, names

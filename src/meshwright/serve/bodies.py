@@ -183,7 +183,7 @@ def _schema_of(option: str, format: Any) -> Any:
         fix = (
             'Give {"type": "json_object"}, or {"type": "json_schema", "json_schema": {"name": "...", "schema": {...}}}.'
         )
-        raise OptionError(option, f"{option} has an unknown type, or lacks its schema.", fix)
+        raise OptionError(option, "The format has an unknown type, or lacks its schema.", fix)
     return inner["schema"]
 
 

@@ -92,6 +92,7 @@ class Compiler:
 
 def _reason(error: str) -> str:
     """Without the place in the grammar that we wrote, and its quotation."""
-    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\|", line)]
+    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\||\s*\^+$", line)]
     reason = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: |json-schema:///", "", " ".join(lines))
+    reason = re.sub(r"\. Enable 'coerce_one_of' .*? anyOf", " where branches may overlap (anyOf is)", reason)
     return f"{reason[:400].strip().rstrip('.')}."

@@ -29,9 +29,9 @@ def check_size(option: str, value: Any, most_chars: int | None = MAX_CHARS) -> N
     try:
         size = len(json.dumps(value, separators=(",", ":"), allow_nan=False))
     except (TypeError, ValueError) as error:
-        raise OptionError(option, f"{option} cannot be written as JSON ({error}).", "Give plain values.") from error
+        raise OptionError(option, f"The value of {option} is not JSON ({error}).", "Give plain values.") from error
     if most_chars and size > most_chars:
-        raise OptionError(option, f"{option} has {size:,} characters.", f"Give at most {most_chars:,}.")
+        raise OptionError(option, f"The value of {option} has {size:,} characters.", f"Give at most {most_chars:,}.")
 
 
 @dataclass(frozen=True)
