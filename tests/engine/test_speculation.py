@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from meshwright import InputError
 from meshwright.engine.grammars.schemas import Structure
-from meshwright.engine.ngram_drafter import _Search
+from meshwright.engine.ngram_drafter import _Lookback
 from meshwright.engine.reply_options import ReplyOptions
 from meshwright.engine.request import Request, Sampling
 from meshwright.registry import deploy
@@ -100,7 +100,7 @@ def test_copying_takes_few_steps_and_new_text_takes_no_guesses(llama):
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=40))
 def test_the_search_finds_the_latest_of_the_longest_matches(tokens):
-    search = _Search()
+    search = _Lookback()
     search.update(tokens)
     ends = range(1, len(tokens))
     matches = [

@@ -13,7 +13,7 @@ _DOUBT = 3.0  # After a match of n tokens, the next is taken to differ with odds
 
 
 @dataclass
-class _Search:
+class _Lookback:
     text: str = ""  # A character for each token, as Python searches text quickly.
     match_length: int = 0
     source: int = 0  # Where the tokens after the match begin.
@@ -42,13 +42,13 @@ class NgramDrafter(Drafter):
     cost = 0.0
 
     def __init__(self) -> None:
-        self._searches: dict[SequenceState, _Search] = {}
+        self._searches: dict[SequenceState, _Lookback] = {}
 
     def num_unread(self, sequence: SequenceState) -> int:
         return 0
 
     def chances(self, sequence: SequenceState, most: int) -> list[float]:
-        search = self._searches.setdefault(sequence, _Search())
+        search = self._searches.setdefault(sequence, _Lookback())
         search.update(sequence.tokens)
         doubt = _DOUBT * search.num_misses / search.num_expected_misses
         each_right = (1 - search.chance_of_miss(ahead, doubt) for ahead in range(most if search.match_length else 0))

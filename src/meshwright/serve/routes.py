@@ -50,7 +50,7 @@ def build_app(
     adapters = {each: facts(each) | {"parent": name} for each in deployment.adapters}
     app = base_app(name, facts(None), _ROUTES, "language", access, worker.metrics, adapters)
     tokenising = asyncio.Semaphore(2)  # A long text takes a hundred times its size in memory.
-    routes = _Routes(deployment, worker, name, tokenising)
+    routes = _LanguageRoutes(deployment, worker, name, tokenising)
     for add_routes in more_routes:
         add_routes(app, deployment, worker, tokenising)
 
@@ -84,7 +84,7 @@ async def _json(make: Callable[[], Json]) -> Response:
     return Response(await asyncio.to_thread(lambda: json.dumps(make())), media_type="application/json")
 
 
-class _Routes:
+class _LanguageRoutes:
     def __init__(self, deployment: Deployment, worker: Worker, name: str, tokenising: asyncio.Semaphore) -> None:
         self._deployment = deployment
         self._worker = worker

@@ -100,10 +100,10 @@ class PeftFolder:
 
     def changes(self, values: Mapping[str, Any], config: DecoderConfig) -> Changes:
         """To the model with this config.json."""
-        return _Reading(self, values, config).read()
+        return _AdapterReader(self, values, config).read()
 
 
-class _Reading:
+class _AdapterReader:
     """Takes each of the adapter's tensors to the weights that it changes. None may be left over."""
 
     def __init__(self, folder: PeftFolder, values: Mapping[str, Any], config: DecoderConfig) -> None:
