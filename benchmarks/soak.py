@@ -98,6 +98,7 @@ def main(folder: Path) -> None:
     for seed, name in enumerate(ADAPTERS):
         adapters.save_adapter(folder / name, 8, seed)
     options = [*(f"--adapter={name}={folder / name}" for name in ADAPTERS), "--speculate=ngram"]
+    options += ["--cache-tokens=4096"]  # The cache becomes resident as it fills, which must happen in the first round.
     outcomes, sizes = Counter(), []
     with servers.meshwright(adapters.MODEL, *options) as server:
         started = time.perf_counter()

@@ -13,7 +13,8 @@ from meshwright import InputError, LanguageModel
 from meshwright.engine import runner
 from meshwright.engine.grammars import matcher
 from meshwright.engine.grammars.matcher import Matcher
-from meshwright.engine.grammars.schemas import MAX_CHARS
+from meshwright.engine.grammars.schemas import MAX_CHARS, Structure
+from meshwright.engine.reply_options import ReplyOptions
 from tests.support import tiny
 from tests.support.engines import deployed, uncached_logprobs
 
@@ -40,6 +41,15 @@ def test_a_random_model_writes_what_fits_the_schema(model, schema):
     assert len({each.text for each in finished}) >= 4
     for reply in finished:
         jsonschema.validate(json.loads(reply.text), schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize("day", ["2027-02-28", "2027-02-29", "2028-02-29", "1900-02-29", "2000-02-29", "2027-12-31"])
+def test_a_date_is_one_that_the_calendar_has(llama, day):
+    schema = {"type": "string", "format": "date"}
+    deployment = deployed(llama)
+    state = deployment.prepare("a", ReplyOptions(Structure("json_schema", schema, "s"))).grammar.matcher()
+    ids = deployment.encode(f'"{day}"')[1:]
+    assert (state.allowed_start(ids) == ids) == jsonschema.FormatChecker().conforms(day, "date")
 
 
 def test_patterns_choices_and_pydantic_classes(model):
@@ -126,6 +136,7 @@ def nested(depth):
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "nsatisfiable"),
         ({"json_schema": {"enum": ["a" * MAX_CHARS]}}, "at most 131,072"),
         ({"json_schema": nested(70)}, "more than 64 deep"),
+        ({"json_schema": {"name": "string"}}, "names no type"),
         ({"json_schema": "{}"}, "not a JSON object"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "a\\"}, "lone backslash"),

@@ -200,12 +200,17 @@ def test_the_agents_sdk(any_model, api, monkeypatch):
             async for _ in streamed.stream_events():
                 pass
             typed = await agents.Runner.run(agents.Agent("b", output_type=Verdict, **common), IN_JSON)
-            return streamed.final_output, typed.final_output
+            both = agents.Agent("c", tools=[agents.function_tool(weather)], output_type=Verdict, **common)
+            return (
+                streamed.final_output,
+                typed.final_output,
+                (await agents.Runner.run(both, ASKED, max_turns=3)).final_output,
+            )
 
     with ThreadPoolExecutor(1) as thread:  # The browser's tests leave an event loop running in this one.
-        text, verdict = thread.submit(asyncio.run, run()).result()
+        text, *verdicts = thread.submit(asyncio.run, run()).result()
     assert "31" in text
-    assert isinstance(verdict, Verdict)
+    assert list(map(type, verdicts)) == [Verdict] * 2
 
 
 def test_embeddings_are_transformers_pooled_states(server, llama):
@@ -271,6 +276,13 @@ def test_fields_that_change_nothing_are_taken(server):
         ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format", "lacks its schema"),
         ("chat/completions", {"guided_json": '{"not": {}, "contains": {}}'}, "guided_json", "contains"),
         ("chat/completions", {"tools": [{"type": "web_search"}]}, "tools", "not a function"),
+        ("chat/completions", {"tools": [{"name": "f", "input_schema": {}}]}, "tools", "no parameters"),
+        (
+            "chat/completions",
+            {"tools": [WEATHER, {"name": "f", "strict": True, "parameters": {"not": {}, "if": {}}}]},
+            "tools",
+            "tool 'f'",
+        ),
         ("chat/completions", {"tools": [WEATHER, WEATHER]}, "tools", "Two tools"),
         ("chat/completions", {"tools": [WEATHER], "tool_choice": "wether"}, "tool_choice", "'weather'"),
         ("chat/completions", {"tool_choice": "required"}, "tool_choice", "no tools"),

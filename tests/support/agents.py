@@ -33,7 +33,7 @@ def _call(name, arguments):
 def forecast(prompt):
     question = prompt.rpartition("<turn>user\n")[2]
     if results := re.findall(r"<turn>tool\n(.*?)<done>", question):
-        return f"Degrees: {', '.join(results)}."
+        return '{"warm": true}' if "JSON that fits" in prompt else f"Degrees: {', '.join(results)}."
     if "JSON" in question:
         return _call("Verdict", {"warm": True}) if '"Verdict"' in prompt else '{"warm": true}'
     thought = "" if prompt.endswith("</think>") else "<think>\nI must ask.\n</think>\n\n"

@@ -15,7 +15,7 @@ def read_option(flag: str, given: str | None, kinds: Any, example: str) -> Any:
     fix = f"Write it as '{example}', or name a file that holds that."
     is_typed = given.lstrip().startswith(("{", "["))
     if not (is_typed or (len(given) < 256 and Path(given).is_file())):
-        raise InputError(f"{flag} is neither JSON nor a file.", fix)
+        raise InputError(f"{flag} is {given[:200]!r}, which is neither JSON nor a file.", fix)
     try:
         value = json.loads(given if is_typed else read_text(Path(given)))
     except (json.JSONDecodeError, RecursionError) as error:

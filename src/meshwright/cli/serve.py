@@ -79,7 +79,10 @@ def _named(adapters: list[str]) -> dict[str, str]:
     for given in adapters:
         name, _, path = (part.strip() for part in given.partition("="))
         if not (name and path):
-            raise InputError(f"--adapter is {given!r}.", "Give it a name, as in --adapter support=runs/support.")
+            raise InputError(
+                f"--adapter takes NAME=PATH, and got {given!r}.",
+                "Give it a name, as in --adapter support=runs/support.",
+            )
         if name in named:
             raise InputError(f"Two adapters have the name {name!r}.", "Rename one.")
         named[name] = path

@@ -13,8 +13,8 @@ from meshwright.engine.embedding import embedding_request
 from meshwright.engine.grammars.schemas import Structure
 from meshwright.engine.prompts import Prepared, Prompt
 from meshwright.engine.reply_options import ReplyOptions
-from meshwright.engine.request import Delta, FinishReason, Request, Sampling
-from meshwright.errors import InputError
+from meshwright.engine.request import SAMPLING_OPTIONS, Delta, FinishReason, Request, Sampling
+from meshwright.errors import InputError, suggest
 from meshwright.text.replies.parser import ReplyParser
 
 MAX_COMPLETIONS = 1024
@@ -102,6 +102,9 @@ def _checked(
         raise InputError("logit_bias cannot be read.", "Map token ids to numbers, as in {42: -100}.") from error
     of_reply = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "continue_final_message", "adapter")
     options = {name: others.pop(name) for name in of_reply if name in others}
+    if unknown := next((name for name in others if name not in SAMPLING_OPTIONS), None):
+        advice = "Use json_schema." if unknown == "response_format" else suggest(unknown, Options.__annotations__)
+        raise TypeError(f"There is no option {unknown!r}. {advice}")
     request = Request(
         (),
         max_tokens,

@@ -122,7 +122,10 @@ class PromptEncoder:
         effort = options.reasoning_effort
         variables = {**dialect.variables(effort), **options.variables, **chat.variables}
 
-        chat = Chat(chat.messages, read_tools(listed) if allowed or not tools else None, variables)
+        messages = chat.messages
+        if allowed and not required and options.structure and options.structure.kind == "json_schema":
+            messages = dialect.with_schema(messages, options.structure.value)
+        chat = Chat(messages, read_tools(listed) if allowed or not tools else None, variables)
         fitted = dialect.fitted(self.tokenizer.prepared(chat, self._allow_special_tokens))
         text, phase = dialect.prompt(fitted, effort not in NO_REASONING, options.continue_final_message)
         self._check_length(text, context)
@@ -162,7 +165,15 @@ class PromptEncoder:
         if options.structure and calling:  # Alone first, so that a refusal names the right one.
             compiler.compile(writer().reply(options.structure, None, None, "answer"), options.structure.option)
         option = options.structure.option if options.structure and not calling else "tools"
-        return compiler.compile(writer().reply(options.structure, calling, reasoning, phase), option)
+        text = writer().reply(options.structure, calling, reasoning, phase)
+        try:
+            return compiler.compile(text, option)
+        except OptionError:
+            for tool in calling.tools if calling else ():  # To name the one at fault.
+                assert calling
+                alone = writer().reply(None, calling._replace(tools=[tool]), None, "answer")
+                compiler.compile(alone, option, f"the tool {tool.name!r}")
+            raise
 
     def _warn_of_omissions(self, chat: Chat) -> None:
         template = self.tokenizer.chat

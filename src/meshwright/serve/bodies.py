@@ -32,6 +32,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "verbosity": ("medium",),
+    "add_special_tokens": (True,),
     "background": (False,),
     "truncation": ("disabled",),
     "previous_response_id": (),

@@ -79,6 +79,8 @@ def _read_message(given: Mapping[str, Any], roles: Mapping[str, str]) -> Message
         raise InputError(
             "a message's content is not text, but has other parts.", "Put calls in tool_calls; drop the rest."
         )
+    if role == "tool" and isinstance(content, dict):
+        raise InputError("a tool's result is an object, and a message's content is text.", "Write it as JSON text.")
     if not role or not isinstance(content, str | int | float):
         raise InputError("a message lacks a role, or its content is not text.", _SHAPE)
     return {"role": role, "content": str(content).lower() if isinstance(content, bool) else str(content), **message}

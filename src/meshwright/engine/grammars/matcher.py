@@ -80,12 +80,12 @@ class Compiler:
         stops = [each for each in tokenizer.stop_ids if each < len(spellings)]
         self._vocabulary = llguidance.LLTokenizer(vocabulary, eos_token=stops)  # type: ignore[arg-type]
 
-    def _compile(self, text: str, option: str) -> Grammar:
+    def _compile(self, text: str, option: str, subject: str | None = None) -> Grammar:
         start = llguidance.LLMatcher(self._vocabulary, text, log_level=0, limits=_LIMITS)
         if not start.is_error():
             start.compute_bitmask()  # Some faults show only now.
         if start.is_error():
-            problem = f"A reply cannot be held to {option}: {_reason(start.get_error())}"
+            problem = f"A reply cannot be held to {subject or option}: {_reason(start.get_error())}"
             raise OptionError(option, problem, "Correct or simplify that part.")
         return Grammar(start, option)
 

@@ -13,6 +13,13 @@ MAX_DEPTH = 64
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _VALUES = ("const", "enum", "default", "examples")  # These hold data, and no schemas.
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")  # The keys in these are names, and no keywords.
+_KEYWORDS = (
+    *("type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "required", "pattern"),
+    *("$schema", "$id", "id", "$defs", "definitions", "title", "description", "additionalProperties", "format"),
+)
+# llguidance's dates have a 29 February in every year.
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DAY = f"^([0-9]{{4}}-(0[13-9]|1[0-2]|02-([01]|2[0-8]))|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 # Without a bound, a small model may write white space for ever.
 _OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,40}"}}
 
@@ -29,7 +36,11 @@ def check_size(option: str, value: Any, most_chars: int | None = MAX_CHARS) -> N
     try:
         size = len(json.dumps(value, separators=(",", ":"), allow_nan=False))
     except (TypeError, ValueError) as error:
-        raise OptionError(option, f"The value of {option} is not JSON ({error}).", "Give plain values.") from error
+        raise OptionError(
+            option,
+            f"The value of {option} is not JSON ({error}).",
+            "Give it as dicts and lists, with a JSON Schema for each type.",
+        ) from error
     if most_chars and size > most_chars:
         raise OptionError(option, f"The value of {option} has {size:,} characters.", f"Give at most {most_chars:,}.")
 
@@ -54,7 +65,11 @@ class Structure:
     def __post_init__(self) -> None:
         value = self.value
         if self.kind == "json_schema" and not isinstance(value, dict):
-            raise OptionError(self.option, "The schema is not a JSON object.", 'Give one such as {"type": "object"}.')
+            fix = 'Give one such as {"type": "object"}. For a Python type, pass TypeAdapter(kind).json_schema().'
+            raise OptionError(self.option, "The schema is not a JSON object.", fix)
+        if self.kind == "json_schema" and value and value.keys().isdisjoint(_KEYWORDS):
+            fix = 'Write it as in {"type": "object", "properties": {"name": {"type": "string"}}}.'
+            raise OptionError(self.option, "The schema names no type, so it would allow any JSON.", fix)
         if self.kind == "regex" and not (isinstance(value, str) and value):
             raise OptionError(self.option, "The pattern is empty, or is not text.", "Give one such as [0-9]+.")
         if self.kind == "regex" and (len(value) - len(value.rstrip("\\"))) % 2:
@@ -108,4 +123,6 @@ def _cleaned(schema: Any, renamed: Callable[[str], str]) -> Any:
             cleaned[key] = {name: _cleaned(each, renamed) for name, each in value.items()}
         elif key != "x-guidance" and (key != "format" or value in _FORMATS):
             cleaned[key] = value if key in _VALUES else _cleaned(value, renamed)
+    if cleaned.get("format") in ("date", "date-time"):
+        cleaned.setdefault("pattern", _REAL_DAY)
     return cleaned

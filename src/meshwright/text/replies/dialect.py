@@ -109,10 +109,8 @@ class Dialect:
         return {name: value for name, value in message.items() if name != "tool_calls"} | {"content": content}
 
     def _with_tools(self, messages: list[Message], tools: list[Any]) -> list[Message]:
-        if self._places["system"] and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": ""}, *messages]
-        first, *rest = messages
         if self.calls is PHI:
+            first, *rest = self._instructed(messages, "")
             return [
                 first
                 | {
@@ -123,6 +121,17 @@ class Dialect:
         listed = "\n".join(map(as_json, tools))
         text = f"You can call these tools.\n<tools>\n{listed}\n</tools>\n"
         text += f"To call one, write:\n{self.calls.write([_EXAMPLE])}"
+        return self._instructed(messages, text)
+
+    def with_schema(self, messages: list[Message], schema: Any) -> list[Message]:
+        """Unless it is told, a model that would answer in words finds only a call allowed, and calls for ever."""
+        return self._instructed(messages, f"Once you have what you need, answer in JSON that fits: {as_json(schema)}")
+
+    def _instructed(self, messages: list[Message], text: str) -> list[Message]:
+        """In the system message, if the template has a place for one."""
+        if self._places["system"] and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": ""}, *messages]
+        first, *rest = messages
         parts = [first["content"], text] if first["role"] == "system" else [text, first["content"]]
         return [first | {"content": "\n\n".join(filter(None, parts))}, *rest]
 

@@ -124,6 +124,10 @@ def checked_tools(given: Any) -> dict[str, Tool]:
             raise OptionError("tools", f"Tool {number} has the name {name[:80]!r}.", fix)
         if name in tools:
             raise OptionError("tools", f"Two tools have the name {name!r}.", "Rename one.")
+        misnamed = next((key for key, value in function.items() if isinstance(value, dict)), None)
+        if misnamed and "parameters" not in function:
+            problem = f"The tool {name!r} has {str(misnamed)[:80]!r}, and no parameters."
+            raise OptionError("tools", problem, 'Put its schema under "parameters".')
         parameters = function.get("parameters") or {"type": "object", "properties": {}}
         if not _describes_an_object(parameters):
             fix = 'Write them as {"type": "object", "properties": {...}, "required": [...]}.'
