@@ -1,4 +1,4 @@
-"""2,000 requests from 64 clients, good and bad, against `meshwright serve`. Fails on a 500, a hang or a leak.
+"""4,000 requests from 64 clients, good and bad, against `meshwright serve`. Fails on a 500, a hang or a leak.
 
 python benchmarks/soak.py
 
@@ -20,7 +20,7 @@ import adapters
 import psutil
 import servers
 
-NUM_CLIENTS, NUM_ROUNDS, REQUESTS_A_ROUND = 64, 5, 400
+NUM_CLIENTS, NUM_ROUNDS, REQUESTS_A_ROUND = 64, 10, 400
 MOST_GROWTH_MIB = 16
 WORDS = ["the", "keeper", "lit", "a", "lamp", "over", "grey", "water", "灯台", "🌊"]
 MALFORMED = [
@@ -81,8 +81,10 @@ def one_request(port: int, seed: int) -> str:
         elif kind == "dropped":
             connection.request("POST", path, json.dumps(body | {"max_tokens": 4000, "ignore_eos": True, "stop": []}))
             time.sleep(chance.uniform(0, 8))
-        else:
-            connection.request("POST", path, json.dumps(body) if kind == "good" else chance.choice(MALFORMED))
+        elif kind == "good":
+            connection.request("POST", path, json.dumps(body))
+        else:  # Too long a prompt is no fault in one that is only to be tokenised.
+            connection.request("POST", path.replace("/tokenize", "/v1/completions"), chance.choice(MALFORMED))
         if kind in ("half sent", "dropped"):
             return kind
         response = connection.getresponse()
@@ -98,9 +100,11 @@ def main(folder: Path) -> None:
     for seed, name in enumerate(ADAPTERS):
         adapters.save_adapter(folder / name, 8, seed)
     options = [*(f"--adapter={name}={folder / name}" for name in ADAPTERS), "--speculate=ngram"]
-    options += ["--cache-tokens=4096"]  # The cache becomes resident as it fills, which must happen in the first round.
+    options += ["--cache-tokens=4096"]
     outcomes, sizes = Counter(), []
     with servers.meshwright(adapters.MODEL, *options) as server:
+        # The KV cache becomes resident as it is first written, which is no leak.
+        servers.post(server.port, "/v1/completions", {"prompt": [5] * 4095, "max_tokens": 1})
         started = time.perf_counter()
         for first in range(0, NUM_ROUNDS * REQUESTS_A_ROUND, REQUESTS_A_ROUND):
             with ThreadPoolExecutor(NUM_CLIENTS) as pool:

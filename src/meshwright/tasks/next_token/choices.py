@@ -58,8 +58,10 @@ def _lora_targets(lora: LoraConfig, decoder: DecoderConfig) -> list[str]:
                 f"LoRA cannot adapt {name!r}: where the head and the embedding are tied, merging changes both.",
                 "Leave it out of lora.targets, or tune the whole model.",
             )
-        if "router" in name:
-            raise InputError("LoRA does not adapt routers.", "Leave it out of lora.targets, or tune the whole model.")
+        if "router" in name and name not in available:
+            raise InputError(
+                "LoRA cannot adapt this model's routers.", "Leave it out of lora.targets, or tune the whole model."
+            )
         if name not in available:
             raise InputError(
                 f"lora.targets names {name!r}, and this model has no such layer.", suggest(name, available)
