@@ -18,6 +18,7 @@ from meshwright.models.loader import ModelLoader
 from meshwright.nn.adapter_bank import AdapterBank
 from meshwright.nn.linear import Linear
 from meshwright.nn.weights import fill, named, without_layer
+from meshwright.parallel.hosts import everywhere
 from meshwright.parallel.sharding import Execution, sharding_for
 from meshwright.store.location import Location
 from meshwright.text.tokenizer import Tokenizer, stored_template
@@ -122,7 +123,7 @@ def loaded_with(model: Decoder, blueprint: Decoder, adapters: Sequence[Adapter],
     """`blueprint` is the model's `blueprint_with` these adapters."""
 
     def on_devices(values: np.ndarray, spec: Any) -> jax.Array:
-        return jax.make_array_from_callback(values.shape, sharding_for(spec.axes, execution.mesh), values.__getitem__)
+        return everywhere(values, sharding_for(spec.axes, execution.mesh))
 
     def load(name: str, bank: AdapterBank) -> AdapterBank:
         down, up = (np.zeros(each.shape, execution.dtype) for each in (bank.down, bank.up))

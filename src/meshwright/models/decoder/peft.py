@@ -20,6 +20,7 @@ from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.hub_config import hub_family
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.weights import Arrays, Weights, layer_names, named
+from meshwright.parallel.hosts import everywhere
 from meshwright.parallel.sharding import sharding_for
 from meshwright.store.model_files import ModelFiles
 from meshwright.store.safetensors_files import StoredTensor, headers
@@ -219,8 +220,6 @@ class _AdapterReader:
 
 
 class PeftWeights(WeightSource):
-    checked_early = True
-
     def __init__(
         self,
         folder: PeftFolder,
@@ -279,7 +278,7 @@ class PeftWeights(WeightSource):
         def on_devices(name: str) -> jax.Array:
             values = self._changed(name).astype(dtype)
             sharding = sharding_for(self._weights[name].axes, mesh)
-            return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+            return everywhere(values, sharding)
 
         changed = {name for name, spec in weights.items() if any(map(self._is_changed, layer_names(name, spec)))}
         arrays = self._base.load({name: spec for name, spec in weights.items() if name not in changed}, mesh, dtype)
