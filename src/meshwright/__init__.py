@@ -11,16 +11,20 @@ from meshwright.errors import InputError, MeshwrightError
 
 if TYPE_CHECKING:
     from meshwright.api import (
+        Comparison,
         DiffusionModel,
         Drawing,
         Embeddings,
         Evaluation,
         Generation,
         LanguageModel,
+        Loss,
         Match,
         MediaModel,
         Prediction,
+        Tokens,
         TrainResult,
+        compare,
         draw,
         embed,
         evaluate,
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "DiffusionModel",
     "Drawing",
     "Embeddings",
@@ -40,11 +45,14 @@ __all__ = [
     "Generation",
     "InputError",
     "LanguageModel",
+    "Loss",
     "Match",
     "MediaModel",
     "MeshwrightError",
     "Prediction",
+    "Tokens",
     "TrainResult",
+    "compare",
     "draw",
     "embed",
     "evaluate",

@@ -4,18 +4,21 @@ Beside a model, `config` is the `--config` of a checkpoint that does not describ
 The names in `__all__` are public. The functions after them serve the command line alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshwright import registry
 from meshwright.config.load import finetune_config, load_config, preset_names, revised, train_config
 from meshwright.config.run import RunConfig
+from meshwright.config.trl_names import naming_our_settings
+from meshwright.data.in_memory import as_paths, is_from_memory
 from meshwright.engine.language_model import Generation, LanguageModel
 from meshwright.errors import InputError, require_extra
 from meshwright.evaluation.plan import Evaluation
 from meshwright.io.buckets import locate
 from meshwright.io.terminal import warn
+from meshwright.io.user_functions import naming_functions
 from meshwright.models.batched import InferenceRequest
 from meshwright.models.imagen.drawing import Drawing
 from meshwright.models.imagen.opened import DiffusionModel, sampling_settings
@@ -29,25 +32,35 @@ from meshwright.parallel.topology import find_target, this_machine
 from meshwright.registry import LOADER
 from meshwright.store.export_folder import ExportRequest
 from meshwright.store.run_folder import RunFolder
+from meshwright.tasks.next_token.custom_loss import Loss, Tokens
+from meshwright.training.comparison import Comparison, compare_runs
 from meshwright.training.plan import RunPlan, plan_run
 from meshwright.training.run import TrainResult
+from meshwright.training.setup import Callback
 from meshwright.training.start import prepare, start
 
 if TYPE_CHECKING:
     from meshwright.models.media.jobs import Jobs
     from meshwright.serve.server import Server
 
+Reward = str | Callable[..., Any]
+Rewards = Reward | Sequence[Reward]
+
 __all__ = [
+    "Comparison",
     "DiffusionModel",
     "Drawing",
     "Embeddings",
     "Evaluation",
     "Generation",
     "LanguageModel",
+    "Loss",
     "Match",
     "MediaModel",
     "Prediction",
+    "Tokens",
     "TrainResult",
+    "compare",
     "draw",
     "embed",
     "evaluate",
@@ -59,9 +72,10 @@ __all__ = [
 ]
 
 
+@naming_our_settings
 def finetune(
     model: str | Path,
-    data: str | Path | Sequence[str | Path],
+    data: Any,
     *,
     out: str | Path,
     steps: int | None = None,
@@ -74,12 +88,23 @@ def finetune(
     mesh: str | None = None,
     seed: int | None = None,
     checkpoint_every: int | None = None,
+    method: str | None = None,
+    reward: Rewards | None = None,
+    teacher: str | Path | None = None,
+    loss: Loss | str | None = None,
+    patience: int | None = None,
+    validation: Any = None,
+    callbacks: Callback | Sequence[Callback] = (),
     settings: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     platform: str | None = None,
     cpu_devices: int | None = None,
 ) -> TrainResult:
     """Fine-tunes `model` (a hub id, a folder or a run) into the folder `out`, or resumes that run.
+
+    `data` and `validation` are paths or, for a language model, a list of dicts, a DataFrame or a `datasets.Dataset`.
+    A `reward` is a name or a function, or a list of them. Each of the `callbacks` is given every step's metrics, and
+    ends the run by returning True.
 
     `lora` is a rank. `settings` takes any key of the config, such as `{"optimizer.weight_decay": 0.1}`.
     """
@@ -94,9 +119,15 @@ def finetune(
         "mesh": mesh,
         "seed": seed,
         "checkpoint_every": checkpoint_every,
+        "method": method,
+        "teacher": teacher,
+        "patience": patience,
+        "data.validation_path": None if validation is None else _paths(model, validation),
     }
-    config = config_for(model, _listed(data), flags, settings or {})
-    return run_config(config, out, overwrite, platform, cpu_devices)
+    with naming_functions() as name_of:
+        flags |= {"reward": name_of(reward), "loss": name_of(loss)}
+        config = config_for(model, _paths(model, data), flags, settings or {})
+        return run_config(config, out, overwrite, platform, cpu_devices, callbacks)
 
 
 def train(
@@ -106,6 +137,7 @@ def train(
     settings: Mapping[str, Any] | None = None,
     tune_model_path: str | Path | None = None,
     fresh_opt: bool = False,
+    callbacks: Callback | Sequence[Callback] = (),
     overwrite: bool = False,
     platform: str | None = None,
     cpu_devices: int | None = None,
@@ -115,7 +147,7 @@ def train(
     A config that names its own `bucket` needs no `out`, and takes `tune_model_path` and `fresh_opt`.
     """
     resolved = train_config(config, settings or {}, tune_model_path, fresh_opt)
-    return run_config(resolved, out, overwrite, platform, cpu_devices)
+    return run_config(resolved, out, overwrite, platform, cpu_devices, callbacks)
 
 
 def load(
@@ -159,7 +191,7 @@ def load(
 
 def evaluate(
     model: str | Path,
-    data: str | Path | Sequence[str | Path] = (),
+    data: Any = (),
     *,
     window: int | None = None,
     stride: int | None = None,
@@ -169,6 +201,8 @@ def evaluate(
     num_fewshot: int | None = None,
     limit: int | None = None,
     chat: bool = False,
+    reward: Rewards | None = None,
+    max_tokens: int | None = None,
     classifier: str | Path | None = None,
     features: str | Path | None = None,
     prompt_scorer: str | Path | None = None,
@@ -184,6 +218,7 @@ def evaluate(
 ) -> Evaluation:
     """Measures perplexity on `data`, scores on lm-evaluation-harness's `tasks`, or both.
 
+    With a `reward`, it scores replies of up to `max_tokens` to the data's prompts, in place of the perplexity.
     `settings` names the data's fields, as in `{"data.columns.text": "body"}`. Of a classifier, this measures
     accuracy. Of a model that reads text it measures retrieval, or on labelled data its accuracy with each label put
     into the `template`. Of a diffusion model it measures the loss. On `limit` samples it can add FID and KID in the
@@ -197,6 +232,7 @@ def evaluate(
         "num_fewshot": num_fewshot,
         "limit": limit,
         "chat": chat or None,
+        "max_tokens": max_tokens,
         "classifier": classifier,
         "features": features,
         "prompt_scorer": prompt_scorer,
@@ -206,9 +242,10 @@ def evaluate(
         "tokenizer": tokenizer,
         "quantize": quantize,
     }
-    paths = _listed(data)
+    paths = _paths(model, data)
     request = InferenceRequest(LOADER, model, paths, settings or {}, dtype, mesh, platform, cpu_devices, join=True)
-    return registry.evaluate(request, options)
+    with naming_functions() as name_of:
+        return registry.evaluate(request, options | {"reward": name_of(reward) or None})
 
 
 def predict(
@@ -289,16 +326,34 @@ def export(
     config: str | Path | Mapping[str, Any] | None = None,
     tokenizer: str | Path | None = None,
     overwrite: bool = False,
+    push: str | None = None,
+    public: bool = False,
 ) -> Path:
     """Writes `model` in a `format` of `meshwright export`: by default its own library's; `peft` is its adapters alone.
 
-    `dtype` is float32 by default, or with `slim` bfloat16. Every format but `peft` merges any adapters in.
+    `dtype` is float32 by default, or with `slim` bfloat16. For `gguf` it is float16, and may be q8_0 or q4_0. Every
+    format but `peft` merges any adapters in. `push` names a model on the hub; a new one is private unless `public`.
     """
     path = locate(folder).resolve()
     format, dtype = registry.export_format(format, dtype, shards, slim)
-    request = ExportRequest(path, format, dtype, shards, slim, tokenizer, overwrite)
+    if public and not push:
+        raise InputError("--public is for a model that is pushed.", "Add --push OWNER/NAME.")
+    hub = None
+    if push:
+        from meshwright.store.push import Destination
+
+        hub = Destination(push, public, path)
+    repository = hub.repository if hub else None
+    request = ExportRequest(path, format, dtype, shards, slim, tokenizer, overwrite, repository=repository)
     registry.export(model, config, request)
+    if hub:
+        hub.push()
     return path
+
+
+def compare(runs: Sequence[str | Path], *, out: str | Path | None = None) -> Comparison:
+    """Runs side by side: their results, and the settings in which they differ. `out` is an HTML file to write."""
+    return compare_runs(_listed(runs), out)
 
 
 def config_for(
@@ -319,20 +374,31 @@ def media_jobs(model: str | Path, settings: Mapping[str, Any] | None, *devices: 
 
 
 def run_config(
-    config: RunConfig, out: str | Path | None, overwrite: bool, platform: str | None, cpu_devices: int | None
+    config: RunConfig,
+    out: str | Path | None,
+    overwrite: bool,
+    platform: str | None,
+    cpu_devices: int | None,
+    callbacks: Callback | Sequence[Callback] = (),
 ) -> TrainResult:
-    task = registry.task_for(config)
+    callbacks = callbacks if isinstance(callbacks, Sequence) else [callbacks]
+    if not all(map(callable, callbacks)):
+        raise InputError("A callback is not a function.", "Give functions that take one dict, of a step's metrics.")
+    registry.task_for(config)  # An unknown method is refused before the devices are sought.
     hardware = find_hardware(platform, cpu_devices, join=True)
     with hosts.together():
+        config = registry.with_method(config)
+        task = registry.task_for(config)
         config = task.with_implied_settings(config, LOADER)
     usual = revised(config, {"method": None})
     if task is registry.task_for(usual):  # Naming the usual method makes no other run.
         config = usual
-    return start(task, config, LOADER, out, overwrite, hardware)
+    return start(task, config, LOADER, out, overwrite, hardware, callbacks)
 
 
 def preview_batch(config: RunConfig, step: int, out: str | None) -> dict[str, Any]:
     """The batch of a step. If `out` holds a run, as that run would see it."""
+    config = registry.with_method(config)
     task = registry.task_for(config)
     config = task.with_implied_settings(config, LOADER)
     return prepare(task, config, LOADER, task.find_run(config, out) if out else None, scan=False).preview(step)
@@ -366,6 +432,7 @@ def plan(
         except InputError:
             warn(f"The run's mesh, {config.mesh}, is not for {target.name}, so another is chosen.")
             config = revised(config, {"mesh": None})
+    config = registry.with_method(config, reads_data=False)
     task = registry.task_for(config)
     return plan_run(task, task.with_implied_settings(config, LOADER), LOADER, target, ask_compiler)
 
@@ -406,6 +473,13 @@ def _refuse(model: str | Path, options: Mapping[str, Any]) -> None:
     """These are for another kind of model."""
     if given := next((name for name, value in options.items() if value), None):
         raise InputError(f"{model} is {registry.family_of(model).what}, and takes no {given}.", "Leave it out.")
+
+
+def _paths(model: str | Path, data: Any) -> list[str]:
+    paths = as_paths(data)
+    if any(map(is_from_memory, paths)) and (registry.takes_media(model) or registry.makes_images(model)):
+        raise InputError(f"{model} is {registry.family_of(model).what}, whose data is files.", "Give their paths.")
+    return paths
 
 
 def _listed(given: str | Path | Sequence[str | Path]) -> list[str]:

@@ -3,6 +3,7 @@ The code that reads images and video needs an extra, so it is imported where it 
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,9 +14,10 @@ from meshwright.compat.mtj.model import MtjModel
 from meshwright.compat.mtj.settings import named_in_config
 from meshwright.compat.mtj.task import MtjTask
 from meshwright.config.language import LanguageConfig
-from meshwright.config.load import finetune_config, read_mtj_config, revised
+from meshwright.config.load import Settings, finetune_config, read_mtj_config, revised
 from meshwright.config.pairs import PairsConfig
 from meshwright.config.run import RunConfig
+from meshwright.data.text.preferences import holds_only_pairs
 from meshwright.engine.deployment import Deployment
 from meshwright.errors import InputError, at_place, require_extra, suggest
 from meshwright.evaluation.plan import Evaluation, LanguageEvaluation
@@ -26,6 +28,7 @@ from meshwright.models.coatnet.family import CoAtNetModel
 from meshwright.models.decoder.adapters import MAX_ADAPTERS, open_adapter
 from meshwright.models.decoder.export import export_hf, export_peft
 from meshwright.models.decoder.family import DecoderModel
+from meshwright.models.decoder.gguf.export import export_gguf
 from meshwright.models.family import ModelFamily
 from meshwright.models.imagen.export import export_adapters, export_diffusers, export_safetensors, export_usual
 from meshwright.models.imagen.family import ImagenModel
@@ -39,11 +42,15 @@ from meshwright.parallel import hosts
 from meshwright.parallel.devices import find_hardware
 from meshwright.store.export_folder import ExportRequest
 from meshwright.store.location import Location
+from meshwright.store.model_card import model_card
 from meshwright.tasks.classify.task import Classification
 from meshwright.tasks.contrastive.task import Contrast
 from meshwright.tasks.denoise.task import Denoising
+from meshwright.tasks.distill.task import Distillation
 from meshwright.tasks.next_token.task import NextToken
 from meshwright.tasks.pairs.task import PairMatching
+from meshwright.tasks.preference.task import Preference
+from meshwright.tasks.reinforce.task import Reinforcement
 from meshwright.training.task import Task
 
 if TYPE_CHECKING:
@@ -66,10 +73,19 @@ LOADER = ModelLoader(FAMILIES)
 # By the config's `method`. The first that fits a family is its usual one.
 TASKS: dict[str, type[Task]] = {
     "sft": NextToken,
+    "dpo": Preference,
+    "grpo": Reinforcement,
+    "distill": Distillation,
     "classify": Classification,
     "contrastive": Contrast,  # For clips with labels it hands over to ClipClassification.
     "pairs": PairMatching,
     "denoise": Denoising,
+}
+
+# What other tools call methods.
+_LOSSES = {
+    **dict.fromkeys(("ipo", "simpo", "kto"), "dpo --set preference.loss"),
+    **dict.fromkeys(("dapo", "gspo", "dr_grpo"), "grpo --set grpo.loss"),
 }
 
 # By `export --format`, and then by the families that have that format. A cascade's are given all of its stages.
@@ -80,6 +96,7 @@ EXPORTERS: dict[str, dict[type, Callable[[Any, ExportRequest], None]]] = {
         CoAtNetModel: export_timm,
         ImagenModel: export_usual,
     },
+    "gguf": {DecoderModel: export_gguf},
     "mtj": {DecoderModel: export_mtj},
     "peft": {DecoderModel: export_peft, ImagenModel: export_adapters},
     "timm": {CoAtNetModel: export_timm},
@@ -89,7 +106,17 @@ EXPORTERS: dict[str, dict[type, Callable[[Any, ExportRequest], None]]] = {
 }
 
 # The options of `eval` that a family takes, beside the data, `--set`, `--dtype` and the devices.
-_LANGUAGE_OPTIONS = ("window", "stride", "tasks", "include_path", "num_fewshot", "limit", "chat")
+_LANGUAGE_OPTIONS = (
+    "window",
+    "stride",
+    "tasks",
+    "include_path",
+    "num_fewshot",
+    "limit",
+    "chat",
+    "reward",
+    "max_tokens",
+)
 _EVALUATION_OPTIONS: Mapping[type[ModelFamily], tuple[str, ...]] = {
     DecoderModel: (*_LANGUAGE_OPTIONS, "config", "tokenizer", "quantize"),
     ImagenModel: ("classifier", "features", "prompt_scorer", "limit", "upscaler"),
@@ -97,7 +124,14 @@ _EVALUATION_OPTIONS: Mapping[type[ModelFamily], tuple[str, ...]] = {
     VattModel: ("template",),
 }
 _DTYPES = ("float32", "bfloat16", "float16")
-_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_GGUF_DTYPES = ("q8_0", "q4_0")
+_OTHER_SPELLINGS = {
+    **dict.fromkeys(("fp32", "f32"), "float32"),
+    **dict.fromkeys(("fp16", "f16"), "float16"),
+    "bf16": "bfloat16",
+    "int8": "q8_0",
+    "int4": "q4_0",
+}
 
 
 def family_of(model: str | Path) -> type[ModelFamily]:
@@ -115,6 +149,8 @@ def task_for(config: RunConfig) -> type[Task]:
     if config.method not in (None, *fitting):
         what = family_named(config.recipe).what
         fix = f"{suggest(str(config.method), fitting)} If a script of yours adds this one, run the command through it."
+        if config.method in _LOSSES and config.recipe == "language":
+            fix = f"That is a loss of another method. Use: --method {_LOSSES[config.method]}={config.method}"
         raise InputError(f"There is no method {config.method!r} for {what}.", fix)
     task = fitting[config.method] if config.method else next(iter(fitting.values()))
     if isinstance(config, LanguageConfig) and config.mtj:
@@ -122,6 +158,18 @@ def task_for(config: RunConfig) -> type[Task]:
             raise InputError("A mesh-transformer-jax config trains as the original does.", "Leave method out.")
         return MtjTask
     return task
+
+
+def with_method(config: Settings, reads_data: bool = True) -> Settings:
+    """Unless it names one, a language model's method follows from its settings, or else from its data."""
+    if config.method or not isinstance(config, LanguageConfig) or config.mtj:
+        return config
+    given = config.model_dump(exclude_defaults=True)
+    sections = {"distill": "distill", "grpo": "grpo", "preference": "dpo"}
+    method = next((method for section, method in sections.items() if section in given), None)
+    if not method and reads_data and config.data.reading > 1 and holds_only_pairs(config.data):
+        method = "dpo"
+    return revised(config, {"method": method})
 
 
 def makes_images(model: str | Path) -> bool:
@@ -228,6 +276,7 @@ def export(model: str | Path, config: MtjSettings | None, request: ExportRequest
         raise InputError(f"{model} is {family.what}, which has no export in the format {request.format}.", fix)
     if config is not None and family is not DecoderModel:
         raise InputError(f"{model} is {family.what}, and takes no --config.", "Leave it out.")
+    request = dataclasses.replace(request, card=model_card(Location(model), family.what, request))
     opened = list(ImagenModel.cascade(model).values()) if family is ImagenModel else LOADER.open(family, model, config)
     formats[request.format](opened, request)
 
@@ -298,12 +347,15 @@ def _image_model(name: str | Path) -> ImageFamily:
 def export_format(name: str, dtype: str | None, shards: int | None, slim: bool) -> tuple[str, str]:
     """The format and the type of an export, checked and in their usual spelling."""
     name = name.lower()
-    dtype = (dtype or ("bfloat16" if slim else "float32")).lower()
-    dtype = _SHORT_DTYPES.get(dtype, dtype)
+    dtype = (dtype or ("bfloat16" if slim else "float16" if name == "gguf" else "float32")).lower()
+    dtype = _OTHER_SPELLINGS.get(dtype, dtype)
     if name not in EXPORTERS:
         raise InputError(f"There is no export format {name!r}.", suggest(name, EXPORTERS))
-    if dtype not in _DTYPES:
-        raise InputError(f"There is no export dtype {dtype!r}.", suggest(dtype, _DTYPES))
+    if dtype in _GGUF_DTYPES and name != "gguf":
+        raise InputError(f"There is no export dtype {dtype!r} for the format {name}.", "Add --format gguf.")
+    if dtype not in (*_DTYPES, *_GGUF_DTYPES):
+        choices = f"{', '.join(_DTYPES)}; for gguf also {' and '.join(_GGUF_DTYPES)}"
+        raise InputError(f"There is no export dtype {dtype!r}.", f"Choose from: {choices}.")
     if name != "mtj" and (slim or shards is not None):
         raise InputError("--shards and --slim are for mesh-transformer-jax's format.", "Add --format mtj.")
     return name, dtype

@@ -6,7 +6,7 @@ import sys
 from meshwright.parallel.host_memory import restart_with_huge_pages
 
 COMPUTING = ("demo", "finetune", "train", "generate", "serve", "eval", "predict")
-COMMANDS = (*COMPUTING, "launch", "export", "tokenize", "doctor", "explain", "plan")
+COMMANDS = (*COMPUTING, "compare", "launch", "export", "tokenize", "doctor", "explain", "plan")
 
 
 def prepare_process() -> str | None:

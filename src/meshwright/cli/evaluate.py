@@ -1,8 +1,9 @@
 """`meshwright eval`."""
 
 import dataclasses
+import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -20,6 +21,7 @@ _TASKS = "lm-evaluation-harness"
 _SAMPLES = "A diffusion model's samples"
 _MOST_CLASSES = 20
 _MOST_MISTAKES = 5
+_MOST_REPLIES = 3
 _RATIOS = ("precision", "recall", "f1")
 
 
@@ -33,6 +35,10 @@ def evaluate(
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="A field's name, as in data.columns.text=body.")
     ] = None,
+    reward: Annotated[
+        list[str] | None, Option(metavar="NAME", help=f"Score replies to the data's prompts: {options.REWARDS}")
+    ] = None,
+    max_tokens: Annotated[int | None, Option(help="Of each of those replies. By default 128.")] = None,
     tasks: Annotated[
         list[str] | None, Option(metavar="TASK,...", help="Names, patterns or YAML files.", rich_help_panel=_TASKS)
     ] = None,
@@ -40,7 +46,7 @@ def evaluate(
         Path | None, Option(metavar="FOLDER", help="Holds tasks of your own.", rich_help_panel=_TASKS)
     ] = None,
     num_fewshot: Annotated[int | None, Option(help="Examples in each prompt.", rich_help_panel=_TASKS)] = None,
-    limit: Annotated[int | None, Option(help="Only this many questions a task, or sampled images.")] = None,
+    limit: Annotated[int | None, Option(help="Only this many prompts, questions a task, or sampled images.")] = None,
     chat: Annotated[bool, Option("--chat", help="Ask in the chat template.", rich_help_panel=_TASKS)] = False,
     features: Annotated[
         str | None,
@@ -65,7 +71,7 @@ def evaluate(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Measure a model: perplexity, lm-evaluation-harness's tasks, accuracy, retrieval, or FID and KID."""
+    """Measure a model: perplexity, rewards, lm-evaluation-harness's tasks, accuracy, retrieval, or FID and KID."""
     result = meshwright.evaluate(
         model_name(model, config),
         data or (),
@@ -79,6 +85,8 @@ def evaluate(
         num_fewshot=num_fewshot,
         limit=limit,
         chat=chat,
+        reward=reward,
+        max_tokens=max_tokens,
         classifier=classifier,
         features=features,
         prompt_scorer=prompt_scorer,
@@ -123,7 +131,22 @@ def _print_classes(result: "Evaluation") -> None:
         print_text(f"{mistake['file']}  ", (f"{mistake['label']}, taken for {mistake['guess']}", "dim"))
 
 
+def _print_rewards(rewards: dict[str, float], replies: list[dict[str, Any]]) -> None:
+    scored = sorted((each for each in replies if each["reward"] is not None), key=lambda each: each["reward"])
+    for reply in scored[:_MOST_REPLIES]:
+        print_text((f"{reply['place']}: a reward of {reply['reward']:g}", "cyan"))
+        prompt = reply["prompt"] if isinstance(reply["prompt"], str) else reply["prompt"][-1]["content"]
+        for topic, text in (("Prompt", prompt), ("Reply", reply["reply"]), ("Expected", reply["expected"])):
+            if text is not None:
+                print_text((f"  {topic:<10}", "dim"), textwrap.shorten(text, 200, placeholder=" …"))
+    print_text(f"Those are the lowest of {len(replies):,} replies. --json has them all.\n")
+    for name, mean in rewards.items():
+        print_text((f"{name:<{max(map(len, rewards))}}  {mean:.4f}", "bold"))
+
+
 def _print(result: "Evaluation") -> None:
+    if result.rewards and result.replies:
+        _print_rewards(result.rewards, result.replies)
     for name, each in (result.retrieval or {}).items():
         recalls = ", ".join(f"at {count} {each[f'recall_at_{count}']:.1%}" for count in (1, 5, 10))
         print_text(

@@ -19,7 +19,7 @@ def finetune(
         ),
     ],
     out: options.Out = None,
-    steps: Annotated[int | None, Option(help="Optimiser steps to take.")] = None,
+    steps: Annotated[int | None, Option(help="Optimiser steps to take. Raise it to extend a finished run.")] = None,
     epochs: Annotated[
         float | None, Option(help="Passes over the data. By default 3, or 1 over much text; 5 over images.")
     ] = None,
@@ -34,6 +34,13 @@ def finetune(
         int | None, Option(metavar="RANK", help="Train adapters of this rank, not the whole model.")
     ] = None,
     quantize: options.Quantize = None,
+    method: options.Method = None,
+    reward: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help=f"For grpo to train on, or else to validate by: {options.REWARDS}"),
+    ] = None,
+    teacher: options.Teacher = None,
+    patience: Annotated[int | None, Option(metavar="N", help="Stop after N validations without a new best.")] = None,
     weights: Annotated[str | None, Option(metavar="W,W...", help="Mix the DATA in these proportions.")] = None,
     seed: Annotated[int | None, Option(help="Fixes the order of the data, and dropout.")] = None,
     checkpoint_every: Annotated[int | None, Option(metavar="STEPS", help="By default, every ten minutes.")] = None,
@@ -50,7 +57,7 @@ def finetune(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Fine-tune a language model on your text, prompts or chats, or another model on your images or clips."""
+    """Fine-tune a language model on your text, chats, preferences or rewards, or another on your images or clips."""
     from meshwright import api
 
     flags = {
@@ -61,6 +68,10 @@ def finetune(
         "lr": lr,
         "lora": lora,
         "quantize": quantize,
+        "method": method,
+        "reward": reward or None,
+        "teacher": teacher,
+        "patience": patience,
         "weights": weights,
         "seed": seed,
         "checkpoint_every": checkpoint_every,

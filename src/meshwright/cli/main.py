@@ -15,7 +15,8 @@ from meshwright import __version__
 from meshwright.cli.entry import COMMANDS, COMPUTING, prepare_process
 from meshwright.cli.output import Failed, print_json
 from meshwright.cli.switches import with_switches
-from meshwright.errors import MeshwrightError, first_line
+from meshwright.config.trl_names import advice_for
+from meshwright.errors import InputError, MeshwrightError, first_line
 from meshwright.io.terminal import console, printable
 from meshwright.launch.parent_pipe import PARENT_PIPE, end_with_launcher
 
@@ -89,6 +90,12 @@ def _explained(error: Exception) -> MeshwrightError:
     )
 
 
+def _refuse_trl_flags(words: Sequence[str]) -> None:
+    for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
+        if advice := advice_for(flag):
+            raise InputError(f"There is no option {flag}.", f"{advice} Any key can be given as --set KEY=VALUE.")
+
+
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line in this process, and gives its exit status."""
     # Options may stand before the subcommand as well as after it.
@@ -97,6 +104,8 @@ def run(arguments: Sequence[str]) -> int:
     options = arguments[: arguments.index("--")] if "--" in arguments else arguments
     try:
         named = [word for word in arguments[:1] if word in COMMANDS]
+        if named in (["finetune"], ["train"], ["plan"]):
+            _refuse_trl_flags(options)
         _app(named or COMMANDS)(arguments, prog_name="meshwright")
     except SystemExit as done:
         if done.code and "--json" in options:

@@ -63,6 +63,12 @@ AllowSpecialTokens = Annotated[
 Upscaler = Annotated[
     str | None, Option(metavar="MODEL", help="For a diffusion model: a second stage, such as DeepFloyd/IF-II-M-v1.0.")
 ]
+Method = Annotated[
+    str | None,
+    Option(metavar="sft|dpo|grpo|distill", help="By default sft, or dpo for data of chosen and rejected replies."),
+]
+Teacher = Annotated[str | None, Option(metavar="MODEL", help="Distil this model, which has the same vocabulary.")]
+REWARDS = "exact_match, f1, number, json, pattern:REGEX or FILE.py:FUNCTION. Repeatable."
 Speculate = Annotated[
     str | None, Option(metavar="ngram|MODEL", help="Guess ahead from the text so far, or with a smaller model.")
 ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -41,8 +42,11 @@ def print_result(result: "TrainResult", family: type["ModelFamily"], as_json: bo
                 (sample["prompt"], "bold"),
                 sample[moment].rstrip(),
             )
+        if "expected" in sample:
+            print_text(("\nExpected\n", "cyan"), sample["expected"].strip())
     examples = result.examples_per_second
-    speed = f"{per_second(examples)} {family.example}s/s" if examples else f"{result.tokens_per_second:,.0f} tokens/s"
+    noun = "example" if result.recipe == "language" else family.example
+    speed = f"{per_second(examples)} {noun}s/s" if examples else f"{result.tokens_per_second:,.0f} tokens/s"
     figures = "" if result.loss is None else f" at {speed}; last loss {result.loss:.4f}"
     print_text(f"\nTrained {counted(result.steps, 'step')}{figures}.")
     if result.validation_loss is not None and result.validation_loss_before is not None:
@@ -56,8 +60,17 @@ def print_result(result: "TrainResult", family: type["ModelFamily"], as_json: bo
             print_text(("It rose: train for fewer epochs, or with a lower learning rate.", "yellow"))
     if result.top1 is not None:
         print_text((f"Held-out accuracy: {result.top1:.2%} top 1, {result.top5:.2%} top 5.", "bold"))
+    for name, value in result.held_out.items():
+        if name not in ("loss", "top1", "top5") and name in result.held_out_before:
+            print_text((f"Held-out {name}: {result.held_out_before[name]:.4f} before, {value:.4f} after.", "bold"))
+    model = result.run
+    if result.best and result.best_step != result.steps:
+        score = f"a held-out {result.best_by} of {result.best_value:.4f}"
+        print_text(f"Best: {result.best}, from step {result.best_step:,}, with {score}.")
+        model = result.best if result.recipe == "language" else model
     print_text(f"Report: {result.run / 'report.html'}")
-    print_text(f"Try it: meshwright {family.command_to_try(result.run)}")
+    command = f'generate {shlex.quote(str(model))} --chat "Hello"' if result.chat else family.command_to_try(model)
+    print_text(f"Try it: meshwright {command}")
 
 
 def print_batch(batch: dict[str, Any], as_json: bool) -> None:
@@ -68,6 +81,12 @@ def print_batch(batch: dict[str, Any], as_json: bool) -> None:
     print_text(f"The batch of step {batch['step']}.{marks}")
     for image in batch.get("pictures", ()):
         print_text(f"{image['file']}  ", (image["label"], "green"))
+    for example in batch.get("prompts", ()):
+        print_text((f"\n{example['place']}\n", "cyan"), (example["prompt"], "dim"))
+        for reply in example["replies"]:
+            print_text(
+                f"{reply['label']}: ", (f"⟦{reply['text']}⟧", "red" if reply["label"] == "rejected" else "green")
+            )
     for row in batch.get("rows", ()):
         for number, spans in enumerate(row["examples"], 1):
             padding = f", then {row['padding']} of padding" if number == len(row["examples"]) and row["padding"] else ""

@@ -30,6 +30,8 @@ def plan(
     seq_len: Annotated[int | None, Option(help="Tokens in a sequence.")] = None,
     lora: Annotated[int | None, Option(metavar="RANK", help="Train adapters of this rank.")] = None,
     quantize: options.Quantize = None,
+    method: options.Method = None,
+    teacher: options.Teacher = None,
     config: options.MtjConfig = None,
     mesh: options.Mesh = None,
     platform: options.Platform = None,
@@ -47,6 +49,7 @@ def plan(
         )
     name, *rest = [config, *words] if config else words
     flags = {"batch_size": batch_size, "seq_len": seq_len, "lora": lora, "quantize": quantize, "mesh": mesh}
+    flags |= {"method": method, "teacher": teacher}
     overrides = settings_of(flags) | parse_overrides([*rest, *(more_settings or ())])
     from meshwright import api, registry
 

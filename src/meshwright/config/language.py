@@ -16,6 +16,7 @@ from meshwright.config.fields import (
     Whole,
     split_commas,
 )
+from meshwright.config.post_training import DistillConfig, GrpoConfig, PreferenceConfig, RewardConfig
 from meshwright.config.run import LoraConfig, RunConfig
 
 # Of generating, on the command line, from Python, and for a run's samples.
@@ -29,6 +30,7 @@ class ModelConfig(Section):
     architecture: dict[str, Any] | None = None
     tokenizer: str | None = None
     quantize: Annotated[Literal["int8", "int4"] | None, ANY_CASE] = None
+    add_tokens: Annotated[list[str], BeforeValidator(split_commas), Field(max_length=2**16)] = []
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -43,6 +45,12 @@ class Columns(Section):
     completion: str = "completion"
     messages: str = "messages"
     input: str | None = None
+    chosen: str = "chosen"
+    rejected: str = "rejected"
+    label: str = "label"
+
+
+PREFERENCE_COLUMNS = frozenset(("chosen", "rejected", "label"))
 
 
 class DataConfig(DataSection):
@@ -91,13 +99,30 @@ class ExpertsConfig(Section):
     bias_rate: Positive | None = None
 
 
+def _table_names(value: Any) -> Any:
+    """Takes transformers' names for them too."""
+    theirs = {"embed_tokens": "embedding", "wte": "embedding", "lm_head": "head"}
+    names = split_commas(value)
+    return sorted({theirs.get(str(name).lower(), str(name).lower()) for name in names}) if names else []
+
+
+class DecoderLoraConfig(LoraConfig):
+    dropout: Share = 0.0
+    train: Annotated[list[Literal["embedding", "head"]], BeforeValidator(_table_names)] = []  # Whole, beside adapters.
+
+
 class LanguageConfig(RunConfig):
     recipe: Annotated[Literal["language"], ANY_CASE] = "language"
     model: ModelConfig
     data: DataConfig
     z_loss: NonNegative = 0.0
     dropout: Share = 0.0
-    lora: LoraConfig = LoraConfig()
+    loss: str | None = None  # A function of the user's, in place of the cross-entropy.
+    lora: DecoderLoraConfig = DecoderLoraConfig()
+    preference: PreferenceConfig = PreferenceConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    reward: RewardConfig = RewardConfig()
+    distill: DistillConfig = DistillConfig()
     experts: ExpertsConfig = ExpertsConfig()
     samples: SamplesConfig = SamplesConfig()
     mtj: MtjConfig | None = None
@@ -111,6 +136,10 @@ class LanguageConfig(RunConfig):
     def earlier_steps(self) -> int:
         return self.start.adam_count - self.start.step
 
+    @property
+    def _usual_metric(self) -> str:
+        return "reward" if self.reward.functions else "loss"
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.model.path is None and self.model.tokenizer is None and self.mtj is None:
@@ -122,4 +151,12 @@ class LanguageConfig(RunConfig):
         if self.start.adam_count and self.optimizer.moments != "float32":
             raise ValueError("continues from stored moments, which are in float32; leave out optimizer.moments")
         self.lora.check_has_rank()
+        if not self.lora.rank and (self.lora.dropout or self.lora.train):
+            raise ValueError("sets lora.dropout or lora.train without lora.rank")
+        if self.reward.weights is not None and len(self.reward.weights) != len(self.reward.functions):
+            raise ValueError(f"has {len(self.reward.functions)} rewards but {len(self.reward.weights)} reward.weights")
+        if self.loss and self.z_loss:
+            raise ValueError("has both a loss of its own and a z_loss, which belongs to the cross-entropy")
+        if self.mtj and (self.loss or self.reward.functions or self.model.add_tokens):
+            raise ValueError("is mesh-transformer-jax's, which has no loss, reward or model.add_tokens")
         return self

@@ -20,6 +20,7 @@ from meshwright.config.imagen_pytorch import from_imagen_pytorch, is_imagen_pyto
 from meshwright.config.language import LanguageConfig
 from meshwright.config.pairs import PairsConfig
 from meshwright.config.run import RunConfig
+from meshwright.config.trl_names import advice_for
 from meshwright.errors import InputError, suggest
 from meshwright.io.buckets import locate
 from meshwright.io.files import read_text, without_repeats
@@ -43,6 +44,9 @@ _FLAG_KEYS = {
     "lora": "lora.rank",
     "quantize": "model.quantize",
     "config": "model.config",
+    "reward": "reward.functions",
+    "teacher": "distill.teacher",
+    "loss": "loss",
 }
 
 
@@ -270,6 +274,8 @@ def _explain(error: Mapping[str, Any], model: type[BaseModel], place: str) -> In
         known = list(_keys(model))
         misplaced = [each for each in known if each.rpartition(".")[2] == key.rpartition(".")[2]]
         fix = f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(key, known)
+        if len(misplaced) != 1 or key == "epsilon":  # TRL's epsilon is not Adam's.
+            fix = advice_for(key.rpartition(".")[2]) or fix
         return InputError(f"{place} has an unknown key {key!r}.", fix)
     if error["type"] == "missing":
         return InputError(f"{place} lacks {key}.", f"Add it to the file, or pass {key}=VALUE.")

@@ -17,12 +17,15 @@ PATH_KEYS = (
     "data.path",
     "data.validation_path",
     "data.chat_template",
+    "distill.teacher",
+    "reward.functions",
+    "loss",
 )
 # The beginnings of the keys that leave a run's result alone, and so may change when it resumes.
 FREE_KEYS = (
     *("mesh", "compute.", "checkpoint_every", "keep_checkpoints", "keep_every", "validate_every", "samples.", "wandb_"),
     *("data.columns.", "data.views", "data.reading", "data.splits", "data.labels", "data.ignore", "data.quoted"),
-    "data.validation_limit",
+    *("data.validation_limit", "patience", "best_by", "keep_best", "reward.validation_limit"),
     *PATH_KEYS,
 )
 
@@ -118,6 +121,9 @@ class RunConfig(Section):
     keep_checkpoints: Count = 2
     keep_every: Count | None = None
     validate_every: Count | None = None
+    best_by: Annotated[str | None, ANY_CASE] = None  # The held-out metric that says which checkpoint is best.
+    keep_best: bool = True
+    patience: Count | None = None  # In validations.
     wandb_project: str | None = None
     wandb_name: str | None = None
 
@@ -130,6 +136,15 @@ class RunConfig(Section):
     def earlier_steps(self) -> int:
         """How many more steps the optimiser's moments have taken than the run counts."""
         return 0
+
+    @property
+    def best_metric(self) -> str:
+        """As the log names it."""
+        return f"validation_{(self.best_by or self._usual_metric).removeprefix('validation_')}"
+
+    @property
+    def _usual_metric(self) -> str:
+        return "loss"
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

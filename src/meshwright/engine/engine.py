@@ -63,6 +63,13 @@ class Engine(Serving):
         if self.speculation:
             self.speculation.drafter.warm_up()
 
+    def unload(self) -> None:
+        """Lets go of the weights, and of the cache that came from them. The next request loads them anew."""
+        self.waiting.clear()
+        self._arrived.clear()
+        self._clear()
+        self.runner.unload()
+
     @property
     def busy(self) -> bool:
         return bool(self.num_waiting or self.running)

@@ -64,7 +64,7 @@ class Placement:
             )
         shape = fitting[0]
         devices = build_mesh(shape, hardware.devices[: shape.num_devices])
-        copies = _copies(devices) if hardware.num_hosts == 1 else (devices,)  # Hosts must take every step together.
+        copies = copies_along_data(devices)
         execution = Execution(copies[0], jnp.dtype(dtype), hardware.platform, native=native.in_use(hardware.platform))
         execution = dataclasses.replace(
             execution, paged_attention=fitting_kernel(config, execution, hardware.generation)
@@ -146,5 +146,8 @@ class Placement:
         return min(max_batch * context, max(context, in_budget), self.most_cache_tokens(max_batch))
 
 
-def _copies(mesh: Mesh) -> tuple[Mesh, ...]:
+def copies_along_data(mesh: Mesh) -> tuple[Mesh, ...]:
+    """The mesh of each copy of a model. Several hosts must take every step together, and so hold one."""
+    if len({device.process_index for device in mesh.devices.flat}) > 1:
+        return (mesh,)
     return tuple(Mesh(devices[None], mesh.axis_names, axis_types=mesh.axis_types) for devices in mesh.devices)

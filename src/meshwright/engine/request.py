@@ -129,6 +129,7 @@ class Delta:
     scores: list[Token] = field(default_factory=list)
     num_reused: int = 0  # Tokens of the prompt that were in the KV cache.
     embedding: np.ndarray | None = None  # Of length 1.
+    stop_token: int | None = None  # The one that ended the reply. It is not among the `tokens`.
 
     @property
     def text(self) -> str:
@@ -137,4 +138,5 @@ class Delta:
     @classmethod
     def joined(cls, deltas: Sequence["Delta"]) -> "Delta":
         tokens = [token for delta in deltas for token in delta.tokens]
-        return cls(tokens, deltas[-1].finish_reason, deltas[0].scores, deltas[0].num_reused, deltas[0].embedding)
+        first, last = deltas[0], deltas[-1]
+        return cls(tokens, last.finish_reason, first.scores, first.num_reused, first.embedding, last.stop_token)

@@ -64,6 +64,10 @@ class Runner:
     def _weights(self) -> list[jax.Array]:
         return jax.tree.leaves(self._model)
 
+    def unload(self) -> None:
+        for name in ("_model", "_weights"):
+            vars(self).pop(name, None)
+
     def clear(self) -> None:
         self._caches: list[Any] = []
         self._choices: Callable[[], list[Choice]] = list  # Of the last step.

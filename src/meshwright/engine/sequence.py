@@ -163,7 +163,7 @@ class SequenceState:
                 self.fail(error)
                 return
         if is_stop:
-            self._send(self._text.finish(), "stop")
+            self._send(self._text.finish(), "stop", stop_token=token.id)
             return
         self.tokens.append(token.id)
         released = self._text.add(token)
@@ -179,7 +179,7 @@ class SequenceState:
             self._pooled += token.pooled
             self._next_pooled = self.num_computed
         if self.num_computed == len(self.tokens):
-            self._send([], "length", self._pooled / (np.linalg.norm(self._pooled) or 1))
+            self._send([], "length", embedding=self._pooled / (np.linalg.norm(self._pooled) or 1))
 
     def finish_if_done(self) -> None:
         if not (self._samples or self._scoring or self.request.pooling):
@@ -190,8 +190,8 @@ class SequenceState:
             self.over = True
             self.deliver(error)
 
-    def _send(self, tokens: list[Token], reason: FinishReason | None, embedding: np.ndarray | None = None) -> None:
-        delta = Delta(tokens, reason, self._scores, self._num_reused or 0, embedding)
+    def _send(self, tokens: list[Token], reason: FinishReason | None, **ending: Any) -> None:
+        delta = Delta(tokens, reason, self._scores, self._num_reused or 0, **ending)
         self._scores = []
         if not self.over:
             if reason:

@@ -25,6 +25,8 @@ _KEY = "[0-9a-f]{32}"
 _EVICTED = {
     **dict.fromkeys(("tokens", "records", "pictures", "buckets", "frames", "embeddings", "recordings"), _KEY),
     "programs": _KEY,
+    "given": _KEY,
+    "tokenizers": _KEY,
     "kernels": rf"{_KEY}\.(so|sum|log)",
     "compiled": r".+-[0-9a-f]{64}-cache",
 }

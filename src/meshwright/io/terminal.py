@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
+from meshwright.io.notebook import notebook_bar
+
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 MAX_LISTED = 5
 _PLAIN_INTERVAL_S = 10
@@ -25,6 +27,9 @@ def printable(text: str) -> str:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if console.is_jupyter:  # There Rich makes a block of each line, and standard error is shown in red.
+            print(printable(record.getMessage()), flush=True)
+            return
         console.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
 
 
@@ -44,7 +49,11 @@ def warn(text: str) -> None:
 
 
 def _draws_bars() -> bool:
-    return console.is_terminal and log.isEnabledFor(logging.INFO)
+    return console.is_terminal and not console.is_jupyter and log.isEnabledFor(logging.INFO)
+
+
+def _is_notebook() -> bool:
+    return console.is_jupyter and log.isEnabledFor(logging.INFO)
 
 
 def _bar(lasting: bool) -> Progress:
@@ -83,6 +92,10 @@ def progress(
             say(topic, text)
 
     with _innermost():
+        if _is_notebook():
+            with notebook_bar(total, lasting=announce, delay_s=0 if announce else _PATIENCE_S) as show:
+                yield lambda done, text: show(done, f"{topic} {text}")
+            return
         if not _draws_bars():
             yield update
             return
@@ -100,6 +113,7 @@ def working(topic: str, text: str) -> Iterator[None]:
         is_innermost = stack.enter_context(_innermost())
         bar = stack.enter_context(_bar(lasting=False)) if _draws_bars() else None
         task = bar.add_task(topic, total=None, visible=False) if bar else TaskID(0)
+        show = stack.enter_context(notebook_bar(None, lasting=False, delay_s=0)) if _is_notebook() else None
 
         def watch() -> None:
             pause_s: float = _PATIENCE_S
@@ -107,9 +121,11 @@ def working(topic: str, text: str) -> Iterator[None]:
                 status = f"{text} ({duration(time.monotonic() - start)})"
                 if bar:
                     bar.update(task, description=f"{topic} {status}", visible=is_innermost())
+                elif show and is_innermost():
+                    show(0, f"{topic} {status}")
                 elif is_innermost():
                     say(topic, status)
-                pause_s = 0.5 if bar else _PLAIN_INTERVAL_S
+                pause_s = 0.5 if bar or show else _PLAIN_INTERVAL_S
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()

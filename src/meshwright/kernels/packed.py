@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from meshwright.kernels import native
-from meshwright.kernels.quantised import whole_groups
+from meshwright.kernels.quantised import GROUP, whole_groups
 
 Panels = UInt32[Array, "*experts panels words width"]
 
@@ -24,6 +24,15 @@ def pack(matrix: np.ndarray, multiple: int) -> np.ndarray:
     if any(padding):
         matrix = np.pad(matrix, [(0, each) for each in padding])
     words = np.ascontiguousarray(matrix).view(np.uint32)
+    return words.reshape(*experts, -1, width, words.shape[-1]).swapaxes(-1, -2)
+
+
+def pack_floats(matrix: Float[Array, "*experts outputs inputs"]) -> Panels:
+    """As `pack`, for float32 that is on the device."""
+    width = native.panel_width()
+    *experts, num_outputs, num_inputs = matrix.shape
+    padded = jnp.pad(matrix, [(0, 0)] * len(experts) + [(0, -num_outputs % width), (0, -num_inputs % GROUP)])
+    words = jax.lax.bitcast_convert_type(padded, jnp.uint32)
     return words.reshape(*experts, -1, width, words.shape[-1]).swapaxes(-1, -2)
 
 

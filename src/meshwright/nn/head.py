@@ -68,29 +68,30 @@ class Head:
         execution: Execution,
     ) -> tuple[Scalar, Scalar]:
         """Weighted sums over tokens of the whole loss, and of its z-loss part (which has no gradient)."""
-        total, z_part = _loss(self, *self._chunks(execution, hidden, targets, weights), z_loss, execution)
+        total, z_part = _loss(self, *self.chunks(execution, hidden, targets, weights), z_loss, execution)
         return total, jax.lax.stop_gradient(z_part)
 
     @jax.named_scope("log_probabilities")
     def log_probabilities(
-        self, hidden: Float[Array, "batch seq embed"], targets: Int[Array, "batch seq"], execution: Execution
+        self,
+        hidden: Float[Array, "batch seq embed"],
+        targets: Int[Array, "batch seq"],
+        execution: Execution,
+        temperature: float = 1.0,
     ) -> Float[Array, "batch seq"]:
-        """Of each target, for any differentiable loss. The backward pass computes each chunk's logits again."""
-
-        @jax.checkpoint
-        def one_chunk(chunk: list[jax.Array]) -> jax.Array:
-            x, target = chunk
-            logits = self.logits(x, execution)
-            is_target = jnp.arange(logits.shape[-1])[None, None] == target[:, :, None]
-            return jnp.where(is_target, logits, 0.0).sum(-1) - jax.nn.logsumexp(logits, -1)
-
+        """Of each target, for any differentiable loss, with the logits divided by the `temperature`."""
+        head = self
+        if temperature != 1:
+            hidden /= temperature
+            bias = None if self.bias is None else self.bias / temperature
+            head = Head(self.weight, bias, self.vocab_size, self.soft_cap and self.soft_cap / temperature)
+        by_chunk = _log_probabilities(head, *self.chunks(execution, hidden, targets), execution)
         batch, seq = targets.shape
-        by_chunk = jax.lax.map(one_chunk, self._chunks(execution, hidden, targets))
         num_rows = by_chunk.shape[1]
         folded = by_chunk.swapaxes(0, 1).reshape(num_rows, -1, 1)[:, : batch * seq // num_rows]
         return execution.unfold(folded, batch, seq)[..., 0]
 
-    def _chunks(self, execution: Execution, *arrays: jax.Array) -> list[jax.Array]:
+    def chunks(self, execution: Execution, *arrays: jax.Array) -> list[jax.Array]:
         """Splits along the sequence, so that every chunk is spread over the devices as the batch is."""
         arrays = tuple(map(execution.fold, arrays))
         batch, seq = arrays[0].shape[:2]
@@ -115,17 +116,15 @@ def _forward(
 
     The compiler drops the gradients that nothing reads: all in validation, the table's under LoRA.
     """
-    table = execution.constrain(head.weight.astype(hidden.dtype), "vocab", "gathered")
-    cast = Head(table, head.bias, head.vocab_size, head.soft_cap)
+    cast = _gathered(head, hidden.dtype, execution)
+    table = cast.weight
 
     def one_chunk(sums: tuple, chunk: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[tuple, jax.Array]:
         x, target, weight = chunk
         rows = x.reshape(target.size, -1)
-        of_chunk = _native_chunk if execution.native_products else _plain_chunk
-        total, z_part, d_logits = of_chunk(cast, x, target.reshape(-1, 1), weight.reshape(-1, 1), z_loss, execution)
-        narrow = d_logits.astype(x.dtype)
-        d_table = add_outer_products(sums[2], narrow, rows, execution)
-        d_x = execution.constrain(matmul(narrow, table, execution).reshape(x.shape), "rows", "seq", "embed")
+        losses, z_part, d_logits, d_x = _chunk(cast, x, target, weight, z_loss, execution)
+        total = losses.sum() + z_part
+        d_table = add_outer_products(sums[2], d_logits.astype(x.dtype), rows, execution)
         d_table = execution.constrain(d_table, "vocab", "embed")
         return (sums[0] + total, sums[1] + z_part, d_table, sums[3] + d_logits.sum(0)), d_x
 
@@ -140,10 +139,25 @@ def _forward(
     return (total, z_part), (d_head, d_hidden)
 
 
+def _gathered(head: Head, dtype: jax.typing.DTypeLike, execution: Execution) -> Head:
+    table = execution.constrain(head.weight.astype(dtype), "vocab", "gathered")
+    return Head(table, head.bias, head.vocab_size, head.soft_cap)
+
+
+def _chunk(
+    head: Head, x: jax.Array, target: jax.Array, weight: jax.Array, z_loss: ZLoss, execution: Execution
+) -> tuple[jax.Array, Scalar, jax.Array, jax.Array]:
+    """What `_plain_chunk` gives, and the gradient for `x`."""
+    of_chunk = _native_chunk if execution.native_products else _plain_chunk
+    losses, z_part, d_logits = of_chunk(head, x, target.reshape(-1, 1), weight.reshape(-1, 1), z_loss, execution)
+    d_x = matmul(d_logits.astype(x.dtype), head.weight, execution).reshape(x.shape)
+    return losses, z_part, d_logits, execution.constrain(d_x, "rows", "seq", "embed")
+
+
 def _plain_chunk(
     head: Head, x: jax.Array, target: jax.Array, weight: jax.Array, z_loss: ZLoss, execution: Execution
-) -> tuple[Scalar, Scalar, Float[Array, "tokens vocab"]]:
-    """The loss, its z-loss part, and its gradient for the logits before any cap."""
+) -> tuple[jax.Array, Scalar, Float[Array, "tokens vocab"]]:
+    """Each token's weighted cross-entropy, the z-loss, and the gradient of both for the logits before any cap."""
     logits = head.logits(x, execution).reshape(target.size, -1)
     is_target = jnp.arange(logits.shape[-1])[None] == target
     top = logits.max(-1, keepdims=True)
@@ -156,18 +170,17 @@ def _plain_chunk(
         picked = head.logit_of(x.reshape(target.size, -1), target[:, 0])[:, None]
     else:
         picked = jnp.where(is_target, logits, 0.0).sum(-1, keepdims=True)
-    total = (weight * (log_sum - picked)).sum() + z_part
 
     d_logits = exponentials * (weight * (1 + 2 * z_loss.weight * z) / normaliser)
     d_logits -= jnp.where(is_target, weight, 0.0)
     if head.soft_cap is not None:
         d_logits *= jnp.maximum(1 - jnp.square(logits / head.soft_cap), 0.0)
-    return total, z_part, d_logits
+    return weight * (log_sum - picked), z_part, d_logits
 
 
 def _native_chunk(
     head: Head, x: jax.Array, target: jax.Array, weight: jax.Array, z_loss: ZLoss, execution: Execution
-) -> tuple[Scalar, Scalar, Float[Array, "tokens vocab"]]:
+) -> tuple[jax.Array, Scalar, Float[Array, "tokens vocab"]]:
     """The same by `native/cross_entropy.h`, which turns each token's logits into their gradient where they lie."""
     uncapped = Head(head.weight, head.bias, len(head.weight), None).logits(x, execution).reshape(target.size, -1)
     weight = weight[:, 0].astype(jnp.float32)
@@ -183,7 +196,7 @@ def _native_chunk(
         z_weight=np.float32(z_loss.weight),
         below_top=z_loss.below_top,
     )
-    return losses.sum() + z_parts.sum(), z_parts.sum(), d_logits
+    return losses, z_parts.sum(), d_logits
 
 
 def _backward(z_loss: ZLoss, execution: Execution, gradients: tuple, d_sums: tuple[Scalar, Scalar]) -> tuple:
@@ -191,3 +204,33 @@ def _backward(z_loss: ZLoss, execution: Execution, gradients: tuple, d_sums: tup
 
 
 _loss.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _log_probabilities(head: Head, hidden: jax.Array, targets: jax.Array, execution: Execution) -> jax.Array:
+    return _log_probabilities_forward(head, hidden, targets, execution)[0]
+
+
+def _log_probabilities_forward(
+    head: Head, hidden: jax.Array, targets: jax.Array, execution: Execution
+) -> tuple[jax.Array, tuple]:
+    """A token's gradient for its own hidden state is known now, but for a factor. So it is taken with the logits."""
+    cast = _gathered(head, hidden.dtype, execution)
+
+    def one_chunk(chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        x, target = chunk
+        losses, _, _, d_x = _chunk(cast, x, target, jnp.ones(target.shape, jnp.float32), ZLoss(), execution)
+        return -losses.reshape(target.shape), d_x
+
+    values, d_hidden = jax.lax.map(one_chunk, (hidden, targets))
+    return values, (head, hidden, targets, d_hidden)
+
+
+def _log_probabilities_backward(execution: Execution, saved: tuple, d_values: jax.Array) -> tuple:
+    """The table's gradient needs the logits again. Where the table is frozen, the compiler drops that."""
+    head, hidden, targets, d_hidden = saved
+    _, (d_head, _) = _forward(head, hidden, targets, -d_values, ZLoss(), execution)
+    return d_head, (d_hidden.astype(jnp.float32) * -d_values[..., None]).astype(hidden.dtype), None
+
+
+_log_probabilities.defvjp(_log_probabilities_forward, _log_probabilities_backward)

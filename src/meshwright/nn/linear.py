@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int, Int8, Num
+from jaxtyping import Array, Float, Int, Int8, Num, UInt32
 
 from meshwright.kernels.grouped import grouped_matmul, owners, times_frozen
 from meshwright.kernels.products import matmul
@@ -28,6 +28,8 @@ class Linear:
     experts: tuple[Axis, ...] = static(default=())  # With this axis, every array has it in front. See `by_expert`.
     stays_plain: bool = static(default=False)  # Whether it is never quantised or packed, so that it can be `merged`.
     bank: AdapterBank | None = None  # Only in the engine.
+    dropout: float = static(default=0.0)  # Of the adapter's input. Only in training, which gives the key.
+    dropout_key: UInt32[Array, " 2"] | None = None
 
     @classmethod
     def blueprint(cls, inputs: Axis, outputs: Axis, *, bias: bool, std: float, experts: tuple[Axis, ...] = ()) -> Self:
@@ -70,7 +72,7 @@ class Linear:
             y = y.astype(jnp.float32) * self.int8_scale[None, None]
         y = y.astype(x.dtype)
         if self.lora_a is not None and self.lora_b is not None:
-            low = _project(x, self.lora_a, execution)
+            low = _project(self._dropped(x), self.lora_a, execution)
             low = checkpoint_name(execution.constrain(low, "batch", "seq", "rank"), "adapter")
             y += _project(low * self.lora_scale, self.lora_b, execution)
         if self.bank:
@@ -78,6 +80,12 @@ class Linear:
         if self.bias is not None:
             y += self.bias.astype(x.dtype)[None, None]
         return execution.constrain(y, "batch", "seq", self.axes[1])
+
+    def _dropped(self, x: jax.Array) -> jax.Array:
+        if self.dropout_key is None:
+            return x
+        key = jax.random.wrap_key_data(self.dropout_key, impl="threefry2x32")
+        return jnp.where(jax.random.bernoulli(key, 1 - self.dropout, x.shape), x / (1 - self.dropout), 0)
 
     def by_expert(
         self, rows: Float[Array, "rows inputs"], counts: Int[Array, " experts"], execution: Execution
@@ -105,6 +113,10 @@ class Linear:
 def linear(inputs: Axis, outputs: Axis, bias: bool = True, gain: float = 1.0) -> Linear:
     """The blueprint of a layer that starts by keeping the variance of its input, times `gain` squared."""
     return Linear.blueprint(inputs, outputs, bias=bias, std=gain * inputs.size**-0.5)
+
+
+def is_linear(part: Any) -> bool:
+    return isinstance(part, Linear)
 
 
 def is_adapter(name: str) -> bool:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from meshwright.kernels import delta
 from meshwright.kernels.attention.paged import Paging
+from meshwright.kernels.attention.shared import SharedPrefixes
 from meshwright.kernels.taps import convolve, convolve_step
 from meshwright.nn.mlp import ACTIVATIONS, Activation
 from meshwright.nn.norm import Norm
@@ -42,6 +43,7 @@ class Taps:
             y, states = convolve_step(x[0], self.weight, states, positions.sequences)
             y = y[None]
         else:
+            assert not isinstance(positions.sequences, SharedPrefixes)
             y = convolve(x, self.weight, positions.sequences, execution)
         return y if self.bias is None else y + self.bias.astype(y.dtype)[None, None], states
 
@@ -183,6 +185,7 @@ class GatedDeltaNet:
                 step, cache["matrices"], sequences.spans, self._value_heads(), execution
             )
         else:
+            assert not isinstance(sequences, SharedPrefixes)
             mixed = checkpoint_name(delta.over_sequences(tokens, sequences, execution), "attention")
             cache = None
         gate = jax.nn.silu(_projected(weights, "output_gate", x, execution))

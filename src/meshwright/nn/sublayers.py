@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from jaxtyping import Array, Bool, Float, Int
 
 from meshwright.kernels.attention.paged import Paging
+from meshwright.kernels.attention.shared import SharedPrefixes
 from meshwright.kernels.relative import DistanceBias
 from meshwright.nn.linear import Linear
 from meshwright.nn.norm import Norm
@@ -18,6 +19,7 @@ from meshwright.nn.rotary import Angles, Rotary
 from meshwright.parallel.sharding import Axis, Execution
 
 Hidden = Float[Array, "batch seq embed"]
+Segments = Int[Array, "batch seq"] | SharedPrefixes  # Only a model of attention layers alone is given the second.
 # Figures for each token, which the decoder sums over its layers. Training logs them all, and adds those whose name
 # ends in `_loss` to its loss. A figure with a third axis, such as one over experts, is instead summed over each row's
 # tokens and kept by layer: the decoder gives it as `[layers, batch, that axis]`.
@@ -49,7 +51,7 @@ class Positions:
     """Where the tokens of one call stand. Every layer shares it."""
 
     ids: Int[Array, "batch seq"]  # Within its own text.
-    sequences: Int[Array, "batch seq"] | Paging  # Each token's segment in training, or its place in the KV cache.
+    sequences: Segments | Paging  # Each token's segment in training, or its place in the KV cache.
     angles: Mapping[Rotary, Angles]
     bias: DistanceBias | None
     present: Bool[Array, "batch seq"] | None = None  # Where a row has padding, the tokens that are not that.

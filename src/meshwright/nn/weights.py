@@ -70,6 +70,10 @@ class Weight:
         return len(self.axes) > self.stacked + 1 and self.axes[self.stacked].name == "experts"
 
     @property
+    def by_token(self) -> bool:
+        return bool(self.axes) and self.axes[0].name == "vocab"
+
+    @property
     def num_leading(self) -> int:
         """How many of its first axes run over layers and experts, each of which has a weight of its own."""
         return self.stacked + self.by_expert

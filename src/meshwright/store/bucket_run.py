@@ -30,6 +30,12 @@ class CopiedRun(RunFolder):
         self._published: dict[Path, tuple[int, int]] = {}
         self._fetch_description()
 
+    def fetch_logs(self) -> None:
+        self._fetch("summary.json", "metrics.jsonl")
+
+    def link_best(self, step: int | None) -> None:
+        """A bucket has no links, and a host that follows makes none."""
+
     def _fetch_description(self) -> None:
         self._fetch("config.json")
         if self.exists():
@@ -76,7 +82,7 @@ class BucketRun(CopiedRun):
             check_writable(self.location, "Or train into a local folder with --out.")
             with self._lease.held(_machine()):
                 self._fetch_description()  # The job that had the lease may have begun the run meanwhile.
-                self._fetch("summary.json", "metrics.jsonl")
+                self.fetch_logs()
                 yield
 
     def clear(self) -> None:

@@ -13,7 +13,7 @@ import re
 import sys
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -48,8 +48,8 @@ class Checkpoints:
     def latest(self) -> int | None:
         return max(self.steps(), default=None)
 
-    def save(self, step: int, state: Any, keep: int, keep_every: int | None = None) -> None:
-        """Returns once the state is copied out. Older checkpoints go only after this one is whole."""
+    def save(self, step: int, state: Any, keep: int, keep_every: int | None = None, spare: Iterable[int] = ()) -> None:
+        """Returns once the state is copied out. Once it is whole, older checkpoints go, but for those to `spare`."""
         import orbax.checkpoint as ocp
 
         self.wait()
@@ -60,7 +60,7 @@ class Checkpoints:
         checked = {"checksum": _checksum(state), "step": step}
         with self._writing(), working("Saving", "the checkpoint"):
             self._saving = self._start_writing(step, state, checked)
-        policies = [ocp.checkpoint_managers.LatestN(keep)]
+        policies = [ocp.checkpoint_managers.LatestN(keep), ocp.checkpoint_managers.CustomSteps(list(spare))]
         if keep_every:
             policies.append(ocp.checkpoint_managers.EveryNSteps(keep_every))
         self._retention = ocp.checkpoint_managers.AnyPreservationPolicy(policies)

@@ -1,24 +1,26 @@
 """Decides whether an export may go into a folder, and which of the files there it replaces."""
 
+import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.errors import InputError
 from meshwright.io.buckets import files_in, is_url, locate, names_in
-from meshwright.io.files import read_cached_json
+from meshwright.io.files import read_cached_json, write_text
 from meshwright.io.ownership import is_bookkeeping, own_files, recorded_files, staged
 from meshwright.io.terminal import counted, listed, warn
 from meshwright.store.location import Location
 from meshwright.store.model_files import PROCESSOR_FILES
 from meshwright.store.run_folder import MODEL_FILES
 
+CARD = "README.md"
 # A file of such a name would be replaced by an export, or be loaded as a part of it.
 _WEIGHTS = re.compile(
     r"(model(-\d{5}-of-\d{5})?|adapter_model)\.safetensors|step_\d+/shard_\d+/\d+\.npz|(model|text|audio)\.onnx(\.data)?"
-    r"|(stage-\d/)?(model|adapter_model|unet/diffusion_pytorch_model)\.safetensors"
+    r"|(stage-\d/)?(model|adapter_model|unet/diffusion_pytorch_model)\.safetensors|model\.gguf"
 )
 _DESCRIPTIONS = (*MODEL_FILES, *PROCESSOR_FILES, "adapter_config.json", "model.safetensors.index.json", "meta.json")
 
@@ -32,10 +34,21 @@ class ExportRequest:
     slim: bool
     tokenizer: str | Path | None
     overwrite: bool
+    card: str = ""
+    repository: str | None = None  # On the hub, if it will be pushed there.
 
     def staging(self, model: str, *read_too: str | Path | None) -> AbstractContextManager[Path]:
         """Checks `folder` at once. Gives a folder to write into, which takes its place once it is whole."""
-        return staged(self.folder, *check_destination(self.folder, model, read_too, self.overwrite))
+        return self._staged(*check_destination(self.folder, model, read_too, self.overwrite))
+
+    @contextlib.contextmanager
+    def _staged(self, own: list[str], in_the_way: list[str]) -> Iterator[Path]:
+        """A card that the user wrote, or edited, stays in place of ours."""
+        has_users_card = CARD in names_in(self.folder) and CARD not in own
+        with staged(self.folder, own, in_the_way) as folder:
+            yield folder
+            if self.card and not has_users_card:
+                write_text(folder / CARD, self.card)
 
 
 def check_destination(
@@ -71,7 +84,7 @@ def check_destination(
 
     kept = [name for name in held if name not in (*own, *in_the_way)]
     for name in kept:
-        if name in recorded or name in model_files:
+        if (name in recorded and name != CARD) or name in model_files:
             origin = "has changed since it was exported" if name in recorded else "was written by no export"
             raise InputError(f"{folder / name} {origin}, and is in the way.", "Move it away, or name a new folder.")
     if kept:

@@ -18,7 +18,7 @@ class FollowedRun(CopiedRun):
 
     @contextlib.contextmanager
     def claimed(self, foreign_run_marker: str | None = None) -> Iterator[None]:
-        self._fetch("summary.json", "metrics.jsonl")
+        self.fetch_logs()
         yield
 
     def clear(self) -> None:

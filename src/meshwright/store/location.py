@@ -10,8 +10,10 @@ from meshwright.errors import InputError
 from meshwright.io.buckets import is_url, locate, names_in
 from meshwright.io.files import read_optional_json
 from meshwright.io.hub import hub_id
+from meshwright.store.best import BEST
 from meshwright.store.bucket_run import open_run
 from meshwright.store.model_files import PIPELINE_INDEX, ModelFiles, find_model
+from meshwright.store.run_folder import RunFolder
 
 
 class Location:
@@ -22,12 +24,15 @@ class Location:
         self.config = config
         self.path = locate(reference)
         self.run = open_run(reference)  # It may not exist.
-        self.step: int | None = None  # Given if the reference is RUN/checkpoints/STEP.
+        self.step: int | None = None  # Given if the reference is RUN/checkpoints/STEP, or RUN/best.
         if self.path.name.isdigit() and self.path.parent.name == "checkpoints":
             run = open_run(self.path.parent.parent)
             if run.exists():
                 self.run = run
                 self.step = int(self.path.name)
+        elif self.path.name == BEST and (run := open_run(self.path.parent)).exists() and not _is_users(self.path):
+            self.run = run
+            self.step = _best_step(run)
 
     @functools.cached_property
     def record(self) -> tuple[AnyConfig, dict[str, Any]]:
@@ -85,8 +90,25 @@ class Location:
         return self.step, str(run.resolve() / "checkpoints" / str(self.step))
 
 
+def _is_users(best: Path) -> bool:
+    """A user may have exported a model under that name. Copying a run makes a folder of the link, which is not one."""
+    names = names_in(best)
+    return bool(names) and "_CHECKPOINT_METADATA" not in names
+
+
+def _best_step(run: RunFolder) -> int:
+    run.fetch_logs()
+    best = run.best()
+    if best.step is None:
+        raise InputError(
+            f"The run {run.location} has no best checkpoint: none of those it holds has a {best.metric} in its log.",
+            f"Name {run.location} for its latest checkpoint.",
+        )
+    return best.step
+
+
 def tokenizer_folder(reference: str | Path) -> Path:
-    run = open_run(reference)
+    run = Location(reference).run
     return run.model_folder if run.exists() else find_model(str(reference)).folder
 
 

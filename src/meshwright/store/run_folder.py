@@ -17,6 +17,7 @@ from meshwright.io.buckets import delete_files, names_in
 from meshwright.io.files import read_cached_json, read_json, write_json, write_text
 from meshwright.io.ownership import MANIFEST, own_files, set_aside
 from meshwright.io.terminal import warn
+from meshwright.store.best import Standing, link_best
 from meshwright.store.checkpoints import Checkpoints
 from meshwright.store.model_files import TOKENIZER_FILES
 from meshwright.store.step_folders import StepFolders
@@ -24,6 +25,7 @@ from meshwright.store.step_folders import StepFolders
 FORMAT_VERSION = 1
 MODEL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 TRAINING_SET = "number of training examples"  # In a run's origin. With the data, it tells how that was split.
+_EXTENDED_FROM = "extended from"  # In a run's origin: the steps at which it had finished, before it was made longer.
 _LOGS = ("summary.json", "metrics.jsonl", "report.html")
 OWN_FOLDERS = ("checkpoints", "model", "tensorboard", "wandb")
 _EVENTS = re.compile(r"events\.out\.tfevents\.\d+\..*\.\d{19}")  # Ours end with the time in nanoseconds.
@@ -59,6 +61,9 @@ class RunFolder:
     def publish(self) -> None:
         """Brings the location up to date with `path`."""
 
+    def fetch_logs(self) -> None:
+        """Brings `path` up to date with the location's metrics and summary."""
+
     def exists(self) -> bool:
         return self.config_file.is_file() and read_json(self.config_file).keys() >= set(RECORD_KEYS)
 
@@ -81,6 +86,25 @@ class RunFolder:
     def job(self) -> str | None:
         """The id of the `launch` that last trained here."""
         return read_json(self.config_file)["origin"].get("job") if self.exists() else None
+
+    def best(self) -> Standing:
+        """Among the checkpoints that it has."""
+        return Standing(self.read()[0], self.read_metrics(), among=self.checkpoints.steps())
+
+    def link_best(self, step: int | None) -> None:
+        link_best(self.path, step)
+
+    def earlier_endings(self) -> list[int]:
+        """Their checkpoints stay, as other runs may have started from them."""
+        return self.read()[1].get(_EXTENDED_FROM, [])
+
+    def endings_before(self, num_steps: int) -> dict[str, list[int]]:
+        """For the origin of this run, when it goes on to that many steps."""
+        endings = self.earlier_endings()
+        latest = self.checkpoints.latest()
+        if latest and latest < num_steps and "after" in self.read_summary():
+            endings = sorted({*endings, latest})
+        return {_EXTENDED_FROM: endings} if endings else {}
 
     def write(self, config: RunConfig, origin: Mapping[str, Any]) -> None:
         if self.config_file.exists() and not self.exists():
@@ -150,6 +174,8 @@ class RunFolder:
             for key in now | before
             if before.get(key) != now.get(key) and (key == "compute.scan" or not key.startswith(free))
         }
+        if (config.steps or 0) >= (stored.steps or 0):
+            adjustable = (*adjustable, "steps", "epochs")
         changes = [text for key, text in changed.items() if key not in adjustable]
         if TRAINING_SET not in stored_origin:
             stored_origin[TRAINING_SET] = self._training_set_in_summary() or origin.get(TRAINING_SET)
@@ -158,7 +184,7 @@ class RunFolder:
         if changes:
             raise InputError(
                 f"{self.location} holds a run of another config: {'; '.join(changes[:6])}.",
-                f"Choose another --out, or pass --overwrite to delete that run. To train its model further, "
+                f"Choose another --out, or pass --overwrite to delete that run. To train its model in another way, "
                 f"name it as the model: meshwright finetune {self.location} DATA --out NEW",
             )
         if changed:
@@ -177,6 +203,7 @@ class RunFolder:
         """
         events = self.location / "tensorboard"
         model = self.location / "model"
+        self.link_best(None)
         self.checkpoints.folders.clear()
         delete_files(self.location, _LOGS)
         delete_files(events, filter(_EVENTS.fullmatch, names_in(events)))

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,12 @@ class RunWeights(WeightSource):
         parts = self.run.checkpoints.restore(self.step, wanted) if wanted else {}
         return {name.removeprefix(prefix): array for part in parts.values() for name, array in part.items()}
 
+    def earlier_endings(self) -> list[str]:
+        kept = self.run.checkpoints.steps()
+        return [
+            str(self.run.location / "checkpoints" / str(each)) for each in self.run.earlier_endings() if each in kept
+        ]
+
     def checked_base(self, open_base: Callable[[str], WeightSource]) -> WeightSource:
         """A LoRA run may hold its adapters alone, and name the model that they belong to."""
         path = str(self.config.model.path)
@@ -73,9 +80,11 @@ class RunWeights(WeightSource):
         if Path(path).is_absolute() and not Path(path).exists():
             raise InputError(f"{problem}, which is gone.", fix)
         base = open_base(path)
-        if base.fingerprint() != self.origin["model"]:
-            raise InputError(f"{problem}, whose weights have changed.", fix)
-        return base
+        endings = base.earlier_endings() if isinstance(base, RunWeights) else []  # It may have been extended since.
+        for candidate in itertools.chain([base], map(open_base, endings)):
+            if candidate.fingerprint() == self.origin["model"]:
+                return candidate
+        raise InputError(f"{problem}, whose weights have changed.", fix)
 
     def _part_of(self, name: str) -> str:
         if self.config.optimizer.average_decay:

@@ -136,6 +136,11 @@ class Tokenizer:
         return found
 
     @property
+    def source(self) -> str:
+        """Its tokenizer.json, with the tokens that other files list."""
+        return self._source
+
+    @property
     def special_tokens(self) -> dict[str, str]:
         return dict(self._special)
 

@@ -13,6 +13,8 @@ from meshwright.parallel.sharding import Remat, size_per_device
 from meshwright.training.optimizer import Optimizer
 from meshwright.training.task import Task
 
+GENERATING = "generating"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -50,6 +52,7 @@ def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, pla
     copies = 0.0
     if TUNING[platform].copies_weights:
         copies = 0.6 * frozen + 1.5 * trained * (layout.num_micro_batches == 1 and dtype != "float32")
+    generating = task.generating_bytes(layout.mesh, dtype, platform)
     saved = 4 * (trained + _size(task.buffers, layout.mesh))
     return {
         "weights": saved,
@@ -58,6 +61,7 @@ def held_bytes(task: Task, optimizer: Optimizer, layout: Layout, dtype: str, pla
         + (saved if optimizer.ema_decay else 0),
         "gradients": gradients,
         "working copies": round(copies) + task.copied_bytes(layout.mesh, dtype, platform),
+        **({GENERATING: generating} if generating else {}),
     }
 
 

@@ -1,6 +1,7 @@
 """The one training loop. A task supplies the model and the loss, and `Batches` the examples; this owns the rest."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -15,20 +16,22 @@ from jax.typing import DTypeLike
 
 from meshwright.errors import MeshwrightError
 from meshwright.io.signals import on_stop_signals
-from meshwright.io.terminal import counted, duration, per_second, progress, say, working
+from meshwright.io.terminal import duration, per_second, progress, say, working
 from meshwright.nn.weights import Arrays, Weights
 from meshwright.parallel import debugging, hosts
 from meshwright.parallel.feed import prefetched
 from meshwright.parallel.host_memory import release_freed_memory
 from meshwright.parallel.watchdog import watchdog
+from meshwright.store.best import Standing
 from meshwright.store.run_folder import RunFolder
 from meshwright.training.metrics import MetricsLog
 from meshwright.training.optimizer import learning_rate
 from meshwright.training.planner import CompiledStep
 from meshwright.training.report import write_report
-from meshwright.training.setup import Record, RunSetup
+from meshwright.training.setup import Record, RunSetup, Sample
 from meshwright.training.step import State
 from meshwright.training.stopping import SavePolicy
+from meshwright.training.validation import PREFIX, held_out_figures, held_out_losses
 
 _REPORT_INTERVAL_S = 60  # The report reads the whole log, so not every checkpoint renews it.
 _MOST_GALLERIES = 10
@@ -77,6 +80,11 @@ class Loop:
             weights = load({**task.trained, **task.buffers}, jnp.float32)
             moments = setup.first_moments(execution.mesh) if setup.first_moments else None
             self._state = self._program.first_state(weights, config.seed, moments, self.done)
+        self._standing = Standing(config, (each for each in run.read_metrics() if each["step"] <= self.done))
+        self._spared = run.earlier_endings()
+        self._stride = setup.rollouts.num_steps if setup.rollouts else 1
+        self._rollout_figures: Record = {}
+        self._called_off = False  # By a callback.
 
     def train(self) -> None:
         hosts.barrier()  # Weights load at different speeds, and new links between hosts wait only so long.
@@ -86,40 +94,53 @@ class Loop:
                     self._measure_before_training(log)
                 release_freed_memory()
                 try:
-                    self._take_steps(log)
+                    if not self._early_ending():
+                        self._take_steps(log)
                 finally:
                     self._run.checkpoints.wait()
-            if self.done < self._num_steps:
+            stopped = self._early_ending()
+            if stopped:
+                say("Stopping", stopped)
+            elif self.done < self._num_steps:
                 raise MeshwrightError(
                     f"Stopped on request, and saved at step {self.done:,}.", "Run the same command to resume."
                 )
-            self._run.update_summary(after=self._samples_and_figures(trained=True))
+            self._run.update_summary(after=self._samples_and_figures(trained=True), stopped=stopped)
+
+    def _early_ending(self) -> str | None:
+        """Why the run is over before its last step, if it is."""
+        if self.done == self._num_steps or self.done % self._stride:
+            return None
+        if self._standing.is_out_of_patience:
+            metric = self._standing.metric.removeprefix(PREFIX)
+            return f"The held-out {metric} has not improved since step {self._standing.step:,}, so the run ended early."
+        return f"A callback ended the run at step {self.done:,}." if self._called_off else None
 
     def _measure_before_training(self, log: MetricsLog) -> None:
-        losses = self._validate()
-        self._run.update_summary(before={"validation_loss": None} | losses | self._samples_and_figures(trained=False))
-        if losses:
-            say("Held out", f"{self._held_out_text(losses)} before training")
-            log.plot({"step": self.done, **losses})
+        figures = self._validate() | self._judge()
+        self._run.update_summary(before={"validation_loss": None} | figures | self._samples_and_figures(trained=False))
+        if figures:
+            say("Held out", f"{_held_out_text(figures)} before training")
+            log.plot({"step": self.done, **figures})
 
     def _take_steps(self, log: MetricsLog) -> None:
-        policy = SavePolicy(self._config, self.done)
-        meter = self._setup.meter(self._run.read_metrics()) if self._setup.meter else dict
+        setup = self._setup
+        policy = SavePolicy(self._config, self.done, self._stride)
+        meter = setup.meter(self._run.read_metrics()) if setup.meter else dict
         with (
             on_stop_signals(policy.request_stop, once=True),
             progress("Training", self._num_steps, announce=True) as bar,
         ):
 
             def record(metrics: Arrays, validate: bool = False) -> None:
-                values = meter(self._read(metrics)) | (self._validate() if validate else {})
-                log.write(values)
+                values = self._log(meter(self._read(metrics)), validate, log)
                 bar(self.done, self._status(values))
-                if "validation_loss" in values:
-                    say("Held out", f"{self._held_out_text(values)} at step {self.done:,}")
+                if held_out := _held_out_text(values):
+                    say("Held out", f"{held_out} at step {self.done:,}")
 
             unread: Arrays | None = None
             self._clock = time.perf_counter()
-            for step, (batch, rate) in enumerate(self._inputs(), self.done + 1):
+            for step, (batch, rate) in enumerate(self._inputs(log), self.done + 1):
                 debugging.before_step()
                 self._state, metrics = self._step(self._state, self._frozen, batch, rate)
                 # A step's metrics are read once the next is queued, so the devices never wait for the host.
@@ -129,12 +150,13 @@ class Loop:
 
                 save, stop = policy.after(step)
                 validate = self._validates_at(step)
-                if save or validate:
+                if save or validate or setup.rollouts or setup.callbacks:
                     record(unread, validate)
                     unread = None
                     if validate and step < self._num_steps:
                         self._add_progress_gallery()
-                    if save:
+                    stop = stop or bool(self._early_ending())
+                    if save or stop or (self._config.keep_best and self._standing.step == step):
                         self._save(log)
                         policy.saved(step)
                     self._clock = time.perf_counter()
@@ -142,18 +164,53 @@ class Loop:
                     break
             self._run.checkpoints.wait()  # While a signal still asks for no more than a clean stop.
 
-    def _inputs(self) -> Iterator[tuple[Arrays, jax.Array]]:
-        """Each step's batch and learning rate."""
+    def _log(self, values: Record, validate: bool, log: MetricsLog) -> Record:
+        """Logs a step, with its validation if one is due, and tells the callbacks."""
+        if validate:
+            values |= self._validate()
+            with self._saved_on_failure(log, unlogged=values):
+                values |= self._judge()
+        log.write(values)
+        self._standing.add(values)
+        if self._setup.callbacks:
+            with hosts.together():
+                answers = [callback(dict(values)) for callback in self._setup.callbacks]
+            self._called_off |= any(hosts.gather(any(each is True or each is np.True_ for each in answers)))
+        return values
+
+    @contextlib.contextmanager
+    def _saved_on_failure(self, log: MetricsLog, unlogged: Record | None = None) -> Iterator[None]:
+        """A reward that fails does so on all hosts at once, and leaves the weights sound."""
+        try:
+            yield
+        except MeshwrightError as error:
+            if self.done == self._config.first_step:
+                raise
+            if unlogged:
+                log.write(unlogged)
+            self._run.checkpoints.wait()
+            if self._run.checkpoints.latest() != self.done:
+                self._save(log)
+            kept = f"The checkpoint of step {self.done:,} is kept, and the same command resumes from it."
+            raise MeshwrightError(error.problem, f"{error.fix} {kept}") from error
+
+    def _inputs(self, log: MetricsLog) -> Iterator[tuple[Arrays, jax.Array]]:
+        """Each step's batch and learning rate. One that the model itself makes cannot be prefetched."""
         program = self._program
+        rollouts = self._setup.rollouts
         usual_rate = functools.partial(learning_rate, self._config.optimizer, num_steps=self._num_steps)
 
         def inputs_after(done: int) -> tuple[Arrays, jax.Array]:
+            if rollouts:
+                with self._saved_on_failure(log):
+                    self._rollout_figures = rollouts.sample(self._live_weights, program.execution, done)
             batch = program.place(self._setup.batches.training, self._positions(done), program.num_micro_batches)
             rate = np.float32((self._setup.learning_rate or usual_rate)(done))
             return batch, hosts.everywhere(rate, program.execution.sharding())
 
+        steps = range(self.done, self._num_steps)
         asked = time.perf_counter()
-        for inputs in prefetched(inputs_after, range(self.done, self._num_steps)):
+        for inputs in map(inputs_after, steps) if rollouts else prefetched(inputs_after, steps):
             self._waited_s += time.perf_counter() - asked
             yield inputs
             asked = time.perf_counter()
@@ -174,11 +231,12 @@ class Loop:
         self._require_finite(f"The gradient norm is {values['grad_norm']}", math.isfinite(values["grad_norm"]))
 
         unit = self._task.unit
-        speed, share_of_peak = self._speed(seconds)
+        speed, share_of_peak = self._speed(seconds, values)
         record = {
             "step": self.done,
             "loss": values.pop("loss"),
             **values,
+            **self._rollout_figures,
             **({"micro_batch_size": self._program.micro_batch_size} if "micro_grad_norm" in values else {}),
             f"trained_{unit}": round(values[f"trained_{unit}"]),
             f"{unit}_per_second": round(speed, 2),
@@ -189,17 +247,19 @@ class Loop:
         self._waited_s = 0.0
         return record
 
-    def _speed(self, step_s: float) -> tuple[float, float]:
+    def _speed(self, step_s: float, values: Record) -> tuple[float, float]:
         """In the task's unit a second, and as a share of the hardware's peak."""
         examples = self._batch_size / step_s
         speed = examples * self._task.tokens_per_example if self._task.unit == "tokens" else examples
-        return speed, examples * self._task.flops_per_example / self._peak_flops
+        flops = values.get("packed_rows", self._batch_size) * self._task.flops_per_example
+        return speed, flops / step_s / self._peak_flops
 
     def _status(self, values: Record) -> str:
         step_s = statistics.median(self._recent_s)
-        speed, share_of_peak = self._speed(step_s)
+        speed, share_of_peak = self._speed(step_s, values)
+        figure = "reward" if "reward" in values else "loss"
         return (
-            f"{self.done:,}/{self._num_steps:,}  loss {values['loss']:.4f}  "
+            f"{self.done:,}/{self._num_steps:,}  {figure} {values[figure]:.4f}  "
             f"{per_second(speed)} {'tok' if self._task.unit == 'tokens' else 'examples'}/s  "
             f"{share_of_peak:.0%} of peak  {duration(step_s * (self._num_steps - self.done))} left"
         )
@@ -226,30 +286,31 @@ class Loop:
             write_report(self._run)
             self._report_due = time.monotonic() + _REPORT_INTERVAL_S
         self._run.publish()
-        self._run.checkpoints.save(self.done, self._state, self._config.keep_checkpoints, self._config.keep_every)
+        config = self._config
+        best = [self._standing.step] if config.keep_best and self._standing.step else []
+        checkpoints = self._run.checkpoints
+        checkpoints.save(self.done, self._state, config.keep_checkpoints, config.keep_every, [*best, *self._spared])
+        if best:
+            self._run.link_best(best[0])
+
+    @property
+    def _live_weights(self) -> Arrays:
+        return self._state["weights"] | self._state.get("buffers", {}) | self._frozen
 
     @property
     def _model_weights(self) -> Arrays:
         """Those that the run offers for use: the EMA, if it keeps one."""
-        state = self._state
-        return (state.get("average") or state["weights"] | state.get("buffers", {})) | self._frozen
+        return self._live_weights | self._state.get("average", {})
 
     def _validates_at(self, step: int) -> bool:
         every = self._config.validate_every
         is_due = step == self._num_steps or bool(every and step % every == 0)
-        return is_due and bool(self._setup.batches.validation_sets or self._setup.progress_gallery)
+        return is_due and bool(self._setup.validation_metrics or self._setup.progress_gallery)
 
     def _validate(self) -> dict[str, float]:
-        """Each set's loss, and as `validation_loss` that of all together, with their scores."""
-        sums = {name: self._validation_sums(each) for name, each in self._setup.batches.validation_sets.items()}
-        if not sums:
+        losses = held_out_losses(self._setup, self._program, self._model_weights, self._reassure_watchdog)
+        if not losses:
             return {}
-        sums["validation_loss"] = np.sum(list(sums.values()), 0)
-        losses = {name: float(total / count) for name, (total, count, *_) in sums.items()}
-        _, count, *scores = sums["validation_loss"]
-        for name, total in zip(self._task.scores, scores, strict=True):
-            losses[f"validation_{name}"] = float(total / count)
-
         loss = losses["validation_loss"]
         if self.done > self._config.first_step:
             self._require_finite(f"The held-out loss is {loss}", math.isfinite(loss))
@@ -260,23 +321,13 @@ class Loop:
             )
         return losses
 
-    def _validation_sums(self, positions: range) -> np.ndarray:
-        """The loss, the number of targets, and the task's scores."""
-        program = self._program
-        size = min(self._batch_size, program.micro_batch_size * program.micro_batches_per_loss)
-
-        def batch(start: int) -> Arrays:
-            self._reassure_watchdog()
-            wanted = range(start, min(start + size, positions.stop))
-            return program.place(self._setup.batches.validation, wanted, program.micro_batches_per_loss)
-
-        weights = self._model_weights
-        with working("Validating", f"on {counted(len(positions), 'held-out example')}"):
-            sums = [program.validate(weights, each) for each in prefetched(batch, positions[::size])]
-            return np.array(jax.device_get(sums), np.float64).sum(0)
-
-    def _held_out_text(self, values: Record) -> str:
-        return ", ".join(f"{name} {values[f'validation_{name}']:.4f}" for name in ("loss", *self._task.scores))
+    def _judge(self) -> dict[str, float]:
+        if not self._setup.judge:
+            return {}
+        with working("Validating", "on replies to the held-out prompts"):
+            figures = self._setup.judge(self._model_weights, self._program.execution, self.done)
+        self._reassure_watchdog()
+        return {PREFIX + name: value for name, value in figures.items()}
 
     def _add_progress_gallery(self) -> None:
         """The report keeps a few from all through the run, and is written anew so that they can be watched."""
@@ -299,6 +350,14 @@ class Loop:
             samples = setup.samples(self._model_weights, execution) if setup.samples else []
             figures = setup.figures(self._model_weights, execution, trained) if setup.figures else []
         return {
-            "samples": [{"prompt": prompt, "text": text} for prompt, text in samples],
+            "samples": [_as_stored(Sample(*each)) for each in samples],
             "exhibits": [dataclasses.asdict(figure) for figure in figures],
         }
+
+
+def _as_stored(sample: Sample) -> Record:
+    return {name: text for name, text in sample._asdict().items() if text is not None}
+
+
+def _held_out_text(values: Record) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in held_out_figures(values).items())

@@ -21,7 +21,7 @@ from meshwright.parallel import debugging, hosts
 from meshwright.parallel.devices import Hardware
 from meshwright.parallel.mesh import MeshShape, all_shapes, build_mesh, parse_mesh
 from meshwright.parallel.sharding import AttentionKernel, Execution, Remat
-from meshwright.training.costs import Layout, held_bytes
+from meshwright.training.costs import GENERATING, Layout, held_bytes
 from meshwright.training.optimizer import Optimizer
 from meshwright.training.step import Program
 from meshwright.training.task import Task
@@ -122,6 +122,9 @@ class Planner:
         """A rule of thumb. Padding, recomputing, small micro-batches and communication all cost time."""
         mesh = layout.mesh
         padding = layout.micro_batch_size * layout.num_micro_batches / self._batch_size
+        if self._task.packs:  # Only the last micro-batch that is used has padding, and on average that is half of it.
+            num_rows = self._task.fill * self._batch_size
+            padding = max(layout.micro_batch_size, num_rows + (layout.micro_batch_size - 1) / 2) / num_rows
         tokens = layout.examples_per_device * self._task.tokens_per_example / mesh.context
         moved = 1 + self._idle_weights / mesh.expert  # A device handles all its experts, however few tokens use each.
         weight_traffic = 1 + moved * (250 if mesh.fsdp * mesh.context > 1 else 100) / tokens
@@ -202,7 +205,7 @@ class Planner:
                 reason = first_line(error).removeprefix("RESOURCE_EXHAUSTED: ")
                 needed = _bytes_refused(str(error))
             else:
-                needed = _bytes_needed(executable)
+                needed = _bytes_needed(executable) + self.estimate(layout).get(GENERATING, 0)
                 if needed <= limit:
                     return CompiledStep(layout, program, executable, needed)
                 reason = f"It needs {memory_size(needed)} a device."

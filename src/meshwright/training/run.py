@@ -5,7 +5,7 @@ import contextlib
 import shutil
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from meshwright.parallel import hosts
 from meshwright.parallel.cluster import job_id
 from meshwright.parallel.devices import Hardware, peak_flops
 from meshwright.parallel.host_memory import release_freed_memory
+from meshwright.store.best import BEST, Standing
 from meshwright.store.run_folder import RunFolder
 from meshwright.training.costs import Layout
 from meshwright.training.loop import Loop
@@ -31,6 +32,7 @@ from meshwright.training.planner import CompiledStep, Planner
 from meshwright.training.report import write_report
 from meshwright.training.setup import RunSetup
 from meshwright.training.task import Task
+from meshwright.training.validation import PREFIX, held_out_figures
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class TrainResult:
     """Each sample has a `prompt`, and the model's text `before` and `after` training.
 
     Only a language model has samples and tokens. Others have `examples_per_second`; a classifier, `top1` and `top5`.
+    A sample also has the `expected` text, if the data has one. `held_out_before` and `held_out` have every held-out
+    metric by name. `best` names the checkpoint of `best_step`, at which the metric `best_by` was `best_value`.
+    `stopped` says why the run took fewer steps than it was set.
     """
 
     run: Path
@@ -52,6 +57,14 @@ class TrainResult:
     top1: float | None = None
     top5: float | None = None
     recipe: str = "language"
+    held_out_before: dict[str, float] = field(default_factory=dict)
+    held_out: dict[str, float] = field(default_factory=dict)
+    best: Path | None = None
+    best_step: int | None = None
+    best_by: str | None = None
+    best_value: float | None = None
+    stopped: str | None = None
+    chat: bool = False  # Whether it was trained on chats.
 
 
 def shared_settings(config: RunConfig) -> dict[str, Any]:
@@ -75,7 +88,7 @@ def run_training(setup: RunSetup, hardware: Hardware, run: RunFolder, overwrite:
         origin = _agreed_origin(setup)
         run.check_continues(config, origin, setup.task.free_keys, setup.task.adjustable_keys)
         if _is_finished(run, config):
-            say("Finished", f"{run.location} has taken all its steps already")
+            say("Finished", run.read_summary().get("stopped") or f"{run.location} has taken all its steps already")
             write_report(run)
             return _result(run)
 
@@ -105,12 +118,13 @@ def run_training(setup: RunSetup, hardware: Hardware, run: RunFolder, overwrite:
     with hosts.together():
         if not resuming:
             run.clear()
-        run.write(config, origin | ({"job": job} if (job := job_id()) else {}))
+        endings = run.endings_before(config.steps or 0) if resuming else {}
+        run.write(config, origin | endings | ({"job": job} if (job := job_id()) else {}))
         if not (run.model_folder / "config.json").exists():
             with staged(run.model_folder) as folder:
                 setup.task.model.write_files(folder)
         # If the process is killed, no earlier report then speaks for it.
-        _report(run, facts=facts, notes=notes, after=None, ending=None)
+        _report(run, facts=facts, notes=notes, chat=setup.chats, after=None, ending=None, stopped=None)
 
     try:
         Loop(setup, compiled, run, peak, loaded).train()
@@ -152,6 +166,7 @@ def _warn_of_layout(task: Task, layout: Layout) -> list[str]:
 
 def _report(run: RunFolder, **summary: Any) -> None:
     run.update_summary(**summary)
+    run.link_best(run.best().step)
     write_report(run)
     run.publish()
 
@@ -159,7 +174,9 @@ def _report(run: RunFolder, **summary: Any) -> None:
 def _is_finished(run: RunFolder, config: RunConfig) -> bool:
     """A run whose last checkpoint is damaged is not: it resumes from the one before."""
     step = run.checkpoints.latest()
-    if step is None or step != config.steps or "after" not in run.read_summary():
+    if step is None or "after" not in run.read_summary():
+        return False
+    if step != config.steps and not Standing(config, run.read_metrics()).is_out_of_patience:
         return False
     try:
         with hosts.together():
@@ -183,10 +200,11 @@ def _check_room(run: RunFolder, compiled: CompiledStep, config: RunConfig, resum
             f"A checkpoint takes {memory_size(needed)}, and the disk of {run.location} is too full for one.",
             "Free some disk space, or choose another --out.",
         )
-    if disk.total and room < (config.keep_checkpoints + 1) * needed:
+    most_held = config.keep_checkpoints + config.keep_best + 1
+    if disk.total and room < most_held * needed:
         warn(
             f"The disk has room for only {counted(room // needed, 'checkpoint')} of {memory_size(needed)}, "
-            f"and the run may hold {config.keep_checkpoints + 1} at once."
+            f"and the run may hold {most_held} at once."
         )
 
 
@@ -209,20 +227,23 @@ def _result(run: RunFolder) -> TrainResult:
         statistics.median_high([each.get(f"{unit}_per_second", 0.0) for each in recent] or [0.0])
         for unit in ("tokens", "examples")
     )
-    last = recent[-1] if recent and recent[-1]["step"] == config.steps else {}
+    steps = run.checkpoints.latest() or config.steps
+    last = recent[-1] if recent and recent[-1]["step"] == steps else {}
     if not last:
         warn(f"{run.location / 'metrics.jsonl'} lacks the last step, so its loss is not known. The model is whole.")
     before = summary.get("before", {})
     earlier = {each["prompt"]: each["text"] for each in before.get("samples", [])}
+    best = run.best()
     return TrainResult(
         run=run.location,
-        steps=config.steps,
+        steps=steps,
         loss=last.get("loss"),
         validation_loss_before=before.get("validation_loss"),
         validation_loss=last.get("validation_loss"),
         tokens_per_second=tokens,
         samples=[
             {"prompt": each["prompt"], "before": earlier.get(each["prompt"], ""), "after": each["text"]}
+            | ({"expected": each["expected"]} if "expected" in each else {})
             for each in summary["after"]["samples"]
         ],
         notes=summary["notes"],
@@ -230,4 +251,12 @@ def _result(run: RunFolder) -> TrainResult:
         recipe=config.recipe,
         top1=last.get("validation_top1"),
         top5=last.get("validation_top5"),
+        held_out_before=held_out_figures(before),
+        held_out=held_out_figures(last),
+        best=run.location / BEST if best.step else None,
+        best_step=best.step,
+        best_by=best.metric.removeprefix(PREFIX) if best.step else None,
+        best_value=best.value,
+        stopped=summary.get("stopped"),
+        chat=summary.get("chat", False),
     )

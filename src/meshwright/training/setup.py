@@ -1,9 +1,9 @@
 """A run that is ready for the loop, and the choices that every task makes in the same way."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from jax.sharding import Mesh
@@ -23,6 +23,32 @@ Config = TypeVar("Config", bound=RunConfig)
 Record = dict[str, Any]  # A line of metrics.jsonl.
 
 
+Callback = Callable[[Record], Any]  # A user's. It is given each step's record, and ends the run by returning True.
+
+
+class Sample(NamedTuple):
+    prompt: str
+    text: str
+    expected: str | None = None
+
+
+class Judge(Protocol):
+    """Validates by what the model generates."""
+
+    names: Sequence[str]  # Of the figures that it gives.
+
+    def __call__(self, weights: Arrays, execution: Execution, step: int) -> dict[str, float]: ...
+
+
+class Rollouts(Protocol):
+    """Makes the examples of an on-policy task, which its `Batches` then hand out."""
+
+    num_steps: int  # That are taken on the same examples. A run is saved only between two such stretches.
+
+    def sample(self, weights: Arrays, execution: Execution, done: int) -> Record:
+        """For the steps after `done`. It gives figures to log with them."""
+
+
 @dataclass(frozen=True)
 class RunSetup:
     task: Task
@@ -32,7 +58,7 @@ class RunSetup:
 
     # Callbacks for the report. Each is given the model's weights.
     # Before and after training, a text for each of some prompts:
-    samples: Callable[[Arrays, Execution], list[tuple[str, str]]] | None = None
+    samples: Callable[[Arrays, Execution], list[Sample]] | None = None
     # Before and after training; the last argument says whether it is after:
     figures: Callable[[Arrays, Execution, bool], list[Figure]] | None = None
     # At each validation, with the title to use:
@@ -44,8 +70,20 @@ class RunSetup:
     first_moments: Callable[[Mesh], Arrays] | None = None
     meter: Callable[[Iterable[Record]], Callable[[Record], Record]] | None = None
 
+    judge: Judge | None = None
+    rollouts: Rollouts | None = None
+    callbacks: Sequence[Callback] = ()
+    chats: bool = False  # Whether the examples are in a chat template, so that the model is best prompted in it.
+
     def origin(self) -> dict[str, str]:
-        return self.task.model.origin() | self.batches.origin()
+        return self.task.origin() | self.batches.origin()
+
+    @property
+    def validation_metrics(self) -> list[str]:
+        """Those that a validation logs."""
+        sets = self.batches.validation_sets
+        names = [*(("loss", *self.task.scores) if sets else ()), *(self.judge.names if self.judge else ())]
+        return list(dict.fromkeys([*(f"validation_{name}" for name in names), *sets]))
 
     def preview(self, step: int) -> dict[str, Any]:
         config = self.task.config

@@ -1,12 +1,14 @@
 """From a config to the loop: claims the run's folder, and has the task prepare the run."""
 
 import contextlib
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from meshwright.config.fields import LATEST_READING
 from meshwright.config.load import flattened, revised
 from meshwright.config.run import RunConfig
-from meshwright.errors import InputError
+from meshwright.errors import InputError, suggest
 from meshwright.io.buckets import is_url, locate
 from meshwright.kernels.tuning import TUNING
 from meshwright.models.loader import ModelLoader
@@ -18,8 +20,9 @@ from meshwright.store.follower import FollowedRun, check_shared
 from meshwright.store.run_folder import OWN_FOLDERS, RunFolder
 from meshwright.training.metrics import check_wandb
 from meshwright.training.run import TrainResult, run_training, shared_settings
-from meshwright.training.setup import RunSetup
+from meshwright.training.setup import Callback, RunSetup
 from meshwright.training.task import Task
+from meshwright.training.validation import PREFIX
 
 
 def start(
@@ -29,8 +32,9 @@ def start(
     out: str | Path | None,
     overwrite: bool,
     hardware: Hardware,
+    callbacks: Sequence[Callback] = (),
 ) -> TrainResult:
-    hosts.agree(shared_settings(config) | {"--overwrite": overwrite})
+    hosts.agree(shared_settings(config) | {"--overwrite": overwrite, "having callbacks": bool(callbacks)})
     with contextlib.ExitStack() as stack:
         with hosts.together():
             run = task.find_run(config, out)
@@ -45,14 +49,15 @@ def start(
             stored = run.read()[0].compute.scan if run.exists() and not overwrite else None
             scan = TUNING[hardware.platform].scan_layers if stored is None else stored
             setup = prepare(task, config, loader, None if overwrite else run, scan)
-        return run_training(setup, hardware, run, overwrite)
+        return run_training(dataclasses.replace(setup, callbacks=callbacks), hardware, run, overwrite)
 
 
 def prepare(task: type[Task], config: RunConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
     """`run` is where it will train, unless what that holds is to be overwritten."""
     if run and run.has_begun():
-        config = revised(config, {"data.reading": run.read()[0].data.reading})
+        config = _with_kept_choices(config, run.read()[0])
     setup = task.prepare(config, loader, run, scan)
+    _check_can_choose_best(setup)
     if config.data.reading < LATEST_READING:
         setup.notes.append(
             f"This run keeps the reading of its data that it began with under an earlier release "
@@ -62,13 +67,37 @@ def prepare(task: type[Task], config: RunConfig, loader: ModelLoader, run: RunFo
     return setup
 
 
+def _with_kept_choices(config: RunConfig, stored: RunConfig) -> RunConfig:
+    """The warm-up and the gap between validations follow from a run's first length, and stay when it is extended."""
+    kept = {"data.reading": stored.data.reading, "validate_every": config.validate_every or stored.validate_every}
+    if config.optimizer.warmup_steps is None:
+        kept["optimizer.warmup_steps"] = stored.optimizer.warmup_steps
+    return revised(config, kept)
+
+
+def _check_can_choose_best(setup: RunSetup) -> None:
+    config = setup.task.config
+    metrics = setup.validation_metrics
+    if not (config.patience or config.best_by) or config.best_metric in metrics:
+        return
+    if not metrics:
+        raise InputError(
+            f"{'--patience' if config.patience else 'best_by'} needs held-out data, and this run has none.",
+            "Give it more data, a higher data.validation_fraction, or a data.validation_path.",
+        )
+    names = [each.removeprefix(PREFIX) for each in metrics]
+    raise InputError(
+        f"best_by is {config.best_by!r}, which this run does not measure.", suggest(str(config.best_by), names)
+    )
+
+
 def _check(task: type[Task], config: RunConfig, run: RunFolder, hardware: Hardware) -> None:
     if config.mesh:
         parse_mesh(config.mesh, len(hardware.devices))
     if not task.wandb_is_optional:
         check_wandb(config)
     settings = flattened(config.model_dump())
-    for key in ("model.path", "model.tokenizer", "data.chat_template"):
+    for key in ("model.path", "model.tokenizer", "data.chat_template", "distill.teacher"):
         if settings.get(key):
             _check_apart(settings[key], run, shares_folder=task.foreign_run_marker is not None)
 

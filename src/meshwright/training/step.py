@@ -167,6 +167,26 @@ class Program:
                 batch = {name: each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for name, each in parts.items()}
         return self.task.loss(weights, batch, scale, key, self.execution)
 
+    def _summed_over_used(
+        self, function: Callable[[Arrays, jax.Array], tuple[Arrays, Arrays]], batch: Arrays, zeros: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """Of a packed batch's micro-batches, up to the last that holds anything. The first sums start from `zeros`."""
+        of_one = jax.jit(lambda index: function({name: each[index] for name, each in batch.items()}, index))
+        _, terms = jax.eval_shape(of_one, jnp.int32(0))
+        numbers = jnp.arange(1, self.num_micro_batches + 1)
+        num_used = jnp.where(self.task.used_rows(batch).any(1), numbers, 0).max()
+
+        def add(index: jax.Array, sums: Any) -> Any:
+            return jax.tree.map(lambda total, each: total + each.astype(total.dtype), sums, of_one(index))
+
+        return jax.lax.fori_loop(jnp.int32(0), num_used, add, (zeros, jax.tree.map(jnp.zeros_like, terms)))
+
+    def _survey(self, weights: Arrays, batch: Arrays) -> Arrays:
+        def of_one(micro_batch: Arrays, _: jax.Array) -> tuple[Arrays, Arrays]:
+            return {}, self.task.survey(weights, micro_batch, self.execution)
+
+        return self._summed_over_used(of_one, batch, {})[1]
+
     def _step(self, state: State, frozen: Arrays, batch: Arrays, rate: jax.Array) -> tuple[State, Arrays]:
         # Every micro-batch is divided by the whole step's count, so each target has the same weight.
         count = self.task.count(batch)
@@ -174,10 +194,11 @@ class Program:
         step_key = jax.random.fold_in(jax.random.wrap_key_data(state["key"], impl="threefry2x32"), state["step"])
 
         buffers = state.get("buffers", {})
+        surveyed = self._survey(state["weights"] | frozen | buffers, batch) if self.task.surveys else {}
 
         def loss(weights: Arrays, micro_batch: Arrays, index: Any) -> tuple[jax.Array, Arrays]:
             key = jax.random.fold_in(step_key, index)
-            terms = self._terms(weights | frozen | buffers, micro_batch, scale, key)
+            terms = self._terms(weights | frozen | buffers, micro_batch | surveyed, scale, key)
             return terms["loss"], terms
 
         # A matrix is only ever multiplied in the compute type, so its gradient loses nothing in that type.
@@ -203,13 +224,14 @@ class Program:
                 terms["micro_grad_norm"] = share * self.optimizer.norm(gradients)
             return {name: each + gradients[name].astype(each.dtype) for name, each in sums.items()}, terms
 
+        zeros = {
+            name: jnp.zeros_like(each, self.accumulator if name in narrow else None) for name, each in inputs.items()
+        }
         if not accumulating:
             gradients, terms = differentiate(self._for_one_loss(batch), 0)
+        elif self.task.packs:
+            gradients, terms = self._summed_over_used(differentiate, batch, zeros)
         else:
-            zeros = {
-                name: jnp.zeros_like(each, self.accumulator if name in narrow else None)
-                for name, each in inputs.items()
-            }
             gradients, terms = jax.lax.scan(accumulate, zeros, (batch, jnp.arange(self.num_micro_batches)))
             terms = {name: each.sum(0) for name, each in terms.items()}
         weights, moments, figures = self.optimizer.update(
@@ -221,6 +243,8 @@ class Program:
             new_state["buffers"] = buffers
         if decay := self.optimizer.ema_decay:
             new_state["average"] = update_ema(state["average"], weights | buffers, decay, state["step"])
+        if self.task.packs:
+            figures["packed_rows"] = self.task.used_rows(batch).sum()
         return new_state, terms | figures | {f"trained_{self.task.unit}": count}
 
     @functools.cached_property

@@ -15,8 +15,10 @@ _CHECKPOINT_INTERVAL_S = 600
 class SavePolicy:
     """One host's clock or signal decides for all. It is heard a step later, so that the devices never wait for it."""
 
-    def __init__(self, config: RunConfig, done: int) -> None:
+    def __init__(self, config: RunConfig, done: int, stride: int = 1) -> None:
+        """The run can be saved only at every `stride` steps, and at its end."""
         self._config = config
+        self._stride = stride
         self._flags: jax.Array | None = None
         self.stop_requested = False
         self.saved(done)
@@ -35,6 +37,8 @@ class SavePolicy:
         config = self._config
         is_late = time.perf_counter() - self._saved_at > _CHECKPOINT_INTERVAL_S
         stop, is_late = self._on_any_host(self.stop_requested, is_late)
+        if step % self._stride and step != config.steps:
+            return False, False
         if config.checkpoint_every:
             is_due = step % config.checkpoint_every == 0
         else:

@@ -60,7 +60,12 @@ class Task(abc.ABC):
     gradient_cache = False  # Whether `encode` runs by micro-batch, and `loss` on what it made of the whole batch.
     noise_batch_size: int | None = None  # If the gradient's noise is wanted, the micro-batch to estimate it from.
 
+    # Whether a step's examples are packed into the first rows of its batch. The micro-batches after those are skipped.
+    packs = False
+    surveys = False  # Whether `loss` needs figures of the whole step. See `survey`.
+
     # For the planner.
+    fill = 1.0  # If it packs, the share of a batch's rows that hold something, on average.
     tokens_per_example: int  # How often an example uses the average weight.
     flops_per_example: float  # Forward and backward, without rematerialisation.
     title: str  # What `plan` calls the model.
@@ -113,6 +118,18 @@ class Task(abc.ABC):
         """The number of targets, which the loss is a mean over."""
         return batch["mask"].sum()
 
+    def used_rows(self, batch: Arrays) -> jax.Array:
+        """Only for a task that `packs`: whether each row holds anything."""
+        raise NotImplementedError
+
+    def survey(self, weights: Arrays, batch: Arrays, execution: Execution) -> Arrays:
+        """Only for one that `packs` and `surveys`. In training, `loss` finds the whole step's sums in its batch."""
+        raise NotImplementedError
+
+    def origin(self) -> dict[str, str]:
+        """Fingerprints of the models that it starts from."""
+        return self.model.origin()
+
     def encode(self, weights: Arrays, batch: Arrays, training: bool, execution: Execution) -> Arrays:
         """Only for a task with a `gradient_cache`."""
         return batch
@@ -146,6 +163,10 @@ class Task(abc.ABC):
 
     def copied_bytes(self, mesh: MeshShape, dtype: str, platform: str) -> int:
         """The copies of one layer's weights that a device works on, where they are large."""
+        return 0
+
+    def generating_bytes(self, mesh: MeshShape, dtype: str, platform: str) -> int:
+        """What a device holds between steps to sample replies: the engine's cache, and any copy of the weights."""
         return 0
 
     @abc.abstractmethod

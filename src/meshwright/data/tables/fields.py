@@ -38,6 +38,10 @@ class Fields:
     def __str__(self) -> str:
         return ", ".join(map(repr, list(self._record)[:20]))
 
+    def as_dict(self) -> dict[str, Any]:
+        """All that are not ignored, in the record's own spelling."""
+        return {own: self._record[own] for spellings in self._spellings.values() for own in spellings}
+
     def has(self, *names: str) -> bool:
         """Whether there is such a field, even an empty one."""
         return any(name in self._spellings for name in names)

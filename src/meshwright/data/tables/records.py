@@ -17,11 +17,14 @@ _FORMULA_ERRORS = ("#N/A", "#REF!", "#DIV/0!", "#VALUE!", "#NAME?", "#NUM!", "#N
 UNREAD = "(not read)"  # Stands for the cells of a Parquet column that is of no use, and may be large.
 
 
-def read_records(path: Path, columns: Collection[str], account: Account, quoted: bool | None = None) -> Records:
-    """`columns` are the plain names worth reading. They also tell a table's header from its title."""
+def read_records(
+    path: Path, columns: Collection[str], account: Account, quoted: bool | None = None, whole: bool = False
+) -> Records:
+    """`columns` are the plain names worth reading, unless `whole`. They also tell a table's header from its title."""
     file_format = format_of(path)
     if file_format == "parquet":
-        return ((place, _without_padding(row, account)) for place, row in read_parquet_rows(path, columns))
+        rows = read_parquet_rows(path, None if whole else columns)
+        return ((place, _without_padding(row, account)) for place, row in rows)
     if file_format == "xlsx":
         return (
             (place, with_split(record, split) if split else record)
@@ -47,7 +50,7 @@ def _as_meant(rows: Records, path: Path, account: Account) -> Records:
             raise InputError(f"{path}, {place}: a second header, in another order.", "Give each table its own file.")
 
 
-def read_parquet_rows(path: Path, columns: Collection[str], maps_as_pairs: bool = False) -> Records:
+def read_parquet_rows(path: Path, columns: Collection[str] | None, maps_as_pairs: bool = False) -> Records:
     import pyarrow
     import pyarrow.parquet
 
@@ -55,7 +58,7 @@ def read_parquet_rows(path: Path, columns: Collection[str], maps_as_pairs: bool 
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             names = file.schema_arrow.names
             others = dict.fromkeys(names, UNREAD)
-            wanted = [name for name in names if plain_name(name) in columns] or names[:1]
+            wanted = [name for name in names if columns is None or plain_name(name) in columns] or names[:1]
             batches = file.iter_batches(4, columns=wanted, use_threads=False)  # A few bytes may stand for a long row.
             rows = (
                 row for batch in batches for row in batch.to_pylist(maps_as_pydicts=None if maps_as_pairs else "strict")

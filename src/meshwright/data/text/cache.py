@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.config.language import EXAMPLE_SETTINGS, DataConfig
+from meshwright.config.language import EXAMPLE_SETTINGS, PREFERENCE_COLUMNS, DataConfig
 from meshwright.data.text.examples import Example, ExampleReader, size_of
 from meshwright.data.text.packing import ID_BITS, TRAINED, pack, to_pieces
 from meshwright.data.text.sources import TextSource
@@ -88,10 +88,11 @@ def tokenise(source: TextSource, tokenizer: Tokenizer, seq_len: int, data: DataC
 def _key(source: TextSource, tokenizer: Tokenizer, seq_len: int, data: DataConfig) -> str:
     described: list[Any] = [data.reading, tokenizer.fingerprint, seq_len]
     if data.reading == 1:
-        described.append(data.columns.model_dump(exclude={"input"}))
+        described.append(data.columns.model_dump(include=set(v1.COLUMNS)))
     else:
         names = [path.name for path in source.files] if len(source.files) > 1 else []  # The notes hold these.
-        described += [data.model_dump(include=set(EXAMPLE_SETTINGS)), source.wanted, names]
+        settings = data.model_dump(include=set(EXAMPLE_SETTINGS), exclude={"columns": set(PREFERENCE_COLUMNS)})
+        described += [settings, source.wanted, names]
     digest = hashlib.sha256(json.dumps(described, default=str).encode())
     for path in source.files:
         try:

@@ -1,9 +1,10 @@
 """Decides what a record is, from its fields: text, a prompt with its completion, an instruction, or a chat."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
-from meshwright.config.language import DataConfig
+from meshwright.config.language import PREFERENCE_COLUMNS, DataConfig
 from meshwright.data.tables.fields import Fields, as_text, plain_name
 from meshwright.errors import InputError
 from meshwright.io.json_stream import parse_cell
@@ -16,15 +17,15 @@ _ASKING = ("instruction", "context", "input", "question")  # All that a record h
 _OTHER_QUESTIONS = ("prompt", "query", "problem")
 _SYSTEM = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
+BESIDE_A_PROMPT = (*_SYSTEM, *_TOOLS, "history", "chat_template_kwargs")
 KNOWN_NAMES = frozenset(
     (
         *MESSAGES,
         *(name for group in _ANSWERS for name in group),
         *_ASKING,
         *_OTHER_QUESTIONS,
-        *_SYSTEM,
-        *_TOOLS,
-        *("text", "history", "chat_template_kwargs"),
+        *BESIDE_A_PROMPT,
+        "text",
     )
 )
 _NAME_YOURS = (
@@ -74,6 +75,13 @@ def as_fields(record: Any, ignored: frozenset[str] = frozenset()) -> Fields:
     if not isinstance(record, dict):
         raise InputError(f"{json.dumps(record)} is not a record.", 'Write it as {"text": "..."}.')
     return Fields(record, ignored)
+
+
+def as_messages_if_so(value: Any) -> Any:
+    """A list of messages, from one message or from the JSON in a table's cell. Other values stay as they are."""
+    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", value):
+        return parse_cell(value, "messages", "From Python, fill a table's cell with json.dumps.")
+    return [value] if isinstance(value, dict) and not value.keys().isdisjoint(("role", "from")) else value
 
 
 def take_chat(fields: Fields, messages: list[Message]) -> Chat:
@@ -129,7 +137,8 @@ class ShapeReader:
         """`makes_chats` says whether instructions will be put in a chat template."""
         self._data = data
         self._makes_chats = makes_chats
-        named = {kind: plain_name(name) for kind, name in data.columns.model_dump(exclude_none=True).items()}
+        columns = data.columns.model_dump(exclude_none=True, exclude=set(PREFERENCE_COLUMNS))
+        named = {kind: plain_name(name) for kind, name in columns.items()}
         self._input = named.pop("input", None)
         self._named = {kind: name for kind, name in named.items() if name != kind}
         self._prompt = named["prompt"]
@@ -172,7 +181,7 @@ class ShapeReader:
             column = "completion" if fields.has("prompt") else "messages"
             raise InputError(
                 "the record is a preference pair, of a chosen and a rejected reply, and this training takes one reply.",
-                f"To train on the chosen ones, add: --set data.columns.{column}=chosen",
+                f"Use --method dpo, or to train on the chosen ones, add: --set data.columns.{column}=chosen",
             )
         absent = [name for name in self._named.values() if not fields.has(name)]
         lacking = f", which lack {absent[0]!r}" if absent else ""
@@ -182,6 +191,8 @@ class ShapeReader:
                 "A column that data.columns names must be in every file. Check its spelling, or to mix kinds of "
                 "file, give their columns the usual names (text, prompt and completion, or messages) and name none."
             )
+        elif asking_names(fields):
+            fix += ". Prompts without replies need --method grpo, and a --reward"
         raise InputError(f"there is nothing to train on among the fields {fields}{lacking}.", fix)
 
     def _text_wins(self, fields: Fields, answer: tuple[str, ...]) -> bool:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from meshwright.config.language import DataConfig
 from meshwright.data.folders import close_files, list_files, shown
 from meshwright.data.hub_datasets import HubDataset
+from meshwright.data.in_memory import name_of
 from meshwright.data.splits import first_split, grouped, mentioned_split, skipped_split, splits_of
 from meshwright.data.tfrecords import read_index
 from meshwright.errors import InputError, at_place
@@ -81,6 +83,13 @@ def find_source(
     return TextSource(name, str(path), fetched(chosen), account, validation, wanted)
 
 
+def find_sources(data: DataConfig) -> tuple[list[TextSource], list[TextSource]]:
+    """A run's sources to train on, and those that the user names to validate on."""
+    with_validation = bool(data.validation_fraction) and not data.validation_path
+    training = [find_source(name, TRAINING, data.splits, with_validation) for name in data.path]
+    return training, [find_source(name, (*VALIDATION, "all"), data.splits) for name in data.validation_path]
+
+
 def find_named_files(name: str) -> TextSource | None:
     """A file, an index of TFRecords, or what a pattern matches. None for a folder or a hub data set."""
     path = locate(name)
@@ -99,7 +108,7 @@ def find_named_files(name: str) -> TextSource | None:
     if path.exists() and not path.is_file():
         raise InputError(f"{name} is a pipe or a device, and data is read more than once.", "Save it to a file first.")
     files = (path,) if path.is_file() else matching(path)
-    return TextSource(name, str(path), files) if files else None
+    return TextSource(name_of(name), str(path), files) if files else None
 
 
 def note_held_out(files: Sequence[Path], account: Account) -> None:

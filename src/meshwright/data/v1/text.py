@@ -9,7 +9,8 @@ from typing import Any
 from meshwright.config.language import Columns
 from meshwright.data import tfrecords
 from meshwright.data.tables.fields import plain_name
-from meshwright.data.text.examples import Example, Exchange, Tokens, joined, split_documents
+from meshwright.data.text.examples import Example, Exchange, Tokens, split_documents
+from meshwright.data.text.exchanges import joined
 from meshwright.data.text.shapes import Pair
 from meshwright.data.text.sources import TextSource
 from meshwright.data.v1.files import format_of
@@ -21,6 +22,9 @@ from meshwright.text.messages import Chat, Message
 
 _OTHER_NAMES = {"conversations": "messages", "conversation": "messages", "response": "completion", "tools": "tools"}
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+
+
+COLUMNS = ("text", "prompt", "completion", "messages")
 
 
 class _V1ChatTemplate(chat.ChatTemplate):
@@ -39,7 +43,7 @@ class V1ExampleReader:
     def __init__(self, words: tokenizer.Tokenizer, columns: Columns) -> None:
         self._tokenizer = words
         self._separator = re.compile(re.escape(words.eos_text))
-        given = {kind: name.strip().lower() for kind, name in columns.model_dump(exclude={"input"}).items()}
+        given = {kind: name.strip().lower() for kind, name in columns.model_dump(include=set(COLUMNS)).items()}
         self._chosen = {kind for kind, name in given.items() if name != kind}
         usual = _OTHER_NAMES | {kind: kind for kind in given}
         self._kinds = {name: kind for name, kind in usual.items() if kind not in self._chosen}

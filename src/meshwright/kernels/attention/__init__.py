@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from meshwright.errors import InputError
 from meshwright.kernels.attention import blockwise, cudnn, native, plain, splash
 from meshwright.kernels.attention.plain import Pattern
+from meshwright.kernels.attention.shared import SharedPrefixes, taken
 from meshwright.kernels.by_head import on_whole_sequences
 from meshwright.kernels.relative import DistanceBias
 from meshwright.parallel.devices import Hardware
@@ -27,7 +28,7 @@ def attend(
     query: Float[Array, "batch seq heads dim"],
     key: Float[Array, "batch seq kv_heads dim"],
     value: Float[Array, "batch seq kv_heads dim"],
-    segments: Int[Array, "batch seq"],
+    segments: Int[Array, "batch seq"] | SharedPrefixes,
     pattern: Pattern,
     execution: Execution,
     bias: DistanceBias | None = None,
@@ -37,6 +38,11 @@ def attend(
 
     A head's sink is the score of one more key, which has no value.
     """
+    if isinstance(segments, SharedPrefixes):
+        query, key, value = (taken(each, segments.sources, execution) for each in (query, key, value))
+        mixed = attend(query, key, value, segments.segments, pattern, execution, bias, sinks)
+        return taken(mixed, segments.places, execution)
+
     on_cpu = execution.platform == "cpu"
     kernels: dict[str, Callable[..., jax.Array]] = {
         "plain": plain.attend,

@@ -16,7 +16,7 @@ from meshwright.models.decoder.peft import Factors, PeftFolder
 from meshwright.models.decoder.weight_sources import DecoderRunWeights, joined_adapters
 from meshwright.models.loader import ModelLoader
 from meshwright.nn.adapter_bank import AdapterBank
-from meshwright.nn.linear import Linear
+from meshwright.nn.linear import Linear, is_linear
 from meshwright.nn.weights import fill, named, without_layer
 from meshwright.parallel.hosts import everywhere
 from meshwright.parallel.sharding import Execution, sharding_for
@@ -64,6 +64,8 @@ def _of_run(model: DecoderModel, base: DecoderModel) -> Adapter:
             problem = f"The adapter {model.reference} was trained on {runs[-1].config.model.path}, not on this model."
             raise InputError(problem, "Name that as the model.")
         runs.append(run)
+    if any(run.config.lora.train for run in runs):
+        raise _cannot_share(model.reference, "changes the embedding or the head")
     if any(run.config.model.quantize for run in runs):
         warn(f"{model.reference} was trained on quantised weights. Here it is added to the model's own, which differ.")
     arrays = joined_adapters(runs, scale=1)
@@ -91,17 +93,13 @@ def _of_peft(folder: PeftFolder, base: DecoderModel) -> Adapter:
     return Adapter(factors, base.open_tokenizer(base.tokenizer.folder, template) if template else base.tokenizer)
 
 
-def _is_linear(part: Any) -> bool:
-    return isinstance(part, Linear)
-
-
 def _linear_layers(model: Decoder) -> dict[str, Linear]:
-    return {name: part for name, part in named(model, _is_linear).items() if _is_linear(part)}
+    return {name: part for name, part in named(model, is_linear).items() if is_linear(part)}
 
 
 def _with_banks(model: Decoder, banks: dict[str, AdapterBank]) -> Decoder:
-    parts = named(model, _is_linear)
-    return fill(model, parts | {name: dataclasses.replace(parts[name], bank=banks[name]) for name in banks}, _is_linear)
+    parts = named(model, is_linear)
+    return fill(model, parts | {name: dataclasses.replace(parts[name], bank=banks[name]) for name in banks}, is_linear)
 
 
 def blueprint_with(blueprint: Decoder, adapters: Sequence[Adapter]) -> Decoder:

@@ -17,7 +17,7 @@ from meshwright.nn.experts import ExpertsBesideMlp
 from meshwright.nn.layer_inputs import LayerInputGate
 from meshwright.nn.linear import is_adapter
 from meshwright.nn.norm import Norm
-from meshwright.nn.sublayers import Auxiliary, Hidden, Positions, ResidualStream
+from meshwright.nn.sublayers import Auxiliary, Hidden, Positions, ResidualStream, Segments
 from meshwright.nn.weights import exact_weight, fill, module, named
 from meshwright.parallel.sharding import Axis, Execution
 
@@ -100,7 +100,7 @@ class Block:
 def block_calls(
     specs: Iterable[LayerSpec],
     position_ids: Int[Array, "batch seq"],
-    sequences: Int[Array, "batch seq"] | Paging,
+    sequences: Segments | Paging,
     relative_embedding: Float[Array, "buckets heads"] | None,
     execution: Execution,
     dropout: float = 0.0,

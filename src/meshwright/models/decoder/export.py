@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -24,9 +24,11 @@ from meshwright.nn.weights import Arrays, Weights, layer_places, named
 from meshwright.store.export_folder import ExportRequest
 from meshwright.store.model_files import ModelFiles
 from meshwright.store.safetensors_writing import write_weights
+from meshwright.store.tensor_map import Tensor
 from meshwright.store.weight_source import one_device_mesh
 from meshwright.text.tokenizer import Tokenizer
 
+_WHOLE = "Use --format hf."
 _BASE = "base"  # The folder, in an adapter's, for a base model that PEFT could not open.
 
 
@@ -111,6 +113,8 @@ def export_peft(model: DecoderModel, request: ExportRequest) -> None:
         if not (is_url(base) or Path(base).is_absolute()):
             base, _, revision = base.partition("@")
         elif is_url(base) or earlier or hub is not model or ModelFiles(Path(base)).is_adapter:
+            if any(run.config.model.add_tokens for run in runs):
+                raise InputError(f"PEFT cannot open the base model {base}, which lacks the added tokens.", _WHOLE)
             written = request.folder / _BASE
             warn(f"PEFT cannot open the base model {base}, so it is written to {written}, which the adapter names.")
             base_model = copy.copy(model)
@@ -125,7 +129,18 @@ def export_peft(model: DecoderModel, request: ExportRequest) -> None:
         tensors = family.with_fused_experts().tensors(hub.config)
         scale = runs[0].lora_scale
         adapters = joined_adapters(runs, scale)
-        write_adapter(folder, tensors, family.experts_module, adapters, scale, base, revision, jnp.dtype(request.dtype))
+        tables = _trained_tables(hub, {name for run in runs for name in run.tables}, tensors)
+        dtype = jnp.dtype(request.dtype)
+        write_adapter(folder, tensors, family.experts_module, adapters, scale, base, revision, dtype, tables)
+
+
+def _trained_tables(model: DecoderModel, names: Collection[str], tensors: Sequence[Tensor]) -> dict[str, np.ndarray]:
+    """By transformers' names. PEFT parts a tied head from the embedding, so there each gets a copy."""
+    read = host_reader(model)
+    tables = {each.name: read(each.parts[0])[: model.config.vocab_size] for each in tensors if each.parts[0] in names}
+    if model.config.tied_head and "embedding" in names:
+        tables[f"{hub_family(model.values).head}.weight"] = read("embedding")[: model.config.vocab_size]
+    return tables
 
 
 def _earlier_run(run: DecoderRunWeights) -> DecoderRunWeights | None:

@@ -152,6 +152,14 @@ class DecoderModel(ModelFamily):
     def _default_tokenizer(self, template: str | None) -> Tokenizer:
         return IdTokenizer(self.config.vocab_size, self.reference)
 
+    def check_reads(self, source: str, highest_id: int) -> None:
+        if highest_id >= self.config.vocab_size:
+            raise InputError(
+                f"{source} holds the token {self.tokenizer.decode([highest_id])!r} (id {highest_id}), "
+                f"and the model's vocabulary ends at {self.config.vocab_size - 1}.",
+                "Use the tokenizer that the model was made with.",
+            )
+
     def write_files(self, folder: Path) -> None:
         write_description(folder, self.values, self.tokenizer)
 

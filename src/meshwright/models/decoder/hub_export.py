@@ -49,11 +49,15 @@ def write_adapter(
     base_model: str,
     revision: str | None,
     dtype: Any,
+    tables: Mapping[str, np.ndarray],
 ) -> None:
-    """PEFT adapts modules, and the two parameters of `experts_module`, in which transformers 5 holds the experts."""
+    """PEFT adapts modules, and the two parameters of `experts_module`, in which transformers 5 holds the experts.
+
+    `tables` are tensors that were trained whole.
+    """
     rank = min(array.shape[-1] for name, array in adapters.items() if name.endswith("lora_a"))
     adapts_down = any(name.endswith("expert_down.lora_a") for name in adapters)
-    stored = {}
+    stored = {f"base_model.model.{name}": storable(name, table, dtype) for name, table in tables.items()}
     ranks = {}
     parameters = set()
     transposed = True
@@ -88,6 +92,7 @@ def write_adapter(
         "revision": revision,
         "target_modules": sorted(ranks.keys() - parameters),
         **({"target_parameters": sorted(parameters)} if parameters else {}),
+        **({"modules_to_save": sorted({name.split(".")[-2] for name in tables})} if tables else {}),
         "r": rank,
         "lora_alpha": scale * rank,
         "rank_pattern": wider,

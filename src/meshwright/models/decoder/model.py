@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import operator
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
@@ -20,11 +21,11 @@ from meshwright.models.decoder.block import Block, block_calls, joined
 from meshwright.models.decoder.config import DecoderConfig, LayerGroup, LayerSpec
 from meshwright.nn.head import Head
 from meshwright.nn.layer_inputs import LayerInputs
-from meshwright.nn.linear import Linear
+from meshwright.nn.linear import Linear, is_linear
 from meshwright.nn.matrix import Matrix
 from meshwright.nn.norm import Norm
-from meshwright.nn.sublayers import Auxiliary, Hidden
-from meshwright.nn.weights import module, stack, static, unstack, weight
+from meshwright.nn.sublayers import Auxiliary, Hidden, Segments
+from meshwright.nn.weights import fill, module, named, stack, static, unstack, weight
 from meshwright.parallel.sharding import Axis, Execution
 
 
@@ -64,7 +65,7 @@ class Decoder:
 
         stream = config.stream
         by_spec = {
-            spec: jax.tree.map_with_path(adapt, Block.blueprint(spec, stream), is_leaf=lambda x: isinstance(x, Linear))
+            spec: jax.tree.map_with_path(adapt, Block.blueprint(spec, stream), is_leaf=is_linear)
             for spec in dict.fromkeys(config.layers)
         }
         separate = tuple(by_spec[spec] for spec in config.layers)
@@ -103,7 +104,7 @@ class Decoder:
         blocks = jax.tree.map(
             lambda part: part.as_matrix(bits) if isinstance(part, Linear) else part,
             self.blocks,
-            is_leaf=lambda part: isinstance(part, Linear),
+            is_leaf=is_linear,
         )
         inputs = self.layer_inputs
         if inputs:
@@ -115,6 +116,18 @@ class Decoder:
             head_weight=table(self.head_weight),
             layer_inputs=inputs,
         )
+
+    def with_adapter_dropout(self, rate: float, key: PRNGKeyArray) -> Self:
+        """For one step of training. Experts' adapters have none, as in PEFT."""
+
+        def with_noise(name: str, part: Any) -> Any:
+            if not isinstance(part, Linear) or part.lora_a is None or part.experts:
+                return part
+            keys = jax.random.split(jax.random.fold_in(key, zlib.crc32(name.encode())), part.lora_a.shape[:-2])
+            return dataclasses.replace(part, dropout=rate, dropout_key=jax.random.key_data(keys))
+
+        parts = named(self, is_linear)
+        return fill(self, {name: with_noise(name, part) for name, part in parts.items()}, is_linear)
 
     def unstacked(self) -> Self:
         """With a block for each layer."""
@@ -150,7 +163,7 @@ class Decoder:
         execution: Execution,
         *,
         positions: Int[Array, "batch seq"] | None = None,
-        segments: Int[Array, "batch seq"] | None = None,
+        segments: Segments | None = None,
         present: Bool[Array, "batch seq"] | None = None,
         dropout: float = 0.0,
         key: PRNGKeyArray | None = None,

@@ -71,6 +71,16 @@ def blueprint_for(decoder: DecoderConfig, config: LanguageConfig) -> Decoder:
     )
 
 
+def trained_tables(weights: Weights, config: LanguageConfig) -> list[str]:
+    """Those that a LoRA run trains whole, beside its adapters. A tied head is the embedding."""
+    heads = [name for name in weights if name.startswith("head_")]
+    wanted = {
+        "embedding": ["embedding", *(["layer_inputs.embedding"] if config.model.add_tokens else [])],
+        "head": heads if "head_weight" in heads else ["embedding", *heads],
+    }
+    return [name for name in weights if any(name in wanted[part] for part in config.lora.train)]
+
+
 class DecoderRunWeights(RunWeights):
     """`load` gives weights with any adapters merged in, and `read` what the checkpoint holds."""
 
@@ -85,6 +95,7 @@ class DecoderRunWeights(RunWeights):
         )
         super().__init__(location, held, probe_weight, [name for name, spec in held.items() if not spec.trained])
         self.decoder = decoder
+        self.tables = trained_tables(held, config)
         self._open_base = open_base
 
     def fingerprint(self) -> str:
@@ -114,7 +125,9 @@ class DecoderRunWeights(RunWeights):
             factors[f"{layer}.lora_a"] = dataclasses.replace(spec, axes=(*leading, inputs, rank))
             factors[f"{layer}.lora_b"] = dataclasses.replace(spec, axes=(*leading, rank, outputs))
 
-        arrays = self._load_base(weights, mesh, dtype)
+        tables = {name: spec for name, spec in weights.items() if name in self.tables}
+        others = {name: spec for name, spec in weights.items() if name not in tables}
+        arrays = (self._load_base(others, mesh, dtype) if others else {}) | self.read(tables, mesh, dtype)
         adapters = self.read(factors, mesh)
         for layer in layers:
             plain = arrays[f"{layer}.weight"]

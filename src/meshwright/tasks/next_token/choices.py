@@ -3,11 +3,14 @@
 from pathlib import Path
 
 from meshwright.config.language import LanguageConfig
-from meshwright.config.load import revised
+from meshwright.config.load import flattened, revised
+from meshwright.config.post_training import PATTERN
 from meshwright.config.run import LoraConfig
 from meshwright.data.v1.text import V1Tokenizer
 from meshwright.errors import InputError, suggest
 from meshwright.io.files import read_text
+from meshwright.io.user_functions import function_from_anywhere
+from meshwright.models.decoder.added_tokens import with_added_tokens
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.loader import ModelLoader
@@ -34,9 +37,13 @@ def with_model_choices(config: LanguageConfig, decoder: DecoderConfig, scan: boo
             f"The sequence length is {config.data.seq_len:,}, and the model has {decoder.max_positions:,} positions.",
             f"Use --seq-len {decoder.max_positions} or less.",
         )
+    rewards = config.reward.functions
     choices = {
         "lora.targets": _lora_targets(config.lora, decoder) if config.lora.rank else None,
         "lora.alpha": config.lora.alpha or 2 * config.lora.rank or None,
+        "lora.train": ["embedding", "head"] if config.lora.rank and config.model.add_tokens else config.lora.train,
+        "reward.functions": [each if each.startswith(PATTERN) else function_from_anywhere(each) for each in rewards],
+        "loss": config.loss and function_from_anywhere(config.loss),
         "compute.scan": scan if config.compute.scan is None else config.compute.scan,
         "model.config": from_anywhere(config.model.config),
         "model.tokenizer": from_anywhere(config.model.tokenizer),
@@ -56,7 +63,7 @@ def _lora_targets(lora: LoraConfig, decoder: DecoderConfig) -> list[str]:
         if "head" in name or "embed" in name:
             raise InputError(
                 f"LoRA cannot adapt {name!r}: where the head and the embedding are tied, merging changes both.",
-                "Leave it out of lora.targets, or tune the whole model.",
+                "Leave it out of lora.targets, and train it whole: --set lora.train=embedding,head",
             )
         if "router" in name and name not in available:
             raise InputError(
@@ -88,7 +95,22 @@ def open_decoder(config: LanguageConfig, loader: ModelLoader) -> DecoderModel:
     model.tokenizer = model.open_tokenizer(config.model.tokenizer, template)
     if config.data.reading == 1 and model.tokenizer.folder:
         model.tokenizer = V1Tokenizer(model.tokenizer.folder, template)
-    return model
+    return with_added_tokens(model, config.model.add_tokens) if config.model.add_tokens else model
+
+
+def planned_decoder(config: LanguageConfig, loader: ModelLoader) -> DecoderModel:
+    """For `plan`, which fetches no tokenizer if it can do without."""
+    architecture = config.model.architecture or {}
+    if "vocab_size" in architecture:
+        return loader.builder(DecoderModel, config).from_architecture(architecture, config.seed)
+    return loader.starting_model(DecoderModel, config)
+
+
+def refuse_settings(config: LanguageConfig, method: str, *keys: str) -> None:
+    """These keys, and those that begin with them, mean nothing to this method."""
+    given = flattened(config.model_dump(exclude_defaults=True))
+    if key := next((key for key in given if key.startswith(keys)), None):
+        raise InputError(f"The config sets {key}, which the method {method} does not use.", "Leave it out.")
 
 
 def _read_template(reference: str) -> str:

@@ -1,87 +1,83 @@
 """The texts that a language model's report shows from before and after training."""
 
-import dataclasses
-import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from meshwright.config.language import DEFAULT_TEMPERATURE
 from meshwright.data.text.packing import ID_BITS, STARTS, TRAINED
-from meshwright.engine.engine import Engine
+from meshwright.engine.live import LiveModel, Workload
 from meshwright.engine.request import Request, Sampling
-from meshwright.models.decoder.model import Decoder
-from meshwright.nn.weights import Arrays, bytes_per_device, fill, named
-from meshwright.parallel import hosts
+from meshwright.nn.weights import Arrays
 from meshwright.parallel.sharding import Execution
 from meshwright.tasks.next_token.batches import PackedSequences
 from meshwright.tasks.next_token.task import NextToken
+from meshwright.text.tokenizer import Tokenizer
+from meshwright.training.setup import Sample
+
+NUM_SAMPLES = 2
+_AT_ONCE = 4
+_MOST_EXPECTED_TOKENS = 200
 
 
-def generate_samples(
-    task: NextToken, corpus: PackedSequences, weights: Arrays, execution: Execution
-) -> list[tuple[str, str]]:
+class Opening(NamedTuple):
+    ids: Sequence[int]
+    expected: str | None = None
+
+    def with_reply(self, text: str, tokenizer: Tokenizer) -> Sample:
+        ids = list(self.ids)
+        return Sample(tokenizer.decode(ids[1:] if ids[:1] == tokenizer.prefix else ids), text, self.expected)
+
+
+def generate_samples(task: NextToken, corpus: PackedSequences, weights: Arrays, execution: Execution) -> list[Sample]:
+    config = task.config
+    sequences = corpus.validation_sequences(np.arange(min(NUM_SAMPLES, corpus.num_validation_sequences)))
+    if not len(sequences):
+        sequences = corpus.training_sequences(np.array([config.first_step * (config.batch_size or 0)]))
+    openings = [opening_of(each, task.model.tokenizer) for each in sequences]
+    return sample_texts(task, openings, corpus.has_chats, weights, execution)
+
+
+def sample_texts(
+    task: NextToken, openings: Sequence[Opening], has_chats: bool, weights: Arrays, execution: Execution
+) -> list[Sample]:
+    """The user's prompts take the place of these `openings`."""
+    config = task.config
     context = task.model.config.max_positions
     tokenizer = task.model.tokenizer
-    max_tokens = task.config.samples.max_tokens
-    prompts = [each for each in _prompts(task, corpus) if 0 < len(each) < context]
-    if not (prompts and max_tokens):
+    max_tokens = config.samples.max_tokens
+    if config.samples.prompts is not None:
+        openings = [Opening(_encoded(task, prompt, has_chats)) for prompt in config.samples.prompts]
+    openings = list({tuple(each.ids): each for each in openings if 0 < len(each.ids) < context}.values())
+    if not (openings and max_tokens):
         return []
-    longest = min(max(map(len, prompts)) + max_tokens, context)
-    model = _for_engine(task.blueprint, weights, execution)
-    shapes = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding), model)
-    engine = Engine(shapes, lambda: model, tokenizer, execution, max_batch=4, cache_tokens=2 * longest)
-    requests = [Request(prompt, max_tokens, Sampling(DEFAULT_TEMPERATURE), task.config.seed) for prompt in prompts]
-    return [
-        (tokenizer.decode(prompt[1:] if prompt[:1] == tokenizer.prefix else prompt), reply.text)
-        for prompt, reply in zip(prompts, engine.complete(requests), strict=True)
-    ]
+    longest = min(max(len(each.ids) for each in openings) + max_tokens, context)
+    requests = [Request(each.ids, max_tokens, Sampling(DEFAULT_TEMPERATURE), config.seed) for each in openings]
+    replies = LiveModel(task.blueprint, tokenizer, Workload(_AT_ONCE, longest)).complete(requests, weights, execution)
+    return [each.with_reply(reply.text, tokenizer) for each, reply in zip(openings, replies, strict=True)]
 
 
-def _for_engine(blueprint: Decoder, weights: Arrays, execution: Execution) -> Decoder:
-    """Stacked layers are taken apart once, in the compute type, unless the devices have no room for that copy."""
-    if not blueprint.stacks:
-        return fill(blueprint, weights)
-    specs = {name: spec for name, spec in named(blueprint).items() if spec.stacked}
-    memory = execution.mesh.local_devices[0].memory_stats() or {}
-    free = memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0)
-    if not all(hosts.gather(1.5 * bytes_per_device(specs, execution.mesh.shape, execution.dtype) < free)):
-        return fill(blueprint, weights)
-
-    @jax.jit
-    def separate_blocks(weights: Arrays) -> Any:
-        cast = [name for name, spec in specs.items() if spec.is_matrix and spec.dtype is None]
-        return (
-            fill(blueprint, weights | {name: weights[name].astype(execution.dtype) for name in cast}).unstacked().blocks
-        )
-
-    return dataclasses.replace(fill(blueprint, weights), blocks=separate_blocks(weights), stacks=())
-
-
-def _prompts(task: NextToken, corpus: PackedSequences) -> list[list[int]]:
-    """The user's, or else the openings of two held-out sequences."""
-    config = task.config
+def _encoded(task: NextToken, prompt: str, as_chat: bool) -> list[int]:
+    """With the system prompt and the variables that training has."""
     tokenizer = task.model.tokenizer
-    if config.samples.prompts is None:
-        sequences = corpus.validation_sequences(np.arange(min(2, corpus.num_validation_sequences)))
-        if not len(sequences):
-            sequences = corpus.training_sequences(np.array([config.first_step * (config.batch_size or 0)]))
-        return [list(prompt) for prompt in dict.fromkeys(map(_opening, sequences))]
-    if not corpus.has_chats:
-        return [tokenizer.encode(prompt) for prompt in config.samples.prompts]
-
-    # With the system prompt and the variables that training has.
-    data = config.data
+    if not as_chat:
+        return tokenizer.encode(prompt)
+    data = task.config.data
     system = [{"role": "system", "content": data.system}] if data.system else []
-    chats = [[*system, {"role": "user", "content": prompt}] for prompt in config.samples.prompts]
-    return [tokenizer.encode_chat(chat, data.chat_template_kwargs, data.allow_special_tokens) for chat in chats]
+    chat = [*system, {"role": "user", "content": prompt}]
+    return tokenizer.encode_chat(chat, data.chat_template_kwargs, data.allow_special_tokens)
 
 
-def _opening(sequence: np.ndarray) -> tuple[int, ...]:
-    """Of its first example: all up to the reply, or of plain text a few words."""
+def opening_of(sequence: np.ndarray, tokenizer: Tokenizer) -> Opening:
+    """Of its first example: all up to the reply, and that reply; or of plain text a few words."""
     first_target = int(np.flatnonzero(sequence & TRAINED)[0])
     ends = (index for index in range(1, len(sequence)) if sequence[index] & STARTS or not sequence[index])
     length = next(ends, len(sequence))
-    end = first_target if first_target > 2 else max(first_target, min(8, length // 2))
-    return tuple((sequence[:end] & ID_BITS).tolist())
+    ids = (sequence[:length] & ID_BITS).tolist()
+    if first_target <= 2:
+        return Opening(ids[: max(first_target, min(8, length // 2))])
+    untrained = (index for index in range(first_target, length) if not sequence[index] & TRAINED)
+    reply = [each for each in ids[first_target : next(untrained, length)] if each not in tokenizer.stop_ids]
+    expected = tokenizer.decode(reply[:_MOST_EXPECTED_TOKENS], after=ids[:first_target])
+    return Opening(ids[:first_target], expected + " …" * (len(reply) > _MOST_EXPECTED_TOKENS))

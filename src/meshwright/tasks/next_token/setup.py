@@ -5,15 +5,16 @@ import functools
 from meshwright.config.language import DataConfig, LanguageConfig
 from meshwright.config.load import revised
 from meshwright.data.text.corpus import Corpus
-from meshwright.data.text.sources import TRAINING, VALIDATION, TextSource, find_source
+from meshwright.data.text.sources import TextSource, find_sources
 from meshwright.data.v1 import files as v1_files
-from meshwright.errors import InputError
 from meshwright.io.terminal import counted
 from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.loader import ModelLoader
 from meshwright.store.run_folder import TRAINING_SET, RunFolder
 from meshwright.tasks.next_token.batches import TokenBatches
 from meshwright.tasks.next_token.choices import open_decoder, with_model_choices
+from meshwright.tasks.next_token.custom_loss import CustomLoss
+from meshwright.tasks.next_token.held_out import judge_of
 from meshwright.tasks.next_token.samples import generate_samples
 from meshwright.tasks.next_token.task import DEFAULT_BATCH_SIZE, DEFAULT_SEQ_LEN, NextToken
 from meshwright.training.batches import NOTHING_HELD_OUT
@@ -27,7 +28,7 @@ _FEWEST_SCORED = 4
 def prepare(
     task_class: type[NextToken], config: LanguageConfig, loader: ModelLoader, run: RunFolder | None, scan: bool
 ) -> RunSetup:
-    name = config.model.path or "from scratch"
+    name = config.model.path
     model = open_decoder(config, loader)
     sources, validation_sources = _find_sources(config.data)
     settled = pinned(with_model_choices(config, model.config, scan), model, sources, validation_sources)
@@ -52,7 +53,8 @@ def prepare(
     config = revised(config, {"data.validation_limit": limit})
     corpus.limit_validation(limit or num_held_out)
     num_scored = corpus.num_validation_sequences
-    task = task_class(model, config)
+    task = task_class.build(model, config, loader)
+    task.custom_loss = CustomLoss(config.loss, corpus.seq_len) if config.loss else None
     batches = TokenBatches(
         corpus,
         model.tokenizer,
@@ -60,8 +62,7 @@ def prepare(
         {"validation_loss": range(num_scored)} if num_held_out else {},
     )
     facts = {
-        "Model": f"{name}: {model.name}, {task.describe_weights()}",
-        **({"Experts": task.balance.describe()} if task.balance else {}),
+        **task.facts(name),
         "Data": f"{counted(corpus.total('examples'), 'example')}, "
         f"{counted(corpus.total('trained_tokens'), 'target token')}; "
         f"{counted(count, 'sequence')} of {corpus.seq_len:,} to train on, {num_held_out:,} held out",
@@ -76,7 +77,11 @@ def prepare(
             "beside the training. data.validation_limit=0 scores them all."
         )
     samples = functools.partial(generate_samples, task, corpus)
-    return RunSetup(task, batches, facts, notes, samples, task.balance.figures if task.balance else None)
+    figures = task.balance.figures if task.balance else None
+    if not config.reward.functions:
+        return RunSetup(task, batches, facts, notes, samples, figures, chats=corpus.has_chats)
+    judge, facts["Reward"] = judge_of(task, corpus, validation_sources or own_validation or sources)
+    return RunSetup(task, batches, facts, notes, judge.samples, figures, judge=judge, chats=corpus.has_chats)
 
 
 def _validation_limit(config: LanguageConfig, run: RunFolder | None, num_drawn: int) -> int | None:
@@ -94,9 +99,7 @@ def _find_sources(data: DataConfig) -> tuple[list[TextSource], list[TextSource]]
     """Those to train on, and those that the user names to validate on."""
     if data.reading == 1:
         return list(map(v1_files.find_source, data.path)), list(map(v1_files.find_source, data.validation_path))
-    with_validation = bool(data.validation_fraction) and not data.validation_path
-    training = [find_source(name, TRAINING, data.splits, with_validation) for name in data.path]
-    return training, [find_source(name, (*VALIDATION, "all"), data.splits) for name in data.validation_path]
+    return find_sources(data)
 
 
 def _read_corpus(
@@ -114,10 +117,5 @@ def _read_corpus(
         corpus = read(corpus.seq_len // 2)
 
     for part in corpus.parts:
-        if part.highest_id >= model.config.vocab_size:
-            raise InputError(
-                f"{part.name} holds the token {model.tokenizer.decode([part.highest_id])!r} (id {part.highest_id}), "
-                f"and the model's vocabulary ends at {model.config.vocab_size - 1}.",
-                "Use the tokenizer that the model was made with.",
-            )
+        model.check_reads(part.name, part.highest_id)
     return corpus

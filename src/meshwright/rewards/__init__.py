@@ -1,0 +1,1 @@
+"""Scores for a model's replies, to train on and to evaluate by."""

@@ -1,0 +1,1 @@
+"""Learning from replies that were chosen or rejected."""

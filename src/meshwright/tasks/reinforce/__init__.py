@@ -1,0 +1,1 @@
+"""Learning from rewards on the model's own replies."""
