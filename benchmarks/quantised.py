@@ -13,11 +13,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import torch
-import transformers
 from measure import manual
-from to_gguf import write_gguf
 
+import meshwright
 from meshwright.engine.request import Request
 from meshwright.registry import deploy
 
@@ -46,14 +44,12 @@ def main() -> None:
     parser.add_argument("program", help="llama.cpp's llama-perplexity")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     options = parser.parse_args()
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     print("| Weights | Meshwright | llama.cpp |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "text.txt")
         text.write_text(manual()[:100_000])
         for quantize, layers in PAIRS.items():
-            weights = write_gguf(model, tokenizer, Path(folder, "weights.gguf"), layers)
+            weights = meshwright.export(options.model, Path(folder, layers), format="gguf", dtype=layers) / "model.gguf"
             figures = ours(options.model, quantize, text.read_text()), theirs(options.program, weights, text)
             print(f"| {quantize or 'float32'}, {layers} | {figures[0]:.4f} | {figures[1]:.4f} |", flush=True)
 

@@ -27,6 +27,8 @@ import torch
 import transformers
 from measure import manual, processor
 
+import meshwright
+
 NUM_CLIENTS = 16
 PEERS = {
     "Meshwright": "llama.cpp",
@@ -116,11 +118,9 @@ def start(stack: contextlib.ExitStack, model: Any, tokenizer: Any, options: argp
     for bits in ("int8", "int4") if options.int8 else ():
         commands[f"Meshwright, {bits}"] = [*serve, folder, "--quantize", bits]
     if options.llama_server:
-        from to_gguf import write_gguf
-
         for name in (PEERS[ours] for ours in PEERS if ours in commands):
-            layers = name.partition(", ")[2] or "F32"
-            weights = write_gguf(model, tokenizer, folder / f"{layers}.gguf", layers)
+            dtype = name.partition(", ")[2] or "F32"
+            weights = meshwright.export(folder, folder / dtype, format="gguf", dtype=dtype) / "model.gguf"
             commands[name] = [options.llama_server, "-m", weights, "-np", NUM_CLIENTS, "-c", 16384, "--offline"]
             commands[name] += ["--cache-ram", 0, "-t", len(os.sched_getaffinity(0))]
     contenders: dict[str, Contender] = {"transformers": functools.partial(batched, model)}
