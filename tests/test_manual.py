@@ -15,7 +15,7 @@ import typer
 from PIL import Image
 
 import meshwright
-from examples import dpo
+from examples import trips
 from meshwright.cli import main
 from tests.config.test_imagen_pytorch import CONFIG as IMAGEN_PYTORCH_CONFIG
 from tests.support import references, tiny, vits
@@ -24,7 +24,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These wait for a client, or need a cluster, a download, a TPU's compiler or the original project's files. They are
 # parsed here, and other tests run their like.
-NOT_RUN = re.compile(r"^(serve|launch|doctor|demo) ?|--tasks|--compile|/usr/share|timm/|example_config|runs/base|gs://")
+NOT_RUN = re.compile(
+    r"^(serve|launch|doctor|demo) ?|--tasks|--compile|/usr/share|timm/|example_config|runs/base|gs://|--push"
+)
 NEEDED_RUNS = {"adapters", "evaluation", "generating", "models"}
 # The fixture that stands for a page's images or clips.
 WITH_MEDIA = dict.fromkeys(("README", "deploying", "images", "pretrained"), "colours")
@@ -49,7 +51,7 @@ def blocks(page, language):
 def commands(page):
     """Each `meshwright` command's arguments."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    found = (re.search(r"(?:^|(?<!\.)[/|] ?)(?:meshwright|python examples/dpo\.py) (.*)", line) for line in lines)
+    found = (re.search(r"(?:^|(?<!\.)[/|] ?)meshwright (.*)", line) for line in lines)
     return [shlex.split(match[1], comments=True) for match in found if match]
 
 
@@ -127,6 +129,8 @@ def write_inputs(page, model, fixture):
     )
     tiny.write_jsonl(Path("pairs.jsonl"), [{"prompt": "the sea", "chosen": " was calm", "rejected": " rang"}] * 4)
     tiny.write_jsonl(Path("chats.jsonl"), [{"messages": tiny.chat("the bell", "it rang")}] * 4)
+    if page.stem == "post-training":
+        trips.write(Path(), count=40)
     Path("chats.jsonl.gz").write_bytes(gzip.compress(Path("chats.jsonl").read_bytes()))
     Path("tune.toml").write_text(with_tiny_models("".join(blocks(page, "toml")), fixture))
     if page.stem in NEEDED_RUNS:
@@ -154,7 +158,9 @@ def shortened(words, model, fixture):
     if name not in ("train", "finetune") or source.endswith("/config.json"):
         return words
     settings = ["batch_size=2"] if "--epochs" in words else ["steps=2", "batch_size=2"]
-    if source.endswith("grey"):  # So that its adapters can be exported.
+    if "grpo" in words:
+        settings += ["grpo.group_size=2"]
+    elif source.endswith("grey"):  # So that its adapters can be exported.
         settings += ["model.conditioning=none"]
     elif source.startswith("decoder"):
         settings += [f"model.tokenizer={model}", "samples.max_tokens=2"]
@@ -166,7 +172,6 @@ def shortened(words, model, fixture):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.stem)
 def test_a_pages_commands_run(page, model, request, tmp_path, monkeypatch, capsys):
-    assert dpo.BETA  # Importing the example has registered its task.
     monkeypatch.chdir(tmp_path)
     write_inputs(page, model, request.getfixturevalue)
     for words in commands(page):
@@ -183,7 +188,7 @@ def test_a_pages_commands_run(page, model, request, tmp_path, monkeypatch, capsy
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["training", "generating", "pretrained", "diffusion"])
+@pytest.mark.parametrize("name", ["training", "post-training", "generating", "pretrained", "diffusion"])
 def test_a_pages_python_runs(name, model, request, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     page = ROOT / f"docs/{name}.md"

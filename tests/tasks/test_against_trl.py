@@ -47,7 +47,7 @@ def check(ours, their_loss, their_model, folder, record_property):
         abs(terms["loss"] - their_loss.item()) / max(1, abs(their_loss.item())),
         largest_error(gradients, their_model, folder),
     )
-    record_property("errors", errors)
+    record_property("errors", list(map(float, errors)))
     assert max(errors) < 1e-5
 
 
@@ -109,8 +109,10 @@ def test_kto(llama, moved, tmp_path, record_property, swapped):
     assert (ours[0]["kl"] > 0) != swapped
     in_order = [records[int(each.place.rpartition(" ")[2]) - 1] for each in setup.batches._records.at(range(6))]
     config = trl.KTOConfig(**trl_options(tmp_path, per_device_train_batch_size=6, undesirable_weight=1.5))
-    trainer = trl.KTOTrainer(torch_model(policy), torch_model(reference), config, **trainer_inputs(llama, in_order))
-    theirs = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
+    inputs = trainer_inputs(llama, in_order)
+    inputs["eval_dataset"] = inputs["train_dataset"]  # It shuffles the other, before it mismatches the replies.
+    trainer = trl.KTOTrainer(torch_model(policy), torch_model(reference), config, **inputs)
+    theirs = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.eval_dataset)))
     check(ours, theirs, trainer.model, policy, record_property)
 
 
@@ -119,7 +121,10 @@ def test_kto(llama, moved, tmp_path, record_property, swapped):
     [
         ({"loss": "dapo", "clip": 0.05, "clip_high": 0.08}, {"epsilon": 0.05, "epsilon_high": 0.08}),
         ({"loss": "grpo", "kl": 0.3, "temperature": 0.7}, {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7}),
-        ({"loss": "dr_grpo", "scale_rewards": "none"}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+        (
+            {"loss": "dr_grpo", "clip": 0.05, "scale_rewards": "none"},
+            {"loss_type": "dr_grpo", "epsilon": 0.05, "scale_rewards": "none"},
+        ),
         (
             {"loss": "gspo", "clip": 0.01, "scale_rewards": "batch"},
             {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.01, "scale_rewards": "batch"},
@@ -127,10 +132,11 @@ def test_kto(llama, moved, tmp_path, record_property, swapped):
     ],
     ids=["dapo", "grpo", "dr_grpo", "gspo"],
 )
-def test_grpo(llama, moved, tmp_path, record_property, ours, theirs):
+def test_grpo(moved, tmp_path, record_property, ours, theirs):
     """TRL samples from the first model, and scores. Both then take a second step on those replies, from another."""
     trl = import_trl()
     torch = require("torch")
+    llama = tiny.save_model(tmp_path / "llama", tiny.LLAMA | {"architectures": ["LlamaForCausalLM"]})
     rewards = [0.1, 0.9, 0.4, 0.4, 1.0, 1.0, 1.0, 1.0, 0.0, 2.0, 0.5, 0.3]
     options = {
         "num_generations": 4,
@@ -140,7 +146,7 @@ def test_grpo(llama, moved, tmp_path, record_property, ours, theirs):
     }
     options["generation_kwargs"] = {"sequence_bias": [[[tiny.EOS], 2.5]]}  # So that replies differ in length.
     config = trl.GRPOConfig(**trl_options(tmp_path, **options, **theirs))
-    trainer = trl.GRPOTrainer(str(llama), lambda **_: rewards, config, **trainer_inputs(llama, PROMPTS))
+    trainer = trl.GRPOTrainer(torch_model(llama), lambda **_: rewards, config, **trainer_inputs(llama, PROMPTS))
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
     torch.manual_seed(0)

@@ -117,7 +117,7 @@ class LanguageConfig(RunConfig):
     data: DataConfig
     z_loss: NonNegative = 0.0
     dropout: Share = 0.0
-    loss: str | None = None  # A function of the user's, in place of the cross-entropy.
+    loss_function: str | None = None  # The user's, in place of the cross-entropy.
     lora: DecoderLoraConfig = DecoderLoraConfig()
     preference: PreferenceConfig = PreferenceConfig()
     grpo: GrpoConfig = GrpoConfig()
@@ -155,8 +155,8 @@ class LanguageConfig(RunConfig):
             raise ValueError("sets lora.dropout or lora.train without lora.rank")
         if self.reward.weights is not None and len(self.reward.weights) != len(self.reward.functions):
             raise ValueError(f"has {len(self.reward.functions)} rewards but {len(self.reward.weights)} reward.weights")
-        if self.loss and self.z_loss:
+        if self.loss_function and self.z_loss:
             raise ValueError("has both a loss of its own and a z_loss, which belongs to the cross-entropy")
-        if self.mtj and (self.loss or self.reward.functions or self.model.add_tokens):
-            raise ValueError("is mesh-transformer-jax's, which has no loss, reward or model.add_tokens")
+        if self.mtj and (self.loss_function or self.reward.functions or self.model.add_tokens):
+            raise ValueError("is mesh-transformer-jax's, which has no loss_function, reward or model.add_tokens")
         return self

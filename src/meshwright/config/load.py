@@ -46,7 +46,7 @@ _FLAG_KEYS = {
     "config": "model.config",
     "reward": "reward.functions",
     "teacher": "distill.teacher",
-    "loss": "loss",
+    "loss": "loss_function",
 }
 
 

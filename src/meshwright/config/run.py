@@ -19,7 +19,6 @@ PATH_KEYS = (
     "data.chat_template",
     "distill.teacher",
     "reward.functions",
-    "loss",
 )
 # The beginnings of the keys that leave a run's result alone, and so may change when it resumes.
 FREE_KEYS = (

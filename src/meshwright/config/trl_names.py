@@ -55,7 +55,7 @@ _SAME = {
     "reward_funcs": "reward.functions (--reward)",
     "reward_weights": "reward.weights",
     **dict.fromkeys(("teacher_model", "teacher_model_name_or_path"), "distill.teacher (--teacher)"),
-    "compute_loss_func": "loss",
+    "compute_loss_func": "loss_function, or from Python loss=",
 }
 _BATCH = (
     "Set batch_size (--batch-size) to the whole step's examples, over all devices. "

@@ -56,7 +56,7 @@ def _records(data: Any) -> Iterable[Any]:
             raise InputError("The DataFrame has two columns of one name.", "Rename or drop one.")
         return data.astype(object).where(data.notna(), None).to_dict("records")
     if not isinstance(data, Iterable) or isinstance(data, bytes):
-        raise InputError(f"The data is a {type(data).__name__}.", _KINDS)
+        raise InputError(f"The data is of the type {type(data).__name__}.", _KINDS)
     return data
 
 

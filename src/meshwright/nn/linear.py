@@ -59,7 +59,7 @@ class Linear:
         matrix = Matrix.blueprint(outputs, inputs, bits, self.experts)
         return self if self.stays_plain else dataclasses.replace(self, weight=matrix)
 
-    def merged(self) -> Float[Array, "inputs outputs"]:
+    def merged(self) -> Float[Array, "*experts inputs outputs"]:
         """Its matrix, with its adapter added in."""
         assert not isinstance(self.weight, Matrix)
         if self.lora_a is None or self.lora_b is None:

@@ -67,11 +67,11 @@ class Rewards:
         if len(too_long) == len(questions):
             fix = "Lower reward.max_tokens, or in training raise --seq-len."
             raise InputError(f"Every prompt of {source.name} has more than {most_tokens:,} tokens.", fix)
-        return self.checked(source, [each for each in questions if len(each.ids) <= most_tokens])
+        return self.checked(source.name, [each for each in questions if len(each.ids) <= most_tokens])
 
-    def checked(self, source: TextSource, questions: Sequence[Question]) -> list[Question]:
+    def checked(self, source: str, questions: Sequence[Question]) -> list[Question]:
         """From here on, a question's place names its source too."""
-        placed = [each._replace(place=f"{source.name}, {each.place}") for each in questions]
+        placed = [each._replace(place=f"{source}, {each.place}") for each in questions]
         for reward in self._rewards:
             reward.check(placed)
         return placed

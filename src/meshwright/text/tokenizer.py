@@ -140,6 +140,10 @@ class Tokenizer:
         """Its tokenizer.json, with the tokens that other files list."""
         return self._source
 
+    def parts(self) -> dict[str, Any]:
+        """Those of `source` that cut text, with all that an old file leaves out filled in."""
+        return json.loads(self._backend.to_str())
+
     @property
     def special_tokens(self) -> dict[str, str]:
         return dict(self._special)

@@ -31,7 +31,7 @@ _TEACHER = "teacher."
 
 class Distillation(NextToken):
     method = "distill"
-    unused_settings = ("preference.", "grpo.", "loss", "z_loss")
+    unused_settings = ("preference.", "grpo.", "loss_function", "z_loss")
     scores = ("label_loss",)
 
     def __init__(self, model: DecoderModel, config: LanguageConfig, teacher: DecoderModel) -> None:

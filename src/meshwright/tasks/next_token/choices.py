@@ -43,7 +43,7 @@ def with_model_choices(config: LanguageConfig, decoder: DecoderConfig, scan: boo
         "lora.alpha": config.lora.alpha or 2 * config.lora.rank or None,
         "lora.train": ["embedding", "head"] if config.lora.rank and config.model.add_tokens else config.lora.train,
         "reward.functions": [each if each.startswith(PATTERN) else function_from_anywhere(each) for each in rewards],
-        "loss": config.loss and function_from_anywhere(config.loss),
+        "loss_function": config.loss_function and function_from_anywhere(config.loss_function),
         "compute.scan": scan if config.compute.scan is None else config.compute.scan,
         "model.config": from_anywhere(config.model.config),
         "model.tokenizer": from_anywhere(config.model.tokenizer),

@@ -62,5 +62,5 @@ def _held_out_questions(
         tables = tuple(each for each in source.files if format_of(each) not in (None, "text", "tfrecords"))
         found = rewards.reader(tokenizer, data, Account(), is_held_out).read(dataclasses.replace(source, files=tables))
         fitting = (each for each in found if len(each.ids) < task.model.config.max_positions)
-        questions += rewards.checked(source, list(itertools.islice(fitting, limit - len(questions))))
+        questions += rewards.checked(source.name, list(itertools.islice(fitting, limit - len(questions))))
     return questions

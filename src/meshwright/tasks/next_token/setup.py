@@ -54,7 +54,7 @@ def prepare(
     corpus.limit_validation(limit or num_held_out)
     num_scored = corpus.num_validation_sequences
     task = task_class.build(model, config, loader)
-    task.custom_loss = CustomLoss(config.loss, corpus.seq_len) if config.loss else None
+    task.custom_loss = CustomLoss(config.loss_function, corpus.seq_len) if config.loss_function else None
     batches = TokenBatches(
         corpus,
         model.tokenizer,

@@ -37,11 +37,16 @@ def preference_task(model: DecoderModel, config: LanguageConfig, num_tokens: int
     return Preference(model, config, RowShape.holding(num_tokens, 2 if shares_prompts(model) else 1, config.batch_size))
 
 
+def _is_right(margins: jax.Array) -> jax.Array:
+    """A tie counts as half, so a model that is still its reference has the accuracy of a guess."""
+    return (jnp.sign(margins) + 1) / 2
+
+
 class Preference(ReplyTask):
     """A pair lies in two slots of one row, the chosen reply first."""
 
     method = "dpo"
-    unused_settings = ("grpo.", "distill.", "reward.", "loss", "z_loss")
+    unused_settings = ("grpo.", "distill.", "reward.", "loss_function", "z_loss")
     scores: tuple[str, ...] = ("accuracy", "margin")
     values = ("label",)
 
@@ -89,7 +94,7 @@ class Preference(ReplyTask):
             losses = -jax.nn.log_sigmoid(margins - (settings.margin if settings.loss == "simpo" else 0))
         terms = {
             "loss": losses,
-            "accuracy": (margins > 0).astype(jnp.float32),
+            "accuracy": _is_right(margins),
             "margin": margins,
             "implicit_reward/chosen": self._beta * chosen,
             "implicit_reward/rejected": self._beta * rejected,
@@ -134,7 +139,7 @@ class Kto(Preference):
         terms = {
             "loss": jnp.where(is_wanted, settings.desirable_weight, settings.undesirable_weight)
             * jax.nn.sigmoid(-gains),
-            "accuracy": (jnp.where(is_wanted, ratios, -ratios) > 0).astype(jnp.float32),
+            "accuracy": _is_right(jnp.where(is_wanted, ratios, -ratios)),
             "kl": baseline,
         }
         return {name: (values * batch["filled"]).sum() * scale for name, values in terms.items()}

@@ -27,7 +27,7 @@ class Reinforcement(ReplyTask):
     """An example is one reply. Each of its tokens counts for the reply's `share` of the step's loss."""
 
     method = "grpo"
-    unused_settings = ("preference.", "distill.", "loss", "z_loss", "data.validation_limit")
+    unused_settings = ("preference.", "distill.", "loss_function", "z_loss", "data.validation_limit")
     values = ("advantage", "share")
 
     def __init__(self, model: DecoderModel, config: LanguageConfig, longest_prompt: int) -> None:

@@ -40,8 +40,7 @@ def describe_vocabulary(tokenizer: Tokenizer, vocab_size: int, architecture: str
     """`vocab_size` is the model's, which may have rows that no token uses."""
     if tokenizer.folder is None:
         return Vocabulary({"tokenizer.ggml.model": "none"})
-    # From the backend: that has the tokens which other files add, and fills in what old files leave out.
-    source = json.loads(tokenizer._backend.to_str())
+    source = tokenizer.parts()
     chat = _sample_chat(tokenizer)
     splitting = describe_splitting(source, architecture, chat.startswith(tuple(tokenizer.added_tokens)))
     notes = splitting.notes
