@@ -125,10 +125,10 @@ def _cross_entropy(hardware: Hardware, dtype: str) -> Comparison:
     targets = np.arange(2 * 65, dtype=np.int32).reshape(2, 65) * 7
 
     def loss(execution: Execution, hidden: jax.Array, table: jax.Array) -> jax.Array:
-        head = Head(table / 8, None, len(table), None)
+        head = Head(table / 8, None, 1000, None)  # The table is padded, as a model's is.
         return head.loss(hidden, jnp.asarray(targets), jnp.ones(targets.shape), ZLoss(), execution)[0]
 
-    return _with_gradients(loss, [_normal(2, 65, 64), _normal(1000, 64)], _fast(hardware, dtype), hardware)
+    return _with_gradients(loss, [_normal(2, 65, 64), _normal(1024, 64)], _fast(hardware, dtype), hardware)
 
 
 def _convolutions(hardware: Hardware, dtype: str) -> Comparison:

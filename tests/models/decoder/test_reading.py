@@ -49,7 +49,7 @@ def rewrite(folder, change):
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "git lfs pull"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.json"),
         (lambda folder: (folder / "config.json").write_text("{\n,"), "line 2"),
-        (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "PEFT adapter"),
+        (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "an adapter of the type"),
         (lambda folder: tiny.edit_json(folder / "config.json", num_hidden_layers=3), "lacks the tensor"),
         (lambda folder: tiny.edit_json(folder / "config.json", num_hidden_layers=1), "has no place"),
         (lambda folder: tiny.edit_json(folder / "config.json", intermediate_size=32), "calls for"),

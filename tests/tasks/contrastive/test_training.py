@@ -144,6 +144,10 @@ def test_a_clip_may_have_several_labels(pretrained, walls, tmp_path):
     rows = [f"{file},{';'.join(expected[file.parent.name])}" for file in sorted(walls.glob("train/*/*.mp4"))]
     (tmp_path / "clips.csv").write_text("\n".join(["path,label", *rows]))
     settings = {"model.freeze_backbone": True, "class_weights": "balanced", "data.validation_fraction": 0}
+    # Jitter would blur the difference between red and yellow, on which two labels depend.
+    settings |= {f"augment.{name}": 0 for name in ("hue", "saturation", "contrast", "brightness")} | {
+        "model.dropout": 0
+    }
     run = meshwright.finetune(
         pretrained.run,
         tmp_path / "clips.csv",
