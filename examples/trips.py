@@ -1,6 +1,6 @@
-"""Writes the data of the manual's worked examples: questions.jsonl for GRPO, and pairs.jsonl for DPO.
+"""The manual's worked examples. Run it to write questions.jsonl for GRPO, and pairs.jsonl for DPO.
 
-Each record tells of a trip between two cities, and asks for one of them.
+Each record tells of a trip between two cities, and asks for one of them. `right_city` is GRPO's reward.
 """
 
 import json
@@ -21,6 +21,12 @@ STORIES = [
 QUESTIONS = {"start": "Where did the trip begin?", "end": "Where did the trip end?"}
 
 
+def right_city(completions: list[str], answer: list[str], **kwargs: object) -> list[float]:
+    """1 for a reply that names the right city and no other."""
+    named = [[city for city in CITIES if city in reply] for reply in completions]
+    return [float(cities == [right]) for cities, right in zip(named, answer, strict=True)]
+
+
 def trips(count: int) -> list[tuple[str, str, str]]:
     """Each is a question, its answer, and the other city. No two have the same question."""
     chance = random.Random(0)
@@ -36,7 +42,7 @@ def trips(count: int) -> list[tuple[str, str, str]]:
 def write(folder: Path, count: int = 2000) -> None:
     with (folder / "questions.jsonl").open("w") as questions, (folder / "pairs.jsonl").open("w") as pairs:
         for question, right, wrong in trips(count):
-            print(json.dumps({"question": f"{question} Answer in one word.", "answer": right}), file=questions)
+            print(json.dumps({"question": f"{question} Name only that city.", "answer": right}), file=questions)
             print(json.dumps({"question": question, "chosen": f"In {right}.", "rejected": f"In {wrong}."}), file=pairs)
 
 

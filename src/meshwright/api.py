@@ -30,6 +30,7 @@ from meshwright.parallel.devices import find_hardware, use_cpu_only
 from meshwright.parallel.mesh import parse_mesh
 from meshwright.parallel.topology import find_target, this_machine
 from meshwright.registry import LOADER
+from meshwright.store.best import is_our_link
 from meshwright.store.export_folder import ExportRequest
 from meshwright.store.run_folder import RunFolder
 from meshwright.tasks.next_token.custom_loss import Loss, Tokens
@@ -334,6 +335,8 @@ def export(
     `dtype` is float32 by default, or with `slim` bfloat16. For `gguf` it is float16, and may be q8_0 or q4_0. Every
     format but `peft` merges any adapters in. `push` names a model on the hub; a new one is private unless `public`.
     """
+    if is_our_link(locate(folder)):  # The export takes that name, and must not go into the checkpoint behind it.
+        locate(folder).unlink()
     path = locate(folder).resolve()
     format, dtype = registry.export_format(format, dtype, shards, slim)
     if public and not push:
@@ -417,7 +420,8 @@ def plan(
     run = RunFolder(source)
     is_config = run.path.is_file() or run.path.suffix.lower() in (".toml", ".json", ".yaml", ".yml")
     config: RunConfig
-    if run.exists():
+    is_this_run = run.exists() and _has_method_of(run.read()[0], settings)
+    if is_this_run:
         config = load_config(run.config_file, settings)
     elif is_config or source.lower() in preset_names():
         config = load_config(source, settings)
@@ -426,7 +430,7 @@ def plan(
     if on:
         use_cpu_only()
     target = find_target(on) if on else this_machine(find_hardware(platform, cpu_devices))
-    if on and run.exists() and "mesh" not in settings and config.mesh:
+    if on and is_this_run and "mesh" not in settings and config.mesh:
         try:
             parse_mesh(config.mesh, len(target.described().devices))
         except InputError:
@@ -435,6 +439,14 @@ def plan(
     config = registry.with_method(config, reads_data=False)
     task = registry.task_for(config)
     return plan_run(task, task.with_implied_settings(config, LOADER), LOADER, target, ask_compiler)
+
+
+def _has_method_of(stored: RunConfig, settings: Mapping[str, Any]) -> bool:
+    """With another method, a plan is for a new run that starts from the stored one."""
+    method = settings.get("method", "distill" if "distill.teacher" in settings else stored.method)
+    return registry.task_for(stored.model_copy(update={"method": method and method.lower()})) is registry.task_for(
+        stored
+    )
 
 
 def open_server(

@@ -161,15 +161,13 @@ def task_for(config: RunConfig) -> type[Task]:
 
 
 def with_method(config: Settings, reads_data: bool = True) -> Settings:
-    """Unless it names one, a language model's method follows from its settings, or else from its data."""
+    """Unless it names one, a language model's method follows from a teacher, or else from its data."""
     if config.method or not isinstance(config, LanguageConfig) or config.mtj:
         return config
-    given = config.model_dump(exclude_defaults=True)
-    sections = {"distill": "distill", "grpo": "grpo", "preference": "dpo"}
-    method = next((method for section, method in sections.items() if section in given), None)
-    if not method and reads_data and config.data.reading > 1 and holds_only_pairs(config.data):
-        method = "dpo"
-    return revised(config, {"method": method})
+    if config.distill.teacher:
+        return revised(config, {"method": "distill"})
+    holds_pairs = reads_data and config.data.reading > 1 and holds_only_pairs(config.data)
+    return revised(config, {"method": "dpo"}) if holds_pairs else config
 
 
 def makes_images(model: str | Path) -> bool:
@@ -355,6 +353,7 @@ def export_format(name: str, dtype: str | None, shards: int | None, slim: bool) 
         raise InputError(f"There is no export dtype {dtype!r} for the format {name}.", "Add --format gguf.")
     if dtype not in (*_DTYPES, *_GGUF_DTYPES):
         choices = f"{', '.join(_DTYPES)}; for gguf also {' and '.join(_GGUF_DTYPES)}"
+        choices += ". llama-quantize makes llama.cpp's other types from float16" if name == "gguf" else ""
         raise InputError(f"There is no export dtype {dtype!r}.", f"Choose from: {choices}.")
     if name != "mtj" and (slim or shards is not None):
         raise InputError("--shards and --slim are for mesh-transformer-jax's format.", "Add --format mtj.")

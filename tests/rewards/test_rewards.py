@@ -17,7 +17,7 @@ def scored(functions, texts, answers=("",), prompt="asked", weights=None):
     questions = [Question(f"line {n}", [1], prompt, list(answers), {"n": n}, False) for n in range(1, len(texts) + 1)]
     with naming_functions() as name_of:
         rewards = Rewards(RewardConfig(functions=name_of(functions), weights=weights))
-    questions = rewards.checked("data", questions)
+    questions = rewards.checked("data", questions, [])
     return rewards.score(
         [Reply(question, text, [7], False) for question, text in zip(questions, texts, strict=True)], 3, 9
     )
@@ -56,7 +56,7 @@ def test_a_function_gets_trls_arguments():
     prompt = tiny.chat("asked")
     scores = scored([judged, short], ["a", "b", "c"], ["yes"], prompt, weights=[4, 1])
     np.testing.assert_array_equal(scores.totals, [1, 2, np.nan])
-    assert scores.figures == {"reward": 1.5, "reward/judged": 0.5, "reward/short": 0.5, "reward/tries": 2}
+    assert (scores.mean, scores.means) == (1.5, {"judged": 0.5, "short": 0.5, "tries": 2})
     assert seen.pop("trainer_state").global_step == 3
     assert seen == {
         "prompts": [prompt] * 3,
@@ -80,7 +80,7 @@ def test_a_function_gets_trls_arguments():
         (lambda completions: 1.0, "gave 1.0 for 2 replies"),
         (lambda completions: [None, None], "No reward applies"),
         (lambda completions, solution: [], "takes 'solution', and the data has no such field"),
-        ("exact_match", "missing from 2 records. The first is data, line 1"),
+        ("exact_match", "which no record has. The first is data, line 1"),
         ("exact_mach", "Did you mean 'exact_match'"),
         ("pattern:(", "no regular expression"),
         ("absent.py:f", "There is no file absent.py"),
@@ -106,6 +106,7 @@ def test_a_faulty_reward_is_named_with_its_example(reward, message):
             "<s><turn>user\nthe bell<done>\n<turn>assistant\n",
             "x",
         ),
+        ({"prompt": "the bell", "chosen": " rang", "rejected": " sang"}, "<s>the bell", " rang"),
         ({"prompt": "the bell", "completion": " rang"}, "<s>the bell", " rang"),
     ],
 )
@@ -114,6 +115,14 @@ def test_a_prompt_has_the_form_that_supervised_training_gives_it(command, tmp_pa
     line = "finetune MODEL data.jsonl --method grpo --reward f1 --set reward.max_tokens=8 --show-batch --json"
     first = json.loads(command(line)[1])["prompts"][0]
     assert (first["prompt"], first["replies"][0]["text"]) == (prompt, answer)
+
+
+def test_a_missing_answer_is_counted_and_a_decimal_comma_is_refused(command, tmp_path):
+    line = "finetune MODEL sums.csv --method grpo --reward number --set reward.max_tokens=8 --show-batch"
+    (tmp_path / "sums.csv").write_text("Question;Answer\na;1,200\nb;#N/A\n")
+    assert "skipped 1 record without an answer with a number in it: sums.csv, line 3" in command(line)[1]
+    (tmp_path / "sums.csv").write_text("Question;Answer\na;1,200\nb;0,5\n")
+    assert "line 3: the answer '0,5' may end in one number or in two" in command(line)[2]
 
 
 def test_eval_scores_the_replies_that_generate_gives(llama, command, tmp_path):

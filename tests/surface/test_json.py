@@ -29,6 +29,14 @@ COMMANDS = {
         "tokenize STORY a --tokenizer MODEL --seq-len 31",
         "generate nowhere/ a",
     ],
+    "post-training": [
+        "finetune MODEL pairs.jsonl --show-batch",
+        "finetune MODEL pairs.jsonl --out dpo --steps 1 --cpu-devices 1 --set samples.max_tokens=1",
+        "finetune MODEL pairs.jsonl --out run --steps 1 --cpu-devices 1 --method grpo --reward f1 --batch-size 8 "
+        "--set reward.max_tokens=1",
+        "eval run pairs.jsonl --reward f1 --max-tokens 1 --cpu-devices 1",
+        "compare dpo run",
+    ],
     "classify": [
         "train run/config.json --out run --show-batch",
         RESUME,
@@ -61,6 +69,8 @@ def test_commands(command, check_kept, topic):
         Path("error.log").write_text(
             "RuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes."
         )
+    elif topic == "post-training":
+        tiny.write_jsonl(Path("pairs.jsonl"), [{"prompt": f"a {n}", "chosen": "b", "rejected": "c"} for n in range(20)])
     else:
         shutil.copytree(STORED / topic, Path(), dirs_exist_ok=True)
     if topic == "classify":
@@ -72,7 +82,7 @@ def test_commands(command, check_kept, topic):
         lines += [f"{line}: {path}" for path in key_paths(json.loads(command(f"{line} --json")[1]))]
     if topic != "machine":
         lines += [f"metrics.jsonl: {path}" for path in key_paths(last_metrics())]
-    check_kept(f"json-{topic}", lines)
+    check_kept(f"json-{topic}", [each for each in lines if ": .settings." not in each])  # Those are keys of configs.
 
 
 def last_metrics():

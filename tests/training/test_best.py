@@ -56,6 +56,25 @@ def test_best_survives_a_copy_and_never_takes_a_users_folder(overfitted, llama, 
     assert same_weights(copy / "best", llama)
 
 
+def test_an_export_may_take_the_name_best_and_a_users_link_stays(overfitted, llama, tmp_path):
+    run = shutil.copytree(overfitted.run, tmp_path / "run", symlinks=True)
+    before = sorted((run / "checkpoints").rglob("*"))
+    assert (
+        same_weights(meshwright.export(run, run / "best"), run) and sorted((run / "checkpoints").rglob("*")) == before
+    )
+    shutil.rmtree(run / "best")
+    (run / "best").symlink_to("checkpoints/80")
+    overfit(llama, tmp_path, settings={"keep_checkpoints": 1}, steps=81)
+    assert (run / "best").resolve().name == "80"
+
+
+def test_a_best_that_was_not_kept_is_not_replaced_by_another(llama, tmp_path):
+    result = overfit(llama, tmp_path, settings={"keep_best": False})
+    assert result.best is None and not (result.run / "best").is_symlink()
+    with pytest.raises(InputError, match=f"that of step {result.best_step} was not kept"):
+        meshwright.load(result.run / "best")
+
+
 def test_patience_ends_the_run_even_across_a_crash(overfitted, llama, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Crash):
         after_step(patch, overfitted.best_step + 12, crash)
@@ -80,12 +99,24 @@ def test_raising_the_steps_extends_a_run_and_spares_what_was_built_on_it(llama, 
         overfit(llama, tmp_path, "short", settings, steps=44)
 
 
+def test_extending_a_run_spares_its_old_best(llama, story, tmp_path):
+    settings = {"keep_checkpoints": 1}
+    first = overfit(llama, tmp_path, settings=settings, patience=1)
+    adapted = tiny.finetune(first.best, story, tmp_path / "adapted", lora=2).run
+    before = final_weights(adapted)
+    overfit(llama, tmp_path, settings=settings | {"keep_best": False}, steps=81)
+    np.testing.assert_equal(final_weights(adapted), before)
+
+
 def test_a_callback_sees_each_step_and_can_end_the_run(llama, tmp_path):
     seen = []
     result = overfit(llama, tmp_path, steps=9, callbacks=[seen.append, lambda record: record["step"] == 6 or "no"])
     assert [each["loss"] for each in seen] == tiny.metrics(result.run) and "validation_loss" in seen[4]
+    assert result.validation_loss == tiny.metrics(result.run, "validation_loss")[5] < seen[4]["validation_loss"]
     assert (result.steps, result.stopped) == (6, "A callback ended the run at step 6.")
-    assert overfit(llama, tmp_path, steps=9).steps == 9
+    with pytest.raises(KeyError, match="step 7 is kept"):
+        overfit(llama, tmp_path, steps=9, callbacks=lambda record: record["absent"])
+    assert kept(result.run)[-1] == 7 and overfit(llama, tmp_path, steps=9).steps == 9
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ _OTHERWISE = {
     "per_device_eval_batch_size": "Leave it out: validation uses training's micro-batch.",
     "packing": "Leave it out: examples are always packed, and never see each other.",
     **dict.fromkeys(("completion_only_loss", "assistant_only_loss"), "Leave it out: only replies are trained."),
+    **dict.fromkeys(("rpo_alpha", "cpo_alpha", "label_smoothing"), "Leave it out: this training has no such term."),
     "logging_steps": "Leave it out: every step is logged.",
     "load_best_model_at_end": "Leave it out: the best checkpoint is kept, as RUN/best.",
     "resume_from_checkpoint": "Leave it out: the same command resumes its run.",

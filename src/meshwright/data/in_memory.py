@@ -5,6 +5,7 @@ import decimal
 import hashlib
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
@@ -26,24 +27,21 @@ def is_from_memory(path: str | Path) -> bool:
     return Path(path).name == _FILE
 
 
-def _is_records(data: Any) -> bool:
-    if isinstance(data, list | tuple):
-        return not all(isinstance(each, str | Path) for each in data)
-    return not isinstance(data, str | Path)
-
-
 def as_paths(data: Any) -> list[str]:
     """`data` is a path, several, or records."""
-    if isinstance(data, Iterable) and not isinstance(data, Sized | Path):
-        if hasattr(data, "column_names"):
-            raise InputError("A streamed data set may have no end.", "Give a part of it: list(dataset.take(10_000))")
-        data = list(data)
-    if _is_records(data):
-        return [str(_saved(_records(data)))]
-    return [str(each) for each in ([data] if isinstance(data, str | Path) else data)]
+    if isinstance(data, str | os.PathLike):
+        return [str(data)]
+    items = _items(data)
+    if not isinstance(items, Sized):
+        items = list(items)
+    if all(isinstance(each, str | os.PathLike) for each in items):
+        return list(map(str, items))
+    return [str(_saved(items))]
 
 
-def _records(data: Any) -> Iterable[Any]:
+def _items(data: Any) -> Iterable[Any]:
+    if hasattr(data, "column_names") and not isinstance(data, Sized):
+        raise InputError("A streamed data set may have no end.", "Give a part of it: list(dataset.take(10_000))")
     if isinstance(data, Mapping):
         names = ", ".join(map(repr, list(data)[:5]))
         raise InputError(f"The data is a mapping, of {names}.", f"If those are splits, give one of them. {_KINDS}")

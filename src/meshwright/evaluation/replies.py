@@ -46,8 +46,8 @@ class ReplyEvaluation:
         scores = self._rewards.score(replies)
         return {
             "examples": len(replies),
-            "reward": scores.figures["reward"],
-            "rewards": {name.removeprefix("reward/"): each for name, each in scores.figures.items() if "/" in name},
+            "reward": scores.mean,
+            "rewards": scores.means,
             "replies": [
                 {
                     "place": reply.question.place,

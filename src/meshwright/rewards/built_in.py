@@ -33,6 +33,11 @@ def last_number(text: str) -> Fraction | None:
     return Fraction(numerator) / int(denominator or 1)
 
 
+def has_decimal_comma(text: str) -> bool:
+    """Whether its last number may be one such as 0,5, which would be read as 5."""
+    return re.search(r"\d,(\d{1,2}|\d{4,})\D*$", text[-200:]) is not None
+
+
 def number(reply: str, answer: str) -> float:
     found = last_number(reply)
     return float(found is not None and found == last_number(answer))

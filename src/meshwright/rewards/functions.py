@@ -13,9 +13,16 @@ from typing import Any, NamedTuple
 from meshwright.config.post_training import PATTERN
 from meshwright.data.text.questions import Question
 from meshwright.errors import InputError, MeshwrightError, suggest
+from meshwright.io.account import Account
 from meshwright.io.terminal import counted
 from meshwright.io.user_functions import described, load_function, short_name
-from meshwright.rewards.built_in import AGAINST_THE_ANSWER, last_number, valid_json, without_reasoning
+from meshwright.rewards.built_in import (
+    AGAINST_THE_ANSWER,
+    has_decimal_comma,
+    last_number,
+    valid_json,
+    without_reasoning,
+)
 
 _OTHER_NAMES = {"exact": "exact_match", "em": "exact_match", "valid_json": "json"}
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric")
@@ -32,9 +39,9 @@ class Reply(NamedTuple):
 class Reward(abc.ABC):
     name: str
 
-    @abc.abstractmethod
-    def check(self, questions: Sequence[Question]) -> None:
-        """Refuses data that it could not score."""
+    def scorable(self, questions: Sequence[Question], account: Account) -> Sequence[Question]:
+        """Leaves out those that it cannot score, and refuses data that it could only misread."""
+        return questions
 
     @abc.abstractmethod
     def __call__(self, replies: Sequence[Reply], context: Mapping[str, Any]) -> list[float | None]:
@@ -65,9 +72,6 @@ class _OfTheReply(Reward):
         self.name = name
         self._score = score
 
-    def check(self, questions: Sequence[Question]) -> None:
-        """It needs nothing of the data."""
-
     def __call__(self, replies: Sequence[Reply], context: Mapping[str, Any]) -> list[float | None]:
         return [self._score(reply.text) for reply in replies]
 
@@ -77,15 +81,23 @@ class _AgainstTheAnswer(Reward):
         self.name = name
         self._score = AGAINST_THE_ANSWER[name]
 
-    def check(self, questions: Sequence[Question]) -> None:
-        lacking = [each for each in questions if not any(map(self._can_use, each.answers))]
-        if lacking:
-            wanted = "an answer with a number in it" if self.name == "number" else "an expected answer"
+    def scorable(self, questions: Sequence[Question], account: Account) -> Sequence[Question]:
+        wanted = "an answer with a number in it" if self.name == "number" else "an expected answer"
+        kept = []
+        for question in questions:
+            if self.name == "number" and (unclear := next(filter(has_decimal_comma, question.answers), None)):
+                problem = f"{question.place}: the answer {unclear[-40:]!r} may end in one number or in two."
+                raise InputError(problem, "Write decimals with a point, as in 0.5, and a list with spaces.")
+            if any(map(self._can_use, question.answers)):
+                kept.append(question)
+            else:
+                account.skip("record", f"without {wanted}", question.place)
+        if questions and not kept:
             raise InputError(
-                f"The reward {self.name} needs {wanted}, which is missing from {counted(len(lacking), 'record')}. "
-                f"The first is {lacking[0].place}.",
+                f"The reward {self.name} needs {wanted}, which no record has. The first is {questions[0].place}.",
                 "Give each record an answer, or name its field: --set data.columns.completion=NAME",
             )
+        return kept
 
     def _can_use(self, answer: str) -> bool:
         return last_number(answer) is not None if self.name == "number" else bool(answer.strip())
@@ -108,13 +120,15 @@ class UserReward(Reward):
         self._needs = [each.name for each in named if each.default is each.empty]
         self._columns: dict[str, None] = {}
 
-    def check(self, questions: Sequence[Question]) -> None:
+    def scorable(self, questions: Sequence[Question], account: Account) -> Sequence[Question]:
         self._columns |= {name: None for each in questions for name in _columns(each) if name not in _ALWAYS_GIVEN}
-        if lacking := [name for name in self._needs if name not in (*_ALWAYS_GIVEN, *self._columns)]:
+        lacking = [name for name in self._needs if name not in (*_ALWAYS_GIVEN, *self._columns)]
+        if questions and lacking:
             raise InputError(
                 f"The reward {self.name} takes {lacking[0]!r}, and the data has no such field.",
                 f"It can take: {', '.join([*_ALWAYS_GIVEN, *list(self._columns)[:20]])}. Write it as: {_SIGNATURE}",
             )
+        return questions
 
     def __call__(self, replies: Sequence[Reply], context: Mapping[str, Any]) -> list[float | None]:
         try:

@@ -23,7 +23,8 @@ from meshwright.text.tokenizer import Tokenizer
 
 class Scores(NamedTuple):
     totals: np.ndarray  # Each reply's weighted sum. NaN where no reward applies.
-    figures: dict[str, float]  # The mean of those as `reward`, each reward's own, and what the functions logged.
+    mean: float
+    means: dict[str, float]  # Of each reward, and of what the functions logged.
 
 
 def as_reply(question: Question, delta: Delta) -> Reply:
@@ -43,7 +44,12 @@ class Rewards:
 
     @property
     def figure_names(self) -> list[str]:
-        return ["reward", *(f"reward/{name}" for name in self.names)]
+        return ["reward", *(f"reward/{name}" for name in self.names if len(self.names) > 1)]
+
+    def figures(self, scores: Scores) -> dict[str, float]:
+        """For a run's log, where a single reward needs no second name."""
+        own = {name: each for name, each in scores.means.items() if self.names != [name]}
+        return {"reward": scores.mean, **{f"reward/{name}": each for name, each in own.items()}}
 
     def reader(
         self,
@@ -67,21 +73,23 @@ class Rewards:
         if len(too_long) == len(questions):
             fix = "Lower reward.max_tokens, or in training raise --seq-len."
             raise InputError(f"Every prompt of {source.name} has more than {most_tokens:,} tokens.", fix)
-        return self.checked(source.name, [each for each in questions if len(each.ids) <= most_tokens])
+        return self.checked(source.name, [each for each in questions if len(each.ids) <= most_tokens], notes)
 
-    def checked(self, source: str, questions: Sequence[Question]) -> list[Question]:
-        """From here on, a question's place names its source too."""
-        placed = [each._replace(place=f"{source}, {each.place}") for each in questions]
+    def checked(self, source: str, questions: Sequence[Question], notes: list[str]) -> list[Question]:
+        """Those that can be scored. From here on, a question's place names its source too."""
+        account = Account()
+        placed: Sequence[Question] = [each._replace(place=f"{source}, {each.place}") for each in questions]
         for reward in self._rewards:
-            reward.check(placed)
-        return placed
+            placed = reward.scorable(placed, account)
+        notes += account.notes(source)
+        return list(placed)
 
     def score(self, replies: Sequence[Reply], step: int = 0, num_steps: int = 0) -> Scores:
         """The leading host scores for all, as a function may be slow, costly or not repeatable."""
         with hosts.together():
             own = self._score(replies, step, num_steps) if hosts.is_leader() else None
-        totals, figures = next(filter(None, hosts.gather(own)))
-        return Scores(np.array(totals), figures)
+        totals, means = next(filter(None, hosts.gather(own)))
+        return Scores(np.array(totals), float(np.nanmean(totals)), means)
 
     def _score(self, replies: Sequence[Reply], step: int, num_steps: int) -> tuple[list[float], dict[str, float]]:
         logged: dict[str, list[float]] = defaultdict(list)
@@ -98,6 +106,5 @@ class Rewards:
             )
         totals = np.where(applies.any(0), np.nansum(table * self._weights[:, None], 0), np.nan)
         values = {**logged, **dict(zip(self.names, table, strict=True))}
-        means = {name: np.nanmean(each) for name, each in values.items() if np.isfinite(each).any()}
-        figures = {"reward": np.nanmean(totals), **{f"reward/{name}": mean for name, mean in means.items()}}
-        return totals.tolist(), {name: float(value) for name, value in figures.items()}
+        means = {name: float(np.nanmean(each)) for name, each in values.items() if np.isfinite(each).any()}
+        return totals.tolist(), means

@@ -10,7 +10,7 @@ from meshwright.errors import InputError
 from meshwright.io.buckets import is_url, locate, names_in
 from meshwright.io.files import read_optional_json
 from meshwright.io.hub import hub_id
-from meshwright.store.best import BEST
+from meshwright.store.best import BEST, is_our_link
 from meshwright.store.bucket_run import open_run
 from meshwright.store.model_files import PIPELINE_INDEX, ModelFiles, find_model
 from meshwright.store.run_folder import RunFolder
@@ -92,19 +92,21 @@ class Location:
 
 def _is_users(best: Path) -> bool:
     """A user may have exported a model under that name. Copying a run makes a folder of the link, which is not one."""
+    if best.is_symlink():
+        return not is_our_link(best)
     names = names_in(best)
     return bool(names) and "_CHECKPOINT_METADATA" not in names
 
 
 def _best_step(run: RunFolder) -> int:
     run.fetch_logs()
-    best = run.best()
-    if best.step is None:
-        raise InputError(
-            f"The run {run.location} has no best checkpoint: none of those it holds has a {best.metric} in its log.",
-            f"Name {run.location} for its latest checkpoint.",
-        )
-    return best.step
+    best = run.standing()
+    if best.step is not None and best.step in run.checkpoints.steps():
+        return best.step
+    reason = f"that of step {best.step:,} was not kept" if best.step else f"its log has no {best.metric}"
+    raise InputError(
+        f"The run {run.location} has no best checkpoint: {reason}.", f"Name {run.location}, for its latest."
+    )
 
 
 def tokenizer_folder(reference: str | Path) -> Path:

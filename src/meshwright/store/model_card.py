@@ -13,6 +13,7 @@ from meshwright.config.run import RunConfig
 from meshwright.errors import InputError
 from meshwright.io.buckets import is_url
 from meshwright.io.hub import hub_id
+from meshwright.io.terminal import listed
 from meshwright.store.export_folder import ExportRequest
 from meshwright.store.location import Location
 
@@ -123,6 +124,8 @@ def _method(config: RunConfig) -> str:
         details.append(f"rewarded by {_escaped(', '.join(names))}")
     if teacher := settings.get("distill", {}).get("teacher"):
         details.append(f"taught by {_shown(teacher)}")
+    if added := settings["model"].get("add_tokens"):
+        details.append(f"with the added tokens {_escaped(listed(added))}")
     if rank := settings.get("lora", {}).get("rank"):
         details.append(f"LoRA of rank {rank}")
     return "; ".join(details)

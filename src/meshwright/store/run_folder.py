@@ -25,7 +25,7 @@ from meshwright.store.step_folders import StepFolders
 FORMAT_VERSION = 1
 MODEL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 TRAINING_SET = "number of training examples"  # In a run's origin. With the data, it tells how that was split.
-_EXTENDED_FROM = "extended from"  # In a run's origin: the steps at which it had finished, before it was made longer.
+_EXTENDED_FROM = "extended from"  # In a run's origin: its last and best steps, before it was made longer.
 _LOGS = ("summary.json", "metrics.jsonl", "report.html")
 OWN_FOLDERS = ("checkpoints", "model", "tensorboard", "wandb")
 _EVENTS = re.compile(r"events\.out\.tfevents\.\d+\..*\.\d{19}")  # Ours end with the time in nanoseconds.
@@ -87,9 +87,13 @@ class RunFolder:
         """The id of the `launch` that last trained here."""
         return read_json(self.config_file)["origin"].get("job") if self.exists() else None
 
-    def best(self) -> Standing:
-        """Among the checkpoints that it has."""
-        return Standing(self.read()[0], self.read_metrics(), among=self.checkpoints.steps())
+    def standing(self) -> Standing:
+        return Standing(self.read()[0], self.read_metrics(), self.checkpoints.latest() or 0)
+
+    def best_step(self) -> int | None:
+        """None if it has not validated, or has not kept that checkpoint."""
+        step = self.standing().step
+        return step if step in self.checkpoints.steps() else None
 
     def link_best(self, step: int | None) -> None:
         link_best(self.path, step)
@@ -98,23 +102,19 @@ class RunFolder:
         """Their checkpoints stay, as other runs may have started from them."""
         return self.read()[1].get(_EXTENDED_FROM, [])
 
-    def endings_before(self, num_steps: int) -> dict[str, list[int]]:
-        """For the origin of this run, when it goes on to that many steps."""
+    def endings_before(self, config: RunConfig) -> dict[str, list[int]]:
+        """For the origin of this run, when it goes on with that config."""
+        stored, _ = self.read()
         endings = self.earlier_endings()
-        latest = self.checkpoints.latest()
-        if latest and latest < num_steps and "after" in self.read_summary():
-            endings = sorted({*endings, latest})
+        if (config.steps, config.patience) != (stored.steps, stored.patience) and "after" in self.read_summary():
+            endings = sorted(filter(None, {*endings, self.checkpoints.latest(), self.best_step()}))
         return {_EXTENDED_FROM: endings} if endings else {}
 
     def write(self, config: RunConfig, origin: Mapping[str, Any]) -> None:
         if self.config_file.exists() and not self.exists():
             self.config_file.rename(self.path / _KEPT_CONFIG)
             warn(f"The config.json that was in {self.location} is now {_KEPT_CONFIG}, as the run needs that name.")
-        # Without these keys, releases from before them can still open the run.
-        settings = config.model_dump(exclude=None if config.method else {"method"})
-        if settings["data"].get("validation_limit") is None:
-            settings["data"].pop("validation_limit", None)
-        write_json(self.config_file, {"format_version": FORMAT_VERSION, **settings, "origin": origin})
+        write_json(self.config_file, {"format_version": FORMAT_VERSION, **config.model_dump(), "origin": origin})
 
     def _check_usable(self, foreign_run_marker: str | None) -> None:
         names = {name for name in names_in(self.location) if not (name.startswith(".") or is_stage(name))}
@@ -181,6 +181,12 @@ class RunFolder:
             stored_origin[TRAINING_SET] = self._training_set_in_summary() or origin.get(TRAINING_SET)
         if before.get("data.seq_len") == now.get("data.seq_len"):
             changes = [f"the {key} has changed" for key in origin if origin[key] != stored_origin.get(key)] + changes
+        if changes in (["the model has changed"], ["the teacher has changed"]):
+            raise InputError(
+                f"{self.location} holds a run of another config: {changes[0]}.",
+                "If that is a run which has since gone on, name its earlier checkpoint, as RUN/checkpoints/STEP. "
+                "Or choose another --out, or pass --overwrite to delete this run.",
+            )
         if changes:
             raise InputError(
                 f"{self.location} holds a run of another config: {'; '.join(changes[:6])}.",
@@ -227,7 +233,7 @@ class RunFolder:
                     if isinstance(record, dict) and record.keys() >= {"step", "loss"}:
                         yield record
 
-    def rewind_metrics(self, step: int) -> None:
-        """Drops the lines after a checkpoint, as those steps are about to be taken again."""
+    def rewind_metrics(self, step: int, then: Mapping[str, Any] | None = None) -> None:
+        """Drops the lines after a checkpoint, as those steps are about to be taken again. `then` is one to add."""
         kept = itertools.takewhile(lambda record: record["step"] <= step, self.read_metrics())
-        write_text(self.metrics_file, "".join(json.dumps(record) + "\n" for record in kept))
+        write_text(self.metrics_file, "".join(json.dumps(record) + "\n" for record in (*kept, then) if record))

@@ -61,9 +61,6 @@ def by_chart(keys: Iterable[str]) -> dict[str, dict[str, str]]:
         elif name.startswith("implicit_reward/"):
             name, label = name.split("/")
         charts.setdefault(name, {})[label] = key
-    parts = [name for name in charts if name.startswith("reward/")]
-    if len(parts) == 1:  # It is the whole reward.
-        del charts[parts[0]]
     order = [*_FIRST_TITLES, *(name for name in charts if name not in {**_FIRST_TITLES, **_LAST_TITLES}), *_LAST_TITLES]
     return {_title(name): charts[name] for name in order if name in charts}
 

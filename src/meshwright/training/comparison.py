@@ -19,6 +19,7 @@ from meshwright.training.report import run_series
 from meshwright.training.validation import PREFIX, held_out_figures
 
 _MOST_RUNS = 8  # As many as a chart has colours.
+_LAST = ("Best", "Speed")  # Of the rows of results.
 _OWN_PAGE = "Runs compared · Meshwright</title>"
 
 
@@ -42,9 +43,6 @@ class Comparison:
         return {title: rows for title, rows in tables.items() if rows}
 
 
-_LAST = ("Best checkpoint", "Speed")
-
-
 def _setting_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
@@ -57,7 +55,7 @@ def _cells(run: dict[str, Any]) -> dict[str, str]:
         before = run["held_out_before"].get(name)
         cells[f"Held-out {name}"] = ("" if before is None else f"{before:.4f} → ") + f"{value:.4f}"
     if run["best_step"]:
-        cells["Best checkpoint"] = f"step {run['best_step']:,}: {run['best_by']} {run['best_value']:.4f}"
+        cells["Best"] = f"step {run['best_step']:,}: {run['best_by']} {run['best_value']:.4f}"
     if run["speed"]:
         cells["Speed"] = f"{per_second(run['speed'])} {run['unit']}/s"
     return cells
@@ -100,7 +98,10 @@ def compare_runs(references: Sequence[str], out: str | Path | None) -> Compariso
 
 
 def _open(reference: str) -> RunFolder:
-    run = Location(reference).run
+    location = Location(reference)
+    run = location.run
+    if location.step is not None:
+        raise InputError(f"{reference} is one checkpoint.", f"Name {run.location}, whose best is shown too.")
     if not run.exists():
         raise InputError(f"{reference} is not a run.", "Name the folders that were given as --out.")
     run.fetch_logs()
@@ -128,7 +129,7 @@ def _short_names(runs: Sequence[RunFolder]) -> list[str]:
 
 def _results(name: str, run: RunFolder, series: Series, last: dict[str, Any]) -> dict[str, Any]:
     summary = run.read_summary()
-    best = run.best()
+    best = run.standing()
     unit = "examples" if "examples_per_second" in series else "tokens"
     speeds = [speed for _, speed in series.get(f"{unit}_per_second", [])]
     return {

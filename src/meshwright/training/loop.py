@@ -80,7 +80,7 @@ class Loop:
             weights = load({**task.trained, **task.buffers}, jnp.float32)
             moments = setup.first_moments(execution.mesh) if setup.first_moments else None
             self._state = self._program.first_state(weights, config.seed, moments, self.done)
-        self._standing = Standing(config, (each for each in run.read_metrics() if each["step"] <= self.done))
+        self._standing: Standing
         self._spared = run.earlier_endings()
         self._stride = setup.rollouts.num_steps if setup.rollouts else 1
         self._rollout_figures: Record = {}
@@ -89,6 +89,8 @@ class Loop:
     def train(self) -> None:
         hosts.barrier()  # Weights load at different speeds, and new links between hosts wait only so long.
         with watchdog(hosts.hang_limit_s() if hosts.count() > 1 else None) as self._reassure_watchdog:
+            self._finish_validation()
+            self._standing = Standing(self._config, self._run.read_metrics(), self.done)
             with MetricsLog(self._run, self._config, self.done) as log:
                 if self.done == self._config.first_step:
                     self._measure_before_training(log)
@@ -107,13 +109,22 @@ class Loop:
                 )
             self._run.update_summary(after=self._samples_and_figures(trained=True), stopped=stopped)
 
+    def _finish_validation(self) -> None:
+        """A reward that failed in a validation left that step saved, and logged without its scores."""
+        if not (self._setup.judge and self._validates_at(self.done)):
+            return
+        record = next((each for each in self._run.read_metrics() if each["step"] == self.done), None)
+        if record and PREFIX + self._setup.judge.names[0] not in record:
+            self._run.rewind_metrics(self.done - 1, then=record | self._judge())
+
     def _early_ending(self) -> str | None:
         """Why the run is over before its last step, if it is."""
         if self.done == self._num_steps or self.done % self._stride:
             return None
         if self._standing.is_out_of_patience:
             metric = self._standing.metric.removeprefix(PREFIX)
-            return f"The held-out {metric} has not improved since step {self._standing.step:,}, so the run ended early."
+            since = f"since step {self._standing.step:,}"
+            return f"The held-out {metric} has not improved {since}, so the run ended. Raise --patience to go on."
         return f"A callback ended the run at step {self.done:,}." if self._called_off else None
 
     def _measure_before_training(self, log: MetricsLog) -> None:
@@ -165,26 +176,33 @@ class Loop:
             self._run.checkpoints.wait()  # While a signal still asks for no more than a clean stop.
 
     def _log(self, values: Record, validate: bool, log: MetricsLog) -> Record:
-        """Logs a step, with its validation if one is due, and tells the callbacks."""
-        if validate:
-            values |= self._validate()
+        """Tells the callbacks of a step, and logs it. It is validated if that is due, or if they end the run."""
+
+        def add_validation() -> None:
+            values.update(self._validate())
             with self._saved_on_failure(log, unlogged=values):
-                values |= self._judge()
-        log.write(values)
-        self._standing.add(values)
+                values.update(self._judge())
+
+        if validate:
+            add_validation()
         if self._setup.callbacks:
-            with hosts.together():
+            with self._saved_on_failure(log, unlogged=values), hosts.together():
                 answers = [callback(dict(values)) for callback in self._setup.callbacks]
             self._called_off |= any(hosts.gather(any(each is True or each is np.True_ for each in answers)))
+        if self._called_off and not validate and self.done % self._stride == 0:
+            add_validation()
+        log.write(values)
+        self._standing.add(values)
         return values
 
     @contextlib.contextmanager
     def _saved_on_failure(self, log: MetricsLog, unlogged: Record | None = None) -> Iterator[None]:
-        """A reward that fails does so on all hosts at once, and leaves the weights sound."""
+        """A reward or a callback that fails does so on all hosts at once, and leaves the weights sound."""
         try:
             yield
-        except MeshwrightError as error:
-            if self.done == self._config.first_step:
+        except Exception as error:
+            is_saveable = self.done % self._stride == 0 or self.done == self._num_steps
+            if self.done == self._config.first_step or not is_saveable or isinstance(error, jax.errors.JaxRuntimeError):
                 raise
             if unlogged:
                 log.write(unlogged)
@@ -192,7 +210,10 @@ class Loop:
             if self._run.checkpoints.latest() != self.done:
                 self._save(log)
             kept = f"The checkpoint of step {self.done:,} is kept, and the same command resumes from it."
-            raise MeshwrightError(error.problem, f"{error.fix} {kept}") from error
+            if isinstance(error, MeshwrightError):
+                raise MeshwrightError(error.problem, f"{error.fix} {kept}") from error
+            error.add_note(kept)
+            raise
 
     def _inputs(self, log: MetricsLog) -> Iterator[tuple[Arrays, jax.Array]]:
         """Each step's batch and learning rate. One that the model itself makes cannot be prefetched."""
@@ -290,7 +311,7 @@ class Loop:
         best = [self._standing.step] if config.keep_best and self._standing.step else []
         checkpoints = self._run.checkpoints
         checkpoints.save(self.done, self._state, config.keep_checkpoints, config.keep_every, [*best, *self._spared])
-        if best:
+        if best and best[0] in (self.done, *checkpoints.steps()):
             self._run.link_best(best[0])
 
     @property

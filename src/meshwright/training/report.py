@@ -14,6 +14,7 @@ from meshwright.store.run_folder import RunFolder
 from meshwright.training.charts import Series, by_chart, chart, read_series, render
 from meshwright.training.validation import PREFIX
 
+_MOSTLY = 0.9
 _PAST_ITS_BEST = 0.02  # A smaller change than this share may be noise.
 
 
@@ -74,6 +75,7 @@ def write_report(run: RunFolder) -> None:
             own |= {moment: sample["text"]} | ({"expected": sample["expected"]} if "expected" in sample else {})
     unit = "examples" if "examples_per_second" in series else "tokens"
     speeds = [speed for _, speed in series.get(f"{unit}_per_second", [])]
+    without_signal = [share for _, share in series.get("groups_without_signal", [])]
     others = [f"{PREFIX}{name}" for name in ("loss", "reward", "accuracy") if f"{PREFIX}{name}" != config.best_metric]
     page = render(
         "report.html.jinja",
@@ -84,8 +86,9 @@ def write_report(run: RunFolder) -> None:
         other_held_out=[_held_out(metric, series, config.first_step) for metric in others],
         top1=next(reversed(series.get("validation_top1", [])), None),
         checkpoint=run.checkpoints.latest(),
-        best_step=run.best().step,
+        best_step=run.best_step(),
         training_rose=None if "reward" in series else _training_rose(series.get("loss", [])),
+        had_no_signal=bool(without_signal) and np.mean(without_signal) > _MOSTLY,
         speed=float(np.median(speeds)) if speeds else None,
         unit=unit,
         summary=summary,

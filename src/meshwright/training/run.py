@@ -41,7 +41,7 @@ class TrainResult:
 
     Only a language model has samples and tokens. Others have `examples_per_second`; a classifier, `top1` and `top5`.
     A sample also has the `expected` text, if the data has one. `held_out_before` and `held_out` have every held-out
-    metric by name. `best` names the checkpoint of `best_step`, at which the metric `best_by` was `best_value`.
+    metric by name. At `best_step` the metric `best_by` was `best_value`; `best` names that checkpoint, if kept.
     `stopped` says why the run took fewer steps than it was set.
     """
 
@@ -118,7 +118,7 @@ def run_training(setup: RunSetup, hardware: Hardware, run: RunFolder, overwrite:
     with hosts.together():
         if not resuming:
             run.clear()
-        endings = run.endings_before(config.steps or 0) if resuming else {}
+        endings = run.endings_before(config) if resuming else {}
         run.write(config, origin | endings | ({"job": job} if (job := job_id()) else {}))
         if not (run.model_folder / "config.json").exists():
             with staged(run.model_folder) as folder:
@@ -166,7 +166,7 @@ def _warn_of_layout(task: Task, layout: Layout) -> list[str]:
 
 def _report(run: RunFolder, **summary: Any) -> None:
     run.update_summary(**summary)
-    run.link_best(run.best().step)
+    run.link_best(run.best_step())
     write_report(run)
     run.publish()
 
@@ -176,7 +176,7 @@ def _is_finished(run: RunFolder, config: RunConfig) -> bool:
     step = run.checkpoints.latest()
     if step is None or "after" not in run.read_summary():
         return False
-    if step != config.steps and not Standing(config, run.read_metrics()).is_out_of_patience:
+    if step != config.steps and not Standing(config, run.read_metrics(), step).is_out_of_patience:
         return False
     try:
         with hosts.together():
@@ -233,7 +233,7 @@ def _result(run: RunFolder) -> TrainResult:
         warn(f"{run.location / 'metrics.jsonl'} lacks the last step, so its loss is not known. The model is whole.")
     before = summary.get("before", {})
     earlier = {each["prompt"]: each["text"] for each in before.get("samples", [])}
-    best = run.best()
+    best = run.standing()
     return TrainResult(
         run=run.location,
         steps=steps,
@@ -253,7 +253,7 @@ def _result(run: RunFolder) -> TrainResult:
         top5=last.get("validation_top5"),
         held_out_before=held_out_figures(before),
         held_out=held_out_figures(last),
-        best=run.location / BEST if best.step else None,
+        best=run.location / BEST if best.step in run.checkpoints.steps() else None,
         best_step=best.step,
         best_by=best.metric.removeprefix(PREFIX) if best.step else None,
         best_value=best.value,

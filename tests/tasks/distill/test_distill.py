@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from meshwright.config.load import finetune_config
 from meshwright.errors import InputError
 from meshwright.kernels.tuning import TUNING
 from meshwright.nn.divergence import summed_divergence
@@ -10,6 +11,7 @@ from meshwright.parallel.sharding import Execution
 from meshwright.store.weight_source import one_device_mesh
 from tests.support import tiny
 from tests.support.post_training import save_moved
+from tests.support.setups import prepared
 
 
 def test_the_student_nears_its_teacher_and_knows_if_that_changes(llama, story, tmp_path):
@@ -27,6 +29,16 @@ def test_a_teacher_with_another_vocabulary_is_refused(llama, story, tmp_path):
     teacher = tiny.save_model(tmp_path / "teacher", tiny.LLAMA, style="metaspace")
     with pytest.raises(InputError, match="another vocabulary"):
         tiny.finetune(llama, story, tmp_path / "run", teacher=teacher)
+
+
+def test_added_tokens_must_not_change_places(llama, story, tmp_path):
+    teacher = tiny.finetune(llama, story, tmp_path / "teacher", {"model.add_tokens": "<a>,<b>"}, steps=1).run
+    with pytest.raises(InputError, match="another vocabulary"):
+        tiny.finetune(llama, story, tmp_path / "run", {"model.add_tokens": "<b>,<a>"}, teacher=teacher)
+    assert (
+        "has these tokens: <a>; <b>"
+        in prepared(finetune_config(llama, [str(story)], {"teacher": teacher, "method": "distill"}, {})).notes[0]
+    )
 
 
 def test_all_the_logits_are_never_held():

@@ -1,5 +1,7 @@
 """What only a Python caller has: data in memory, a loss of their own, and a notebook."""
 
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ def test_records_in_memory_train_as_their_file_does(llama, tmp_path):
     dataset = require("datasets").Dataset.from_list(RECORDS)
     forms = [frame, dataset, dataset.to_pandas(), dataset.with_format("numpy"), iter(RECORDS)]
     assert [as_paths(each) for each in forms] == [as_paths(RECORDS)] * len(forms)
+    assert as_paths({1: "a", 2: Path("b")}.values()) == as_paths(np.array(["a", "b"])) == ["a", "b"]
     file = tiny.write_jsonl(tmp_path / "data.jsonl", RECORDS)
     from_file, given = (tiny.finetune(llama, data, tmp_path / name) for name, data in (("a", file), ("b", frame)))
     assert tiny.metrics(from_file.run) == tiny.metrics(given.run)

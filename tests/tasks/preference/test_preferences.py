@@ -65,6 +65,14 @@ def test_records_that_supervised_training_reads_need_the_method_named(command, t
     assert "--method dpo trains on those" in out + log
 
 
+@pytest.mark.parametrize("label", [False, 0, "No"])
+def test_supervised_training_says_that_labels_may_be_for_kto(command, tmp_path, label):
+    tiny.write_jsonl(
+        tmp_path / "data.jsonl", [{"prompt": "a", "completion": "b", "label": each} for each in (1, label)]
+    )
+    assert "--method dpo" in command("finetune MODEL data.jsonl --show-batch")[1]
+
+
 def test_a_spreadsheet_with_its_own_columns_and_messages_in_cells(command, tmp_path):
     with (tmp_path / "data.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=";").writerows(
@@ -86,9 +94,14 @@ def test_what_is_left_out_or_cut_is_counted(command, tmp_path):
     ("record", "more", "message"),
     [
         ({"prompt": "a", "completion": "b", "label": "maybe"}, "--method dpo", "line 1: the label is 'maybe'"),
-        ({"prompt": "a", "completion": "b", "label": 1}, "--set preference.loss=ipo", "preference.loss=kto"),
+        (
+            {"prompt": "a", "completion": "b", "label": 1},
+            "--method dpo --set preference.loss=ipo",
+            "preference.loss=kto",
+        ),
         ({"prompt": "a", "completion": "b"}, "--method dpo", "there is no preference among"),
         ({"chosen": "a b", "rejected": "c d"}, "", "do not begin alike"),
+        ({"chosen": "a b", "rejected": "a c"}, "--set data.chat=true", "cannot be cut into the turns"),
         (PAIRS[0], "--method sft", "Use --method dpo"),
         (PAIRS[0], "--method kto", "--method dpo --set preference.loss=kto"),
         (PAIRS[0], "--method dpo --set grpo.kl=0.1", "grpo.kl, which the method dpo does not use"),

@@ -73,9 +73,26 @@ def test_a_reward_that_fails_keeps_the_checkpoint_and_the_run_goes_on_once_it_is
     assert tiny.metrics(runs[0], "grad_norm") == tiny.metrics(runs[1], "grad_norm")
 
 
-def test_a_step_without_any_signal_changes_nothing(llama, tmp_path):
-    run = train(llama, tmp_path, lambda completions: [0.1] * len(completions), steps=1).run
-    record = json.loads((run / "metrics.jsonl").read_text())
+def test_a_validation_that_failed_is_made_up_and_another_reward_is_refused(llama, tmp_path):
+    failing_step = 2
+
+    def flaky(completions, trainer_state):
+        return [1 / (trainer_state.global_step - failing_step)] * len(completions)
+
+    settings = {"data.validation_fraction": 0.25}
+    with pytest.raises(MeshwrightError, match="ZeroDivisionError"):
+        train(llama, tmp_path, [flaky, "pattern:$^a"], settings, steps=2)
+    failing_step = 0
+    assert train(llama, tmp_path, [flaky, "pattern:$^a"], settings, steps=2).best_value == 0.5
+    assert tiny.metrics(tmp_path, "step") == [1, 2]
+    with pytest.raises(MeshwrightError, match="the reward has changed"):
+        train(llama, tmp_path, [flaky, "pattern:b"], settings, steps=3)
+
+
+def test_a_run_without_any_signal_changes_nothing_and_says_so(llama, tmp_path, capsys):
+    run = train(llama, tmp_path, lambda completions: [0.1] * len(completions), steps=5).run
+    assert "nothing to learn" in capsys.readouterr().err and "little to learn" in (run / "report.html").read_text()
+    record = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     assert (record["grad_norm"], record["packed_rows"], record["groups_without_signal"]) == (0, 0, 1)
 
 
@@ -89,6 +106,11 @@ def test_a_groups_advantages_sum_to_zero_and_follow_its_rewards(rewards, scaling
     np.testing.assert_allclose(advantages.sum(1), 0, atol=1e-9)
     assert not advantages[np.isnan(rewards)].any()
     assert (advantages[:, :, None] > advantages[:, None])[rewards[:, :, None] > rewards[:, None]].all()
+
+
+def test_plan_takes_a_run_as_the_start_of_another_method(llama, story, command, tmp_path):
+    run = tiny.finetune(llama, story, tmp_path / "run", {"z_loss": 1e-4}, steps=1).run
+    assert json.loads(command("plan run --method dpo --on gpu-24gb --json")[1])["model"] == run.name
 
 
 def test_plan_counts_the_cache(command):
@@ -105,6 +127,7 @@ def test_plan_counts_the_cache(command):
     [
         ("--method grpo", "GRPO needs a reward"),
         ("--reward json", "need --method grpo"),
+        ("--reward json --set grpo.kl=0.1", "Add --method grpo"),
         ("--method grpo --reward json --batch-size 12", "no whole number of groups of 8"),
         ("--method grpo --reward json --set reward.max_tokens=128", "leaves no room for a prompt"),
         ("--method grpo --reward json --checkpoint-every 3 --set grpo.iterations=2", "multiple of grpo.iterations"),

@@ -92,7 +92,11 @@ class ExampleReader(RecordReader[Example]):
             fields.take("label")
             if label == "false":
                 self._account.skip("record", "labelled false (data.ignore=label keeps them)", self._place)
+                self._account.guess("its replies have labels, and --method dpo would learn from the unwanted ones too")
                 return
+        if not isinstance(shape, str) and str(fields.peek("label")).strip().lower() in ("0", "0.0", "no"):
+            fate = "labelled 0 or no (if that marks an unwanted reply, use --method dpo)"
+            self._account.tally("trains on", "record", fate, [self._place])
         if (name := self._data.columns.input) and not fields.has(plain_name(name)):
             self._account.tally(f"found no field {name!r} in", "record", "")
         if fields.has("chosen") and fields.has("rejected"):

@@ -19,6 +19,7 @@ from meshwright.data.text.shapes import (
     BESIDE_A_PROMPT,
     KNOWN_NAMES,
     MESSAGES,
+    Instruction,
     Shape,
     ShapeReader,
     as_fields,
@@ -150,6 +151,9 @@ class PreferenceReader(RecordReader[Judged]):
             length = next((index for index, (one, other) in enumerate(both) if one != other), None)
             length = min(len(chosen), len(rejected)) - 1 if length is None else length
         else:
+            if self._data.chat:
+                problem = "the record has no prompt, so its text cannot be cut into the turns of a chat."
+                raise InputError(problem, "Give the replies as lists of messages, or leave out data.chat.")
             chosen, rejected = as_text(chosen, "chosen reply"), as_text(rejected, "rejected reply")
             common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
             length = len(common[: max(0, *map(common.rfind, " \n"))].rstrip(" "))  # To the end of a word.
@@ -163,6 +167,8 @@ class PreferenceReader(RecordReader[Judged]):
         for shape, fields in sides:
             if shape is None or isinstance(shape, str):
                 raise InputError("the record is plain text, without a prompt and a reply.", _SHAPES)
+            if isinstance(shape, Instruction) and len(sides) == 2:  # For a note, in the record's own names.
+                shape = shape._replace(fields=shape.fields.replace("completion", f"{self._chosen}, {self._rejected}"))
             exchanges.append(self._renderer.exchange(shape, fields, self._place))
         counts: Counter[str] = Counter()
         sequences = tuple(each & ~STARTS for each in to_pieces(exchanges, self._tokenizer, self._seq_len + 1, counts))

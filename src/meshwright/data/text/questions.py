@@ -114,7 +114,8 @@ class QuestionReader(RecordReader[Question]):
 
     def _is_plain(self, fields: Fields) -> bool:
         """A prompt with a completion is text to go on with, and so is one alone where there is no template."""
-        is_pair = fields.has("completion", "response") or self._answers != _ANSWERS
+        has_reply = fields.has("completion", "response") or isinstance(as_messages_if_so(fields.peek("chosen")), str)
+        is_pair = has_reply or self._answers != _ANSWERS
         is_instruction = self._prompt == "prompt" and fields.has("answer", "solution", "output")
         return is_pair or not (self._renderer.makes_chats or is_instruction)
 

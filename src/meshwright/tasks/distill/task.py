@@ -10,7 +10,7 @@ from meshwright.config.language import LanguageConfig
 from meshwright.config.load import revised
 from meshwright.config.run import LoraConfig
 from meshwright.errors import InputError, at_place
-from meshwright.io.terminal import abbreviated
+from meshwright.io.terminal import abbreviated, listed
 from meshwright.kernels.compiling import is_ours
 from meshwright.models.decoder.config import DecoderConfig
 from meshwright.models.decoder.family import DecoderModel
@@ -65,22 +65,26 @@ class Distillation(NextToken):
     def prepare(cls, config: LanguageConfig, loader: ModelLoader, run: RunFolder | None, scan: bool) -> RunSetup:
         setup = super().prepare(config, loader, run, scan)
         assert isinstance(setup.task, Distillation)
-        setup.task._check_vocabularies()
-        setup.notes.extend(setup.task.teacher.notes)
+        setup.notes.extend([*setup.task.teacher.notes, *setup.task._compare_vocabularies()])
         return setup
 
-    def _check_vocabularies(self) -> None:
+    def _compare_vocabularies(self) -> list[str]:
+        """Gives a note of any added tokens that differ. A base model and its chat model often have some."""
         ours = self.model.tokenizer
+        theirs = self.teacher.tokenizer
+        is_moved = any(theirs.added_tokens.get(text, number) != number for text, number in ours.added_tokens.items())
         reads_all = self.teacher.config.vocab_size >= min(ours.vocab_size, self.model.config.vocab_size)
-        if not (reads_all and ours.spells_like(self.teacher.tokenizer)):
+        if is_moved or not (reads_all and ours.spells_like(theirs)):
             raise InputError(
                 f"The teacher {self.teacher.reference} has another vocabulary than the model.",
                 "Name a teacher of the model's own family. Or have it write replies, and fine-tune on those.",
             )
+        unshared = sorted(ours.added_tokens.keys() ^ theirs.added_tokens.keys())
+        return [f"Only one of the model and its teacher has these tokens: {listed(unshared)}."] if unshared else []
 
     def facts(self, name: str | None) -> dict[str, str]:
         size = abbreviated(self._teacher_costs.num_parameters)
-        divergence = {0: "forward KL", 1: "reverse KL"}.get(self.config.distill.beta, "Jensen-Shannon")  # type: ignore[call-overload]
+        divergence = {0.0: "forward KL", 1.0: "reverse KL"}.get(self.config.distill.beta, "Jensen-Shannon")
         return super().facts(name) | {
             "Teacher": f"{self.teacher.reference}, {size} parameters; {divergence} divergence"
         }

@@ -19,6 +19,7 @@ from meshwright.store.location import from_anywhere, tokenizer_folder
 from meshwright.tasks.next_token.balance import balance_choices
 from meshwright.text.tokenizer import CHATML, stored_template
 
+_METHOD_OF_SECTION = {"preference": "dpo", "grpo": "grpo", "distill": "distill"}
 _PEFT_NAMES = {
     "q_proj": "query",
     "k_proj": "key",
@@ -110,7 +111,9 @@ def refuse_settings(config: LanguageConfig, method: str, *keys: str) -> None:
     """These keys, and those that begin with them, mean nothing to this method."""
     given = flattened(config.model_dump(exclude_defaults=True))
     if key := next((key for key in given if key.startswith(keys)), None):
-        raise InputError(f"The config sets {key}, which the method {method} does not use.", "Leave it out.")
+        owner = _METHOD_OF_SECTION.get(key.partition(".")[0]) if method == "sft" else None
+        fix = f"Add --method {owner}, or leave it out." if owner else "Leave it out."
+        raise InputError(f"The config sets {key}, which the method {method} does not use.", fix)
 
 
 def _read_template(reference: str) -> str:

@@ -23,11 +23,20 @@ from meshwright.tasks.next_token.judge import RewardJudge
 from meshwright.tasks.next_token.task import NextToken
 
 
-def judge_of(task: NextToken, corpus: Corpus, sources: Sequence[TextSource]) -> tuple[RewardJudge, str]:
+def judge_of(
+    task: NextToken, corpus: Corpus, sources: Sequence[TextSource], notes: list[str]
+) -> tuple[RewardJudge, str]:
     """Also says what it will do. `sources` are those that the held-out examples came from."""
     config = task.config
     rewards = Rewards(config.reward)
-    questions = _held_out_questions(task, corpus, sources, rewards)
+    found = _held_out_questions(task, corpus, sources, rewards, notes)
+    context = task.model.config.max_positions
+    questions = [each for each in found if len(each.ids) < context]
+    account = Account()
+    account.skip(
+        "prompt", "that fills the model's context", *(each.place for each in found if len(each.ids) >= context)
+    )
+    notes += account.notes("Validation")
     if not questions:
         raise InputError(
             "--reward scores replies to held-out prompts, and this run holds out none.",
@@ -40,7 +49,7 @@ def judge_of(task: NextToken, corpus: Corpus, sources: Sequence[TextSource]) -> 
 
 
 def _held_out_questions(
-    task: NextToken, corpus: Corpus, sources: Sequence[TextSource], rewards: Rewards
+    task: NextToken, corpus: Corpus, sources: Sequence[TextSource], rewards: Rewards, notes: list[str]
 ) -> list[Question]:
     data = task.config.data
     tokenizer = task.model.tokenizer
@@ -61,6 +70,5 @@ def _held_out_questions(
     for source in sources:
         tables = tuple(each for each in source.files if format_of(each) not in (None, "text", "tfrecords"))
         found = rewards.reader(tokenizer, data, Account(), is_held_out).read(dataclasses.replace(source, files=tables))
-        fitting = (each for each in found if len(each.ids) < task.model.config.max_positions)
-        questions += rewards.checked(source.name, list(itertools.islice(fitting, limit - len(questions))))
+        questions += rewards.checked(source.name, list(itertools.islice(found, limit - len(questions))), notes)
     return questions

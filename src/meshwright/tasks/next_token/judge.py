@@ -25,7 +25,7 @@ class RewardJudge:
         config = self._task.config
         requests = [Request(each.ids, config.reward.max_tokens) for each in self._questions]
         replies = list(map(as_reply, self._questions, self._live.complete(requests, weights, execution)))
-        return self._rewards.score(replies, step, config.steps or 0).figures
+        return self._rewards.figures(self._rewards.score(replies, step, config.steps or 0))
 
     def samples(self, weights: Arrays, execution: Execution) -> list[Sample]:
         task = self._task

@@ -80,7 +80,7 @@ def prepare(
     figures = task.balance.figures if task.balance else None
     if not config.reward.functions:
         return RunSetup(task, batches, facts, notes, samples, figures, chats=corpus.has_chats)
-    judge, facts["Reward"] = judge_of(task, corpus, validation_sources or own_validation or sources)
+    judge, facts["Reward"] = judge_of(task, corpus, validation_sources or own_validation or sources, notes)
     return RunSetup(task, batches, facts, notes, judge.samples, figures, judge=judge, chats=corpus.has_chats)
 
 

@@ -10,10 +10,12 @@ from jax.typing import DTypeLike
 
 from meshwright.config.language import LanguageConfig
 from meshwright.config.load import revised
+from meshwright.config.post_training import PATTERN
 from meshwright.config.run import LoraConfig
 from meshwright.data.text.packing import unpack
 from meshwright.engine.live import Workload
 from meshwright.io.terminal import abbreviated
+from meshwright.io.user_functions import short_name
 from meshwright.kernels.attention import choose_kernel
 from meshwright.kernels.compiling import is_ours
 from meshwright.models.decoder.config import DecoderConfig
@@ -123,6 +125,11 @@ class NextToken(Task):
             **({"Experts": self.balance.describe()} if self.balance else {}),
             **({"Loss": f"{self.custom_loss.name}; validation uses the cross-entropy"} if self.custom_loss else {}),
         }
+
+    def origin(self) -> dict[str, str]:
+        """A reward's file may move, and may be corrected."""
+        rewards = [each if each.startswith(PATTERN) else short_name(each) for each in self.config.reward.functions]
+        return super().origin() | ({"reward": ", ".join(rewards)} if rewards else {})
 
     def describe_weights(self) -> str:
         trained = sum(spec.size for spec in self.trained.values())

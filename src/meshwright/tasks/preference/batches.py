@@ -22,13 +22,13 @@ def _content(example: Judged) -> bytes:
 
 
 class PreferenceBatches(Batches):
-    def __init__(self, task: Preference, records: Records[Judged]) -> None:
+    def __init__(self, task: Preference, records: Records[Judged], held_out: Sequence[Judged]) -> None:
         assert task.config.batch_size
         self._task = task
         self._records = records
         self._batch_size = task.config.batch_size
         self._rows_of_step = functools.lru_cache(2)(self._pack_step)
-        self._held_out = self._packed(records.held_out)
+        self._held_out = self._packed(held_out)
         num_rows = len(self._held_out["tokens"])
         if task.surveys:
             self._held_out = task.blank(num_rows) | self._held_out

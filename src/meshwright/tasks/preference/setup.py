@@ -60,6 +60,9 @@ def prepare(config: LanguageConfig, loader: ModelLoader, scan: bool) -> RunSetup
         notes += _check_labels(records.training, config)
     lengths = [packed_length(each.sequences, shares_prompts(model) and not is_kto) for each in examples]
     task = preference_task(model, config, _longest_mismatched(examples, config) if is_kto else max(lengths))
+    scored = records.held_out[: config.data.validation_limit or None]
+    if len(scored) < len(records.held_out):
+        notes.append(f"Validation scores the first {len(scored):,} held-out examples; see data.validation_limit.")
     task.fill = statistics.mean(lengths) / task.rows.width
     noun = "labelled example" if is_kto else "pair"
     facts = task.facts(name) | {
@@ -72,7 +75,7 @@ def prepare(config: LanguageConfig, loader: ModelLoader, scan: bool) -> RunSetup
     openings = [opening_of(each.sequences[0], model.tokenizer) for each in wanted]
     chats = any(each.is_chat for each in examples)
     samples = functools.partial(sample_texts, task, openings, chats)
-    return RunSetup(task, PreferenceBatches(task, records), facts, notes, samples, chats=chats)
+    return RunSetup(task, PreferenceBatches(task, records, scored), facts, notes, samples, chats=chats)
 
 
 def _read(config: LanguageConfig, model: DecoderModel, notes: list[str]) -> Records[Judged]:
@@ -89,7 +92,7 @@ def _read(config: LanguageConfig, model: DecoderModel, notes: list[str]) -> Reco
     def prompt_of(example: Judged) -> bytes:
         return example.sequences[0][: prompt_length(example.sequences[0])].tobytes()
 
-    return Records(data, read, prompt_of, data.validation_limit or _MOST_HELD_OUT, config.seed)
+    return Records(data, read, prompt_of, _MOST_HELD_OUT, config.seed)
 
 
 def _unpaired(example: Judged) -> list[Judged]:

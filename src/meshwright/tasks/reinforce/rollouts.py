@@ -11,7 +11,7 @@ from meshwright.data.text.records import Records
 from meshwright.data.text.replies import Group, pack_groups
 from meshwright.engine.live import LiveModel
 from meshwright.engine.request import Request, Sampling
-from meshwright.io.terminal import listed
+from meshwright.io.terminal import listed, warn
 from meshwright.nn.weights import Arrays
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
@@ -22,6 +22,8 @@ from meshwright.tasks.reinforce.advantages import advantages_of, token_shares
 from meshwright.tasks.reinforce.task import Reinforcement
 from meshwright.training.batches import Batches
 from meshwright.training.setup import Record
+
+_IDLE_BEFORE_A_WARNING = 5
 
 
 class GroupRollouts(Batches):
@@ -40,10 +42,11 @@ class GroupRollouts(Batches):
         self._num_groups = self._batch_size // task.config.grpo.group_size
         self._rows: HostBatch = {}
         self._figures: Record = {}
+        self._num_idle = 0
 
     def origin(self) -> dict[str, str]:
         data = self._records.fingerprint(lambda each: repr((each.ids, each.answers)).encode())
-        return {"data": data, TRAINING_SET: str(len(self._records.training)), "reward": ", ".join(self._rewards.names)}
+        return {"data": data, TRAINING_SET: str(len(self._records.training))}
 
     def _prompt_positions(self, done: int) -> range:
         first = done // self.num_steps * self._num_groups
@@ -57,11 +60,17 @@ class GroupRollouts(Batches):
         scores = self._rewards.score(replies, done, self._config.steps or 0)
         advantages = advantages_of(scores.totals.reshape(self._num_groups, -1), self._config.grpo)
         self._rows = self.packed(replies, advantages)
-        self._figures = scores.figures | {
+        self._figures = self._rewards.figures(scores) | {
             "reply_tokens": float(np.mean([len(each.ids) for each in replies])),
             "replies_cut": float(np.mean([each.is_cut for each in replies])),
             "groups_without_signal": float(np.mean(~advantages.any(1))),
         }
+        self._num_idle = 0 if advantages.any() else self._num_idle + 1
+        if self._num_idle == _IDLE_BEFORE_A_WARNING:
+            warn(
+                f"In {self._num_idle} batches running, all the replies to a prompt had the same reward, so there was "
+                "nothing to learn. The task is too hard or too easy, or reward.max_tokens cuts the replies short."
+            )
         if num_unscored := int(np.isnan(scores.totals).sum()):
             self._figures["replies_unscored"] = num_unscored
         return self._figures
