@@ -1,7 +1,7 @@
 """DPO and GRPO steps of `meshwright finetune` against TRL's, side by side on a CPU. Prints a Markdown table.
 
-The two take turns a step at a time, as in `train.py`. A speed is from the total time of all the steps but the first
-two, in which both warm up. Needs the `peers` extra, and TRL.
+The two take turns a step at a time, as in `train.py`. A speed is from the total time of all the steps but the
+first, in which both warm up. Needs the `peers` extra, and TRL.
 
     python benchmarks/post_training.py [--only grpo]
 """
@@ -25,8 +25,8 @@ def short_words(completions, **kwargs):
     return [len(text.split()) / (1 + len(text)) for text in texts]
 """
 # The examples of a step, and for GRPO the tokens of a reply.
-SIZES = {"dpo": (8, 0), "grpo": (32, 64)}
-WARM_UP = 2
+SIZES = {"dpo": (4, 0), "grpo": (16, 48)}
+WARM_UP = 1
 
 
 def write_data(method: str, path: Path) -> None:
@@ -87,8 +87,8 @@ def compare(method: str, rank: int, steps: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=list(SIZES))
-    parser.add_argument("--ranks", type=int, nargs="+", default=[16, 0])
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[16], help="0 is full fine-tuning")
+    parser.add_argument("--steps", type=int, default=5)
     options = parser.parse_args()
     print(processor())
     print("| Step | Meshwright | TRL | TRL, with its default gradient checkpointing | Speed, against the faster |")

@@ -131,6 +131,7 @@ def write_inputs(page, model, fixture):
     tiny.write_jsonl(Path("chats.jsonl"), [{"messages": tiny.chat("the bell", "it rang")}] * 4)
     if page.stem == "post-training":
         trips.write(Path(), count=40)
+        Path("examples").symlink_to(ROOT / "examples")
     Path("chats.jsonl.gz").write_bytes(gzip.compress(Path("chats.jsonl").read_bytes()))
     Path("tune.toml").write_text(with_tiny_models("".join(blocks(page, "toml")), fixture))
     if page.stem in NEEDED_RUNS:
