@@ -37,7 +37,7 @@ RUNS = {
     "grpo-0": (grpo(0, right_city), "reward"),
     "grpo-1": (grpo(1, right_city), "reward"),
     "shuffled": (grpo(0, [shuffled, right_city], **{"reward.weights": [1, 0]}), "reward/right_city"),
-    "dpo": ({"data": "pairs.jsonl", "steps": 150, "lr": 2e-4}, "accuracy"),
+    "dpo": ({"data": "pairs.jsonl", "steps": 100, "lr": 2e-4}, "accuracy"),
 }
 
 

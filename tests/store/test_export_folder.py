@@ -63,7 +63,8 @@ def test_a_model_that_transformers_saved_is_not_an_export(peers, llama, tmp_path
 
 def test_an_export_from_before_manifests_is_replaced_and_kept_aside(llama, tmp_path):
     out = meshwright.export(llama, tmp_path / "out")
-    (out / MANIFEST).unlink()
+    for name in (MANIFEST, "README.md"):
+        (out / name).unlink()
     before = contents(out)
     meshwright.export(llama, out, dtype="float16", overwrite=True)
     assert (dtype_of(out), contents(out / ".replaced-1")) == ("float16", before)

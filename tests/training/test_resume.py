@@ -230,4 +230,4 @@ def test_weights_and_biases_gets_every_step(llama, story, tmp_path):
 def test_naming_the_usual_method_resumes_the_same_run(llama, story, tmp_path):
     first = tiny.finetune(llama, story, tmp_path, steps=1)
     assert tiny.finetune(llama, story, tmp_path, {"method": "sft"}, steps=1) == first
-    assert "method" not in json.loads((tmp_path / "config.json").read_text())
+    assert json.loads((tmp_path / "config.json").read_text())["method"] is None

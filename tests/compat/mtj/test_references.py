@@ -67,7 +67,7 @@ def test_an_interrupted_run_goes_on_as_the_original_did(name, mesh, tmp_path, co
 def test_transformers_gives_the_originals_logits(name, tmp_path):
     folder, original = mtj.reference(name)
     exported = meshwright.export(folder, tmp_path / "hf")
-    assert sorted(each.name for each in exported.glob("[!.]*")) == ["config.json", "model.safetensors"]
+    assert sorted(each.name for each in exported.glob("[!.]*")) == ["README.md", "config.json", "model.safetensors"]
     model, torch = references.torch_model(exported), references.require("torch")
     with torch.no_grad():
         theirs = model(torch.tensor(original["tokens"])).logits.numpy()
