@@ -11,7 +11,6 @@ from meshwright.errors import InputError, MeshwrightError
 
 if TYPE_CHECKING:
     from meshwright.api import (
-        Comparison,
         DiffusionModel,
         Drawing,
         Embeddings,
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
         Match,
         MediaModel,
         Prediction,
-        Tokens,
+        RunComparison,
+        TokenScores,
         TrainResult,
         compare,
         draw,
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Comparison",
     "DiffusionModel",
     "Drawing",
     "Embeddings",
@@ -50,7 +49,8 @@ __all__ = [
     "MediaModel",
     "MeshwrightError",
     "Prediction",
-    "Tokens",
+    "RunComparison",
+    "TokenScores",
     "TrainResult",
     "compare",
     "draw",

@@ -33,8 +33,8 @@ from meshwright.registry import LOADER
 from meshwright.store.best import is_our_link
 from meshwright.store.export_folder import ExportRequest
 from meshwright.store.run_folder import RunFolder
-from meshwright.tasks.next_token.custom_loss import Loss, Tokens
-from meshwright.training.comparison import Comparison, compare_runs
+from meshwright.tasks.next_token.custom_loss import Loss, TokenScores
+from meshwright.training.comparison import RunComparison, compare_runs
 from meshwright.training.plan import RunPlan, plan_run
 from meshwright.training.run import TrainResult
 from meshwright.training.setup import Callback
@@ -48,7 +48,6 @@ Reward = str | Callable[..., Any]
 Rewards = Reward | Sequence[Reward]
 
 __all__ = [
-    "Comparison",
     "DiffusionModel",
     "Drawing",
     "Embeddings",
@@ -59,7 +58,8 @@ __all__ = [
     "Match",
     "MediaModel",
     "Prediction",
-    "Tokens",
+    "RunComparison",
+    "TokenScores",
     "TrainResult",
     "compare",
     "draw",
@@ -354,7 +354,7 @@ def export(
     return path
 
 
-def compare(runs: Sequence[str | Path], *, out: str | Path | None = None) -> Comparison:
+def compare(runs: Sequence[str | Path], *, out: str | Path | None = None) -> RunComparison:
     """Runs side by side: their results, and the settings in which they differ. `out` is an HTML file to write."""
     return compare_runs(_listed(runs), out)
 

@@ -8,7 +8,7 @@ from meshwright.config.post_training import RewardConfig
 from meshwright.data.text.questions import Question
 from meshwright.errors import MeshwrightError
 from meshwright.io.user_functions import naming_functions
-from meshwright.rewards.functions import Reply
+from meshwright.rewards.functions import SampledReply
 from meshwright.rewards.scoring import Rewards
 from tests.support import tiny
 
@@ -19,7 +19,7 @@ def scored(functions, texts, answers=("",), prompt="asked", weights=None):
         rewards = Rewards(RewardConfig(functions=name_of(functions), weights=weights))
     questions = rewards.checked("data", questions, [])
     return rewards.score(
-        [Reply(question, text, [7], False) for question, text in zip(questions, texts, strict=True)], 3, 9
+        [SampledReply(question, text, [7], False) for question, text in zip(questions, texts, strict=True)], 3, 9
     )
 
 

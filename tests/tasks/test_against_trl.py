@@ -5,7 +5,7 @@ import pytest
 
 from meshwright.config.load import finetune_config
 from meshwright.data.text.packing import unpack
-from meshwright.rewards.functions import Reply
+from meshwright.rewards.functions import SampledReply
 from meshwright.tasks.reinforce.advantages import advantages_of
 from tests.support import tiny
 from tests.support.post_training import (
@@ -167,7 +167,8 @@ def test_grpo(moved, tmp_path, record_property, ours, theirs):
     )
     assert len(set(map(len, completions))) > 3
     replies = [
-        Reply(question._replace(ids=prompt), "", ids, False) for prompt, ids in zip(prompts, completions, strict=True)
+        SampledReply(question._replace(ids=prompt), "", ids, False)
+        for prompt, ids in zip(prompts, completions, strict=True)
     ]
     rows = setup.rollouts.packed(replies, advantages)
 

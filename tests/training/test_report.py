@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from meshwright import MeshwrightError
 from meshwright.store.run_folder import RunFolder
-from meshwright.training.report import _Scale, write_report
+from meshwright.training.charts import _Scale
+from meshwright.training.report import write_report
 from tests.support import tiny
 from tests.support.interrupting import Crash, after_step, crash
 

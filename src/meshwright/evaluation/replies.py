@@ -10,7 +10,7 @@ from meshwright.data.text.sources import TextSource
 from meshwright.engine.deployment import Deployment
 from meshwright.engine.request import Request
 from meshwright.io.terminal import counted, progress, warn
-from meshwright.rewards.scoring import Rewards, as_reply
+from meshwright.rewards.scoring import Rewards, sampled_reply
 
 
 class ReplyEvaluation:
@@ -39,7 +39,7 @@ class ReplyEvaluation:
         with progress("Generating", len(requests)) as update:
             deltas = self._deployment.engine_for(requests).complete(requests)
             for question, delta in zip(self._questions, deltas, strict=True):
-                replies.append(as_reply(question, delta))
+                replies.append(sampled_reply(question, delta))
                 update(len(replies), f"{len(replies):,} of {len(requests):,} replies")
         if num_cut := sum(each.is_cut for each in replies):
             warn(f"The limit of {counted(self._max_tokens, 'token')} cut {num_cut:,} of the replies; see --max-tokens.")

@@ -29,7 +29,7 @@ _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "l
 _SIGNATURE = "def reward(completions, **kwargs) -> list[float]"
 
 
-class Reply(NamedTuple):
+class SampledReply(NamedTuple):
     question: Question
     text: str
     ids: list[int]  # With the token that ended it, if one did.
@@ -44,7 +44,7 @@ class Reward(abc.ABC):
         return questions
 
     @abc.abstractmethod
-    def __call__(self, replies: Sequence[Reply], context: Mapping[str, Any]) -> list[float | None]:
+    def __call__(self, replies: Sequence[SampledReply], context: Mapping[str, Any]) -> list[float | None]:
         """None where it does not apply. `context` has the arguments that are the same for all the replies."""
 
 
@@ -72,7 +72,7 @@ class _OfTheReply(Reward):
         self.name = name
         self._score = score
 
-    def __call__(self, replies: Sequence[Reply], context: Mapping[str, Any]) -> list[float | None]:
+    def __call__(self, replies: Sequence[SampledReply], context: Mapping[str, Any]) -> list[float | None]:
         return [self._score(reply.text) for reply in replies]
 
 
@@ -102,7 +102,7 @@ class _AgainstTheAnswer(Reward):
     def _can_use(self, answer: str) -> bool:
         return last_number(answer) is not None if self.name == "number" else bool(answer.strip())
 
-    def __call__(self, replies: Sequence[Reply], context: Mapping[str, Any]) -> list[float | None]:
+    def __call__(self, replies: Sequence[SampledReply], context: Mapping[str, Any]) -> list[float | None]:
         return [
             max(self._score(without_reasoning(reply.text), without_reasoning(each)) for each in reply.question.answers)
             for reply in replies
@@ -130,7 +130,7 @@ class UserReward(Reward):
             )
         return questions
 
-    def __call__(self, replies: Sequence[Reply], context: Mapping[str, Any]) -> list[float | None]:
+    def __call__(self, replies: Sequence[SampledReply], context: Mapping[str, Any]) -> list[float | None]:
         try:
             returned = self._call(replies, context)
         except Exception as error:
@@ -145,7 +145,7 @@ class UserReward(Reward):
             raise MeshwrightError(problem, f"Give one number for each, as in: {_SIGNATURE}.")
         return [self._as_score(value, reply) for value, reply in zip(values, replies, strict=True)]
 
-    def _call(self, replies: Sequence[Reply], context: Mapping[str, Any]) -> Any:
+    def _call(self, replies: Sequence[SampledReply], context: Mapping[str, Any]) -> Any:
         """Chats are given as lists of messages, and other prompts as text."""
         records = [_columns(reply.question) for reply in replies]
         arguments = {
@@ -166,14 +166,14 @@ class UserReward(Reward):
         with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has an event loop running.
             return thread.submit(asyncio.run, result).result()
 
-    def _raises(self, replies: Sequence[Reply], context: Mapping[str, Any]) -> bool:
+    def _raises(self, replies: Sequence[SampledReply], context: Mapping[str, Any]) -> bool:
         try:
             self._call(replies, context)
         except Exception:
             return True
         return False
 
-    def _as_score(self, value: Any, reply: Reply) -> float | None:
+    def _as_score(self, value: Any, reply: SampledReply) -> float | None:
         if value is None:
             return None
         if hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0 and math.isfinite(value):
@@ -189,5 +189,5 @@ def _columns(question: Question) -> dict[str, Any]:
     return {**({"answer": question.answers[0]} if question.answers else {}), **question.columns}
 
 
-def _where(reply: Reply) -> str:
+def _where(reply: SampledReply) -> str:
     return f"{reply.question.place}, whose reply was {reply.text[:200]!r}"

@@ -17,7 +17,7 @@ from meshwright.engine.request import Delta
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.io.account import Account
 from meshwright.parallel import hosts
-from meshwright.rewards.functions import Reply, UserReward, open_reward
+from meshwright.rewards.functions import SampledReply, UserReward, open_reward
 from meshwright.text.tokenizer import Tokenizer
 
 
@@ -27,9 +27,9 @@ class Scores(NamedTuple):
     means: dict[str, float]  # Of each reward, and of what the functions logged.
 
 
-def as_reply(question: Question, delta: Delta) -> Reply:
+def sampled_reply(question: Question, delta: Delta) -> SampledReply:
     ids = [token.id for token in delta.tokens] + ([] if delta.stop_token is None else [delta.stop_token])
-    return Reply(question, delta.text, ids, delta.finish_reason == "length")
+    return SampledReply(question, delta.text, ids, delta.finish_reason == "length")
 
 
 class Rewards:
@@ -84,14 +84,16 @@ class Rewards:
         notes += account.notes(source)
         return list(placed)
 
-    def score(self, replies: Sequence[Reply], step: int = 0, num_steps: int = 0) -> Scores:
+    def score(self, replies: Sequence[SampledReply], step: int = 0, num_steps: int = 0) -> Scores:
         """The leading host scores for all, as a function may be slow, costly or not repeatable."""
         with hosts.together():
             own = self._score(replies, step, num_steps) if hosts.is_leader() else None
         totals, means = next(filter(None, hosts.gather(own)))
         return Scores(np.array(totals), float(np.nanmean(totals)), means)
 
-    def _score(self, replies: Sequence[Reply], step: int, num_steps: int) -> tuple[list[float], dict[str, float]]:
+    def _score(
+        self, replies: Sequence[SampledReply], step: int, num_steps: int
+    ) -> tuple[list[float], dict[str, float]]:
         logged: dict[str, list[float]] = defaultdict(list)
         context = {
             "trainer_state": SimpleNamespace(global_step=step, max_steps=num_steps),

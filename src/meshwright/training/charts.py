@@ -35,7 +35,7 @@ _TITLES = {
     "replies_cut": "Share of replies that are cut",
     "groups_without_signal": "Share of groups whose rewards are all equal",
 }
-# Bookkeeping, and mesh-transformer-jax's second names for what is drawn already.
+# Bookkeeping, and another program's names for what is drawn already.
 _UNDRAWN = re.compile(
     r"step|time|share_of_peak|input_wait_seconds|packed_rows|micro_.*|trained_.*|train/.*|.*_processed"
 )

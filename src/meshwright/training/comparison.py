@@ -24,7 +24,7 @@ _OWN_PAGE = "Runs compared · Meshwright</title>"
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     """`runs` has each one's results. `settings` has each key in which they differ, with its value in each run."""
 
     runs: list[dict[str, Any]]
@@ -61,7 +61,7 @@ def _cells(run: dict[str, Any]) -> dict[str, str]:
     return cells
 
 
-def compare_runs(references: Sequence[str], out: str | Path | None) -> Comparison:
+def compare_runs(references: Sequence[str], out: str | Path | None) -> RunComparison:
     if not 1 <= len(references) <= _MOST_RUNS:
         raise InputError(f"There are {len(references):,} runs to compare.", f"Name up to {_MOST_RUNS}.")
     runs = list(map(_open, references))
@@ -88,7 +88,7 @@ def compare_runs(references: Sequence[str], out: str | Path | None) -> Compariso
     ):
         notes.append("These runs optimise different losses, whose values cannot be compared.")
 
-    comparison = Comparison(results, differing, notes, page)
+    comparison = RunComparison(results, differing, notes, page)
     if page:
         charts = _charts(dict(zip(names, (series for series, _ in logs), strict=True)))
         shown = {"runs": results, "notes": notes, "tables": comparison.tables(), "charts": charts}

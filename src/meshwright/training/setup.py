@@ -32,7 +32,7 @@ class Sample(NamedTuple):
     expected: str | None = None
 
 
-class Judge(Protocol):
+class ReplyJudge(Protocol):
     """Validates by what the model generates."""
 
     names: Sequence[str]  # Of the figures that it gives.
@@ -70,7 +70,7 @@ class RunSetup:
     first_moments: Callable[[Mesh], Arrays] | None = None
     meter: Callable[[Iterable[Record]], Callable[[Record], Record]] | None = None
 
-    judge: Judge | None = None
+    judge: ReplyJudge | None = None
     rollouts: Rollouts | None = None
     callbacks: Sequence[Callback] = ()
     chats: bool = False  # Whether the examples are in a chat template, so that the model is best prompted in it.

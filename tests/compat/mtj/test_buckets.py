@@ -41,7 +41,7 @@ def test_a_run_from_bucket_to_bucket(bucket, tmp_path, command):
         "export gs://mine/tuned gs://mine/out --format mtj --cpu-devices 1",
         f"{line} total_steps=11 --out original",
     )
-    assert names_in(bucket / "tuned/checkpoints") == ["10", "11", "9"]
+    assert names_in(bucket / "tuned/checkpoints") == ["10", "11", "8", "9"]  # It had finished at 8.
     assert {"meta.json", "step_6", "original_config.json", "report.html"} <= set(names_in(bucket / "tuned"))
     losses = [json.loads(line)["loss"] for line in (bucket / "tuned/metrics.jsonl").read_text().splitlines()]
     np.testing.assert_array_equal(losses, tiny.metrics(Path("original")))

@@ -77,6 +77,10 @@ class MtjTask(NextToken):
         inner = locate(out) / (config.mtj.model_dir or "").strip("/")
         return open_run(inner) if not run.exists() and "meta.json" in names_in(inner) else run
 
+    @property
+    def identity(self) -> None:
+        """Its step reads more of the config than `NextToken` accounts for."""
+
     def head_terms(
         self, head: Head, hidden: jax.Array, targets: jax.Array, shares: jax.Array, z_loss: ZLoss, execution: Execution
     ) -> Arrays:

@@ -72,7 +72,7 @@ def packed_length(sequences: Sequence[np.ndarray], shares: bool) -> int:
 
 
 @dataclass
-class _Row:
+class _PackedRow:
     length: int = 0
     spread_length: int = 0
     replies: list[tuple[int, int]] = field(default_factory=list)  # Each by its group, and its number in that.
@@ -91,15 +91,15 @@ def pack_groups(
     return batch
 
 
-def _assign(groups: Sequence[Group], shared: Sequence[int], shape: RowShape, together: bool) -> list[_Row]:
+def _assign(groups: Sequence[Group], shared: Sequence[int], shape: RowShape, together: bool) -> list[_PackedRow]:
     """The longest first, each into the first row with room. Rows that hold its prompt already are tried first."""
-    rows: list[_Row] = []
+    rows: list[_PackedRow] = []
     for group in sorted(range(len(groups)), key=lambda each: -sum(map(len, groups[each].sequences))):
         lengths = [len(each) - 1 for each in groups[group].sequences]
         numbers = list(range(len(lengths)))
         for unit in [numbers] if together else [[each] for each in sorted(numbers, key=lambda each: -lengths[each])]:
             spread_length = sum(lengths[each] for each in unit)
-            for row in (*sorted(rows[-_OPEN_ROWS:], key=lambda each: group not in each.groups), _Row()):
+            for row in (*sorted(rows[-_OPEN_ROWS:], key=lambda each: group not in each.groups), _PackedRow()):
                 length = spread_length - shared[group] * (len(unit) - (group not in row.groups))
                 if (
                     row.length + length <= shape.width
@@ -118,7 +118,7 @@ def _assign(groups: Sequence[Group], shared: Sequence[int], shape: RowShape, tog
     return rows
 
 
-def _fill(arrays: Mapping[str, np.ndarray], row: _Row, groups: Sequence[Group], shared: Sequence[int]) -> None:
+def _fill(arrays: Mapping[str, np.ndarray], row: _PackedRow, groups: Sequence[Group], shared: Sequence[int]) -> None:
     prompts: dict[int, np.ndarray] = {}  # Where each group's shared tokens lie.
     end = spread_end = 0
     for slot, (group, number) in enumerate(row.replies):

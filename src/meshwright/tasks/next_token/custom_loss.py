@@ -10,7 +10,7 @@ from meshwright.errors import InputError
 from meshwright.io.user_functions import described, load_function, short_name
 
 
-class Tokens(NamedTuple):
+class TokenScores(NamedTuple):
     """Each array has the shape [batch, seq]. A row holds several examples, end to end."""
 
     logprobs: jax.Array  # The model's, of each target. Gradients flow through these.
@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
 
 
 class Loss(Protocol):
-    def __call__(self, tokens: Tokens, /) -> jax.Array | Mapping[str, jax.Array]:
+    def __call__(self, tokens: TokenScores, /) -> jax.Array | Mapping[str, jax.Array]:
         """A loss for each token; or that as `loss`, with other figures to log. It must be written in `jax.numpy`.
 
         Each is averaged over the trained tokens of the whole step.
@@ -33,9 +33,9 @@ class CustomLoss:
         self.name = short_name(reference)
         self._function: Loss = load_function(reference)
         floats, integers = (jax.ShapeDtypeStruct((2, seq_len), each) for each in (jnp.float32, jnp.int32))
-        jax.eval_shape(self._by_token, Tokens._make((floats, integers, integers, floats)))
+        jax.eval_shape(self._by_token, TokenScores._make((floats, integers, integers, floats)))
 
-    def __call__(self, tokens: Tokens, shares: jax.Array) -> dict[str, jax.Array]:
+    def __call__(self, tokens: TokenScores, shares: jax.Array) -> dict[str, jax.Array]:
         return {
             name if name == "loss" else f"loss/{name}": (
                 jnp.where(shares > 0, values.astype(jnp.float32), 0) * shares
@@ -43,11 +43,11 @@ class CustomLoss:
             for name, values in self._by_token(tokens).items()
         }
 
-    def _by_token(self, tokens: Tokens) -> Mapping[str, jax.Array]:
+    def _by_token(self, tokens: TokenScores) -> Mapping[str, jax.Array]:
         try:
             returned = self._function(tokens)
         except Exception as error:
-            fix = "It takes one meshwright.Tokens, and is traced by JAX: use jax.numpy, and jnp.where in place of if."
+            fix = "It takes a meshwright.TokenScores, and JAX traces it: use jax.numpy, and jnp.where for if."
             raise InputError(f"The loss {self.name} raised {described(error)}.", fix) from error
         terms = returned if isinstance(returned, Mapping) else {"loss": returned}
         for name in ("loss", *terms):

@@ -7,7 +7,7 @@ from meshwright.engine.live import LiveModel
 from meshwright.engine.request import GREEDY, Request
 from meshwright.nn.weights import Arrays
 from meshwright.parallel.sharding import Execution
-from meshwright.rewards.scoring import Rewards, as_reply
+from meshwright.rewards.scoring import Rewards, sampled_reply
 from meshwright.tasks.next_token.samples import NUM_SAMPLES, Opening, sample_texts
 from meshwright.tasks.next_token.task import NextToken
 from meshwright.training.setup import Sample
@@ -24,7 +24,7 @@ class RewardJudge:
     def __call__(self, weights: Arrays, execution: Execution, step: int) -> dict[str, float]:
         config = self._task.config
         requests = [Request(each.ids, config.reward.max_tokens) for each in self._questions]
-        replies = list(map(as_reply, self._questions, self._live.complete(requests, weights, execution)))
+        replies = list(map(sampled_reply, self._questions, self._live.complete(requests, weights, execution)))
         return self._rewards.figures(self._rewards.score(replies, step, config.steps or 0))
 
     def samples(self, weights: Arrays, execution: Execution) -> list[Sample]:

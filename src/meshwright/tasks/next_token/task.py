@@ -35,7 +35,7 @@ from meshwright.store.run_folder import RunFolder
 from meshwright.tasks.next_token.balance import Balance
 from meshwright.tasks.next_token.choices import planned_decoder, refuse_settings, with_model_choices
 from meshwright.tasks.next_token.costs import DecoderCosts
-from meshwright.tasks.next_token.custom_loss import CustomLoss, Tokens
+from meshwright.tasks.next_token.custom_loss import CustomLoss, TokenScores
 from meshwright.training.setup import RunSetup
 from meshwright.training.task import Task, not_yet_done
 
@@ -156,7 +156,7 @@ class NextToken(Task):
 
     @property
     def identity(self) -> Any:
-        if self.custom_loss or self.config.mtj or not is_ours(self, *self.model.config.sublayers):
+        if self.custom_loss or not is_ours(self, *self.model.config.sublayers):
             return None
         settings = self.config.model_dump_json(include={"dropout", "experts", "lora", "preference", "grpo", "distill"})
         return self.method, jax.tree.structure(self.blueprint), self.z_loss, settings
@@ -209,7 +209,7 @@ class NextToken(Task):
         targets = batch["targets"]
         if training and self.custom_loss:
             logprobs = head.log_probabilities(hidden, targets, execution)
-            return self.custom_loss(Tokens(logprobs, targets, batch["positions"], batch["mask"]), shares)
+            return self.custom_loss(TokenScores(logprobs, targets, batch["positions"], batch["mask"]), shares)
         return self.head_terms(head, hidden, targets, shares, self.z_loss if training else ZLoss(), execution)
 
     def after_step(self, buffers: Arrays, terms: Arrays, num_steps: jax.Array) -> tuple[Arrays, Arrays]:

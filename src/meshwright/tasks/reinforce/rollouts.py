@@ -15,8 +15,8 @@ from meshwright.io.terminal import listed, warn
 from meshwright.nn.weights import Arrays
 from meshwright.parallel.feed import HostBatch
 from meshwright.parallel.sharding import Execution
-from meshwright.rewards.functions import Reply
-from meshwright.rewards.scoring import Rewards, as_reply
+from meshwright.rewards.functions import SampledReply
+from meshwright.rewards.scoring import Rewards, sampled_reply
 from meshwright.store.run_folder import TRAINING_SET
 from meshwright.tasks.reinforce.advantages import advantages_of, token_shares
 from meshwright.tasks.reinforce.task import Reinforcement
@@ -75,7 +75,7 @@ class GroupRollouts(Batches):
             self._figures["replies_unscored"] = num_unscored
         return self._figures
 
-    def _generate(self, weights: Arrays, execution: Execution, done: int) -> list[Reply]:
+    def _generate(self, weights: Arrays, execution: Execution, done: int) -> list[SampledReply]:
         config = self._config
         sampling = Sampling(config.grpo.temperature)
         positions = self._prompt_positions(done)
@@ -85,9 +85,9 @@ class GroupRollouts(Batches):
             for variant in range(1, config.grpo.group_size + 1)
         ]
         deltas = self._live.complete([request for _, request in asked], weights, execution)
-        return [as_reply(question, delta) for (question, _), delta in zip(asked, deltas, strict=True)]
+        return [sampled_reply(question, delta) for (question, _), delta in zip(asked, deltas, strict=True)]
 
-    def packed(self, replies: Sequence[Reply], advantages: np.ndarray) -> HostBatch:
+    def packed(self, replies: Sequence[SampledReply], advantages: np.ndarray) -> HostBatch:
         """`advantages` has a row for each group. Without a KL term, a reply that has none is left out."""
         settings = self._config.grpo
         lengths = np.array([len(each.ids) for each in replies]).reshape(advantages.shape)
@@ -125,5 +125,5 @@ class GroupRollouts(Batches):
         return {"prompts": shown}
 
 
-def _as_words(reply: Reply) -> np.ndarray:
+def _as_words(reply: SampledReply) -> np.ndarray:
     return np.concatenate([np.array(reply.question.ids, np.uint32), np.array(reply.ids, np.uint32) | TRAINED])

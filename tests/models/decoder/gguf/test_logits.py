@@ -8,7 +8,7 @@ import meshwright
 from meshwright.errors import InputError
 from meshwright.models.decoder.families import HUB_FAMILIES
 from meshwright.models.decoder.gguf.file import write_file
-from meshwright.models.decoder.gguf.tensor import Tensor
+from meshwright.models.decoder.gguf.tensor import GgufTensor
 from tests.support import llama_cpp, tiny
 from tests.support.engines import uncached_logprobs
 from tests.support.references import CONFIGS, TOKENS, small_model
@@ -221,7 +221,7 @@ def test_a_value_that_the_type_cannot_hold_is_refused(value, dtype, problem, tmp
 
 
 def test_weights_that_diverged_are_refused_before_quantising_hides_it(tmp_path):
-    diverged = Tensor((1, 32), lambda: np.full((1, 32), np.nan), "matrix")
+    diverged = GgufTensor((1, 32), lambda: np.full((1, 32), np.nan), "matrix")
     with pytest.raises(InputError, match="not finite"):
         write_file(tmp_path / "model.gguf", "llama", {}, {"output.weight": diverged}, "q8_0")
 

@@ -15,7 +15,7 @@ from meshwright.models.decoder.gguf.layout import Tensors, lay_out
 from meshwright.models.decoder.gguf.metadata import hyperparameters
 from meshwright.models.decoder.gguf.modelfile import describe_for_ollama
 from meshwright.models.decoder.gguf.rope import describe_rope
-from meshwright.models.decoder.gguf.tensor import Tensor
+from meshwright.models.decoder.gguf.tensor import GgufTensor
 from meshwright.models.decoder.gguf.vocabulary import describe_vocabulary
 from meshwright.store.export_folder import ExportRequest
 
@@ -49,7 +49,7 @@ def _tensors(model: DecoderModel, architecture: Architecture, rope_factors: np.n
     tensors = lay_out(architecture, model.config, host_reader(model))
     if rope_factors is not None:
         for name in architecture.rope_factors:
-            tensors[f"{name}.weight"] = Tensor(rope_factors.shape, rope_factors.copy, "exact")
+            tensors[f"{name}.weight"] = GgufTensor(rope_factors.shape, rope_factors.copy, "exact")
     if model.weights.stacked:  # One weight of every layer is read at once, and only a few of those are kept.
         return {name: tensors[name] for name in sorted(tensors, key=lambda name: re.sub(r"^blk\.\d+", "", name))}
     return tensors

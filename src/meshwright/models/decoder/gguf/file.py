@@ -10,7 +10,7 @@ import numpy as np
 
 from meshwright.errors import InputError
 from meshwright.io.terminal import counted, progress, warn
-from meshwright.models.decoder.gguf.tensor import Tensor
+from meshwright.models.decoder.gguf.tensor import GgufTensor
 
 _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
 _BLOCK = 32  # The weights of a row that share a scale.
@@ -20,7 +20,7 @@ _LARGEST = {"F16": _FLOAT16_MAX, "Q8_0": 127 * _FLOAT16_MAX, "Q4_0": 8 * _FLOAT1
 
 
 def write_file(
-    path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], dtype: str
+    path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, GgufTensor], dtype: str
 ) -> None:
     import gguf  # Here, so that other commands start without it.
 
@@ -48,7 +48,7 @@ def write_file(
                 writer.write_tensor_data(gguf.quantize(values, gguf.GGMLQuantizationType[types[name]]))
 
 
-def _choose_types(tensors: Mapping[str, Tensor], wanted: str) -> dict[str, str]:
+def _choose_types(tensors: Mapping[str, GgufTensor], wanted: str) -> dict[str, str]:
     by_kind = {"exact": "F32", "table": "Q8_0" if wanted == "Q4_0" else wanted, "matrix": wanted}
     types = {name: by_kind[tensor.kind] for name, tensor in tensors.items()}
     ragged = [name for name, tensor in tensors.items() if types[name].startswith("Q") and tensor.shape[-1] % _BLOCK]

@@ -10,7 +10,7 @@ import numpy as np
 
 from meshwright.models.decoder.config import DecoderConfig, LayerSpec
 from meshwright.models.decoder.gguf.architectures import Architecture
-from meshwright.models.decoder.gguf.tensor import Tensor, joined
+from meshwright.models.decoder.gguf.tensor import GgufTensor, joined
 from meshwright.models.decoder.model import Decoder
 from meshwright.nn.attention import Attention
 from meshwright.nn.latent import LatentAttention
@@ -18,7 +18,7 @@ from meshwright.nn.norm import Norm
 from meshwright.nn.recurrent import GatedDeltaNet, ShortConvolution
 from meshwright.nn.weights import Weight, named
 
-Tensors = dict[str, Tensor]
+Tensors = dict[str, GgufTensor]
 
 # Modules keep their `.weight` and `.bias`. The names of fused modules are given in this file, and are not the model's.
 _MODULES = {
@@ -129,8 +129,8 @@ def _our_weights(config: DecoderConfig, read: Callable[[str], np.ndarray]) -> Te
     return tensors
 
 
-def _outputs_first(name: str, spec: Weight, config: DecoderConfig, read: Callable[[str], np.ndarray]) -> Tensor:
-    tensor = Tensor(spec.shape, functools.partial(read, name), "exact")
+def _outputs_first(name: str, spec: Weight, config: DecoderConfig, read: Callable[[str], np.ndarray]) -> GgufTensor:
+    tensor = GgufTensor(spec.shape, functools.partial(read, name), "exact")
     if spec.is_matrix and not _EXACT.search(name):
         tensor = dataclasses.replace(tensor, kind="table" if spec.table else "matrix")
     if spec.axes[0].name == "vocab":  # Ours are padded for the mesh.
@@ -166,7 +166,7 @@ def _fuse(tensors: Tensors, sublayer: str, fused: str, parts: tuple[str, ...], n
             tensors[f"{sublayer}.{fused}.{leaf}"] = joined(*map(tensors.pop, names), num_turns=num_turns)
 
 
-def _as_neighbours(tensor: Tensor, head_dim: int, width: int) -> Tensor:
+def _as_neighbours(tensor: GgufTensor, head_dim: int, width: int) -> GgufTensor:
     """Interleaves the two halves of each head's last `width` features, which leaves every score as it was."""
     order = np.arange(tensor.shape[0]).reshape(-1, head_dim)
     halves = order[:, -width:].reshape(len(order), 2, -1)
@@ -212,7 +212,7 @@ def _arrange_latent_attention(attention: LatentAttention, tensors: Tensors) -> N
 
 
 def _arrange_delta_net(architecture: Architecture, net: GatedDeltaNet, tensors: Tensors) -> None:
-    def tiled(tensor: Tensor, axis: int) -> Tensor:
+    def tiled(tensor: GgufTensor, axis: int) -> GgufTensor:
         order = np.arange(tensor.shape[axis]).reshape(net.num_key_heads, net.num_value_heads // net.num_key_heads, -1)
         return tensor.reordered(order.swapaxes(0, 1).ravel(), axis)
 

@@ -3,13 +3,13 @@
 import datetime
 
 from meshwright.models.decoder.gguf.turns import Turns, find_turns
-from meshwright.models.decoder.gguf.vocabulary import Vocabulary
+from meshwright.models.decoder.gguf.vocabulary import GgufVocabulary
 from meshwright.text.tokenizer import Tokenizer
 
 _ESCAPES = {"\n": r"\n", "\\": r"\\", '"': r"\x22"}  # Three plain quotes would end the Modelfile's TEMPLATE.
 
 
-def describe_for_ollama(weights_file: str, tokenizer: Tokenizer, vocabulary: Vocabulary) -> tuple[str, list[str]]:
+def describe_for_ollama(weights_file: str, tokenizer: Tokenizer, vocabulary: GgufVocabulary) -> tuple[str, list[str]]:
     """The Modelfile's text, and notes on where Ollama will differ."""
     lines = [f"FROM ./{weights_file}"]
     notes: list[str] = []

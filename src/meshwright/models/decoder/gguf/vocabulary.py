@@ -29,17 +29,17 @@ class _TokenType(enum.IntEnum):
 
 
 @dataclass
-class Vocabulary:
+class GgufVocabulary:
     metadata: dict[str, Any]
     notes: list[str] = field(default_factory=list)
     added_bos: str = ""  # The token that llama.cpp puts before every prompt.
     stops: list[str] = field(default_factory=list)
 
 
-def describe_vocabulary(tokenizer: Tokenizer, vocab_size: int, architecture: str) -> Vocabulary:
+def describe_vocabulary(tokenizer: Tokenizer, vocab_size: int, architecture: str) -> GgufVocabulary:
     """`vocab_size` is the model's, which may have rows that no token uses."""
     if tokenizer.folder is None:
-        return Vocabulary({"tokenizer.ggml.model": "none"})
+        return GgufVocabulary({"tokenizer.ggml.model": "none"})
     source = tokenizer.parts()
     chat = _sample_chat(tokenizer)
     splitting = describe_splitting(source, architecture, chat.startswith(tuple(tokenizer.added_tokens)))
@@ -64,7 +64,7 @@ def describe_vocabulary(tokenizer: Tokenizer, vocab_size: int, architecture: str
     metadata |= _stripping(source, notes)
     if tokenizer.template_source:
         metadata["tokenizer.chat_template"] = _with_special_tokens(tokenizer, tokens[bos])
-    return Vocabulary(metadata, notes, tokens[bos] if adds_bos else "", [tokens[each] for each in stops])
+    return GgufVocabulary(metadata, notes, tokens[bos] if adds_bos else "", [tokens[each] for each in stops])
 
 
 def _sample_chat(tokenizer: Tokenizer) -> str:
