@@ -33,7 +33,7 @@ def scored(functions, texts, answers=("",), prompt="asked", weights=None):
             ["2 + 2 #### 1,200"],
             {"So $1200.00.": 1, "1200 or 5": 0, "-1200": 0, "5-1200": 1, "none": 0, "2400/2": 1},
         ),
-        ("number", ["-0.5"], {"−.5": 1, "-1/2": 1, "0.5": 0, "1" * 5000: 0, "1/0": 0}),
+        ("number", ["-0.5"], {"−.5": 1, "-5.0E-01": 1, "-1/2": 1, "0.5": 0, "1" * 5000: 0, "1/0": 0}),
         ("json", [], {' {"a": [1]}\n': 1, "[]": 1, "42": 0, '{"a": NaN}': 0, "[" * 9999: 0}),
         (r"pattern:^a{1,2}:.b$", [], {"aa:\nb": 1, "aaa: b": 0}),
     ],
@@ -117,12 +117,13 @@ def test_a_prompt_has_the_form_that_supervised_training_gives_it(command, tmp_pa
     assert (first["prompt"], first["replies"][0]["text"]) == (prompt, answer)
 
 
-def test_a_missing_answer_is_counted_and_a_decimal_comma_is_refused(command, tmp_path):
+def test_a_missing_answer_is_counted_and_an_ambiguous_number_is_refused(command, tmp_path):
     line = "finetune MODEL sums.csv --method grpo --reward number --set reward.max_tokens=8 --show-batch"
     (tmp_path / "sums.csv").write_text("Question;Answer\na;1,200\nb;#N/A\n")
     assert "skipped 1 record without an answer with a number in it: sums.csv, line 3" in command(line)[1]
-    (tmp_path / "sums.csv").write_text("Question;Answer\na;1,200\nb;0,5\n")
-    assert "line 3: the answer '0,5' may end in one number or in two" in command(line)[2]
+    for answer in ("0,5", "1 200", "(3)", "3-"):
+        (tmp_path / "sums.csv").write_text(f"Question;Answer\na;1,200\nb;{answer}\n")
+        assert f"line 3: the answer '{answer}' can be read as more than one number" in command(line)[2]
 
 
 def test_eval_scores_the_replies_that_generate_gives(llama, command, tmp_path):

@@ -6,7 +6,15 @@ from collections import Counter
 from collections.abc import Callable
 from fractions import Fraction
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\w)(?=\.\d))(?:\.\d+)?(?:/[1-9]\d*)?")
+_NUMBER = re.compile(
+    r"""
+    (?:(?<![\w)])-)?                                    # A sign, unless it is a subtraction.
+    (?:\d{1,3}(?:,\d{3})+(?!\d) | \d+ | (?<!\w)(?=\.\d))  # The whole part, which may have commas or be left out.
+    (?:\.\d+)?
+    (?:[eE][-+]?\d{1,3}(?!\d) | /[1-9]\d*)?
+    """,
+    re.VERBOSE,
+)
 _MOST_DIGITS = 1000
 
 
@@ -33,9 +41,10 @@ def last_number(text: str) -> Fraction | None:
     return Fraction(numerator) / int(denominator or 1)
 
 
-def has_decimal_comma(text: str) -> bool:
-    """Whether its last number may be one such as 0,5, which would be read as 5."""
-    return re.search(r"\d,(\d{1,2}|\d{4,})\D*$", text[-200:]) is not None
+def is_ambiguous(text: str) -> bool:
+    """Whether `last_number` could misread an answer that a spreadsheet wrote: 0,5 or 1 200, or (3) or 3- for -3."""
+    has_decimal_comma = re.search(r"\d,(\d{1,2}|\d{4,})\D*$", text[-200:])
+    return bool(has_decimal_comma or re.fullmatch(r"\([\d.,]+\)|[\d.,]+-|-?\d{1,3}(\s\d{3})+(\.\d+)?", text.strip()))
 
 
 def number(reply: str, answer: str) -> float:

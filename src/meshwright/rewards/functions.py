@@ -18,7 +18,7 @@ from meshwright.io.terminal import counted
 from meshwright.io.user_functions import described, load_function, short_name
 from meshwright.rewards.built_in import (
     AGAINST_THE_ANSWER,
-    has_decimal_comma,
+    is_ambiguous,
     last_number,
     valid_json,
     without_reasoning,
@@ -85,9 +85,9 @@ class _AgainstTheAnswer(Reward):
         wanted = "an answer with a number in it" if self.name == "number" else "an expected answer"
         kept = []
         for question in questions:
-            if self.name == "number" and (unclear := next(filter(has_decimal_comma, question.answers), None)):
-                problem = f"{question.place}: the answer {unclear[-40:]!r} may end in one number or in two."
-                raise InputError(problem, "Write decimals with a point, as in 0.5, and a list with spaces.")
+            if self.name == "number" and (unclear := next(filter(is_ambiguous, question.answers), None)):
+                problem = f"{question.place}: the answer {unclear[-40:]!r} can be read as more than one number."
+                raise InputError(problem, "Write it as in 0.5, 1200 or -3.")
             if any(map(self._can_use, question.answers)):
                 kept.append(question)
             else:
