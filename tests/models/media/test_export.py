@@ -170,7 +170,7 @@ def test_what_a_format_cannot_hold_is_refused_and_nothing_is_written(vit_folder,
     for model, options, message in [
         (pretrained.run, {}, "Choose --format from: onnx"),
         (vit_folder("vit"), {"format": "timm"}, "Choose --format from: hf, onnx"),
-        (llama, {"format": "onnx"}, "Choose --format from: hf, mtj, peft"),
+        (llama, {"format": "onnx"}, "Choose --format from: hf, gguf, mtj, peft"),
         (vit_folder("vit"), {"format": "onnx", "dtype": "bfloat16"}, "is in float32"),
         (vit_folder("siglip2"), {"format": "onnx"}, "keeps each image's shape"),
         (tiny.run, {"format": "timm"}, "Use --format onnx"),
@@ -185,4 +185,4 @@ def test_an_export_replaces_an_earlier_one_and_keeps_other_files(vit_folder, tmp
     (folder / "notes.txt").write_text("mine")
     meshwright.export(vit_folder("vit"), folder, overwrite=True)
     names = {each.name for each in folder.iterdir() if not each.name.startswith(".")}
-    assert names == {"config.json", "preprocessor_config.json", "model.safetensors", "notes.txt"}
+    assert names == {"README.md", "config.json", "preprocessor_config.json", "model.safetensors", "notes.txt"}
