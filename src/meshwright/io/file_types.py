@@ -31,6 +31,11 @@ def format_of(path: Path) -> str | None:
     return _FORMATS.get(plain.suffix.lower())
 
 
+def has_named_fields(path: Path) -> bool:
+    """Whether it is a table or JSON, and not plain text or tokens."""
+    return format_of(path) not in (None, "text", "tfrecords")
+
+
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
     """Bytes that are not UTF-8 come through as surrogates, so that `check_text` can name their line."""

@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from meshwright.io.terminal import per_second
 from meshwright.store.location import Location
 from meshwright.store.run_folder import RunFolder
 from meshwright.training.charts import Series, by_chart, chart, render
-from meshwright.training.report import run_series
+from meshwright.training.report import median_speed, run_series
 from meshwright.training.validation import PREFIX, held_out_figures
 
 _MOST_RUNS = 8  # As many as a chart has colours.
@@ -77,15 +76,10 @@ def compare_runs(references: Sequence[str], out: str | Path | None) -> RunCompar
     notes = []
     if len({origin.get("data") for origin in origins}) > 1:
         notes.append("These runs' data, or the way in which it was cut, differ, so their held-out sets may too.")
-    if (
-        len(
-            {
-                (each.recipe, each.method, own.get("preference.loss"))
-                for each, own in zip(configs, settings, strict=True)
-            }
-        )
-        > 1
-    ):
+    losses = {
+        (each.recipe, each.method, own.get("preference.loss")) for each, own in zip(configs, settings, strict=True)
+    }
+    if len(losses) > 1:
         notes.append("These runs optimise different losses, whose values cannot be compared.")
 
     comparison = RunComparison(results, differing, notes, page)
@@ -130,8 +124,7 @@ def _short_names(runs: Sequence[RunFolder]) -> list[str]:
 def _results(name: str, run: RunFolder, series: Series, last: dict[str, Any]) -> dict[str, Any]:
     summary = run.read_summary()
     best = run.standing()
-    unit = "examples" if "examples_per_second" in series else "tokens"
-    speeds = [speed for _, speed in series.get(f"{unit}_per_second", [])]
+    speed, unit = median_speed(series)
     return {
         "name": name,
         "run": str(run.location),
@@ -143,7 +136,7 @@ def _results(name: str, run: RunFolder, series: Series, last: dict[str, Any]) ->
         "best_step": best.step,
         "best_by": best.metric.removeprefix(PREFIX),
         "best_value": best.value,
-        "speed": statistics.median(speeds) if speeds else None,
+        "speed": speed,
         "unit": unit,
     }
 

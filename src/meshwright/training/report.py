@@ -31,6 +31,13 @@ def run_series(run: RunFolder, config: RunConfig) -> tuple[Series, dict[str, Any
     return read_series(records()), last
 
 
+def median_speed(series: Series) -> tuple[float | None, str]:
+    """With the unit that it counts each second."""
+    unit = "examples" if "examples_per_second" in series else "tokens"
+    speeds = [speed for _, speed in series.get(f"{unit}_per_second", [])]
+    return float(np.median(speeds)) if speeds else None, unit
+
+
 def _held_out(metric: str, series: Series, first_step: int) -> dict[str, Any]:
     """A metric before training, the latest since, and the best, each as a step and a value."""
     points = series.get(metric, [])
@@ -73,8 +80,7 @@ def write_report(run: RunFolder) -> None:
         for sample in summary.get(moment, {}).get("samples", []):
             own = samples.setdefault(sample["prompt"], {})
             own |= {moment: sample["text"]} | ({"expected": sample["expected"]} if "expected" in sample else {})
-    unit = "examples" if "examples_per_second" in series else "tokens"
-    speeds = [speed for _, speed in series.get(f"{unit}_per_second", [])]
+    speed, unit = median_speed(series)
     without_signal = [share for _, share in series.get("groups_without_signal", [])]
     others = [f"{PREFIX}{name}" for name in ("loss", "reward", "accuracy") if f"{PREFIX}{name}" != config.best_metric]
     page = render(
@@ -89,7 +95,7 @@ def write_report(run: RunFolder) -> None:
         best_step=run.best_step(),
         training_rose=None if "reward" in series else _training_rose(series.get("loss", [])),
         had_no_signal=bool(without_signal) and np.mean(without_signal) > _MOSTLY,
-        speed=float(np.median(speeds)) if speeds else None,
+        speed=speed,
         unit=unit,
         summary=summary,
         figures=[

@@ -29,7 +29,7 @@ from meshwright.data.text.shapes import (
 from meshwright.data.text.sources import find_source
 from meshwright.errors import InputError
 from meshwright.io.account import Account
-from meshwright.io.file_types import format_of
+from meshwright.io.file_types import has_named_fields
 from meshwright.text.messages import read_messages
 from meshwright.text.tokenizer import Tokenizer
 
@@ -58,7 +58,7 @@ def holds_only_pairs(data: DataConfig) -> bool:
     shapes = ShapeReader(data, makes_chats=True)
     with contextlib.suppress(InputError):  # Training will say what is wrong.
         path = find_source(data.path[0], splits=data.splits).files[0]
-        if format_of(path) in (None, "text", "tfrecords"):
+        if not has_named_fields(path):
             return False
         for _, record in read_records(path, {*shapes.names, *pair}, Account(), data.quoted):
             fields = as_fields(record, frozenset(map(plain_name, data.ignore)))
@@ -116,7 +116,7 @@ class PreferenceReader(RecordReader[Judged]):
         return _LABELS[text.lower()]
 
     def _sides_of(self, fields: Fields) -> list[Fields]:
-        """The chosen and the rejected reply, each with the prompt. None if one is empty."""
+        """The chosen and the rejected reply, each with the prompt. Neither, if one is empty."""
         replies = [as_messages_if_so(fields.take(name)) for name in (self._chosen, self._rejected)]
         if any(reply is None or (isinstance(reply, str) and not reply.strip()) for reply in replies):
             return []

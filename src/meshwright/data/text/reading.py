@@ -15,7 +15,7 @@ from meshwright.data.text.shapes import as_fields
 from meshwright.data.text.sources import TextSource
 from meshwright.errors import InputError, at_place
 from meshwright.io.account import Account
-from meshwright.io.file_types import format_of
+from meshwright.io.file_types import has_named_fields
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class RecordReader(abc.ABC, Generic[T]):
 
     def _read_file(self, path: Path, name: str) -> Iterator[T]:
         is_empty = True
-        if format_of(path) in (None, "text", "tfrecords"):
+        if not has_named_fields(path):
             for each in self._from_text(path):
                 is_empty = False
                 yield each
@@ -76,7 +76,7 @@ class RecordReader(abc.ABC, Generic[T]):
         """Of the splits that records are marked with, those that are wanted."""
         present: set[str | None] = set()
         for path in source.files:
-            if format_of(path) in (None, "text", "tfrecords"):
+            if not has_named_fields(path):
                 present.add(None)
             else:
                 present.update(marked_split(fields.peek("split")) for _, fields in self._records(path, Account()))

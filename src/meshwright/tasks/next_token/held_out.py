@@ -17,7 +17,7 @@ from meshwright.data.text.sources import TextSource
 from meshwright.engine.live import LiveModel, Workload
 from meshwright.errors import InputError
 from meshwright.io.account import Account
-from meshwright.io.file_types import format_of
+from meshwright.io.file_types import has_named_fields
 from meshwright.rewards.scoring import Rewards
 from meshwright.tasks.next_token.judge import RewardJudge
 from meshwright.tasks.next_token.task import NextToken
@@ -68,7 +68,7 @@ def _held_out_questions(
     limit = min(task.config.reward.validation_limit, len(held_out))
     questions: list[Question] = []
     for source in sources:
-        tables = tuple(each for each in source.files if format_of(each) not in (None, "text", "tfrecords"))
+        tables = tuple(each for each in source.files if has_named_fields(each))
         found = rewards.reader(tokenizer, data, Account(), is_held_out).read(dataclasses.replace(source, files=tables))
         questions += rewards.checked(source.name, list(itertools.islice(found, limit - len(questions))), notes)
     return questions

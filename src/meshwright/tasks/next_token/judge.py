@@ -13,6 +13,11 @@ from meshwright.tasks.next_token.task import NextToken
 from meshwright.training.setup import Sample
 
 
+def first_openings(questions: Sequence[Question]) -> list[Opening]:
+    """The prompts that a run's samples answer, each with its first expected answer."""
+    return [Opening(each.ids, next(iter(each.answers), None)) for each in questions[:NUM_SAMPLES]]
+
+
 class RewardJudge:
     def __init__(self, task: NextToken, rewards: Rewards, questions: Sequence[Question], live: LiveModel) -> None:
         self.names: Sequence[str] = rewards.figure_names
@@ -29,7 +34,7 @@ class RewardJudge:
 
     def samples(self, weights: Arrays, execution: Execution) -> list[Sample]:
         task = self._task
-        openings = [Opening(each.ids, next(iter(each.answers), None)) for each in self._questions[:NUM_SAMPLES]]
+        openings = first_openings(self._questions)
         has_chats = self._questions[0].is_chat
         if task.config.samples.prompts is not None or not task.config.samples.max_tokens:
             return sample_texts(task, openings, has_chats, weights, execution)

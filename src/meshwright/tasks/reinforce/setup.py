@@ -14,8 +14,8 @@ from meshwright.models.decoder.family import DecoderModel
 from meshwright.models.loader import ModelLoader
 from meshwright.rewards.scoring import Rewards
 from meshwright.tasks.next_token.choices import open_decoder, planned_decoder, with_model_choices
-from meshwright.tasks.next_token.judge import RewardJudge
-from meshwright.tasks.next_token.samples import NUM_SAMPLES, Opening, sample_texts
+from meshwright.tasks.next_token.judge import RewardJudge, first_openings
+from meshwright.tasks.next_token.samples import sample_texts
 from meshwright.tasks.reinforce.rollouts import GroupRollouts
 from meshwright.tasks.reinforce.task import Reinforcement
 from meshwright.training.batches import NOTHING_HELD_OUT
@@ -81,7 +81,7 @@ def prepare(config: LanguageConfig, loader: ModelLoader, scan: bool) -> RunSetup
         notes.append(f"Validation answers the first {len(held_out):,} held-out prompts; see reward.validation_limit.")
     chats = any(each.is_chat for each in records.training)
     judge = RewardJudge(task, rewards, held_out, live) if held_out else None
-    openings = [Opening(each.ids, next(iter(each.answers), None)) for each in records.training[:NUM_SAMPLES]]
+    openings = first_openings(records.training)
     samples = judge.samples if judge else functools.partial(sample_texts, task, openings, chats)
     return RunSetup(task, rollouts, facts, notes, samples, judge=judge, rollouts=rollouts, chats=chats)
 
